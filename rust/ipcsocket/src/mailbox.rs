@@ -1,0 +1,118 @@
+//! Passing descriptors with no ticket, as Transformer Engine's own Userbuffers does.
+
+use std::collections::VecDeque;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::time::Instant;
+
+use crate::Error;
+use crate::lobby::Lobby;
+use crate::message::Message;
+use crate::socket::{self, Connection, TICK};
+
+/// What launchers set alike for all ranks of a job, and differently for two jobs on a host.
+const LAUNCHER_VARIABLES: [&str; 3] = ["MASTER_PORT", "SLURM_JOB_ID", "PMIX_NAMESPACE"];
+
+/// A socket that peers find by rank and group number alone.
+///
+/// The name also holds the user and the job. The job is `TE_OVERLAP_JOB` if that is set, and
+/// otherwise `MASTER_PORT`, `SLURM_JOB_ID` and `PMIX_NAMESPACE` together. Descriptors never pass
+/// between users. There is no secret, so **every process of the same user is trusted**; an
+/// [`Endpoint`](crate::Endpoint) has no such limit.
+#[derive(Debug)]
+pub struct Mailbox {
+    lobby: Lobby,
+    delivered: VecDeque<OwnedFd>,
+}
+
+impl Mailbox {
+    /// Opens the mailbox of `rank` in `group`.
+    pub fn bind(rank: usize, group: u64) -> Result<Self, Error> {
+        let lobby = Lobby::open(&address(rank, group)).map_err(|error| match error.kind() {
+            io::ErrorKind::AddrInUse => Error::Taken { rank },
+            _ => Error::os("listen on a Unix socket")(error),
+        })?;
+        Ok(Self {
+            lobby,
+            delivered: VecDeque::new(),
+        })
+    }
+
+    /// The listening socket.
+    pub fn socket(&self) -> BorrowedFd<'_> {
+        self.lobby.listener()
+    }
+
+    /// Leaves `descriptor` in the open mailbox of `peer`, without waiting for it to be taken.
+    pub fn send(
+        descriptor: BorrowedFd,
+        peer: usize,
+        group: u64,
+        deadline: Instant,
+        aborted: impl Fn() -> bool,
+    ) -> Result<(), Error> {
+        let failed = |action| Error::with_peer(peer, action);
+        let pause = || {
+            if aborted() {
+                return Err(Error::Aborted);
+            }
+            if Instant::now() >= deadline {
+                return Err(Error::Late { peers: vec![peer] });
+            }
+            std::thread::sleep(TICK);
+            Ok(())
+        };
+        let link = loop {
+            match Connection::to(&address(peer, group)).map_err(failed("connect to"))? {
+                Some(link) => break link,
+                None => pause()?,
+            }
+        };
+        if !link.same_user {
+            let reason = "runs as another user";
+            return Err(Error::Untrusted { peer, reason });
+        }
+        let send = || link.send(Message::Descriptors { count: 1 }, &[descriptor]);
+        while !send().map_err(failed("send a descriptor to"))? {
+            pause()?;
+        }
+        Ok(())
+    }
+
+    /// Takes the descriptor that came first, waiting for one until `deadline` or until `aborted`.
+    pub fn receive(
+        &mut self,
+        deadline: Instant,
+        aborted: impl Fn() -> bool,
+    ) -> Result<OwnedFd, Error> {
+        loop {
+            let callers = self.lobby.callers(&[]);
+            for caller in callers.map_err(Error::os("receive a descriptor"))? {
+                if caller.message == (Message::Descriptors { count: 1 }) {
+                    self.delivered.extend(caller.descriptors);
+                }
+            }
+            if let Some(descriptor) = self.delivered.pop_front() {
+                return Ok(descriptor);
+            }
+            if aborted() {
+                return Err(Error::Aborted);
+            }
+            if Instant::now() >= deadline {
+                return Err(Error::Empty);
+            }
+            socket::wait(self.lobby.sockets(), TICK).map_err(Error::os("wait for a descriptor"))?;
+        }
+    }
+}
+
+pub(crate) fn address(rank: usize, group: u64) -> String {
+    let mut job = DefaultHasher::new();
+    match std::env::var_os("TE_OVERLAP_JOB").filter(|name| !name.is_empty()) {
+        Some(name) => name.hash(&mut job),
+        None => LAUNCHER_VARIABLES.map(std::env::var_os).hash(&mut job),
+    }
+    let user = nix::unistd::geteuid();
+    format!("te-overlap/{user}/{:x}/{group:x}/{rank}", job.finish())
+}
