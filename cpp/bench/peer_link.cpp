@@ -1,0 +1,62 @@
+#include "peer_link.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <vector>
+
+namespace bench {
+namespace {
+
+// Large enough that a copy's start-up time does not show in its rate.
+constexpr size_t kSinkBytes = size_t{64} << 20U;
+constexpr size_t kLineBytes = 256;
+
+}  // namespace
+
+double Link::model(Stopwatch &stopwatch, double link_gbps) {
+  if (sink_ == nullptr) {
+    check(cudaHostAlloc(&sink_, kSinkBytes, cudaHostAllocDefault), "pinning host memory");
+  }
+  const double pcie_gbps = measure_gbps(stopwatch);
+  length_ratio_ = pcie_gbps / link_gbps;
+  return pcie_gbps;
+}
+
+double Link::connect(Stopwatch &stopwatch, Channel &channel, size_t rank, size_t workers) {
+  cudaIpcMemHandle_t mine{};
+  std::vector<cudaIpcMemHandle_t> all(workers);
+  check(cudaIpcGetMemHandle(&mine, landing_.reserve(kSinkBytes)), "exporting memory");
+  channel.allgather(all.data(), all.size() * sizeof(mine), &mine, sizeof(mine));
+  check(cudaIpcOpenMemHandle(&sink_, all[(rank + 1) % workers], cudaIpcMemLazyEnablePeerAccess),
+        "mapping the next rank's memory");
+  return measure_gbps(stopwatch);
+}
+
+double Link::measure_gbps(Stopwatch &stopwatch) {
+  source_.reserve(kSinkBytes);
+  length_ratio_ = 1;
+  const Work copy = [this](cudaStream_t stream) { send_chunks(1, kSinkBytes, stream); };
+  std::vector<double> us = stopwatch.time(copy, 15, {}).gpu_us;
+  std::sort(us.begin(), us.end());
+  return static_cast<double>(kSinkBytes) / us[us.size() / 2] / 1e3;
+}
+
+cudaError_t Link::send(const void *source, size_t bytes, cudaStream_t stream) const {
+  // Whole lines: the copy that this one stands for has no ragged end either.
+  const auto scaled = static_cast<size_t>(static_cast<double>(bytes) * length_ratio_);
+  size_t left = std::max(scaled / kLineBytes, size_t{1}) * kLineBytes;
+  cudaError_t status = cudaSuccess;
+  while (left > 0 && status == cudaSuccess) {
+    const size_t piece = std::min({left, bytes, kSinkBytes});
+    status = cudaMemcpyAsync(sink_, source, piece, cudaMemcpyDefault, stream);
+    left -= piece;
+  }
+  return status;
+}
+
+void Link::send_chunks(size_t count, size_t bytes, cudaStream_t stream) const {
+  if (sink_ == nullptr) throw std::runtime_error("no link has been set up");
+  for (size_t i = 0; i < count; i++) check(send(source_.data(), bytes, stream), "copying a chunk");
+}
+
+}  // namespace bench
