@@ -1,0 +1,51 @@
+# Builds the workspace's static libraries with cargo.
+include_guard(GLOBAL)
+
+get_filename_component(_te_overlap_root "${CMAKE_CURRENT_LIST_DIR}/../.." ABSOLUTE)
+
+find_program(TE_OVERLAP_CARGO cargo HINTS "$ENV{CARGO_HOME}/bin" "$ENV{HOME}/.cargo/bin")
+if(NOT EXISTS "${TE_OVERLAP_CARGO}")
+  message(FATAL_ERROR "te-overlap: cargo was not found. Install Rust 1.88 or later, "
+                      "or pass -DTE_OVERLAP_CARGO=/path/to/cargo.")
+endif()
+
+if(DEFINED ENV{CARGO_TARGET_DIR})
+  get_filename_component(_te_overlap_target "$ENV{CARGO_TARGET_DIR}" ABSOLUTE)
+elseif(CMAKE_SOURCE_DIR STREQUAL _te_overlap_root)
+  set(_te_overlap_target "${_te_overlap_root}/target")
+else()
+  set(_te_overlap_target "${CMAKE_CURRENT_BINARY_DIR}/te-overlap-cargo")
+endif()
+set(TE_OVERLAP_CARGO_TARGET_DIR "${_te_overlap_target}" CACHE PATH "Where cargo builds")
+set(TE_OVERLAP_CARGO_PROFILE release CACHE STRING "The cargo profile: release or dev")
+
+# What Rust's standard library needs from the system.
+set(TE_OVERLAP_SYSTEM_LIBRARIES pthread dl m rt CACHE INTERNAL "")
+
+# Adds the target ${name}_cargo, which builds `package`. Sets ${name}_ARCHIVE to the library and
+# ${name}_INCLUDE to the directory of the bridge's generated headers.
+function(te_overlap_add_crate name package)
+  string(REGEX REPLACE "^dev$" debug directory "${TE_OVERLAP_CARGO_PROFILE}")
+  set(output "${TE_OVERLAP_CARGO_TARGET_DIR}/${directory}")
+  string(REPLACE - _ library "${package}")
+  set(archive "${output}/lib${library}.a")
+
+  # Ninja must be told about the headers, or a change reaches their users one build late.
+  set(byproducts "${archive}")
+  if(package STREQUAL te-overlap-bridge)
+    list(APPEND byproducts "${output}/include/te_overlap_bridge.h" "${output}/include/rust/cxx.h")
+  endif()
+
+  add_custom_target(
+    ${name}_cargo
+    COMMAND "${CMAKE_COMMAND}" -E make_directory "${output}/include"
+    COMMAND "${CMAKE_COMMAND}" -E env "TE_OVERLAP_BRIDGE_INCLUDE=${output}/include"
+            "${TE_OVERLAP_CARGO}" build --package ${package} --profile ${TE_OVERLAP_CARGO_PROFILE}
+            --target-dir "${TE_OVERLAP_CARGO_TARGET_DIR}"
+    BYPRODUCTS ${byproducts}
+    WORKING_DIRECTORY "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../.."
+    COMMENT "Building ${package}"
+    USES_TERMINAL VERBATIM)
+  set(${name}_ARCHIVE "${archive}" PARENT_SCOPE)
+  set(${name}_INCLUDE "${output}/include" PARENT_SCOPE)
+endfunction()
