@@ -58,7 +58,12 @@ impl Listener {
 
     /// The next caller, if one is waiting.
     pub(crate) fn accept(&self) -> io::Result<Option<Connection>> {
-        let Some(fd) = unless_busy(socket::accept4(self.0.as_raw_fd(), FLAGS))? else {
+        let accepted = match socket::accept4(self.0.as_raw_fd(), FLAGS) {
+            // The caller has left, which is no fault of the listener.
+            Err(Errno::ECONNABORTED) => None,
+            other => unless_busy(other)?,
+        };
+        let Some(fd) = accepted else {
             return Ok(None);
         };
         // SAFETY: accept4 has just made this descriptor, and nothing else owns it.
@@ -126,9 +131,17 @@ impl Connection {
     }
 
     /// Reads one packet. The end of the connection is the error `ConnectionReset`.
-    ///
-    /// This calls libc because nix hides the descriptors of a truncated message, which leaks them.
     pub(crate) fn receive(&self) -> io::Result<Received> {
+        match self.receive_once() {
+            // Linux looks at the queue and then, apart, at whether the peer has closed. A peer that
+            // sends and closes between the two leaves its packet behind the end.
+            Err(error) if error.kind() == io::ErrorKind::ConnectionReset => self.receive_once(),
+            other => other,
+        }
+    }
+
+    /// This calls libc because nix hides the descriptors of a truncated message, which leaks them.
+    fn receive_once(&self) -> io::Result<Received> {
         // One byte and a few descriptors more than any message has, so that excess fails to parse.
         let mut packet = [0u8; Message::MAX_LEN + 1];
         let mut control = [0usize; 16];
