@@ -30,10 +30,17 @@ function(te_overlap_add_crate name package)
   string(REPLACE - _ library "${package}")
   set(archive "${output}/lib${library}.a")
 
-  # Ninja must be told about the headers, or a change reaches their users one build late.
+  # Every build tree gives cargo the same directory for the headers, so that they share its work.
+  # Each keeps a copy of its own, which changes only when the text does.
+  set(include "${CMAKE_CURRENT_BINARY_DIR}/te-overlap-include")
   set(byproducts "${archive}")
+  set(copy_headers "")
   if(package STREQUAL te-overlap-bridge)
-    list(APPEND byproducts "${output}/include/te_overlap_bridge.h" "${output}/include/rust/cxx.h")
+    foreach(header te_overlap_bridge.h rust/cxx.h)
+      list(APPEND byproducts "${include}/${header}")
+      list(APPEND copy_headers COMMAND "${CMAKE_COMMAND}" -E copy_if_different
+           "${output}/include/${header}" "${include}/${header}")
+    endforeach()
   endif()
 
   add_custom_target(
@@ -42,10 +49,11 @@ function(te_overlap_add_crate name package)
     COMMAND "${CMAKE_COMMAND}" -E env "TE_OVERLAP_BRIDGE_INCLUDE=${output}/include"
             "${TE_OVERLAP_CARGO}" build --package ${package} --profile ${TE_OVERLAP_CARGO_PROFILE}
             --target-dir "${TE_OVERLAP_CARGO_TARGET_DIR}"
+    ${copy_headers}
     BYPRODUCTS ${byproducts}
     WORKING_DIRECTORY "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../.."
     COMMENT "Building ${package}"
     USES_TERMINAL VERBATIM)
   set(${name}_ARCHIVE "${archive}" PARENT_SCOPE)
-  set(${name}_INCLUDE "${output}/include" PARENT_SCOPE)
+  set(${name}_INCLUDE "${include}" PARENT_SCOPE)
 endfunction()
