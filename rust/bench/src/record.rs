@@ -1,0 +1,190 @@
+//! The results, as `--json` prints them. Times are medians in microseconds, and null if not measured.
+
+use std::fmt;
+use std::path::Path;
+
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::Error;
+use crate::cases::{Case, Suite};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    /// Each call is launched from the CPU
+    Eager,
+    /// One call is captured in a CUDA graph and replayed
+    Graph,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "link", rename_all = "kebab-case")]
+pub enum Link {
+    /// One rank runs, and its peers mirror it.
+    Modelled { link_gbps: f64 },
+    /// Each rank has a GPU.
+    Real,
+    /// Real ranks on too few GPUs.
+    SharedGpu,
+}
+
+/// The conditions of a measurement.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Setting {
+    pub card: String,
+    #[serde(flatten)]
+    pub link: Link,
+    pub connections: u32,
+    pub mode: Mode,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Row {
+    #[serde(flatten)]
+    pub case: Case,
+    #[serde(flatten)]
+    pub setting: Setting,
+    #[serde(flatten)]
+    pub figures: Figures,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Figures {
+    pub gemm_us: Option<f64>,
+    pub link_us: Option<f64>,
+    pub te_us: Option<f64>,
+    /// The slower of `by_rank`, whose schedule and prediction follow.
+    pub ours_us: Option<f64>,
+    pub schedule: Option<String>,
+    pub predicted_us: Option<f64>,
+    pub te_cpu_us: Option<f64>,
+    pub ours_cpu_us: Option<f64>,
+    pub samples: u32,
+    /// The rate of a large copy: to the host if the link is modelled, else to the next rank.
+    pub copy_gbps: Option<f64>,
+    /// The slower of the ranks' fastest schedules.
+    pub best_us: Option<f64>,
+    pub best_schedule: Option<String>,
+    /// With real ranks, whether the results agree with stock TE's.
+    pub agrees: Option<bool>,
+    pub by_rank: Vec<Timing>,
+    pub candidates: Vec<Timing>,
+    pub notes: Vec<String>,
+    pub errors: Vec<String>,
+}
+
+/// One schedule on one rank.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Timing {
+    pub rank: u32,
+    /// The candidate that was forced, if any, and how many the planner has.
+    pub index: Option<u32>,
+    pub of: u32,
+    pub schedule: Option<String>,
+    pub predicted_us: Option<f64>,
+    pub measured_us: f64,
+    pub samples: usize,
+}
+
+/// The GPU memory that Megatron's twelve objects take on a rank.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(tag = "suite", rename = "memory")]
+pub struct Memory {
+    pub ranks: u32,
+    pub tokens: u32,
+    pub hidden: u32,
+    pub te_bytes: Option<u64>,
+    pub ours_bytes: Option<u64>,
+    pub errors: Vec<String>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+#[serde(untagged)]
+pub enum Record {
+    Row(Box<Row>),
+    Memory(Memory),
+}
+
+impl Row {
+    pub fn floor_us(&self) -> Option<f64> {
+        Some(self.figures.gemm_us?.max(self.figures.link_us?))
+    }
+
+    pub fn no_overlap_us(&self) -> Option<f64> {
+        Some(self.figures.gemm_us? + self.figures.link_us?)
+    }
+
+    /// The model cannot pace TE's pipeline and bulk kernels, so a link that is the limit holds
+    /// only te-overlap back.
+    pub fn flatters_te(&self) -> bool {
+        matches!(self.setting.link, Link::Modelled { .. })
+            && self.case.suite != Suite::Ring
+            && self.figures.link_us > self.figures.gemm_us
+    }
+
+    /// TE's time, where it can be compared.
+    pub fn fair_te_us(&self) -> Option<f64> {
+        self.figures.te_us.filter(|_| !self.flatters_te())
+    }
+}
+
+impl Setting {
+    /// Such as "8 connections, eager".
+    pub fn launch(&self) -> String {
+        let plural = if self.connections == 1 { "" } else { "s" };
+        format!("{} connection{plural}, {}", self.connections, self.mode)
+    }
+}
+
+impl fmt::Display for Link {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Modelled { link_gbps } => write!(f, "one GPU, link modelled at {link_gbps} GB/s"),
+            Self::Real => write!(f, "a GPU a rank, real links"),
+            Self::SharedGpu => write!(f, "ranks share a GPU, so the times mean nothing"),
+        }
+    }
+}
+
+impl Record {
+    pub fn errors(&self) -> &[String] {
+        match self {
+            Self::Row(row) => &row.figures.errors,
+            Self::Memory(memory) => &memory.errors,
+        }
+    }
+
+    pub fn to_line(&self) -> String {
+        serde_json::to_string(self).expect("all keys of a record are strings")
+    }
+
+    fn from_line(line: &str) -> serde_json::Result<Self> {
+        let value: Value = serde_json::from_str(line)?;
+        if value["suite"] == "memory" {
+            serde_json::from_value(value).map(Self::Memory)
+        } else {
+            serde_json::from_value(value).map(Self::Row)
+        }
+    }
+}
+
+pub fn load(path: &Path) -> Result<Vec<Record>, Error> {
+    let refuse = |cause| Error::Saved {
+        path: path.to_owned(),
+        cause,
+    };
+    let text = std::fs::read_to_string(path).map_err(Error::file("read", path))?;
+    if text.trim().is_empty() {
+        return Err(refuse("it is empty".to_owned()));
+    }
+    let lines = (1..).zip(text.lines());
+    lines
+        .filter(|(_, line)| !line.trim().is_empty())
+        .map(|(number, line)| {
+            Record::from_line(line).map_err(|cause| refuse(format!("line {number}: {cause}")))
+        })
+        .collect()
+}

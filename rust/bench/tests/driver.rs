@@ -1,0 +1,298 @@
+//! Runs the command against `fake-worker`, whose times are known.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::process::ExitCode;
+
+use clap::Parser;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+#[derive(Parser)]
+struct Cli {
+    #[command(flatten)]
+    args: te_overlap_bench::Args,
+}
+
+/// A row whose fake GEMM takes 1000 µs.
+const ONE_ROW: &str = "--suite ring --connections 1 --layer a:AG:8000:50048 --tokens 8000";
+
+/// A build directory with the fake worker in it.
+struct Build(TempDir);
+
+impl Build {
+    fn with_faults(faults: &[&str]) -> Self {
+        let build = Self(TempDir::new().unwrap());
+        let fake = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fake-worker");
+        symlink(fake, build.path("te-overlap-bench-worker")).unwrap();
+        for library in ["libte_overlap.so", "libte_overlap_mirror.so"] {
+            fs::write(build.path(library), "").unwrap();
+        }
+        fs::write(build.path("faults"), faults.join("\n")).unwrap();
+        build
+    }
+
+    fn path(&self, name: &str) -> String {
+        self.0.path().join(name).display().to_string()
+    }
+
+    fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    fn try_run(&self, options: &str) -> Result<ExitCode, String> {
+        let (directory, saved) = (self.path(""), self.path("saved"));
+        command(&format!("{options} --build-dir {directory} --save {saved}"))
+    }
+
+    /// The records of a run that must end with `code`.
+    fn run(&self, options: &str, code: ExitCode) -> Vec<Value> {
+        assert_eq!(self.try_run(options), Ok(code));
+        let parse = |line| serde_json::from_str(line).unwrap();
+        self.read("saved").lines().map(parse).collect()
+    }
+}
+
+fn command(options: &str) -> Result<ExitCode, String> {
+    let words = ["bench", "--quiet"]
+        .into_iter()
+        .chain(options.split_whitespace());
+    let cli = Cli::try_parse_from(words).map_err(|error| error.to_string())?;
+    te_overlap_bench::run(cli.args).map_err(|error| error.to_string())
+}
+
+fn succeed(options: &str) -> Vec<Value> {
+    Build::with_faults(&[]).run(options, ExitCode::SUCCESS)
+}
+
+#[track_caller]
+fn assert_has(record: &Value, expected: Value) {
+    for (key, value) in expected.as_object().unwrap() {
+        assert_eq!(&record[key], value, "{key} of {record}");
+    }
+}
+
+#[track_caller]
+fn assert_contains(text: impl ToString, part: &str) {
+    let text = text.to_string();
+    assert!(text.contains(part), "no `{part}` in `{text}`");
+}
+
+#[test]
+fn a_row_holds_medians_and_the_slower_rank() {
+    assert_has(
+        &succeed(ONE_ROW)[0],
+        json!({
+            "suite": "ring", "name": "a", "op": "AG", "ranks": 8, "dtype": "bf16", "tokens": 8000,
+            "m": 6256, "k": 8000, "connections": 1, "link": "modelled", "link_gbps": 370.0,
+            "gemm_us": 1000.0, "link_us": 100.0, "te_us": 1500.0, "ours_us": 1100.0,
+            "te_cpu_us": 200.0, "ours_cpu_us": 50.0, "samples": 15, "predicted_us": 1210.0,
+            "best_us": null,
+        }),
+    );
+}
+
+#[test]
+fn the_default_is_three_suites_at_two_connection_counts() {
+    let build = Build::with_faults(&[]);
+    let rows = build.run("--samples 1", ExitCode::SUCCESS);
+    for connections in [8, 1] {
+        let count = |suite| {
+            let rows = rows.iter().filter(|row| row["connections"] == connections);
+            rows.filter(|row| row["suite"] == suite).count()
+        };
+        assert_eq!(["ring", "pipeline", "bulk"].map(count), [16, 6, 12]);
+        let request = format!("{connections} stock 0 ring RS 8 fp8 8192 8192 3584: time call");
+        assert_contains(build.read("log"), &request);
+    }
+}
+
+#[test]
+fn the_held_out_rows_are_valid_and_new() {
+    let rows = succeed("--set standard,held-out --suite ring --connections 1 --samples 1");
+    let shapes = rows
+        .iter()
+        .map(|r| format!("{} {} {} {}", r["m"], r["k"], r["tokens"], r["dtype"]));
+    assert_eq!(shapes.collect::<std::collections::HashSet<_>>().len(), 28);
+}
+
+#[test]
+fn contenders_take_turns_after_a_rest() {
+    let build = Build::with_faults(&[]);
+    build.run(&format!("{ONE_ROW} --mode graph"), ExitCode::SUCCESS);
+    let log = build.read("log");
+    let turns = log.lines().filter(|line| line.ends_with("replay 3 1000"));
+    let stock: Vec<bool> = turns.map(|line| line.contains("stock")).collect();
+    let mut places: Vec<_> = stock.chunks(3).map(|r| r.iter().position(|&s| s)).collect();
+    assert_eq!(places.len(), 5);
+    places.sort_unstable();
+    places.dedup();
+    assert_eq!(places, [Some(0), Some(1), Some(2)]);
+}
+
+#[test]
+fn a_search_finds_the_best_and_lists_every_candidate() {
+    let row = &succeed(&format!("{ONE_ROW} --search"))[0];
+    assert_has(
+        row,
+        json!({"ours_us": 1100.0, "schedule": "plan 1", "best_us": 1070.0, "best_schedule": "plan 2"}),
+    );
+    assert_eq!(row["candidates"].as_array().unwrap().len(), 8);
+    assert_has(
+        &row["candidates"][6],
+        json!({"rank": 5, "index": 2, "predicted_us": 1177.0, "measured_us": 1070.0, "samples": 15}),
+    );
+}
+
+#[test]
+fn a_forced_candidate_does_not_outlast_its_row() {
+    let build = Build::with_faults(&[]);
+    build.run(
+        &format!("{ONE_ROW} --tokens 4000 --search --samples 6"),
+        ExitCode::SUCCESS,
+    );
+    let log = build.read("log");
+    for worker in [
+        "1 ours 0 ring AG 8 bf16 8000",
+        "1 ours 5 ring AG 8 bf16 8000",
+    ] {
+        let last = log
+            .lines()
+            .rfind(|line| line.starts_with(worker) && line.contains("force"));
+        assert_contains(last.unwrap(), "force -1");
+    }
+}
+
+#[test]
+fn each_link_speed_reaches_the_workers() {
+    let build = Build::with_faults(&[]);
+    let rows = build.run(&format!("{ONE_ROW} --link-gbps 160,750"), ExitCode::SUCCESS);
+    assert_has(&rows[1], json!({"link_gbps": 750.0}));
+    for request in ["model-link 160", "model-link 750"] {
+        assert_eq!(build.read("log").matches(request).count(), 3);
+    }
+}
+
+#[test]
+fn memory_is_the_growth_over_twelve_objects() {
+    assert_has(
+        &succeed(&format!("{ONE_ROW} --memory"))[0],
+        json!({"suite": "memory", "te_bytes": 12 << 27, "ours_bytes": 12 << 27}),
+    );
+}
+
+#[test]
+fn a_failure_costs_one_contender_one_row() {
+    for (action, cause) in [
+        ("crash", "last words"),
+        ("hang", "did not answer"),
+        ("nonsense", "answered `nonsense`"),
+        (r#"{"error":"out of memory"}"#, "out of memory"),
+        ("{}", "samples are missing"),
+        (r#"{"gpu_us":[1,1,1],"issued":4}"#, "did not reach"),
+    ] {
+        let build = Build::with_faults(&[&format!("ours 5 * 16000 *: time call 3 *={action}")]);
+        let options = format!("{ONE_ROW} --tokens 16000,4000 --timeout 3");
+        let rows = build.run(&options, ExitCode::FAILURE);
+        assert_has(&rows[1], json!({"ours_us": null, "te_us": 3001.0}));
+        assert_contains(&rows[1]["errors"], cause);
+        assert_has(&rows[2], json!({"ours_us": 600.0, "errors": []}));
+    }
+}
+
+#[test]
+fn a_contender_that_keeps_failing_returns_for_the_next_suite() {
+    let build = Build::with_faults(&["stock 0 ring *: open*=crash"]);
+    let rows = build.run("--only GPT --connections 1 --samples 1", ExitCode::FAILURE);
+    assert_contains(&rows[2]["errors"], "exit status: 3");
+    assert_contains(&rows[3]["errors"], "left out");
+    assert!(rows[3]["ours_us"].is_number() && rows[4]["te_us"].is_number());
+}
+
+#[test]
+fn a_contender_that_is_not_what_it_should_be_gets_no_figures() {
+    for (fault, missing, cause) in [
+        (r#"stock*start*={"version":"1"}"#, "te_us", "a stock TE"),
+        ("ours*start*={}", "ours_us", "did not replace"),
+        (
+            r#"stock*call 3*={"gpu_us":[1,1,1],"issued":4}"#,
+            "te_us",
+            "past the modelled link",
+        ),
+    ] {
+        let row = &Build::with_faults(&[fault]).run(ONE_ROW, ExitCode::FAILURE)[0];
+        assert_has(row, json!({missing: null, "gemm_us": 1000.0}));
+        assert_contains(&row["errors"], cause);
+    }
+}
+
+#[test]
+fn rows_beyond_stock_te_are_measured_without_it() {
+    let row = &succeed(&format!("{ONE_ROW} --ranks 16"))[0];
+    assert_has(row, json!({"te_us": null, "ours_us": 640.0}));
+    assert_contains(&row["notes"], "at most 8 ranks");
+}
+
+#[test]
+fn real_ranks_bootstrap_together_and_the_slowest_counts() {
+    assert_has(
+        &succeed(&format!("{ONE_ROW} --real"))[0],
+        json!({"link": "real", "ranks": 4, "ours_us": 2081.0, "agrees": true}),
+    );
+    let shared = succeed(&format!("{ONE_ROW} --real --ranks 8"));
+    assert_has(&shared[0], json!({"link": "shared-gpu"}));
+}
+
+#[test]
+fn a_real_result_that_differs_fails_the_run() {
+    let build = Build::with_faults(&[r#"ours 2 *: result={"values":[1,-2]}"#]);
+    let row = &build.run(&format!("{ONE_ROW} --real"), ExitCode::FAILURE)[0];
+    assert_has(row, json!({"agrees": false}));
+    assert_contains(&row["errors"], "differ on rank 2");
+}
+
+#[test]
+fn a_saved_run_gives_the_same_chart() {
+    let build = Build::with_faults(&[]);
+    let [saved, first, again] = ["saved", "first", "again"].map(|name| build.path(name));
+    build.run(
+        &format!("{ONE_ROW} --memory --svg {first}"),
+        ExitCode::SUCCESS,
+    );
+    assert_eq!(
+        command(&format!("--from {saved} --svg {again}")),
+        Ok(ExitCode::SUCCESS)
+    );
+    assert_eq!(build.read("first"), build.read("again"));
+    assert_contains(build.read("again"), "1.36\u{d7} TE's speed");
+
+    fs::write(&saved, build.read("saved") + "{}").unwrap();
+    assert_contains(command(&format!("--from {saved}")).unwrap_err(), "line 3");
+}
+
+#[test]
+fn bad_options_are_refused_before_any_worker_starts() {
+    let build = Build::with_faults(&[]);
+    for (options, cause) in [
+        ("--tokens 1001", "do not divide among 8 ranks"),
+        ("--layer a:AG:100:64", "multiple of 8"),
+        ("--layer a:RS:64:100", "the width 100"),
+        ("--layer a:XX:64:64", "neither AG nor RS"),
+        ("--layer a:AG:0:64", "not a positive size"),
+        ("--only nothing", "no layer matches"),
+        ("--link-gbps nan", "a number from 1"),
+        ("--ranks 1", "2..=128"),
+        ("--real --search", "cannot be used with"),
+    ] {
+        assert_contains(build.try_run(options).unwrap_err(), cause);
+    }
+    assert!(!fs::exists(build.path("log")).unwrap());
+}
+
+#[test]
+fn a_run_that_cannot_start_says_why() {
+    let build = Build::with_faults(&[r#"*start*={"error":"no GPU"}"#]);
+    assert_contains(build.try_run("").unwrap_err(), "no GPU");
+    fs::remove_file(build.path("libte_overlap_mirror.so")).unwrap();
+    assert_contains(build.try_run("").unwrap_err(), "--build-dir");
+}
