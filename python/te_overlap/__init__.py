@@ -36,12 +36,12 @@ def enable(library: str | os.PathLike[str] | None = None) -> None:
                 "anything imports transformer_engine, or start the program with "
                 "`te-overlap run -- COMMAND`."
             )
-        path = library or os.environ.get("TE_OVERLAP_LIBRARY") or _command.matching_library()
+        path = _command.checked_library(library)
         if path is None:
             return  # TE was built with te-overlap inside.
-        _linker.load_globally(os.path.abspath(path))
+        _linker.load_globally(path)
         if not _bound():
-            raise RuntimeError(f"{path} is not te-overlap's library, libte_overlap.so")
+            raise RuntimeError(f"{path} does not define TE's overlap classes")
     if reason := _mismatch():
         raise RuntimeError(reason)
 

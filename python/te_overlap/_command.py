@@ -12,15 +12,12 @@ _PROGRAM = Path(__file__).parent / "bin" / "te-overlap"
 
 def _program() -> str:
     if not _PROGRAM.is_file():
-        raise RuntimeError(
-            f"{_PROGRAM} is missing. Install te-overlap with pip, or set TE_OVERLAP_LIBRARY to a "
-            "libte_overlap.so that you have built."
-        )
+        raise RuntimeError(f"{_PROGRAM} is missing. Install te-overlap with pip.")
     return str(_PROGRAM)
 
 
-def matching_library() -> str | None:
-    """The library for the TE that this process would import. None if te-overlap is inside it."""
+def checked_library(named: str | os.PathLike[str] | None) -> str | None:
+    """A library that fits the TE this process would import. None if te-overlap is inside it."""
     spec = importlib.util.find_spec("transformer_engine")
     if spec is None or spec.origin is None:
         raise RuntimeError(
@@ -28,6 +25,8 @@ def matching_library() -> str | None:
             "Install it first: pip install 'transformer-engine[pytorch]'"
         )
     command = [_program(), "run", "--print-library", "--te", os.path.dirname(spec.origin)]
+    if named is not None:
+        command.append(f"--library={os.fspath(named)}")
     answer = subprocess.run(command, capture_output=True, check=False)
     if answer.returncode != 0:
         raise RuntimeError(os.fsdecode(answer.stderr).strip())

@@ -59,7 +59,6 @@ def serve(address: str) -> Callable[[], None]:
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(address)
         listener.listen(128)
-        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
         for module in MODULES:
             importlib.import_module(module)
             if cuda_is_initialised():
