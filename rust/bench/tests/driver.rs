@@ -121,13 +121,15 @@ fn contenders_take_turns_after_a_rest() {
     let build = Build::with_faults(&[]);
     build.run(&format!("{ONE_ROW} --mode graph"), ExitCode::SUCCESS);
     let log = build.read("log");
-    let turns = log.lines().filter(|line| line.ends_with("replay 3 1000"));
-    let stock: Vec<bool> = turns.map(|line| line.contains("stock")).collect();
-    let mut places: Vec<_> = stock.chunks(3).map(|r| r.iter().position(|&s| s)).collect();
+    let turns = log.lines().filter(|line| line.ends_with(" 3 1000"));
+    let stock: Vec<bool> = turns
+        .map(|line| line.contains("stock") && line.contains("replay"))
+        .collect();
+    let mut places: Vec<_> = stock.chunks(4).map(|r| r.iter().position(|&s| s)).collect();
     assert_eq!(places.len(), 5);
     places.sort_unstable();
     places.dedup();
-    assert_eq!(places, [Some(0), Some(1), Some(2)]);
+    assert_eq!(places, [Some(0), Some(1), Some(2), Some(3)]);
 }
 
 #[test]
