@@ -42,6 +42,9 @@ impl Axis {
 #[derive(Default)]
 struct Svg(String);
 
+/// Draws a contender's symbol at a point.
+type Mark = fn(&mut Svg, f64, f64);
+
 impl Svg {
     fn text(&mut self, x: f64, y: f64, style: &str, text: &str) {
         let text = text.replace('&', "&amp;").replace('<', "&lt;");
@@ -87,7 +90,7 @@ pub fn render(records: &[Record]) -> String {
     let mut svg = Svg::default();
     let title = "Time as a multiple of the floor (the longer of GEMM and link); lower is better";
     svg.text(MARGIN, 20.0, "font-size=\"14\" font-weight=\"bold\"", title);
-    let legend: [(f64, fn(&mut Svg, f64, f64), &str); 3] = [
+    let legend: [(f64, Mark, &str); 3] = [
         (6.0, Svg::ours, "te-overlap"),
         (106.0, Svg::te, "stock TE"),
         (196.0, Svg::no_overlap, "no overlap"),
