@@ -1,0 +1,67 @@
+# The googletest suite. It also builds alone: see docs/testing.md.
+cmake_minimum_required(VERSION 3.21)
+
+if(NOT TARGET te_overlap::te_overlap)
+  project(te_overlap_tests LANGUAGES CXX)
+  include(Standalone.cmake)
+endif()
+
+# The tests name the fields of a case, which takes C++20.
+set(CMAKE_CXX_STANDARD 20)
+find_package(Threads REQUIRED)
+
+find_path(TE_OVERLAP_GOOGLETEST src/gtest-all.cc PATHS /usr/src/googletest/googletest
+          DOC "googletest's sources")
+if(TE_OVERLAP_GOOGLETEST)
+  add_library(te_overlap_googletest STATIC EXCLUDE_FROM_ALL
+              "${TE_OVERLAP_GOOGLETEST}/src/gtest-all.cc")
+  target_include_directories(te_overlap_googletest SYSTEM PUBLIC "${TE_OVERLAP_GOOGLETEST}/include"
+                             PRIVATE "${TE_OVERLAP_GOOGLETEST}")
+  target_compile_options(te_overlap_googletest PRIVATE -O0 -fno-sanitize=all)
+  set(googletest te_overlap_googletest)
+else()
+  find_package(GTest REQUIRED)
+  set(googletest GTest::gtest)
+endif()
+
+# Most of a file's compile time goes to googletest's and CUDA's headers, so each target is one unit.
+file(GLOB harness_sources CONFIGURE_DEPENDS harness/*.cpp)
+add_library(te_overlap_test_harness OBJECT ${harness_sources})
+target_include_directories(te_overlap_test_harness PUBLIC .)
+target_link_libraries(
+  te_overlap_test_harness PUBLIC te_overlap::te_overlap te_overlap::te ${googletest}
+                                 te_overlap_warnings Threads::Threads ${CMAKE_DL_LIBS})
+target_compile_options(te_overlap_test_harness PRIVATE -O1)
+
+# Under MPI every launch is a run of mpirun, so that build takes only the tests that concern it.
+if(TE_OVERLAP_MPI)
+  set(program te_overlap_mpi_test)
+  set(test_sources mpi_test.cpp)
+else()
+  set(program te_overlap_test)
+  file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
+endif()
+add_executable(${program} ${test_sources})
+target_link_libraries(${program} PRIVATE te_overlap_test_harness)
+target_compile_options(${program} PRIVATE -O0)
+set_target_properties(te_overlap_test_harness ${program} PROPERTIES UNITY_BUILD ON
+                                                                    UNITY_BUILD_BATCH_SIZE 0)
+
+# One ctest test a suite, whose tests then share their ranks.
+foreach(source IN LISTS test_sources)
+  file(STRINGS "${source}" suites REGEX "^TEST(_F)?\\(")
+  list(TRANSFORM suites REPLACE "^TEST(_F)?\\(([A-Za-z0-9]+),.*" "\\2")
+  list(REMOVE_DUPLICATES suites)
+  foreach(suite IN LISTS suites)
+    add_test(NAME cpp.${suite} COMMAND ${program} "--gtest_filter=${suite}.*")
+    set_tests_properties(cpp.${suite} PROPERTIES TIMEOUT 600 SKIP_REGULAR_EXPRESSION
+                                                             "PASSED  . 0 tests")
+    if(TE_OVERLAP_MPI)
+      set_tests_properties(cpp.${suite} PROPERTIES LABELS mpi)
+    endif()
+  endforeach()
+endforeach()
+if(TEST cpp.Memory)
+  # It reads how much of the GPU is free.
+  set_tests_properties(cpp.Memory PROPERTIES RUN_SERIAL ON)
+endif()

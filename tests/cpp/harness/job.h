@@ -1,0 +1,97 @@
+// Starting ranks as real processes.
+//
+//   on_ranks({2, 4}, [](Rank &rank) { ... });            // in ranks that many tests share
+//   launch({.ranks = 2, .environment = ...}, body);      // in fresh ones
+//   Job job({.ranks = 2}, body); ... job.wait();         // to run jobs together, or to see them
+//   die
+#ifndef TE_OVERLAP_TESTS_HARNESS_JOB_H_
+#define TE_OVERLAP_TESTS_HARNESS_JOB_H_
+
+#include <chrono>
+#include <functional>
+#include <list>
+#include <ostream>
+#include <string>
+#include <vector>
+
+#include "harness/board.h"
+#include "harness/process.h"
+#include "harness/rank.h"
+
+namespace te_overlap::test {
+
+using Body = std::function<void(Rank &)>;
+
+struct Launch {
+  int ranks = 2;
+  Environment environment = {};
+  // Runs in each rank before it opens its device.
+  std::function<void(int rank)> prepare = {};
+};
+
+// How one rank ended.
+struct Ending {
+  int rank = 0;
+  bool finished = false;  // Its body returned.
+  bool late = false;      // It was still running at the deadline.
+  int failures = 0;
+  int exit_code = 0;
+  int signal = 0;
+  std::string doing;
+  std::string log;
+
+  static Ending of(int rank, const Seat &seat, Process &process);
+  [[nodiscard]] bool passed() const;
+  [[nodiscard]] std::vector<std::string> notes() const;
+};
+
+std::ostream &operator<<(std::ostream &out, const Ending &ending);
+
+class Job {
+ public:
+  Job(const Launch &launch, const Body &body);
+  Job(const Job &) = delete;
+  Job &operator=(const Job &) = delete;
+  ~Job();
+
+  // Waits until no rank runs or the deadline passes, then kills those that remain.
+  std::vector<Ending> wait();
+
+  // `wait`, and every rank must have passed.
+  std::vector<Ending> expect_success();
+
+ private:
+  void start_programs(const Launch &launch, int number);
+  bool running();
+
+  int ranks_;
+  Board board_;
+  std::list<Process> processes_;
+  std::chrono::steady_clock::time_point deadline_;
+};
+
+std::vector<Ending> launch(const Launch &launch, const Body &body);
+
+// Runs `body` on each number of ranks, with 1 and with 8 connections. The processes outlive the
+// test, as a CUDA context takes a second to make, so `body` cannot capture and must clean up.
+void on_ranks(const std::vector<int> &sizes, void (*body)(Rank &));
+
+// Ends the processes of `on_ranks`, which must exit cleanly.
+void dismiss_shared_ranks();
+
+// Whether ranks are new runs of this program, under mpirun or TE_OVERLAP_TEST_WRAPPER, rather than
+// forks. Such a run repeats its test up to the launch that started it, then becomes the rank.
+bool ranks_are_programs();
+bool is_rank_program();
+
+// When a launch that starts now has taken too long.
+std::chrono::steady_clock::time_point launch_deadline();
+
+// A UB_TIMEOUT that tests can afford to wait out, and that healthy ranks on a busy machine meet.
+const char *short_timeout();
+
+inline const char *const kConnections = "CUDA_DEVICE_MAX_CONNECTIONS";
+
+}  // namespace te_overlap::test
+
+#endif  // TE_OVERLAP_TESTS_HARNESS_JOB_H_

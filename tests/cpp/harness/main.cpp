@@ -1,0 +1,37 @@
+#include <gtest/gtest.h>
+
+#include <cstdlib>
+#include <iostream>
+#include <string>
+
+#include "harness/device.h"
+#include "harness/job.h"
+
+namespace te_overlap::test {
+namespace {
+
+class Suite : public testing::Environment {
+ public:
+  void SetUp() override {
+    const char *asked = std::getenv("TE_OVERLAP_DEVICE");
+    if (asked == nullptr || std::string(asked) == "auto") {
+      setenv("TE_OVERLAP_DEVICE", count_gpus() > 0 ? "cuda" : "host", 1);
+    }
+    // Shorter than a launch's deadline, so that a hang ends in te-overlap's own report.
+    setenv("UB_TIMEOUT", "30", 0);
+    if (is_rank_program()) return;
+    std::cout << (on_gpu() ? "Device: CUDA" : "Device: host, which is not a GPU")
+              << (has_graphs() ? "\n" : ". No call is replayed from a graph.\n");
+  }
+
+  void TearDown() override { dismiss_shared_ranks(); }
+};
+
+}  // namespace
+}  // namespace te_overlap::test
+
+int main(int argc, char **argv) {
+  testing::InitGoogleTest(&argc, argv);
+  testing::AddGlobalTestEnvironment(new te_overlap::test::Suite);
+  return RUN_ALL_TESTS();
+}

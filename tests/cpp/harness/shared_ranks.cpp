@@ -1,0 +1,132 @@
+// `on_ranks`: processes that serve one test after another.
+#include <gtest/gtest.h>
+#include <unistd.h>
+
+#include <array>
+#include <deque>
+
+#include "harness/job.h"
+
+namespace te_overlap::test {
+namespace {
+
+constexpr std::array<const char *, 2> kConnectionCounts = {"1", "8"};
+
+class Pool {
+ public:
+  explicit Pool(const char *connections) : connections_(connections) {}
+
+  // The ranks are forks of this program, so a function's address means the same to them.
+  void start(int ranks, void (*body)(Rank &)) {
+    ranks_ = ranks;
+    deadline_ = launch_deadline();
+    for (int id = 0; id < ranks; ++id) {
+      Seat &seat = board_.seat(id);
+      seat.finished = seat.failures = 0;
+      seat.body = body;
+      seat.ranks = ranks;
+      sem_post(&seat.wake);
+    }
+    for (int id = size(); id < ranks; ++id) {
+      processes_.emplace_back(Environment{{kConnections, connections_}}, [this, id] { serve(id); });
+    }
+  }
+
+  // Reports failures, and says whether the ranks can serve again.
+  bool finish() {
+    while (busy() && std::chrono::steady_clock::now() < deadline_) usleep(1000);
+    bool sound = true;
+    for (int id = 0; id < ranks_; ++id) {
+      Ending ending = Ending::of(id, board_.seat(id), processes_[id]);
+      ending.late = !ending.finished && !board_.seat(id).gone;
+      sound = sound && ending.finished && !board_.seat(id).gone;
+      if (ending.passed()) continue;
+      ADD_FAILURE() << "with " << connections_ << " connections and " << ranks_ << " ranks, "
+                    << ending;
+    }
+    return sound;
+  }
+
+  void dismiss() {
+    start(size(), nullptr);
+    finish_exiting();
+  }
+
+ private:
+  [[nodiscard]] int size() const { return static_cast<int>(processes_.size()); }
+
+  void serve(int id) {
+    Seat &seat = board_.seat(id);
+    for (;;) {
+      if (sem_wait(&seat.wake) != 0) continue;
+      if (seat.body == nullptr) return;
+      Rank(board_, id, seat.ranks).run(seat.body);
+    }
+  }
+
+  bool busy() {
+    bool any = false;
+    for (int id = 0; id < ranks_; ++id) {
+      Seat &seat = board_.seat(id);
+      seat.gone = processes_[id].poll() != Process::State::kRunning;
+      any = any || (!seat.gone && seat.finished == 0);
+    }
+    return any;
+  }
+
+  void finish_exiting() {
+    while (busy() && std::chrono::steady_clock::now() < deadline_) usleep(1000);
+    for (int id = 0; id < ranks_; ++id) {
+      processes_[id].kill();
+      EXPECT_EQ(processes_[id].status(), 0)
+          << "at exit, " << Ending::of(id, board_.seat(id), processes_[id]);
+    }
+  }
+
+  const char *connections_;
+  Board board_;
+  std::deque<Process> processes_;
+  int ranks_ = 0;
+  std::chrono::steady_clock::time_point deadline_;
+};
+
+// Plain pointers: a rank's exit must not destroy its copy of a pool, which would kill its peers.
+std::array<Pool *, kConnectionCounts.size()> pools;
+
+}  // namespace
+
+void on_ranks(const std::vector<int> &sizes, void (*body)(Rank &)) {
+  for (const int ranks : sizes) {
+    if (ranks_are_programs()) {
+      std::list<Job> jobs;
+      for (const char *connections : kConnectionCounts) {
+        jobs.emplace_back(Launch{ranks, {{kConnections, connections}}}, body);
+      }
+      for (Job &job : jobs) job.expect_success();
+      continue;
+    }
+    for (size_t i = 0; i < pools.size(); ++i) {
+      if (pools.at(i) == nullptr) pools.at(i) = new Pool(kConnectionCounts.at(i));
+      pools.at(i)->start(ranks, body);
+    }
+    bool sound = true;
+    for (Pool *&pool : pools) {
+      if (pool->finish()) continue;
+      sound = false;
+      delete pool;
+      pool = nullptr;
+    }
+    // More ranks would only crash or wait out a deadline again.
+    if (!sound) return;
+  }
+}
+
+void dismiss_shared_ranks() {
+  for (Pool *&pool : pools) {
+    if (pool != nullptr) pool->dismiss();
+    delete pool;
+    pool = nullptr;
+  }
+}
+
+}  // namespace te_overlap::test

@@ -1,0 +1,207 @@
+// The tensors of a trial, in the forms that TE's PyTorch and JAX extensions pass.
+#include <utility>
+
+#include "harness/trial.h"
+
+namespace te_overlap::test {
+namespace {
+
+// One for the process, of the size PyTorch uses on Hopper.
+TensorWrapper shared_workspace() {
+  const size_t bytes = size_t{3} * ((on_gpu() ? 32 << 20 : 0) + 1024);
+  static const Memory memory = allocate(bytes);
+  return {memory.get(), Shape{bytes}, DType::kByte};
+}
+
+}  // namespace
+
+char *Trial::add(Operand::Spec spec) {
+  return operands_.emplace_back(std::move(spec), schedule_.calls).data();
+}
+
+Operand::Spec Trial::own_slot(std::string name, DType type, size_t width) const {
+  return {.name = std::move(name),
+          .type = type,
+          .rows = case_.rows,
+          .width = width,
+          .repeat = case_.repeat};
+}
+
+Operand::Spec Trial::all_slots(std::string name, DType type, size_t width) const {
+  Operand::Spec spec = own_slot(std::move(name), type, width);
+  spec.rows *= ranks_;
+  spec.blocks = ranks_;
+  return spec;
+}
+
+Shape Trial::shape(const Operand::Spec &spec) const {
+  const size_t rows = spec.rows * spec.repeat;
+  if (case_.three_dimensional && rows % 2 == 0) return {rows / 2, 2, spec.width};
+  return {rows, spec.width};
+}
+
+TensorWrapper Trial::add_tensor(const Operand::Spec &spec) {
+  return {add(spec), shape(spec), spec.type};
+}
+
+TensorWrapper Trial::add_factor(Side side) {
+  const bool is_a = side == Side::kA;
+  const bool gathered = !is_a && case_.op == Op::kRingAg;
+  const std::string name = is_a ? "A" : "B";
+  const DType type = is_a ? case_.weight_type() : case_.type;
+
+  // The operand with k as its last dimension, and as its first.
+  Operand::Spec k_last = all_slots(name, type, case_.k);
+  if (is_a) k_last = {.name = name, .type = type, .rows = case_.m, .width = case_.k};
+  if (case_.is_bulk()) k_last.repeat = 1;
+  k_last.constant = is_a;
+  k_last.given = [=, this](int call) { return reference_.factor(side, index_, call); };
+  const Operand::Spec k_first = {
+      .name = name,
+      .type = type,
+      .rows = case_.k,
+      .width = k_last.rows,
+      .given = [=, this](int call) { return transposed(k_last.given(call), case_.k); },
+      .constant = is_a};
+
+  // An FP8 GEMM reads row-wise data where k is the last dimension, and otherwise column-wise data.
+  // That is stored transposed for per-tensor scaling, and is not for MXFP8.
+  const bool k_is_last = is_a ? case_.transa() : !case_.transb();
+  const bool both = is_fp8(type) && case_.both_usages && !case_.mxfp8 && !gathered;
+  const bool rowwise = !is_fp8(type) || k_is_last || both;
+  const bool columnwise = is_fp8(type) && (!k_is_last || both);
+  const Operand::Spec &plain = k_is_last ? k_last : k_first;
+  const Operand::Spec &turned = k_is_last || case_.mxfp8 ? k_first : k_last;
+
+  TensorWrapper tensor(case_.mxfp8 ? NVTE_MXFP8_1D_SCALING : NVTE_DELAYED_TENSOR_SCALING);
+  if (gathered && case_.jax_operands) {
+    tensor.set_rowwise_data(source_.dptr(), type, source_.shape());
+  } else if (rowwise) {
+    tensor.set_rowwise_data(gathered ? buffer() : add(plain), type,
+                            is_a || both ? Shape{plain.rows, plain.width} : shape(plain));
+  }
+  if (columnwise) tensor.set_columnwise_data(add(turned), type, Shape{turned.rows, turned.width});
+  if (!is_fp8(type)) return tensor;
+
+  const size_t blocks = case_.k / 32;
+  const DType scale_type = case_.mxfp8 ? kE8m0 : kFp32;
+  char *scales = add({.name = name + " scales",
+                      .type = scale_type,
+                      .width = case_.mxfp8 ? k_last.rows * blocks : 1,
+                      .given = [=, this](int call) {
+                        const Values values = reference_.scales(side, index_, call);
+                        return case_.mxfp8 ? swizzled(values, blocks) : values;
+                      }});
+  if (rowwise) {
+    tensor.set_rowwise_scale_inv(scales, scale_type,
+                                 case_.mxfp8 ? Shape{k_last.rows, blocks} : Shape{1});
+  }
+  if (columnwise) {
+    tensor.set_columnwise_scale_inv(scales, scale_type,
+                                    case_.mxfp8 ? Shape{blocks, k_last.rows} : Shape{1});
+  }
+  if (case_.mxfp8) mark_swizzled(tensor);
+  return tensor;
+}
+
+float *Trial::add_output_scale(bool inverse) {
+  return reinterpret_cast<float *>(
+      add({.name = inverse ? "scale_inv" : "scale", .type = kFp32, .given = [=, this](int call) {
+             const double scale = Reference::output_scale(index_, call);
+             return Values{inverse ? 1 / scale : scale};
+           }}));
+}
+
+void Trial::add_d() {
+  Operand::Spec d = all_slots("D", case_.d_type(), case_.m);
+  if (case_.is_bulk()) d.repeat = 1;
+  if (case_.reduces_gemm()) {
+    if (case_.jax_operands) d.address = buffer();
+  } else {
+    d.expected = [this](int call) { return reference_.d(index_, call); };
+    d.approximate = case_.gelu || case_.data == Data::kInexact;
+    if (case_.accumulate) d.given = [this](int call) { return reference_.earlier(index_, call); };
+  }
+  arguments_.d = add_tensor(d);
+  if (!is_fp8(d.type)) return;
+  char *amax = add({.name = "amax", .type = kFp32, .given = [](int) { return Values{0}; }});
+  arguments_.d.set_amax(amax, kFp32, Shape{1});
+  arguments_.d.set_scale(add_output_scale(false), kFp32, Shape{1});
+  arguments_.d.set_rowwise_scale_inv(add_output_scale(true), kFp32, Shape{1});
+}
+
+void Trial::add_epilogue() {
+  const DType type = is_fp8(case_.d_type()) ? kBf16 : case_.d_type();
+  if (case_.bias) {
+    Operand::Spec bias = {.name = "bias", .type = type, .width = case_.m};
+    if (case_.grad) {
+      bias.width = case_.rows * ranks_;
+      bias.expected = [this](int call) { return reference_.bias_gradient(index_, call); };
+    } else {
+      bias.given = [this](int) { return reference_.bias(index_); };
+      bias.constant = true;
+    }
+    arguments_.bias = TensorWrapper(add(bias), Shape{bias.width}, type);
+  }
+  if (case_.gelu) {
+    Operand::Spec side = all_slots("pre_gelu_out", type, case_.m);
+    if (case_.grad) {
+      side.given = [this](int call) { return reference_.earlier(index_, call); };
+    } else {
+      side.expected = [this](int call) { return reference_.before_gelu(index_, call); };
+    }
+    arguments_.pre_gelu_out = add_tensor(side);
+  }
+}
+
+void Trial::add_gather() {
+  Operand::Spec shard = own_slot("shard", case_.type, case_.k);
+  shard.given = [this](int call) { return reference_.shard(index_, call); };
+  source_ = add_tensor(shard);
+
+  Operand::Spec all = all_slots("B_copy", case_.type, case_.k);
+  all.expected = [this](int call) { return reference_.gathered(call); };
+  if (case_.b_copy) arguments_.extra = add_tensor(all);
+  all.name = "buffer";
+  all.address = buffer();
+  add(all);
+}
+
+void Trial::add_sum() {
+  Operand::Spec sum = own_slot("rs_output", case_.sum_type(), case_.m);
+  sum.expected = [this](int call) { return reference_.sum(index_, call); };
+  sum.approximate = case_.data == Data::kInexact;
+  if (case_.op == Op::kBulkRs) {
+    Operand::Spec addends = all_slots("addends", case_.type, case_.m);
+    addends.given = [this](int call) { return reference_.addends(index_, call); };
+    source_ = add_tensor(addends);
+    if (!is_fp8(case_.type)) {
+      sum.name = "buffer";
+      sum.address = slot();
+      add(sum);
+      return;
+    }
+    object_->set_ubuf_scale_inv(add_output_scale(true));
+  }
+  arguments_.extra = add_tensor(sum);
+}
+
+void Trial::add_operands() {
+  if (case_.gathers()) {
+    add_gather();
+  } else {
+    add_sum();
+  }
+  if (case_.op == Op::kExternalAg) return;
+  arguments_.a = add_factor(Side::kA);
+  arguments_.b = add_factor(Side::kB);
+  add_d();
+  add_epilogue();
+  arguments_.workspace = shared_workspace();
+  arguments_.transa = case_.transa();
+  arguments_.transb = case_.transb();
+  arguments_.grad = case_.grad;
+  arguments_.accumulate = case_.accumulate;
+}
+
+}  // namespace te_overlap::test
