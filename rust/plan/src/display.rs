@@ -1,0 +1,104 @@
+//! Plans as text.
+
+use std::fmt::{self, Display, Formatter};
+
+use crate::{Action, Lane, Operation, Phase, Plan, Region, Schedule};
+
+impl Display for Operation {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        f.pad(match self {
+            Self::GatherGemm => "ring all-gather",
+            Self::GemmScatter => "reduce-scatter",
+            Self::GemmAllReduce => "all-reduce",
+            Self::BulkGather => "bulk all-gather",
+            Self::BulkScatter => "bulk reduce-scatter",
+            Self::Gather => "external all-gather",
+        })
+    }
+}
+
+fn lower_case(value: impl fmt::Debug) -> String {
+    format!("{value:?}").to_lowercase()
+}
+
+impl Display for Lane {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        f.pad(&lower_case(self))
+    }
+}
+
+impl Display for Phase {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        f.pad(&lower_case(self))
+    }
+}
+
+impl Display for Region {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        write!(
+            f,
+            "{}@{}[{:?}]",
+            lower_case(self.space),
+            self.rank,
+            self.rows
+        )
+    }
+}
+
+impl Display for Action {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        match self {
+            Self::Start => write!(f, "start"),
+            Self::Finish => write!(f, "finish"),
+            Self::Signal { phase, distances } => write!(f, "{phase} at distances {distances:?}"),
+            Self::Copy { from, to } => write!(f, "copy {from} -> {to}"),
+            Self::Multicast { rows } => write!(f, "multicast buffer[{rows:?}]"),
+            Self::Exchange {
+                distance,
+                send,
+                receive,
+            } => write!(f, "send {send}, receive {receive}, at distance {distance}"),
+            Self::Gemm { input, output } => write!(f, "gemm {input} -> {output}"),
+            Self::SideGemm => write!(f, "gemm"),
+            Self::Sum {
+                own,
+                others,
+                output,
+            } => write!(f, "sum {own} and {others} of each other block -> {output}"),
+        }
+    }
+}
+
+/// The rows of each GEMM, then the tail: `256 768 1024, tail 64 x 4`.
+impl Display for Schedule {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        if self.gemms.is_empty() {
+            return write!(f, "-");
+        }
+        let sizes: Vec<_> = self.gemms.iter().map(|it| it.len().to_string()).collect();
+        write!(f, "{}", sizes.join(" "))?;
+        if self.tail.rows > 0 {
+            write!(f, ", tail {} x {}", self.tail.rows, self.tail.peers)?;
+        }
+        Ok(())
+    }
+}
+
+impl Display for Plan {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        let problem = &self.problem;
+        writeln!(
+            f,
+            "{}, rank {} of {}, {} rows; rows in each GEMM: {}",
+            problem.operation, problem.rank, problem.ranks, problem.rows, self.schedule
+        )?;
+        for (index, step) in self.steps.iter().enumerate() {
+            write!(f, "{index:>3}  {:<6}  {}", step.lane, step.action)?;
+            if !step.after.is_empty() {
+                write!(f, "  after {:?}", step.after)?;
+            }
+            writeln!(f)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,103 @@
+//! The cost model: how long each kind of step takes, in microseconds.
+
+/// What the cost model knows of a GPU and its link.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Hardware {
+    /// SMs that a GEMM may use.
+    pub sms: usize,
+    /// Sustained dense bf16 GFLOP/s of one SM.
+    pub sm_gflops: f64,
+    /// Sustained memory bandwidth in GB/s.
+    pub memory_gbps: f64,
+    /// Copy-engine bandwidth to a peer in GB/s, one way.
+    pub link_gbps: f64,
+}
+
+/// Output tiles among which a GEMM library picks.
+const TILES: [(usize, usize); 12] = [
+    (256, 128),
+    (128, 256),
+    (192, 192),
+    (320, 128),
+    (256, 160),
+    (192, 128),
+    (128, 192),
+    (128, 160),
+    (128, 128),
+    (128, 64),
+    (64, 128),
+    (64, 64),
+];
+/// A tile's prologue and epilogue, as further bytes of contracted width.
+const TILE_OVERHEAD_BYTES: f64 = 350.0;
+/// What loading a tile's operands costs, in output elements for each row and column.
+const TILE_EDGE_COST: f64 = 2.7;
+/// Starting and draining a kernel.
+const KERNEL_US: f64 = 4.0;
+
+/// Starting a copy.
+pub(crate) const COPY_US: f64 = 2.0;
+/// From the end of a step to the start of one that waits for it on another lane.
+pub(crate) const HOP_US: f64 = 1.5;
+
+/// Raising, awaiting and lowering the flags of `peers` peers that keep pace with this rank.
+pub(crate) fn signal_us(peers: usize) -> f64 {
+    2.0 + 2.2 * peers as f64
+}
+
+impl Hardware {
+    /// An H100 SXM on NVLink 4.
+    pub const H100: Self = Self {
+        sms: 132,
+        sm_gflops: 6500.0,
+        memory_gbps: 2850.0,
+        link_gbps: 370.0,
+    };
+
+    /// A GPU of compute capability `major`, on the NVLink of its generation.
+    pub fn of_generation(major: u32, sms: usize, peak_memory_gbps: f64) -> Self {
+        let (sm_gflops, link_gbps) = match major {
+            ..=8 => (2600.0, 250.0),
+            9 => (Self::H100.sm_gflops, Self::H100.link_gbps),
+            10 | 11 => (11000.0, 750.0),
+            // These have no NVLink.
+            _ => (2400.0, 50.0),
+        };
+        Self {
+            sms,
+            sm_gflops,
+            memory_gbps: 0.85 * peak_memory_gbps,
+            link_gbps,
+        }
+    }
+
+    /// A GEMM from `rows` x `k` to `rows` x `m`: whole waves of the best tile, or reading the
+    /// operands if that takes longer.
+    pub fn gemm_us(&self, rows: usize, m: usize, k: usize, operand_bytes: usize) -> f64 {
+        let depth = (k * operand_bytes) as f64;
+        let tile_us = |&(height, width): &(usize, usize)| {
+            let waves = (m.div_ceil(height) * rows.div_ceil(width)).div_ceil(self.sms.max(1));
+            let area = (height * width) as f64 + TILE_EDGE_COST * (height + width) as f64;
+            waves as f64 * area * (depth + TILE_OVERHEAD_BYTES) / (self.sm_gflops * 1e3)
+        };
+        let compute = TILES.iter().map(tile_us).fold(f64::INFINITY, f64::min);
+        let memory = self.memory_us((m + rows) as f64 * depth + 2.0 * m as f64 * rows as f64);
+        // A smooth maximum, of correctly rounded operations so that all ranks get the same bits.
+        let fourth = |x: f64| (x * x) * (x * x);
+        KERNEL_US + (fourth(compute) + fourth(memory)).sqrt().sqrt()
+    }
+
+    /// Moving `bytes` over the link, without the cost of starting.
+    pub fn link_us(&self, bytes: usize) -> f64 {
+        bytes as f64 / (self.link_gbps * 1e3)
+    }
+
+    /// A kernel that reads `inputs` arrays of `bytes` and writes one.
+    pub(crate) fn sum_us(&self, bytes: usize, inputs: usize) -> f64 {
+        KERNEL_US + self.memory_us(bytes as f64 * (inputs + 1) as f64)
+    }
+
+    fn memory_us(&self, bytes: f64) -> f64 {
+        bytes / (self.memory_gbps * 1e3)
+    }
+}

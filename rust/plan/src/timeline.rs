@@ -1,0 +1,80 @@
+//! When the cost model expects each step to run, if all ranks keep the same pace.
+
+use std::ops::Range;
+
+use crate::hardware::{COPY_US, HOP_US, signal_us};
+use crate::{Action, Hardware, Lane, Operation, Plan, Problem, Region, Space};
+
+/// A prediction, in microseconds from the start of the call.
+#[derive(Clone, Debug)]
+pub struct Timeline {
+    /// When each of the plan's steps runs.
+    pub spans: Vec<Range<f64>>,
+    /// The whole call.
+    pub total_us: f64,
+    /// The GEMM in one piece.
+    pub gemm_us: f64,
+    /// All transfers, back to back.
+    pub link_us: f64,
+}
+
+impl Timeline {
+    /// Predicts `plan` on `hardware`.
+    pub fn of(plan: &Plan, hardware: &Hardware) -> Self {
+        let problem = &plan.problem;
+        let mut spans: Vec<Range<f64>> = Vec::with_capacity(plan.steps.len());
+        let mut free = [0.0_f64; Lane::ALL.len()];
+        let mut crowding = 0.0;
+        for step in &plan.steps {
+            let waits = step.after.iter().map(|&it| spans[it].end + HOP_US);
+            let start = waits.fold(free[step.lane as usize], f64::max);
+            let duration = duration(&step.action, problem, hardware);
+            // A sum beside a GEMM takes its SMs, and so lengthens it.
+            if step.lane == Lane::Sum {
+                crowding += duration.min((free[Lane::Main as usize] - start).max(0.0));
+            }
+            free[step.lane as usize] = start + duration;
+            spans.push(start..start + duration);
+        }
+        let gemm_us = match problem.operation {
+            Operation::Gather => 0.0,
+            _ => duration(&Action::SideGemm, problem, hardware),
+        };
+        let passes = 1 + usize::from(problem.operation == Operation::GemmAllReduce);
+        let moved = passes * (problem.ranks - 1) * problem.block() * problem.row_bytes;
+        Self {
+            spans,
+            total_us: free[Lane::Main as usize].max(gemm_us + crowding),
+            gemm_us,
+            link_us: hardware.link_us(moved),
+        }
+    }
+
+    /// Perfect overlap: the longer of the GEMM and the link.
+    pub fn floor_us(&self) -> f64 {
+        self.gemm_us.max(self.link_us)
+    }
+}
+
+fn duration(action: &Action, problem: &Problem, hardware: &Hardware) -> f64 {
+    let bytes = |region: &Region| match region.space {
+        Space::Scale | Space::Scales => 0,
+        _ => region.rows.len() * problem.row_bytes,
+    };
+    let gemm = |rows| hardware.gemm_us(rows, problem.m, problem.k, problem.operand_bytes);
+    match action {
+        Action::Start | Action::Finish => 0.0,
+        Action::Signal { distances, .. } => signal_us(distances.len()),
+        Action::Copy { from, to } if from.rank == to.rank => hardware.sum_us(bytes(from), 1),
+        Action::Copy { from, .. } | Action::Exchange { send: from, .. } => {
+            COPY_US + hardware.link_us(bytes(from))
+        }
+        // One slot leaves, but all the others come in.
+        Action::Multicast { rows } => {
+            COPY_US + hardware.link_us((problem.rows - rows.len()) * problem.row_bytes)
+        }
+        Action::Gemm { input, .. } => gemm(input.rows.len()),
+        Action::SideGemm => gemm(problem.rows),
+        Action::Sum { own, .. } => hardware.sum_us(bytes(own), problem.ranks),
+    }
+}

@@ -1,0 +1,83 @@
+//! The places where a GEMM may be cut, in the order in which a rank passes them.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use crate::problem::common;
+use crate::{Hardware, Problem, Transport};
+
+/// Cuts inside a slot fall on multiples of this, the height of the usual GEMM tile.
+const TILE_ROWS: usize = 128;
+/// Slots are subdivided until there are about this many pieces, which bounds the search.
+const PIECES: usize = 32;
+
+/// The rows between neighbouring cuts are *pieces*. None spans two slots.
+pub(super) struct Cuts<'a> {
+    pub problem: &'a Problem,
+    pub hardware: &'a Hardware,
+    pub pieces: Vec<Range<usize>>,
+    gemm_us: HashMap<usize, f64>,
+}
+
+impl<'a> Cuts<'a> {
+    /// `align` must divide the slots' size.
+    pub fn new(problem: &'a Problem, hardware: &'a Hardware, align: usize) -> Self {
+        let block = problem.block();
+        let stride = match problem.transport {
+            Transport::Messages => block,
+            _ => (block * problem.ranks / PIECES).max(1),
+        };
+        let stride = stride.next_multiple_of(TILE_ROWS).next_multiple_of(align);
+        let mut pieces: Vec<_> = (0..problem.ranks)
+            .map(|rank| problem.slot(rank))
+            .flat_map(|slot| {
+                let starts = slot.clone().step_by(stride);
+                starts.map(move |start| common(&(start..start + stride), &slot))
+            })
+            .collect();
+        let mut gemm_us = HashMap::new();
+        for (index, first) in pieces.iter().enumerate() {
+            for rows in pieces[index..].iter().map(|last| last.end - first.start) {
+                let cost = || hardware.gemm_us(rows, problem.m, problem.k, problem.operand_bytes);
+                gemm_us.entry(rows).or_insert_with(cost);
+            }
+        }
+        let first = pieces.partition_point(|it| it.start < problem.first_row());
+        pieces.rotate_left(first);
+        Self {
+            problem,
+            hardware,
+            pieces,
+            gemm_us,
+        }
+    }
+
+    /// The GEMMs that can end with piece `last`: the first piece of each, and its time. A GEMM takes
+    /// neighbouring rows, so none goes round the end of the buffer.
+    pub fn gemms_to(&self, last: usize) -> impl Iterator<Item = (usize, f64)> {
+        let end = self.pieces[last].end;
+        let firsts = (0..=last).rev();
+        let firsts = firsts.take_while(move |&first| self.pieces[first].start < end);
+        firsts.map(move |first| (first, self.gemm_us[&(end - self.pieces[first].start)]))
+    }
+
+    /// The rows of pieces `first` to `last`.
+    pub fn rows(&self, first: usize, last: usize) -> Range<usize> {
+        self.pieces[first].start..self.pieces[last].end
+    }
+
+    /// How far ahead the owner of a piece is.
+    pub fn distance(&self, piece: usize) -> usize {
+        let owner = self.pieces[piece].start / self.problem.block();
+        (owner + self.problem.ranks - self.problem.rank) % self.problem.ranks
+    }
+
+    /// Whether a piece is the first of its slot, and so starts a transfer in any case.
+    pub fn starts_slot(&self, piece: usize) -> bool {
+        self.pieces[piece].start % self.problem.block() == 0
+    }
+
+    pub fn link_us(&self, rows: usize) -> f64 {
+        self.hardware.link_us(rows * self.problem.row_bytes)
+    }
+}

@@ -1,0 +1,110 @@
+//! Chooses schedules.
+//!
+//! Few large GEMMs are the most efficient, and many small ones let the link start and end soonest.
+//! A dynamic programme over the places where the GEMM may be cut finds the best compromise.
+
+mod cuts;
+mod gather;
+mod scatter;
+
+use crate::schedule::Tail;
+use crate::{Grain, Hardware, Operation, Plan, Problem, Schedule, Timeline, Transport};
+use cuts::Cuts;
+
+/// What one more GEMM must save to be worth its CPU time and the model's error.
+const GEMM_TOLL_US: f64 = 2.0;
+
+pub(crate) fn best(problem: &Problem, hardware: &Hardware) -> Schedule {
+    // The tail is part of the protocol, so every rank takes the one that suits the last rank.
+    let last = Problem {
+        rank: problem.ranks - 1,
+        ..*problem
+    };
+    let fastest = |problem: &Problem, tails: Vec<Tail>| {
+        let schedules = proposals(problem, hardware, &tails, GEMM_TOLL_US);
+        ranked(problem, hardware, schedules).swap_remove(0)
+    };
+    let mut tails = tails(problem);
+    if tails.len() > 1 {
+        let agreed = fastest(&last, tails.clone()).tail.rows;
+        tails.retain(|tail| tail.rows == agreed);
+    }
+    fastest(problem, tails)
+}
+
+pub(crate) fn candidates(problem: &Problem, hardware: &Hardware) -> Vec<Schedule> {
+    let chosen = best(problem, hardware);
+    let mut found = proposals(problem, hardware, &tails(problem), GEMM_TOLL_US);
+    for link in [0.8, 1.0, 1.25] {
+        let other = Hardware {
+            link_gbps: link * hardware.link_gbps,
+            ..*hardware
+        };
+        for toll in [0.0, 6.0, 20.0] {
+            found.extend(proposals(problem, &other, &[chosen.tail], toll));
+        }
+    }
+    let mut distinct = vec![chosen];
+    for schedule in ranked(problem, hardware, found) {
+        if !distinct.contains(&schedule) {
+            distinct.push(schedule);
+        }
+    }
+    distinct
+}
+
+fn ranked(problem: &Problem, hardware: &Hardware, schedules: Vec<Schedule>) -> Vec<Schedule> {
+    let priced = schedules.into_iter().map(|schedule| {
+        let toll = GEMM_TOLL_US * schedule.gemms.len() as f64;
+        let plan = Plan::new(problem, schedule, hardware);
+        (Timeline::of(&plan, hardware).total_us + toll, plan.schedule)
+    });
+    let mut priced: Vec<_> = priced.collect();
+    priced.sort_by(|a, b| a.0.total_cmp(&b.0));
+    priced.into_iter().map(|(_, schedule)| schedule).collect()
+}
+
+/// The tails worth trying, with "none" first.
+fn tails(problem: &Problem) -> Vec<Tail> {
+    let mut tails = vec![Tail::default()];
+    let even = problem.rows % problem.ranks == 0;
+    if problem.operation.sends_products() && problem.transport != Transport::Messages && even {
+        let others = problem.ranks - 1;
+        for rows in [problem.block() / 4, problem.block() / 8] {
+            tails.extend([others.div_ceil(2), others].map(|peers| Tail { rows, peers }));
+        }
+        tails.retain(|tail| (tail.rows > 0 && tail.peers > 0) || *tail == Tail::default());
+        tails.dedup();
+    }
+    tails
+}
+
+/// At least one schedule for each of `tails`.
+fn proposals(problem: &Problem, hardware: &Hardware, tails: &[Tail], toll: f64) -> Vec<Schedule> {
+    let gathers = problem.operation == Operation::GatherGemm;
+    if !gathers && !problem.operation.sends_products() {
+        return vec![Schedule::default()];
+    }
+    let slots = (0..problem.ranks).map(|it| problem.ahead(it + usize::from(!gathers)));
+    let each_slot = slots.map(|it| problem.slot(it)).filter(|it| !it.is_empty());
+    let each_slot: Vec<_> = each_slot.collect();
+    let whole: Vec<_> = std::iter::once(0..problem.rows).collect();
+
+    let mut schedules = Vec::new();
+    for &tail in tails {
+        let groupings = match problem.grain {
+            Grain::Slots => vec![each_slot.clone()],
+            Grain::Rows(align) if problem.block() % align == 0 => {
+                let cuts = Cuts::new(problem, hardware, align);
+                let searched = match gathers {
+                    true => gather::search(&cuts, toll),
+                    false => scatter::search(&cuts, tail, toll),
+                };
+                vec![searched, whole.clone(), each_slot.clone()]
+            }
+            Grain::Rows(_) | Grain::Whole => vec![whole.clone()],
+        };
+        schedules.extend(groupings.into_iter().map(|gemms| Schedule { gemms, tail }));
+    }
+    schedules
+}

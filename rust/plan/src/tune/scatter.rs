@@ -1,0 +1,115 @@
+//! The best GEMMs ahead of a reduce-scatter. The SMs and the link each have a time at which they
+//! fall idle, and the search keeps every partial schedule that no other beats on both.
+
+use std::ops::Range;
+
+use super::cuts::Cuts;
+use crate::hardware::{COPY_US, HOP_US, signal_us};
+use crate::problem::common;
+use crate::schedule::Tail;
+
+/// Partial schedules that differ by less than this on the link count as equal.
+const RESOLUTION_US: f64 = 1.0;
+
+#[derive(Clone, Copy)]
+struct State {
+    sms_idle: f64,
+    link_idle: f64,
+    tolls: f64,
+    /// The last GEMM's first piece, and the state from which it started.
+    previous: (usize, usize),
+}
+
+pub(super) fn search(cuts: &Cuts, tail: Tail, toll: f64) -> Vec<Range<usize>> {
+    let sent = link_time_up_to(cuts, tail);
+    let mut fronts = vec![vec![State {
+        sms_idle: 0.0,
+        link_idle: signal_us(1) + 2.0 * HOP_US,
+        tolls: 0.0,
+        previous: (0, 0),
+    }]];
+    for last in 0..cuts.pieces.len() {
+        let mut states = Vec::new();
+        for (first, gemm_us) in cuts.gemms_to(last) {
+            let sending = sent[last + 1] - sent[first];
+            let extra_copy = if cuts.starts_slot(first) {
+                0.0
+            } else {
+                COPY_US
+            };
+            for (index, state) in fronts[first].iter().enumerate() {
+                let sms_idle = state.sms_idle + gemm_us;
+                let link_idle = match sending > 0.0 {
+                    true => state.link_idle.max(sms_idle + HOP_US) + sending + extra_copy,
+                    false => state.link_idle,
+                };
+                states.push(State {
+                    sms_idle,
+                    link_idle,
+                    tolls: state.tolls + toll,
+                    previous: (first, index),
+                });
+            }
+        }
+        fronts.push(unbeaten(states));
+    }
+
+    let ends = fronts[cuts.pieces.len()]
+        .iter()
+        .map(|it| end(cuts, tail, it));
+    let winner = ends.enumerate().min_by(|a, b| a.1.total_cmp(&b.1));
+    let mut at = (cuts.pieces.len(), winner.expect("no front is empty").0);
+    let mut gemms = Vec::new();
+    while at.0 > 0 {
+        let previous = fronts[at.0][at.1].previous;
+        gemms.push(cuts.rows(previous.0, at.0 - 1));
+        at = previous;
+    }
+    gemms.reverse();
+    gemms
+}
+
+/// The link time of the first n pieces, without the tails that are held back.
+fn link_time_up_to(cuts: &Cuts, tail: Tail) -> Vec<f64> {
+    let mut sums = vec![0.0];
+    for (index, piece) in cuts.pieces.iter().enumerate() {
+        let mut sum = sums[index];
+        if let distance @ 1.. = cuts.distance(index) {
+            sum += cuts.link_us(common(piece, &tail.split(cuts.problem, distance).0).len());
+            sum += if cuts.starts_slot(index) {
+                COPY_US
+            } else {
+                0.0
+            };
+        }
+        sums.push(sum);
+    }
+    sums
+}
+
+fn unbeaten(mut states: Vec<State>) -> Vec<State> {
+    states.sort_by(|a, b| (a.sms_idle + a.tolls).total_cmp(&(b.sms_idle + b.tolls)));
+    let mut soonest = f64::INFINITY;
+    states.retain(|state| {
+        let better = state.link_idle + state.tolls < soonest - RESOLUTION_US;
+        if better {
+            soonest = state.link_idle + state.tolls;
+        }
+        better
+    });
+    states
+}
+
+/// When the last sum can start.
+fn end(cuts: &Cuts, tail: Tail, state: &State) -> f64 {
+    let problem = cuts.problem;
+    let told = |sent: f64, peers| sent + signal_us(peers) + 2.0 * HOP_US;
+    let mut sms_idle = state.sms_idle;
+    if tail.rows > 0 {
+        let head_bytes = (problem.block() - tail.rows) * problem.row_bytes;
+        sms_idle = sms_idle.max(told(state.link_idle, problem.ranks - 1));
+        sms_idle += cuts.hardware.sum_us(head_bytes, problem.ranks);
+    }
+    let tails_us = tail.peers as f64 * (COPY_US + cuts.link_us(tail.rows));
+    sms_idle.max(told(state.link_idle + tails_us, 1)) + state.tolls
+}

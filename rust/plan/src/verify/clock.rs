@@ -1,0 +1,58 @@
+//! Vector clocks, with an entry for each lane of each rank.
+
+use crate::Lane;
+
+/// A moment on one lane.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Moment {
+    pub lane: usize,
+    tick: u32,
+}
+
+impl Moment {
+    pub fn describe(self) -> String {
+        let lanes = Lane::ALL.len();
+        format!(
+            "the {} lane of rank {}",
+            Lane::ALL[self.lane % lanes],
+            self.lane / lanes
+        )
+    }
+}
+
+/// All that one lane knows to have happened.
+#[derive(Clone)]
+pub(super) struct Clock {
+    lane: usize,
+    ticks: Vec<u32>,
+}
+
+impl Clock {
+    pub fn new(rank: usize, ranks: usize, lane: Lane) -> Self {
+        Self {
+            lane: rank * Lane::ALL.len() + lane as usize,
+            ticks: vec![0; ranks * Lane::ALL.len()],
+        }
+    }
+
+    pub fn tick(&mut self) {
+        self.ticks[self.lane] += 1;
+    }
+
+    pub fn now(&self) -> Moment {
+        Moment {
+            lane: self.lane,
+            tick: self.ticks[self.lane],
+        }
+    }
+
+    pub fn learn(&mut self, other: &Self) {
+        for (mine, theirs) in self.ticks.iter_mut().zip(&other.ticks) {
+            *mine = (*mine).max(*theirs);
+        }
+    }
+
+    pub fn follows(&self, moment: Moment) -> bool {
+        self.ticks[moment.lane] >= moment.tick
+    }
+}

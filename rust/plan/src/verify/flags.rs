@@ -1,0 +1,58 @@
+//! The flags. One that is raised again before it has been lowered loses a signal.
+
+use std::collections::BTreeMap;
+
+use super::Violation;
+use super::clock::{Clock, Moment};
+use crate::Phase;
+
+enum State {
+    Raised(Clock),
+    Lowered(Moment),
+}
+
+/// By owner, phase and distance.
+#[derive(Default)]
+pub(super) struct Flags(BTreeMap<(usize, usize, usize), State>);
+
+impl Flags {
+    pub fn raise(
+        &mut self,
+        (owner, phase, distance): (usize, Phase, usize),
+        clock: &Clock,
+    ) -> Result<(), Violation> {
+        let raised = State::Raised(clock.clone());
+        match self.0.insert((owner, phase as usize, distance), raised) {
+            None => Ok(()),
+            Some(State::Lowered(moment)) if clock.follows(moment) => Ok(()),
+            Some(_) => Err(Violation::Race(format!(
+                "rank {owner} may not have lowered its {phase} flag yet"
+            ))),
+        }
+    }
+
+    pub fn is_raised(&self, (owner, phase, distance): (usize, Phase, usize)) -> bool {
+        let state = self.0.get(&(owner, phase as usize, distance));
+        matches!(state, Some(State::Raised(_)))
+    }
+
+    /// Passes a raised flag and lowers it.
+    pub fn lower(&mut self, (owner, phase, distance): (usize, Phase, usize), clock: &mut Clock) {
+        let lowered = State::Lowered(clock.now());
+        if let Some(State::Raised(sender)) =
+            self.0.insert((owner, phase as usize, distance), lowered)
+        {
+            clock.learn(&sender);
+        }
+    }
+
+    pub fn check_all_lowered(&self) -> Result<(), Violation> {
+        match self.0.iter().find(|it| matches!(it.1, State::Raised(_))) {
+            Some(((owner, phase, _), _)) => Err(Violation::Malformed(format!(
+                "rank {owner} is left with a raised {} flag",
+                Phase::ALL[*phase]
+            ))),
+            None => Ok(()),
+        }
+    }
+}
