@@ -116,13 +116,23 @@ TEST(Operations, OneCollectiveObjectServesThemAllInTurn) {
   });
 }
 
-// Big enough that a plan may cut the work up.
+// Big enough that the planner's own cuts matter.
 TEST(Operations, SlotsOfMegabytes) {
   on_ranks({2}, [](Rank &rank) {
     const size_t repeat = on_gpu() ? 64 : 4;
-    check(rank, {.op = Op::kBulkAg, .rows = 36, .m = 16, .k = 2048, .repeat = repeat});
+    check(rank, {.op = Op::kBulkAg,
+                 .rows = 36,
+                 .m = 16,
+                 .k = 2048,
+                 .options = {.finest_cuts = false},
+                 .repeat = repeat});
     for (const Op op : {Op::kPipelineRs, Op::kBulkRs}) {
-      check(rank, {.op = op, .rows = 36, .m = 2048, .k = 16, .repeat = repeat});
+      check(rank, {.op = op,
+                   .rows = 36,
+                   .m = 2048,
+                   .k = 16,
+                   .options = {.finest_cuts = false},
+                   .repeat = repeat});
     }
   });
 }

@@ -38,7 +38,8 @@ Options draw_options(Dice &dice) {
           .use_ce = dice.one_in(2),
           .atomic_gemm = dice.one_in(4),
           .aggregate = dice.one_in(2),
-          .rs_overlap_first_gemm = dice.one_in(2)};
+          .rs_overlap_first_gemm = dice.one_in(2),
+          .finest_cuts = !dice.one_in(3)};
 }
 
 Case draw_case(Dice &dice) {

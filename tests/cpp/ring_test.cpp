@@ -9,7 +9,10 @@ namespace {
 
 void check_rings(Rank &rank, Replay replay) {
   for (const Op op : {Op::kRingAg, Op::kRingRs}) {
-    check(rank, {.op = op}, {.calls = 100, .replay = replay, .slow_rank = true});
+    // Eight ranks that take turns on one GPU would spend long on sixteen GEMMs each.
+    const Options options = {.finest_cuts = rank.size() < 8};
+    check(rank, {.op = op, .options = options},
+          {.calls = 100, .replay = replay, .slow_rank = true});
   }
 }
 
@@ -31,13 +34,27 @@ TEST(Ring, AGraphCapturesTheFirstCallOfTheProcess) {
   });
 }
 
-// Big enough that a copy takes a while, and that a plan may cut the slots up.
+// Big enough that a copy takes a while, and that the planner's own cuts matter.
 TEST(Ring, SlotsOfMegabytes) {
   on_ranks({3}, [](Rank &rank) {
     const size_t repeat = on_gpu() ? 64 : 4;
     const Schedule schedule = {.calls = 4, .slow_rank = true};
-    check(rank, {.op = Op::kRingAg, .rows = 36, .m = 16, .k = 2048, .repeat = repeat}, schedule);
-    check(rank, {.op = Op::kRingRs, .rows = 36, .m = 2048, .k = 16, .repeat = repeat}, schedule);
+    check(rank,
+          {.op = Op::kRingAg,
+           .rows = 36,
+           .m = 16,
+           .k = 2048,
+           .options = {.finest_cuts = false},
+           .repeat = repeat},
+          schedule);
+    check(rank,
+          {.op = Op::kRingRs,
+           .rows = 36,
+           .m = 2048,
+           .k = 16,
+           .options = {.finest_cuts = false},
+           .repeat = repeat},
+          schedule);
   });
 }
 

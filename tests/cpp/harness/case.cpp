@@ -28,6 +28,7 @@ std::string Case::describe() const {
            {late_copy, "late_copy"},
            {!options.use_ce, "no_ce"},
            {options.atomic_gemm, "atomic"},
+           {!options.finest_cuts, "auto_cuts"},
            {options.aggregate, "aggregate"},
            {options.rs_overlap_first_gemm, "first_gemm"},
            {data == Data::kFractions, "fractions"},

@@ -14,7 +14,7 @@ namespace te_overlap::test {
 enum class Op { kRingAg, kRingRs, kPipelineRs, kBulkAg, kBulkRs, kExternalAg };
 
 inline constexpr std::array kEveryOp = {Op::kRingAg, Op::kRingRs, Op::kPipelineRs,
-                                 Op::kBulkAg, Op::kBulkRs, Op::kExternalAg};
+                                        Op::kBulkAg, Op::kBulkRs, Op::kExternalAg};
 
 // TE's names: the first letter is transa and the second transb.
 enum class Layout { kTN, kNN, kNT };
@@ -41,6 +41,8 @@ struct Options {
   bool atomic_gemm = false;  // The calls then go to the atomic methods.
   bool aggregate = false;
   bool rs_overlap_first_gemm = false;
+  // TE_OVERLAP_CUTS. Left to itself the planner would not cut GEMMs as small as the tests'.
+  bool finest_cuts = true;
 };
 
 // D [rows * P, m] = B [rows * P, k] x A [m, k], contracted over k.

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <cstdlib>
 #include <numeric>
 #include <stdexcept>
 #include <string>
@@ -83,6 +84,7 @@ Shape shape_of(const NVTEShape &shape) { return {shape.data, shape.data + shape.
 
 Object make_object(const Group &group, Op op, const Shape &shape, DType type,
                    const Options &options) {
+  setenv("TE_OVERLAP_CUTS", options.finest_cuts ? "finest" : "auto", 1);
   const auto callbacks = std::make_shared<Callbacks>(group);
 #ifdef NVTE_UB_WITH_MPI
   // What PyTorch passes when MPI is to say who is who.
