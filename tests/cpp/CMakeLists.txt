@@ -44,8 +44,10 @@ endif()
 add_executable(${program} ${test_sources})
 target_link_libraries(${program} PRIVATE te_overlap_test_harness)
 target_compile_options(${program} PRIVATE -O0)
-set_target_properties(te_overlap_test_harness ${program} PROPERTIES UNITY_BUILD ON
-                                                                    UNITY_BUILD_BATCH_SIZE 0)
+set_target_properties(
+  te_overlap_test_harness ${program}
+  PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
+             UNITY_BUILD_CODE_BEFORE_INCLUDE "// NOLINTNEXTLINE(bugprone-suspicious-include)")
 
 # One ctest test a suite, whose tests then share their ranks.
 foreach(source IN LISTS test_sources)
