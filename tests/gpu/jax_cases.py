@@ -17,6 +17,7 @@ def test_jax_collective_gemm(collective, precision, tmp_path):
         coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
     settings = {
         "JAX_COORDINATOR_BIND_ADDRESS": coordinator,
+        "JAX_DEBUG_NANS": "1",  # The example's own check lets a NaN pass.
         "NVTE_JAX_ALL_REDUCE_IN_FP32": "1",
         "NVTE_JAX_NCCL_FILE_PATH": str(tmp_path),
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
