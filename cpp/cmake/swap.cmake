@@ -32,6 +32,9 @@ set(_te_overlap_comm_gemm_directory comm_gemm)
 set(_te_overlap_comm_gemm_definition TE_OVERLAP_COMM_GEMM)
 set(_te_overlap_comm_gemm_needs overlap)
 
+# Before 2.16, TE builds this only when it has cuBLASMp.
+set(_te_overlap_optional_sources comm_gemm/comm_gemm.cpp)
+
 function(_te_overlap_chosen_modules result)
   string(REPLACE "," ";" asked "${TE_OVERLAP_MODULES}")
   list(JOIN _te_overlap_modules ", " known)
@@ -58,7 +61,8 @@ function(_te_overlap_remove_sources modules)
   get_target_property(sources transformer_engine SOURCES)
   foreach(module IN LISTS modules)
     foreach(source IN LISTS _te_overlap_${module}_replaces)
-      if(NOT source IN_LIST sources)
+      if(NOT source IN_LIST sources AND NOT (source IN_LIST _te_overlap_optional_sources
+                                             AND EXISTS "${PROJECT_SOURCE_DIR}/${source}"))
         message(FATAL_ERROR "te-overlap: this tree does not build ${source}, so the ${module} "
                             "module cannot replace it. TE 2.9 to 2.21 are supported.")
       endif()
