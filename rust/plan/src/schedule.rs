@@ -38,6 +38,17 @@ impl Schedule {
         tune::best(problem, hardware)
     }
 
+    /// A schedule that cuts each slot in two and has a tail, where the problem allows. It takes a
+    /// small test through every kind of step that a large problem needs.
+    pub fn finest(problem: &Problem) -> Self {
+        tune::finest(problem)
+    }
+
+    /// How many rows of each slot a reduce-scatter sends last. All ranks must have the same.
+    pub fn tail_rows(&self) -> usize {
+        self.tail.rows
+    }
+
     /// Schedules worth timing, the best first. For benchmarks: unlike [`best`](Self::best), ranks
     /// that take the same entry of their lists need not agree on the protocol.
     pub fn candidates(problem: &Problem, hardware: &Hardware) -> Vec<Self> {

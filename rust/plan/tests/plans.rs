@@ -171,8 +171,10 @@ proptest! {
     #[test]
     fn drawn_problems_pass(problem in problems(), link_gbps in 20.0..900.0) {
         let plans = plans(problem, &Hardware { link_gbps, ..Hardware::H100 });
-        prop_assert_eq!(thrice(&plans), Ok(()));
-        for step in plans.iter().flat_map(|plan| &plan.steps) {
+        let finest = |it: &Plan| Plan::new(&it.problem, Schedule::finest(&it.problem), &Hardware::H100);
+        let finest: Vec<_> = plans.iter().map(finest).collect();
+        prop_assert_eq!(verify(&[&plans, &plans, &finest, &finest, &plans]), Ok(()));
+        for step in plans.iter().chain(&finest).flat_map(|plan| &plan.steps) {
             let Action::Gemm { input, .. } = &step.action else { continue };
             match problem.grain {
                 Grain::Rows(align) => prop_assert_eq!(input.rows.start % align, 0),

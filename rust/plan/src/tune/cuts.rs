@@ -74,7 +74,9 @@ impl<'a> Cuts<'a> {
 
     /// Whether a piece is the first of its slot, and so starts a transfer in any case.
     pub fn starts_slot(&self, piece: usize) -> bool {
-        self.pieces[piece].start % self.problem.block() == 0
+        self.pieces[piece]
+            .start
+            .is_multiple_of(self.problem.block())
     }
 
     pub fn link_us(&self, rows: usize) -> f64 {

@@ -7,6 +7,8 @@ mod cuts;
 mod gather;
 mod scatter;
 
+use std::ops::Range;
+
 use crate::schedule::Tail;
 use crate::{Grain, Hardware, Operation, Plan, Problem, Schedule, Timeline, Transport};
 use cuts::Cuts;
@@ -67,7 +69,7 @@ fn ranked(problem: &Problem, hardware: &Hardware, schedules: Vec<Schedule>) -> V
 /// The tails worth trying, with "none" first.
 fn tails(problem: &Problem) -> Vec<Tail> {
     let mut tails = vec![Tail::default()];
-    let even = problem.rows % problem.ranks == 0;
+    let even = problem.rows.is_multiple_of(problem.ranks);
     if problem.operation.sends_products() && problem.transport != Transport::Messages && even {
         let others = problem.ranks - 1;
         for rows in [problem.block() / 4, problem.block() / 8] {
@@ -79,32 +81,62 @@ fn tails(problem: &Problem) -> Vec<Tail> {
     tails
 }
 
+/// The slots that hold any rows, in the order in which their GEMMs run.
+fn slots(problem: &Problem) -> Vec<Range<usize>> {
+    let slots = (0..problem.ranks).map(|rank| problem.slot(rank));
+    let mut slots: Vec<_> = slots.filter(|it| !it.is_empty()).collect();
+    slots.rotate_left(problem.first_row() / problem.block());
+    slots
+}
+
+/// The GEMMs where there is no choice, or else the multiple on which cuts must fall.
+fn freedom(problem: &Problem) -> Result<usize, Vec<Range<usize>>> {
+    if problem.operation != Operation::GatherGemm && !problem.operation.sends_products() {
+        return Err(Vec::new());
+    }
+    match problem.grain {
+        Grain::Slots => Err(slots(problem)),
+        Grain::Rows(align) if problem.block().is_multiple_of(align) => Ok(align),
+        Grain::Rows(_) | Grain::Whole => Err(whole(problem)),
+    }
+}
+
+fn whole(problem: &Problem) -> Vec<Range<usize>> {
+    std::iter::once(0..problem.rows).collect()
+}
+
 /// At least one schedule for each of `tails`.
 fn proposals(problem: &Problem, hardware: &Hardware, tails: &[Tail], toll: f64) -> Vec<Schedule> {
-    let gathers = problem.operation == Operation::GatherGemm;
-    if !gathers && !problem.operation.sends_products() {
-        return vec![Schedule::default()];
-    }
-    let slots = (0..problem.ranks).map(|it| problem.ahead(it + usize::from(!gathers)));
-    let each_slot = slots.map(|it| problem.slot(it)).filter(|it| !it.is_empty());
-    let each_slot: Vec<_> = each_slot.collect();
-    let whole: Vec<_> = std::iter::once(0..problem.rows).collect();
-
+    let cuts = freedom(problem).map(|align| Cuts::new(problem, hardware, align));
     let mut schedules = Vec::new();
     for &tail in tails {
-        let groupings = match problem.grain {
-            Grain::Slots => vec![each_slot.clone()],
-            Grain::Rows(align) if problem.block() % align == 0 => {
-                let cuts = Cuts::new(problem, hardware, align);
-                let searched = match gathers {
-                    true => gather::search(&cuts, toll),
-                    false => scatter::search(&cuts, tail, toll),
-                };
-                vec![searched, whole.clone(), each_slot.clone()]
+        let groupings = match &cuts {
+            Ok(cuts) if problem.operation.sends_products() => {
+                vec![
+                    scatter::search(cuts, tail, toll),
+                    whole(problem),
+                    slots(problem),
+                ]
             }
-            Grain::Rows(_) | Grain::Whole => vec![whole.clone()],
+            Ok(cuts) => vec![gather::search(cuts, toll), whole(problem), slots(problem)],
+            Err(gemms) => vec![gemms.clone()],
         };
         schedules.extend(groupings.into_iter().map(|gemms| Schedule { gemms, tail }));
     }
     schedules
+}
+
+pub(crate) fn finest(problem: &Problem) -> Schedule {
+    let halves = |align| {
+        let halve = |slot: Range<usize>| {
+            let middle = slot.start + slot.len() / 2 / align * align;
+            [slot.start..middle, middle..slot.end]
+        };
+        let halves = slots(problem).into_iter().flat_map(halve);
+        halves.filter(|it| !it.is_empty()).collect()
+    };
+    Schedule {
+        gemms: freedom(problem).map_or_else(|gemms| gemms, halves),
+        tail: tails(problem).get(1).copied().unwrap_or_default(),
+    }
 }

@@ -47,12 +47,15 @@ impl Violation {
     }
 }
 
+/// The sender's clock, and what it sent.
+type Message = (Clock, Vec<Value>);
+
 /// What the ranks share.
 struct World {
     memory: Memory,
     flags: Flags,
     /// Messages under way from one rank to another.
-    messages: HashMap<(usize, usize), VecDeque<(Clock, Vec<Value>)>>,
+    messages: HashMap<(usize, usize), VecDeque<Message>>,
     /// Receives that have been posted for messages from one rank to another, less sends completed.
     receives: HashMap<(usize, usize), usize>,
 }

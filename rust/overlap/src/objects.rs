@@ -1,0 +1,149 @@
+//! The two kinds of overlap object.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use crate::{Bootstrap, Core, Gemm, Group, Operands, Options, Result, Stream, Tensor};
+
+/// What a [`PointToPoint`] is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// [`all_gather_gemm`](PointToPoint::all_gather_gemm).
+    AllGather,
+    /// [`gemm_reduce_scatter`](Core::gemm_reduce_scatter), which needs the group's staging space.
+    ReduceScatter,
+}
+
+/// Overlaps a GEMM with the collective that it depends on or feeds. TE's `CommOverlapP2PBase`.
+pub struct PointToPoint(Core);
+
+/// Overlaps a collective on its buffer with other work. TE's `CommOverlapBase`.
+pub struct Collective(Core);
+
+impl Deref for PointToPoint {
+    type Target = Core;
+
+    fn deref(&self) -> &Core {
+        &self.0
+    }
+}
+
+impl Deref for Collective {
+    type Target = Core;
+
+    fn deref(&self) -> &Core {
+        &self.0
+    }
+}
+
+impl Core {
+    /// Multiplies, sums the products of all ranks, and leaves this rank's rows of the sum in `output`.
+    ///
+    /// The product must have the buffer's shape. Each rank rounds its own to D's type, with its bias
+    /// and D's scale, and D is not written. The sum is taken in fp32 and rank order. The buffer's
+    /// contents are lost.
+    pub fn gemm_reduce_scatter(
+        &self,
+        gemm: &dyn Gemm,
+        operands: &Operands,
+        output: Tensor,
+        stream: Stream,
+    ) -> Result<()> {
+        let job = self.setting().whole()?.gemm_scatter(operands, output)?;
+        self.run(&job, Some(gemm), &[], stream)
+    }
+}
+
+impl PointToPoint {
+    /// Constructs it together with all other ranks. If one fails, all do.
+    pub fn new(
+        group: &Arc<Group>,
+        bootstrap: &mut dyn Bootstrap,
+        options: &Options,
+        direction: Direction,
+    ) -> Result<Self> {
+        let reduces = direction == Direction::ReduceScatter;
+        let class = if reduces {
+            "point-to-point reduce-scatter"
+        } else {
+            "point-to-point all-gather"
+        };
+        Core::new(group, bootstrap, options, class, reduces).map(Self)
+    }
+
+    /// Gathers every rank's slot into the buffer, and multiplies the whole.
+    ///
+    /// The data comes from the buffer. B gives its type and scales, and has the shape of either the
+    /// buffer or a slot. If B is stored with its rows across memory, as with `transb`, each slot holds
+    /// its own transpose. `copy` gets the gathered buffer too.
+    pub fn all_gather_gemm(
+        &self,
+        gemm: &dyn Gemm,
+        operands: &Operands,
+        copy: Option<Tensor>,
+        stream: Stream,
+    ) -> Result<()> {
+        let job = self.setting().whole()?.gather_gemm(operands, copy)?;
+        self.run(&job, Some(gemm), &[], stream)
+    }
+}
+
+impl Collective {
+    /// Constructs it together with all other ranks. If one fails, all do.
+    pub fn new(
+        group: &Arc<Group>,
+        bootstrap: &mut dyn Bootstrap,
+        options: &Options,
+    ) -> Result<Self> {
+        Core::new(group, bootstrap, options, "collective", true).map(Self)
+    }
+
+    /// Gathers every rank's slot into the buffer, beside a GEMM that must not depend on that.
+    pub fn bulk_all_gather(
+        &self,
+        gemm: &dyn Gemm,
+        operands: &Operands,
+        stream: Stream,
+    ) -> Result<()> {
+        let job = self.setting().whole()?.bulk_gather(operands)?;
+        self.run(&job, Some(gemm), &[], stream)
+    }
+
+    /// Sums all ranks' buffers, beside a GEMM that must not depend on that. This rank's rows of the
+    /// sum replace its slot.
+    pub fn bulk_reduce_scatter(
+        &self,
+        gemm: &dyn Gemm,
+        operands: &Operands,
+        stream: Stream,
+    ) -> Result<()> {
+        let job = self
+            .setting()
+            .whole()?
+            .bulk_scatter(operands, self.buffer(), None)?;
+        self.run(&job, Some(gemm), &[], stream)
+    }
+
+    /// As [`bulk_reduce_scatter`](Self::bulk_reduce_scatter) for FP8, with the sum going to `output`.
+    /// `parts` is the [`buffer`](Core::buffer) with its FP8 type and this rank's `scale_inv`.
+    pub fn bulk_reduce_scatter_fp8(
+        &self,
+        gemm: &dyn Gemm,
+        operands: &Operands,
+        parts: Tensor,
+        output: Tensor,
+        stream: Stream,
+    ) -> Result<()> {
+        let job = self
+            .setting()
+            .whole()?
+            .bulk_scatter(operands, parts, Some(output))?;
+        self.run(&job, Some(gemm), &[], stream)
+    }
+
+    /// Gathers every rank's slot into the buffer once the work on `after` has run, beside what is
+    /// queued on `stream` already. Later work on `stream` follows it.
+    pub fn all_gather(&self, after: &[Stream], stream: Stream) -> Result<()> {
+        self.run(&self.setting().whole()?.gather(), None, after, stream)
+    }
+}

@@ -1,0 +1,213 @@
+//! Device memory, and the three ways to share it. Call these with the context current.
+
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUmemAllocationHandleType as HandleType};
+
+use super::context::{Context, Guard, driver, output, sized};
+use crate::{Address, Error, Handle, Mapping, Memory, Result, Sharing};
+
+fn address(pointer: sys::CUdeviceptr) -> Address {
+    Address::try_from(pointer).expect("CUDA needs a 64-bit host")
+}
+
+pub(super) fn allocate(context: Context, bytes: usize) -> Result<Memory> {
+    // SAFETY: the guard frees what was allocated, once.
+    unsafe {
+        let start = output(|it| driver!(cuMemAlloc_v2(it, bytes.max(1)))).map_err(sized(bytes))?;
+        Ok(Memory::new(
+            address(start),
+            context.guard(move || driver!(cuMemFree_v2(start))),
+        ))
+    }
+}
+
+pub(super) fn pin(context: Context, mapping: Arc<Mapping>) -> Result<Memory> {
+    let (host, flags) = (
+        mapping.address(),
+        sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP,
+    );
+    // SAFETY: the mapping is dropped after the guard has unregistered it.
+    unsafe {
+        driver!(cuMemHostRegister_v2(host as _, mapping.bytes(), flags))?;
+        let owner = (
+            context.guard(move || driver!(cuMemHostUnregister(host as _))),
+            mapping,
+        );
+        let start = output(|it| driver!(cuMemHostGetDevicePointer_v2(it, host as _, 0)))?;
+        Ok(Memory::new(address(start), owner))
+    }
+}
+
+pub(super) fn allocate_shared(
+    context: Context,
+    bytes: usize,
+    sharing: Sharing,
+) -> Result<(Memory, Handle)> {
+    if sharing == Sharing::Ipc {
+        // The driver packs smaller allocations together, and a handle would expose them all.
+        let memory = allocate(context, rounded(bytes, 2 << 20)?)?;
+        // SAFETY: the output is an array of bytes.
+        let handle =
+            unsafe { output(|it| driver!(cuIpcGetMemHandle(it, memory.address() as u64)))? };
+        return Ok((
+            memory,
+            Handle::Bytes(handle.reserved.map(|it| it.to_ne_bytes()[0])),
+        ));
+    }
+    let (properties, size) = layout(context, bytes, sharing)?;
+    // SAFETY: the handle is new, and so ours to own.
+    let physical = unsafe {
+        let raw =
+            output(|it| driver!(cuMemCreate(it, size, &properties, 0))).map_err(sized(bytes))?;
+        Physical::own(context, raw)
+    };
+    Ok((physical.map(size)?, physical.export(sharing)?))
+}
+
+pub(super) fn import(
+    context: Context,
+    bytes: usize,
+    sharing: Sharing,
+    handle: Handle,
+) -> Result<Memory> {
+    if sharing != Sharing::Ipc {
+        return Physical::import(context, sharing, handle)?.map(layout(context, bytes, sharing)?.1);
+    }
+    let reserved = handle
+        .bytes()?
+        .map(|it| std::ffi::c_char::from_ne_bytes([it]));
+    let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
+    // SAFETY: the driver checks the handle, and the guard closes what was opened, once.
+    unsafe {
+        let start = output(|it| {
+            driver!(cuIpcOpenMemHandle_v2(
+                it,
+                sys::CUipcMemHandle { reserved },
+                flags
+            ))
+        })?;
+        Ok(Memory::new(
+            address(start),
+            context.guard(move || driver!(cuIpcCloseMemHandle(start))),
+        ))
+    }
+}
+
+pub(super) fn handle_type(sharing: Sharing) -> Result<HandleType> {
+    match sharing {
+        Sharing::Descriptor => Ok(HandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
+        Sharing::Fabric => Ok(HandleType::CU_MEM_HANDLE_TYPE_FABRIC),
+        Sharing::Ipc => Err(Error::Unavailable(
+            "legacy IPC memory cannot be bound".into(),
+        )),
+    }
+}
+
+fn location(context: Context) -> sys::CUmemLocation {
+    sys::CUmemLocation {
+        type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
+        id: context.device,
+    }
+}
+
+fn rounded(bytes: usize, granule: usize) -> Result<usize> {
+    bytes
+        .max(1)
+        .checked_next_multiple_of(granule)
+        .ok_or(Error::OutOfMemory(bytes))
+}
+
+/// How a shared allocation of `bytes` is made, and its real size.
+pub(super) fn layout(
+    context: Context,
+    bytes: usize,
+    sharing: Sharing,
+) -> Result<(sys::CUmemAllocationProp, usize)> {
+    let properties = sys::CUmemAllocationProp {
+        type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+        requestedHandleTypes: handle_type(sharing)?,
+        location: location(context),
+        // SAFETY: the other fields are integers and a pointer, for which zero means "none".
+        ..unsafe { std::mem::zeroed() }
+    };
+    let option = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_RECOMMENDED;
+    // SAFETY: the output is an integer.
+    let granule =
+        unsafe { output(|it| driver!(cuMemGetAllocationGranularity(it, &properties, option)))? };
+    Ok((properties, rounded(bytes, granule)?))
+}
+
+/// A reference to physical memory or to a multicast object. Mappings and exported descriptors hold
+/// references of their own, so a peer's buffer stays valid even when the peer has died.
+pub(super) struct Physical {
+    pub context: Context,
+    pub raw: sys::CUmemGenericAllocationHandle,
+    _guard: Guard,
+}
+
+impl Physical {
+    /// # Safety
+    /// Nothing else may release `raw`.
+    pub unsafe fn own(context: Context, raw: sys::CUmemGenericAllocationHandle) -> Self {
+        // SAFETY: the guard is the handle's only owner.
+        let _guard = context.guard(move || unsafe { driver!(cuMemRelease(raw)) });
+        Self {
+            context,
+            raw,
+            _guard,
+        }
+    }
+
+    pub fn import(context: Context, sharing: Sharing, handle: Handle) -> Result<Self> {
+        // A descriptor is passed as the pointer's value, and a fabric handle by address.
+        let shareable = match (sharing, &handle) {
+            (Sharing::Descriptor, Handle::Descriptor(fd)) => fd.as_raw_fd() as *mut _,
+            (Sharing::Fabric, Handle::Bytes(bytes)) => bytes.as_ptr() as *mut _,
+            _ => return Err(Error::System(format!("a peer sent no {sharing} handle"))),
+        };
+        let kind = handle_type(sharing)?;
+        // SAFETY: `handle` outlives the call, which only reads it, and the result is a new handle.
+        unsafe {
+            let raw = output(|it| driver!(cuMemImportFromShareableHandle(it, shareable, kind)))?;
+            Ok(Self::own(context, raw))
+        }
+    }
+
+    pub fn export(&self, sharing: Sharing) -> Result<Handle> {
+        let kind = handle_type(sharing)?;
+        // SAFETY: the driver writes an `int`, which is a new descriptor, or the 64 bytes of a
+        // `CUmemFabricHandle`.
+        unsafe {
+            let export = |to| driver!(cuMemExportToShareableHandle(to, self.raw, kind, 0));
+            Ok(match sharing {
+                Sharing::Descriptor => {
+                    Handle::Descriptor(OwnedFd::from_raw_fd(output(|it: *mut i32| {
+                        export(it.cast())
+                    })?))
+                }
+                _ => Handle::Bytes(output(|it: *mut [u8; 64]| export(it.cast()))?),
+            })
+        }
+    }
+
+    /// Maps all `size` bytes for this device to read and write. That fails without peer access.
+    pub fn map(&self, size: usize) -> Result<Memory> {
+        let context = self.context;
+        let access = sys::CUmemAccessDesc {
+            location: location(context),
+            flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+        };
+        // SAFETY: each guard undoes its own step, the later one first.
+        unsafe {
+            let start = output(|it| driver!(cuMemAddressReserve(it, size, 0, 0, 0)))
+                .map_err(sized(size))?;
+            let reserved = context.guard(move || driver!(cuMemAddressFree(start, size)));
+            driver!(cuMemMap(start, size, 0, self.raw, 0))?;
+            let mapped = context.guard(move || driver!(cuMemUnmap(start, size)));
+            driver!(cuMemSetAccess(start, size, &access, 1))?;
+            Ok(Memory::new(address(start), (mapped, reserved)))
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! The sum over ranks on the CPU. It gives the same bits as the CUDA kernel.
+
+use std::slice::{from_raw_parts, from_raw_parts_mut};
+
+use crate::Sum;
+
+const BATCH: usize = 1024;
+
+/// # Safety
+/// All of the sum's ranges must be valid, and nothing else may touch them.
+pub(super) unsafe fn run(sum: &Sum) {
+    let (input_size, output_size) = (sum.input_type.size(), sum.output_type.size());
+    let factor = |rank: usize| match sum.scales {
+        0 => 1.0,
+        scales => {
+            // SAFETY: there is a scale for each rank.
+            let scale = unsafe { *(scales as *const f32).add(rank) };
+            if sum.invert_scales {
+                scale.recip()
+            } else {
+                scale
+            }
+        }
+    };
+    let (mut part, mut totals) = ([0.0; BATCH], [0.0; BATCH]);
+    for first in (0..sum.count).step_by(BATCH) {
+        let count = BATCH.min(sum.count - first);
+        // Adding to -0 changes nothing, not even the sign of a zero.
+        totals.fill(-0.0);
+        for rank in 0..sum.ranks {
+            let start = if rank == sum.rank {
+                sum.own
+            } else {
+                sum.others + rank * sum.stride
+            };
+            let start = (start + first * input_size) as *const u8;
+            // SAFETY: inside the part. The slice is gone before the output, which may be the same
+            // memory, is borrowed.
+            sum.input_type.decode(
+                unsafe { from_raw_parts(start, count * input_size) },
+                &mut part,
+            );
+            let factor = factor(rank);
+            for (total, value) in totals[..count].iter_mut().zip(&part) {
+                *total += value * factor;
+            }
+        }
+        let start = (sum.output + first * output_size) as *mut u8;
+        // SAFETY: inside the output.
+        sum.output_type.encode(&totals, unsafe {
+            from_raw_parts_mut(start, count * output_size)
+        });
+    }
+}

@@ -1,0 +1,79 @@
+//! Libraries that are found at run time.
+
+use libloading::os::unix::Library as Handle;
+
+use crate::{Error, Result};
+
+/// A library that stays loaded until the process ends.
+pub struct Library {
+    handle: &'static Handle,
+    name: &'static str,
+}
+
+impl Library {
+    /// Takes the library in the process that defines `probe`, or else loads the first of `files`
+    /// that it can. The error names the package `install`.
+    pub fn find(name: &'static str, probe: &str, files: &[&str], install: &str) -> Result<Self> {
+        // SAFETY: only the symbol's presence is used.
+        let has_probe =
+            |handle: &Handle| unsafe { handle.get::<*const ()>(probe.as_bytes()).is_ok() };
+        let mut reasons = Vec::new();
+        // SAFETY: these are NVIDIA's libraries, whose initialisers are sound.
+        let loaded = files
+            .iter()
+            .filter_map(|file| match unsafe { Handle::new(*file) } {
+                Ok(handle) => Some(handle),
+                Err(error) => {
+                    let cause = std::error::Error::source(&error).map(ToString::to_string);
+                    reasons.push(cause.unwrap_or_else(|| error.to_string()));
+                    None
+                }
+            });
+        match std::iter::once(Handle::this())
+            .chain(loaded)
+            .find(has_probe)
+        {
+            Some(handle) => Ok(Self {
+                handle: Box::leak(Box::new(handle)),
+                name,
+            }),
+            None => Err(Error::Unavailable(format!(
+                "{name} is not to be found ({}); install {install} and put it on LD_LIBRARY_PATH",
+                reasons.first().map_or("no such symbol", String::as_str)
+            ))),
+        }
+    }
+
+    /// Looks up a function.
+    ///
+    /// # Safety
+    /// `F` must be its type.
+    pub unsafe fn get<F: Copy>(&self, symbol: &str) -> Result<F> {
+        // SAFETY: the caller vouches for the type, and the library is never unloaded.
+        let found = unsafe { self.handle.get::<F>(symbol.as_bytes()) };
+        let missing =
+            |_| Error::Unavailable(format!("{} is too old: it lacks {symbol}", self.name));
+        found.map(|it| *it).map_err(missing)
+    }
+}
+
+/// Declares a struct of a library's functions under their C names, with a private `bind(&Library)`.
+/// Whoever uses it vouches for the signatures.
+#[macro_export]
+macro_rules! functions {
+    ($visibility:vis struct $table:ident {
+        $(fn $name:ident($($argument:ty),* $(,)?) -> $result:ty;)+
+    }) => {
+        #[allow(non_snake_case, clippy::type_complexity)]
+        $visibility struct $table {
+            $($visibility $name: unsafe extern "C" fn($($argument),*) -> $result,)+
+        }
+
+        impl $table {
+            fn bind(library: &$crate::Library) -> $crate::Result<Self> {
+                // SAFETY: the declarations repeat the library's header.
+                Ok(unsafe { Self { $($name: library.get(stringify!($name))?,)+ } })
+            }
+        }
+    };
+}

@@ -1,0 +1,192 @@
+//! NCCL's sends and receives, from the NCCL that the process already has.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::null_mut;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use crate::{Address, Device, DeviceKind, Error, Library, Result, Stream, functions};
+
+type Raw = *mut c_void;
+const UINT8: c_int = 1;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct UniqueId([u8; 128]);
+
+functions! {
+    struct Functions {
+        fn ncclGetVersion(*mut c_int) -> c_int;
+        fn ncclGetErrorString(c_int) -> *const c_char;
+        fn ncclGetUniqueId(*mut UniqueId) -> c_int;
+        fn ncclCommInitRank(*mut Raw, c_int, UniqueId, c_int) -> c_int;
+        fn ncclCommAbort(Raw) -> c_int;
+        fn ncclGroupStart() -> c_int;
+        fn ncclGroupEnd() -> c_int;
+        fn ncclSend(Address, usize, c_int, c_int, Raw, usize) -> c_int;
+        fn ncclRecv(Address, usize, c_int, c_int, Raw, usize) -> c_int;
+    }
+}
+
+/// The NCCL library.
+pub struct Nccl(Functions);
+
+impl Nccl {
+    /// Finds it in the process, or else loads it.
+    pub fn load() -> Result<Self> {
+        let library = Library::find(
+            "NCCL",
+            "ncclSend",
+            &["libnccl.so.2"],
+            "nvidia-nccl-cu13 or -cu12",
+        )?;
+        Ok(Self(Functions::bind(&library)?))
+    }
+
+    /// Its version, such as 22809 for 2.28.9.
+    pub fn version(&self) -> Result<i32> {
+        let mut version = 0;
+        // SAFETY: the output is an integer.
+        self.check("ncclGetVersion", unsafe {
+            (self.0.ncclGetVersion)(&mut version)
+        })?;
+        Ok(version)
+    }
+
+    pub(crate) fn unique_id(&self) -> Result<Vec<u8>> {
+        let mut id = UniqueId([0; 128]);
+        // SAFETY: the output has the size of `ncclUniqueId`.
+        self.check("ncclGetUniqueId", unsafe {
+            (self.0.ncclGetUniqueId)(&mut id)
+        })?;
+        Ok(id.0.to_vec())
+    }
+
+    fn check(&self, function: &str, status: c_int) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        // SAFETY: NCCL returns a static string for any status.
+        let text = unsafe { CStr::from_ptr((self.0.ncclGetErrorString)(status)) };
+        Err(Error::System(format!(
+            "{function} failed: {}",
+            text.to_string_lossy()
+        )))
+    }
+}
+
+/// Bytes to or from a peer.
+#[derive(Clone, Copy)]
+pub(crate) struct Message {
+    pub peer: usize,
+    pub address: Address,
+    pub bytes: usize,
+}
+
+/// An `ncclComm_t`, ours or the caller's.
+pub struct Communicator {
+    nccl: Nccl,
+    /// 0 once aborted.
+    raw: Mutex<usize>,
+    owned: bool,
+}
+
+fn int(rank: usize) -> c_int {
+    c_int::try_from(rank).unwrap_or(c_int::MAX)
+}
+
+impl Communicator {
+    /// Uses the caller's communicator.
+    ///
+    /// # Safety
+    /// `raw` must be a communicator of `nccl` that outlives the result.
+    pub unsafe fn borrow(nccl: Nccl, raw: usize) -> Self {
+        Self {
+            nccl,
+            raw: Mutex::new(raw),
+            owned: false,
+        }
+    }
+
+    /// Makes one on the current device, together with all other ranks.
+    pub(crate) fn create(nccl: Nccl, id: &[u8], rank: usize, ranks: usize) -> Result<Self> {
+        let id = UniqueId(
+            id.try_into()
+                .map_err(|_| Error::System("rank 0 sent no NCCL id".into()))?,
+        );
+        let mut raw = null_mut();
+        // SAFETY: the output is a handle, and the rest is passed by value.
+        let status = unsafe { (nccl.0.ncclCommInitRank)(&mut raw, int(ranks), id, int(rank)) };
+        nccl.check("ncclCommInitRank", status)?;
+        Ok(Self {
+            nccl,
+            raw: Mutex::new(raw as usize),
+            owned: true,
+        })
+    }
+
+    /// Queues a send and a receive that proceed together. On the host device the library is called
+    /// in stream order, and must have finished when it returns.
+    ///
+    /// # Safety
+    /// Both ranges are subject to the rules of [`Device`].
+    pub(crate) unsafe fn exchange(
+        self: &Arc<Self>,
+        device: &dyn Device,
+        (send, receive): (Message, Message),
+        stream: Stream,
+        on_error: impl FnOnce(Error) + Send + 'static,
+    ) -> Result<()> {
+        if device.info().kind == DeviceKind::Cuda {
+            // SAFETY: the caller vouches for the ranges.
+            return unsafe { self.post(send, receive, stream.raw_for(DeviceKind::Cuda)?) };
+        }
+        let this = self.clone();
+        // SAFETY: as above.
+        let post = move || unsafe { this.post(send, receive, 0) }.unwrap_or_else(on_error);
+        device.call_host(stream, Box::new(post))
+    }
+
+    unsafe fn post(&self, send: Message, receive: Message, stream: usize) -> Result<()> {
+        let raw = self.raw.lock().unwrap_or_else(PoisonError::into_inner);
+        if *raw == 0 {
+            return Err(Error::System(
+                "the NCCL communicator has been aborted".into(),
+            ));
+        }
+        let api = &self.nccl.0;
+        // SAFETY: the lock keeps the communicator alive, and the caller vouches for the ranges.
+        unsafe {
+            self.nccl.check("ncclGroupStart", (api.ncclGroupStart)())?;
+            let queue =
+                |function: unsafe extern "C" fn(_, _, _, _, _, _) -> _, it: Message| match it.bytes
+                {
+                    0 => 0,
+                    bytes => function(it.address, bytes, UINT8, int(it.peer), *raw as Raw, stream),
+                };
+            let (sent, received) = (queue(api.ncclSend, send), queue(api.ncclRecv, receive));
+            let ended = (api.ncclGroupEnd)();
+            self.nccl.check("ncclSend", sent)?;
+            self.nccl.check("ncclRecv", received)?;
+            self.nccl.check("ncclGroupEnd", ended)
+        }
+    }
+
+    /// Ends its pending work and frees it, without a word to the peers. False if it is the caller's
+    /// or is being called.
+    pub(crate) fn abort(&self) -> bool {
+        let Some(mut raw) = self.raw.try_lock().ok().filter(|_| self.owned) else {
+            return false;
+        };
+        if *raw != 0 {
+            // SAFETY: it is ours, and is forgotten here.
+            unsafe { (self.nccl.0.ncclCommAbort)(std::mem::take(&mut *raw) as Raw) };
+        }
+        true
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        self.abort();
+    }
+}

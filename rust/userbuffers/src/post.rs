@@ -1,0 +1,147 @@
+//! What the watchdog knows of one window: whether it is stuck, on whom, and how to free it.
+
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use crate::Communicator;
+use crate::board::Board;
+use crate::host::futex;
+use crate::process::Process;
+use crate::progress::{SEEN, Wait, operation_of};
+
+/// Where the flags cannot be read, a wait this long on a dead peer is taken to be stuck.
+const BLIND_PATIENCE: Duration = Duration::from_secs(2);
+
+pub(crate) struct Post {
+    pub board: Board,
+    pub rank: usize,
+    pub object: u64,
+    /// Each rank's process, where it can be watched.
+    pub processes: Vec<Option<Process>>,
+    pub communicator: Option<Arc<Communicator>>,
+    /// How many calls have been queued.
+    pub calls: AtomicU64,
+    /// When the current wait was first seen.
+    pub since: Mutex<Instant>,
+}
+
+impl Post {
+    pub fn name(&self) -> String {
+        format!(
+            "rank {} of {}, object {}",
+            self.rank, self.board.ranks, self.object
+        )
+    }
+
+    fn wait(&self) -> (u64, Option<Wait>) {
+        let word = self.board.progress(self.rank).load(SeqCst);
+        (word, Wait::decode(word, self.calls.load(SeqCst)))
+    }
+
+    fn report(&self, wait: Option<&Wait>, cause: &str) -> String {
+        let call = wait.map(|it| {
+            format!(
+                ", {}, call {}",
+                operation_of(it.call.signature),
+                it.call.number
+            )
+        });
+        format!("{}{}: {cause}", self.name(), call.unwrap_or_default())
+    }
+
+    /// The report of a failure that another rank has found.
+    pub fn relayed(&self) -> Option<String> {
+        let cause = format!("stopped after this report: {}", self.board.alarm()?);
+        Some(self.report(self.wait().1.as_ref(), &cause))
+    }
+
+    /// The report of a failure, if there is one.
+    pub fn inspect(&self, timeout: Option<Duration>) -> Option<String> {
+        if let Some(report) = self.relayed() {
+            return Some(report);
+        }
+        let (word, wait) = self.wait();
+        let (wait, progress) = (wait?, self.board.progress(self.rank));
+        let mut since = self.since.lock().unwrap_or_else(PoisonError::into_inner);
+        if word & SEEN == 0 {
+            let _ = progress.compare_exchange(word, word | SEEN, SeqCst, SeqCst);
+            *since = Instant::now();
+            return None;
+        }
+        let waited = since.elapsed();
+        let distances = || wait.distances.clone();
+        let cause = distances()
+            .find_map(|it| self.certain_cause(&wait, it, waited))
+            .or_else(|| {
+                let timeout = timeout.filter(|&it| waited >= it)?;
+                let late =
+                    distances().filter(|&it| self.flag(&wait, it) != Some(wait.call.signature));
+                let late: Vec<_> = late
+                    .map(|it| format!("rank {}", self.peer(&wait, it)))
+                    .collect();
+                let verb = if late.len() == 1 { "has" } else { "have" };
+                (!late.is_empty()).then(|| format!(
+                "{} {verb} not answered within {timeout:?}. Look there for a hang or a skipped \
+                 call, or raise UB_TIMEOUT",
+                late.join(" and ")
+            ))
+            })?;
+        // The flags that were read belong to this wait only if the stream is still in it.
+        (progress.load(SeqCst) == word).then(|| self.report(Some(&wait), &cause))
+    }
+
+    /// Why the peer at `distance` will never answer, if that is certain.
+    fn certain_cause(&self, wait: &Wait, distance: usize, waited: Duration) -> Option<String> {
+        let (peer, signature) = (self.peer(wait, distance), wait.call.signature);
+        // A peer raises its flag before it goes, so the flag is read last.
+        let closed = self.board.closed(peer).load(SeqCst) != 0;
+        let gone = self.processes[peer].as_ref().is_some_and(Process::is_gone);
+        match self.flag(wait, distance) {
+            Some(value) if value == signature => None,
+            Some(value) if value != 0 => Some(format!(
+                "rank {peer} is in a different call ({}). All ranks must make the same calls on an \
+                 object, with the same shapes and types",
+                operation_of(value)
+            )),
+            None if waited < BLIND_PATIENCE => None,
+            _ if gone => Some(format!(
+                "rank {peer} has exited. Its own output should say why"
+            )),
+            _ if closed => Some(format!(
+                "rank {peer} has destroyed the object without making this call"
+            )),
+            _ => None,
+        }
+    }
+
+    /// Lets the stream past its current wait. False if it waits and there is no way to.
+    pub fn release(&self) -> bool {
+        let Some(wait) = self.wait().1 else {
+            return true;
+        };
+        if self.board.has_flags {
+            for distance in wait.distances {
+                futex::store(
+                    self.board.flag(self.rank, wait.phase, distance),
+                    wait.call.signature,
+                );
+            }
+            return true;
+        }
+        self.communicator.as_ref().is_some_and(|it| it.abort())
+    }
+
+    fn peer(&self, wait: &Wait, distance: usize) -> usize {
+        wait.phase.peers(self.rank, self.board.ranks, distance).1
+    }
+
+    fn flag(&self, wait: &Wait, distance: usize) -> Option<u32> {
+        let read = || {
+            self.board
+                .flag(self.rank, wait.phase, distance)
+                .load(SeqCst)
+        };
+        self.board.has_flags.then(read)
+    }
+}

@@ -1,0 +1,281 @@
+//! The settings, and the environment variables that give them.
+
+use std::time::Duration;
+
+use log::LevelFilter;
+
+use crate::{DeviceKind, Error, Result, Sharing};
+
+/// What moves the data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Backend {
+    /// Shared buffers where the ranks can map each other's memory, and otherwise NCCL.
+    Auto,
+    /// Shared buffers, or an error.
+    Userbuffers,
+    /// NCCL's sends and receives.
+    Nccl,
+    /// cuBLASMp under the `comm_gemm` interface, and `Auto` elsewhere.
+    CublasMp,
+}
+
+/// How ranks first try to map each other's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SharingChoice {
+    /// Descriptors, then fabric handles, then legacy IPC.
+    Auto,
+    /// This way first, then the others.
+    Prefer(Sharing),
+    /// Not at all.
+    Off,
+}
+
+/// What happens on CUDA when a peer fails. The host device always acts as `Nan`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OnFailure {
+    /// Print the report and abort the process.
+    Abort,
+    /// Release the waits, fill the outputs with NaN, and fail every later call on the group.
+    Nan,
+}
+
+/// The settings of a group. `docs/configuration.md` describes the variables.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Settings {
+    /// `TE_OVERLAP_DEVICE`; `None` for `auto`.
+    pub device: Option<DeviceKind>,
+    /// `TE_OVERLAP_BACKEND`.
+    pub backend: Backend,
+    /// `TE_OVERLAP_SHARING`.
+    pub sharing: SharingChoice,
+    /// `TE_OVERLAP_MULTICAST`, unless `UB_SKIPMC` forbids it.
+    pub multicast: bool,
+    /// `TE_OVERLAP_ON_FAILURE`.
+    pub on_failure: OnFailure,
+    /// `UB_TIMEOUT`; `None` waits for ever.
+    pub timeout: Option<Duration>,
+    /// `TE_OVERLAP_LINK_GBPS`; `None` goes by the GPU's generation.
+    pub link_gbps: Option<f64>,
+    /// `TE_OVERLAP_CUTS=finest`: cut every GEMM into many pieces, whatever that costs.
+    pub finest_cuts: bool,
+    /// `NVTE_EXT_MARGIN_SM`: SMs that GEMMs leave to others.
+    pub margin_sms: usize,
+    /// `TE_OVERLAP_LOG`, or `info` under `NVTE_UBDEBUG`.
+    pub log: LevelFilter,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            device: None,
+            backend: Backend::Auto,
+            sharing: SharingChoice::Auto,
+            multicast: false,
+            on_failure: OnFailure::Abort,
+            timeout: Some(Duration::from_secs(110)),
+            link_gbps: None,
+            finest_cuts: false,
+            margin_sms: 0,
+            log: LevelFilter::Warn,
+        }
+    }
+}
+
+const DEVICES: &[(&str, Option<DeviceKind>)] = &[
+    ("auto", None),
+    ("cuda", Some(DeviceKind::Cuda)),
+    ("host", Some(DeviceKind::Host)),
+];
+const BACKENDS: &[(&str, Backend)] = &[
+    ("auto", Backend::Auto),
+    ("userbuffers", Backend::Userbuffers),
+    ("nccl", Backend::Nccl),
+    ("cublasmp", Backend::CublasMp),
+];
+const SHARINGS: &[(&str, SharingChoice)] = &[
+    ("auto", SharingChoice::Auto),
+    ("descriptor", SharingChoice::Prefer(Sharing::Descriptor)),
+    ("fabric", SharingChoice::Prefer(Sharing::Fabric)),
+    ("ipc", SharingChoice::Prefer(Sharing::Ipc)),
+    ("off", SharingChoice::Off),
+];
+const FAILURES: &[(&str, OnFailure)] = &[("abort", OnFailure::Abort), ("nan", OnFailure::Nan)];
+const CUTS: &[(&str, bool)] = &[("auto", false), ("finest", true)];
+const SWITCHES: &[(&str, bool)] = &[
+    ("0", false),
+    ("1", true),
+    ("false", false),
+    ("true", true),
+    ("off", false),
+    ("on", true),
+];
+const LEVELS: &[(&str, LevelFilter)] = &[
+    ("off", LevelFilter::Off),
+    ("warn", LevelFilter::Warn),
+    ("info", LevelFilter::Info),
+    ("debug", LevelFilter::Debug),
+];
+
+impl Settings {
+    /// Reads the environment. An unset or empty variable has its default.
+    pub fn from_env() -> Result<Self> {
+        Self::parse(&|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()))
+    }
+
+    fn parse(lookup: &dyn Fn(&str) -> Option<String>) -> Result<Self> {
+        let (vars, default) = (Variables(lookup), Self::default());
+        let verbose = lookup("NVTE_UBDEBUG").map(|_| LevelFilter::Info);
+        let speed = |it: &str| {
+            it.parse()
+                .ok()
+                .filter(|it| (0.01..=1e6).contains(it))
+                .map(Some)
+        };
+        let multicast = vars.choice("TE_OVERLAP_MULTICAST", SWITCHES, default.multicast)?;
+        let forbidden = vars.choice("UB_SKIPMC", SWITCHES, false)?;
+        Ok(Self {
+            device: vars.choice("TE_OVERLAP_DEVICE", DEVICES, default.device)?,
+            backend: vars.choice("TE_OVERLAP_BACKEND", BACKENDS, default.backend)?,
+            sharing: vars.choice("TE_OVERLAP_SHARING", SHARINGS, default.sharing)?,
+            multicast: multicast && !forbidden,
+            on_failure: vars.choice("TE_OVERLAP_ON_FAILURE", FAILURES, default.on_failure)?,
+            timeout: vars.value(
+                "UB_TIMEOUT",
+                "seconds, or a number with ms, s, m or h, or 0 to wait for ever",
+                timeout,
+                default.timeout,
+            )?,
+            link_gbps: vars.value("TE_OVERLAP_LINK_GBPS", "a speed in GB/s", speed, None)?,
+            finest_cuts: vars.choice("TE_OVERLAP_CUTS", CUTS, default.finest_cuts)?,
+            margin_sms: vars.value(
+                "NVTE_EXT_MARGIN_SM",
+                "a number of SMs",
+                |it| it.parse().ok(),
+                0,
+            )?,
+            log: vars.choice("TE_OVERLAP_LOG", LEVELS, verbose.unwrap_or(default.log))?,
+        })
+    }
+
+    /// The settings that all ranks must share.
+    pub(crate) fn terms(&self) -> [(&'static str, String); 5] {
+        fn word<T: PartialEq>(table: &[(&str, T)], value: T) -> String {
+            table
+                .iter()
+                .find(|it| it.1 == value)
+                .map_or("", |it| it.0)
+                .into()
+        }
+        [
+            ("TE_OVERLAP_BACKEND", word(BACKENDS, self.backend)),
+            ("TE_OVERLAP_SHARING", word(SHARINGS, self.sharing)),
+            ("TE_OVERLAP_MULTICAST", word(SWITCHES, self.multicast)),
+            ("TE_OVERLAP_ON_FAILURE", word(FAILURES, self.on_failure)),
+            ("TE_OVERLAP_CUTS", word(CUTS, self.finest_cuts)),
+        ]
+    }
+}
+
+struct Variables<'a>(&'a dyn Fn(&str) -> Option<String>);
+
+impl Variables<'_> {
+    fn value<T>(
+        &self,
+        name: &str,
+        expected: &str,
+        parse: impl Fn(&str) -> Option<T>,
+        default: T,
+    ) -> Result<T> {
+        let text = (self.0)(name).unwrap_or_default();
+        match text.trim() {
+            "" => Ok(default),
+            word => parse(&word.to_lowercase()).ok_or_else(|| {
+                Error::Invalid(format!("{name} is {text:?}; it must be {expected}"))
+            }),
+        }
+    }
+
+    fn choice<T: Copy>(&self, name: &str, table: &[(&str, T)], default: T) -> Result<T> {
+        let words: Vec<_> = table.iter().map(|it| it.0).collect();
+        let find = |word: &str| table.iter().find(|it| it.0 == word).map(|it| it.1);
+        self.value(name, &format!("one of {}", words.join(", ")), find, default)
+    }
+}
+
+fn timeout(text: &str) -> Option<Option<Duration>> {
+    let units = [
+        ("ms", 1e-3),
+        ("s", 1.0),
+        ("m", 60.0),
+        ("h", 3600.0),
+        ("", 1.0),
+    ];
+    let (number, unit) = units
+        .iter()
+        .find_map(|it| Some((text.strip_suffix(it.0)?, it.1)))?;
+    let seconds = number.trim().parse::<f64>().ok()? * unit;
+    let duration = Duration::try_from_secs_f64(seconds).ok()?;
+    Some((seconds != 0.0).then_some(duration))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
+    use super::*;
+
+    fn with(variables: &[(&str, &str)]) -> Result<Settings> {
+        Settings::parse(&|name| {
+            variables
+                .iter()
+                .find(|it| it.0 == name)
+                .map(|it| it.1.into())
+        })
+    }
+
+    #[test]
+    fn timeouts_mean_what_they_say() {
+        let cases = [
+            ("", 110.0),
+            (" 7 ", 7.0),
+            ("2m", 120.0),
+            ("250ms", 0.25),
+            ("1.5 H", 5400.0),
+        ];
+        for (text, seconds) in cases {
+            let timeout = with(&[("UB_TIMEOUT", text)]).unwrap().timeout;
+            assert_eq!(timeout, Some(Duration::from_secs_f64(seconds)), "{text}");
+        }
+        assert_eq!(with(&[("UB_TIMEOUT", "0")]).unwrap().timeout, None);
+        for text in ["soon", "-1", "nan", "inf", "1e300", "m", "2d", "1,5"] {
+            let error = with(&[("UB_TIMEOUT", text)]).unwrap_err();
+            assert!(error.to_string().starts_with("UB_TIMEOUT is"), "{text}");
+        }
+    }
+
+    #[test]
+    fn skipmc_forbids_multicast() {
+        let asked = ("TE_OVERLAP_MULTICAST", "1");
+        assert!(with(&[asked]).unwrap().multicast);
+        assert!(!with(&[asked, ("UB_SKIPMC", "1")]).unwrap().multicast);
+    }
+
+    proptest! {
+        #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::with_cases(5000) })]
+
+        #[test]
+        fn any_value_is_taken_or_refused_by_name(
+            name in "UB_TIMEOUT|UB_SKIPMC|NVTE_EXT_MARGIN_SM|TE_OVERLAP_(DEVICE|BACKEND|SHARING|LINK_GBPS|LOG)",
+            value in r"[-+ ]?[0-9]{0,22}\.?[0-9]{0,3}(e-?[0-9]{1,3})? ?(ms|s|m|h)?|\PC{0,8}",
+        ) {
+            if let Err(error) = with(&[(&name, &value)]) {
+                prop_assert!(error.to_string().starts_with(&name));
+            }
+        }
+    }
+}

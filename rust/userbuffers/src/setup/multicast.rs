@@ -1,0 +1,82 @@
+//! Binds all buffers to one multicast object, and tries it before it is trusted.
+
+use super::sockets::{Sockets, halves, received};
+use super::{Layout, Mapped, Rendezvous};
+use crate::{Error, Group, Multicast, Result, Sharing};
+
+/// Takes five rounds.
+pub(super) fn bind(
+    group: &Group,
+    rendezvous: &mut Rendezvous,
+    (mapped, layout): (&Mapped, Layout),
+    sharing: Sharing,
+    sockets: &Sockets,
+) -> Result<Box<dyn Multicast>> {
+    let (device, rank, ranks) = (group.device(), group.rank(), group.ranks());
+    let created = (rank == 0).then(|| device.create_multicast(ranks, layout.bytes, sharing));
+    let (created, handles) = rendezvous.settle(created.transpose(), |it| {
+        halves(it.as_ref().map(|it| &it.1)).1
+    })?;
+    let (created, handle) = created.unzip();
+    let mut fds = match sharing {
+        Sharing::Descriptor => sockets.exchange(group, halves(handle.as_ref()).0.as_slice()),
+        _ => Ok(vec![Vec::new()]),
+    };
+    let join = || {
+        let mut object = match created {
+            Some(object) => object,
+            None => device.import_multicast(
+                ranks,
+                layout.bytes,
+                sharing,
+                received(0, &handles[0], &mut fds)?,
+            )?,
+        };
+        object.join().map(|()| object)
+    };
+    let mut object = rendezvous.confirm(join())?;
+    rendezvous.confirm(object.bind(rank, &mapped.buffers))?;
+
+    // Each rank sends a word from its entry in the table of scales, which no call has used yet.
+    let entry = |rank: usize| layout.scales + 4 * rank;
+    let word = |rank: usize| (mapped.group_ids[rank] | 1).to_le_bytes();
+    let (own, mine) = (mapped.buffers[rank], word(rank));
+    let send = || {
+        let stream = device.create_stream(0)?;
+        // SAFETY: the word outlives the wait, and only this rank writes its entry.
+        unsafe {
+            device.copy(
+                own + entry(rank),
+                mine.as_ptr() as usize,
+                4,
+                stream.stream(),
+            )?;
+            object.send(entry(rank), 4, stream.stream())?;
+        }
+        device.finish_stream(stream.stream()).map(|()| stream)
+    };
+    let stream = rendezvous.confirm(send())?;
+    let compare = |peer: usize| {
+        let mut words = [[0_u8; 4]; 2];
+        for (word, buffer) in words.iter_mut().zip([own, mapped.buffers[peer]]) {
+            // SAFETY: the word outlives the wait, and all writes to the entries have ended.
+            unsafe {
+                device.copy(
+                    word.as_mut_ptr() as usize,
+                    buffer + entry(peer),
+                    4,
+                    stream.stream(),
+                )?
+            };
+            device.finish_stream(stream.stream())?;
+        }
+        match words[0] == words[1] && words[0] == word(peer)[..4] {
+            true => Ok(()),
+            false => Err(Error::System(format!(
+                "rank {peer}'s multicast differs from a plain copy"
+            ))),
+        }
+    };
+    rendezvous.confirm((0..ranks).try_for_each(compare))?;
+    Ok(object)
+}

@@ -1,0 +1,254 @@
+//! Rounds of the caller's all-gather, in which each rank says how it has fared.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{Communicator, Error, Result};
+
+/// The caller's means of communication. It is used only while an object is being constructed.
+///
+/// It may span several groups of equal size, each of consecutive ranks. They then construct their
+/// objects together.
+pub trait Bootstrap {
+    /// This rank's position in the all-gather.
+    fn rank(&self) -> usize;
+    /// How many ranks take part.
+    fn ranks(&self) -> usize;
+    /// Fills `all` with every rank's `mine`, in order.
+    fn all_gather(&mut self, mine: &[u8], all: &mut [u8]) -> Result<()>;
+    /// A communicator of exactly this group, for the NCCL back end to use instead of making its own.
+    #[doc(hidden)]
+    fn communicator(&self) -> Option<Arc<Communicator>> {
+        None
+    }
+}
+
+/// A record is JSON, padded with spaces. All releases keep this size, so that a job of mixed releases
+/// gets a clear error.
+const RECORD_BYTES: usize = 4096;
+const REASON_CHARS: usize = 400;
+
+type Terms = Vec<(String, String)>;
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    position: usize,
+    terms: Terms,
+    outcome: Outcome,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Outcome {
+    Done(Value),
+    /// Another way might work.
+    Declined(String),
+    Failed(String),
+}
+
+impl Outcome {
+    fn of(result: Result<impl Serialize>) -> Self {
+        let reason = |error: Error| error.to_string().chars().take(REASON_CHARS).collect();
+        match result {
+            Ok(value) => Self::Done(serde_json::to_value(value).unwrap_or_default()),
+            Err(error @ Error::Unavailable(_)) => Self::Declined(reason(error)),
+            Err(error) => Self::Failed(reason(error)),
+        }
+    }
+}
+
+pub(crate) struct Rendezvous<'a> {
+    pub bootstrap: &'a mut dyn Bootstrap,
+    /// This group's positions in the all-gather.
+    members: Range<usize>,
+    terms: Terms,
+}
+
+/// Takes the place of a constructor that cannot even begin, so that the other ranks' constructors
+/// fail too instead of waiting. Returns the error that all ranks get.
+pub fn refuse(bootstrap: &mut dyn Bootstrap, error: Error) -> Error {
+    let mut rendezvous = Rendezvous {
+        bootstrap,
+        members: 0..0,
+        terms: Terms::new(),
+    };
+    rendezvous
+        .round::<()>(Err(Error::Invalid(error.to_string())))
+        .err()
+        .unwrap_or(error)
+}
+
+impl<'a> Rendezvous<'a> {
+    /// Every round fails unless all ranks have the same `terms`.
+    pub fn new(
+        bootstrap: &'a mut dyn Bootstrap,
+        (rank, ranks): (usize, usize),
+        terms: Terms,
+    ) -> Result<Self> {
+        let (position, size) = (bootstrap.rank(), bootstrap.ranks());
+        if position >= size || size % ranks != 0 || position % ranks != rank {
+            let problem = format!(
+                "rank {rank} of {ranks} cannot be position {position} of {size} in the all-gather"
+            );
+            return Err(refuse(bootstrap, Error::Invalid(problem)));
+        }
+        let members = position - rank..position - rank + ranks;
+        Ok(Self {
+            bootstrap,
+            members,
+            terms,
+        })
+    }
+
+    /// Shares this rank's result, and returns the group's if all have succeeded. Otherwise all ranks
+    /// get the same error: [`Error::Unavailable`] if that is the worst that any had, or
+    /// [`Error::Setup`].
+    pub fn round<T: Serialize + DeserializeOwned>(&mut self, mine: Result<T>) -> Result<Vec<T>> {
+        let record = Record {
+            position: self.bootstrap.rank(),
+            terms: self.terms.clone(),
+            outcome: Outcome::of(mine),
+        };
+        let mut bytes = serde_json::to_vec(&record).unwrap_or_default();
+        bytes.resize(RECORD_BYTES, b' ');
+        let mut all = vec![0; RECORD_BYTES * self.bootstrap.ranks()];
+        self.bootstrap
+            .all_gather(&bytes, &mut all)
+            .map_err(|error| match error {
+                Error::Unavailable(reason) => Error::System(reason),
+                other => other,
+            })?;
+        let mut values = judge(&all)?;
+        Ok(values.drain(self.members.clone()).collect())
+    }
+
+    /// A round about a result that stays on this rank, which sends `tell` of it.
+    pub fn settle<L, T: Serialize + DeserializeOwned>(
+        &mut self,
+        local: Result<L>,
+        tell: impl FnOnce(&L) -> T,
+    ) -> Result<(L, Vec<T>)> {
+        let local = local.map_err(Error::into_refusal);
+        let told = self.round(local.as_ref().map(tell).map_err(Error::clone))?;
+        Ok((local?, told))
+    }
+
+    /// A round with nothing to tell but success.
+    pub fn confirm<L>(&mut self, local: Result<L>) -> Result<L> {
+        Ok(self.settle(local, |_| ())?.0)
+    }
+}
+
+fn judge<T: DeserializeOwned>(all: &[u8]) -> Result<Vec<T>> {
+    let unreadable = |rank| {
+        Error::Setup(format!(
+            "the all-gather gave no te-overlap record for rank {rank}. All ranks must construct the \
+             same objects in the same order, with the same te-overlap"
+        ))
+    };
+    let parse = |(rank, bytes)| {
+        let record = serde_json::from_slice::<Record>(bytes).ok();
+        record
+            .filter(|it| it.position == rank)
+            .ok_or_else(|| unreadable(rank))
+    };
+    let records: Vec<_> = all
+        .chunks(RECORD_BYTES)
+        .enumerate()
+        .map(parse)
+        .collect::<Result<_>>()?;
+    for record in &records {
+        if let Outcome::Failed(reason) = &record.outcome {
+            return Err(Error::Setup(format!("rank {}: {reason}", record.position)));
+        }
+    }
+    for record in &records {
+        let pairs = records[0].terms.iter().zip(&record.terms);
+        if let Some(((name, first), (_, other))) = pairs.into_iter().find(|(a, b)| a != b) {
+            return Err(Error::Setup(format!(
+                "the ranks differ in {name}: rank 0 has {first}, and rank {} has {other}",
+                record.position
+            )));
+        }
+    }
+    let value = |record: Record| match record.outcome {
+        Outcome::Done(value) => {
+            serde_json::from_value(value).map_err(|_| unreadable(record.position))
+        }
+        Outcome::Declined(reason) | Outcome::Failed(reason) => Err(Error::Unavailable(format!(
+            "on rank {}, {reason}",
+            record.position
+        ))),
+    };
+    records.into_iter().map(value).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
+    use super::*;
+
+    fn records(outcomes: Vec<(&str, Result<u32>)>) -> Vec<u8> {
+        let padded = |(position, (shape, result)): (usize, (&str, _))| {
+            let terms = vec![("shape".into(), shape.into())];
+            let record = Record {
+                position,
+                terms,
+                outcome: Outcome::of(result),
+            };
+            let mut bytes = serde_json::to_vec(&record).unwrap();
+            assert!(bytes.len() <= RECORD_BYTES);
+            bytes.resize(RECORD_BYTES, b' ');
+            bytes
+        };
+        outcomes.into_iter().enumerate().flat_map(padded).collect()
+    }
+
+    #[test]
+    fn a_failure_outranks_a_difference_and_that_a_refusal() {
+        let declined = || Err(Error::Unavailable("no".into()));
+        let verdict = |outcomes| judge::<u32>(&records(outcomes)).map_err(|it| it.to_string());
+        assert_eq!(verdict(vec![("a", Ok(1)), ("a", Ok(2))]), Ok(vec![1, 2]));
+        assert_eq!(
+            verdict(vec![("a", Ok(1)), ("a", declined())]),
+            Err("on rank 1, no".into())
+        );
+        let differing = verdict(vec![("a", declined()), ("b", Ok(2))]).unwrap_err();
+        assert!(differing.ends_with("differ in shape: rank 0 has a, and rank 1 has b"));
+        let failed =
+            verdict(vec![("a", declined()), ("b", Err(Error::OutOfMemory(7)))]).unwrap_err();
+        assert!(failed.ends_with("rank 1: out of memory: could not allocate 7 bytes"));
+    }
+
+    #[test]
+    fn the_longest_reason_fits() {
+        let reason = Error::System("\u{1}".repeat(10_000));
+        assert!(matches!(
+            judge::<u32>(&records(vec![("a", Err(reason))])),
+            Err(Error::Setup(_))
+        ));
+    }
+
+    proptest! {
+        #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::with_cases(5000) })]
+
+        #[test]
+        fn damaged_records_give_an_error_or_a_value_for_each_rank(
+            damage in prop::collection::vec((0..2_usize, 0..80_usize, any::<u8>()), 1..4),
+        ) {
+            let mut all = records(vec![("a", Ok(1)), ("a", Ok(2))]);
+            for (rank, offset, byte) in damage {
+                all[rank * RECORD_BYTES + offset] = byte;
+            }
+            match judge::<u32>(&all) {
+                Ok(values) => prop_assert_eq!(values.len(), 2),
+                Err(error) => prop_assert!(matches!(error, Error::Setup(_))),
+            }
+        }
+    }
+}

@@ -1,0 +1,289 @@
+//! One buffer on every rank, and the signals between the ranks.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use te_overlap_plan::{Hardware, Operation, Phase, Transport};
+
+use crate::board::{ALARM, flag_offset};
+use crate::nccl::Message;
+use crate::post::Post;
+use crate::progress::Wait;
+use crate::setup::{self, Layout, Link, Mapped, Rendezvous};
+use crate::{
+    Address, Bootstrap, Call, Error, Group, OnFailure, Path, Result, SignalOp, Stream, refuse,
+};
+
+/// A buffer on each rank of a group. Its owner must let all its work finish before dropping it.
+///
+/// # Safety
+/// The `unsafe` methods queue steps of a plan. The plans of all ranks must pass the verifier
+/// together, and addresses are subject to the rules of [`Device`](crate::Device).
+pub struct Window {
+    post: Arc<Post>,
+    link: Link,
+    layout: Layout,
+    group: Arc<Group>,
+}
+
+#[allow(clippy::missing_safety_doc, reason = "the type states it once")]
+impl Window {
+    /// Sets up a buffer of `bytes` together with all other ranks, which must have the same `terms`.
+    pub fn connect(
+        group: &Arc<Group>,
+        bootstrap: &mut dyn Bootstrap,
+        bytes: usize,
+        terms: &[(&str, String)],
+    ) -> Result<Self> {
+        let layout = group
+            .check()
+            .and_then(|()| Layout::new(bytes, group.ranks()));
+        let layout = layout.map_err(|error| refuse(bootstrap, error))?;
+        let basics = [
+            (
+                "te-overlap's version",
+                env!("CARGO_PKG_VERSION").to_string(),
+            ),
+            ("the device", group.device().info().kind.to_string()),
+            ("the group's size", group.ranks().to_string()),
+        ];
+        let (settings, size) = (
+            group.settings().terms(),
+            [("the buffer's bytes", bytes.to_string())],
+        );
+        let terms = basics.iter().chain(&settings).chain(terms).chain(&size);
+        let terms = terms
+            .map(|(name, value)| (name.to_string(), value.clone()))
+            .collect();
+        let mut rendezvous = Rendezvous::new(bootstrap, (group.rank(), group.ranks()), terms)?;
+        Ok(Self::new(
+            group,
+            setup::connect(group, &mut rendezvous, layout)?,
+            layout,
+        ))
+    }
+
+    /// A window with no peers, for benchmarks: each signal comes back as the matching one of a peer,
+    /// and every peer's buffer is said to be at `peers`.
+    ///
+    /// # Safety
+    /// The group's device must intercept copies to and from there.
+    pub unsafe fn mirrored(group: &Arc<Group>, bytes: usize, peers: Address) -> Result<Self> {
+        let layout = Layout::new(bytes, group.ranks())?;
+        let link = Link {
+            multicast: None,
+            communicator: None,
+            mapped: Mapped::mirrored(group, layout, peers)?,
+            path: Path {
+                transport: Transport::Copies,
+                sharing: None,
+                declined: Vec::new(),
+            },
+        };
+        Ok(Self::new(group, link, layout))
+    }
+
+    fn new(group: &Arc<Group>, link: Link, layout: Layout) -> Self {
+        let post = Arc::new(Post {
+            board: link.mapped.board.clone(),
+            rank: group.rank(),
+            object: group.next_object(),
+            processes: link.mapped.processes.clone(),
+            communicator: link.communicator.clone(),
+            calls: 0.into(),
+            since: Mutex::new(Instant::now()),
+        });
+        group.watchdog.watch(&post);
+        for (way, reason) in &link.path.declined {
+            log::info!("{}: no {way}: {reason}", post.name());
+        }
+        log::info!(
+            "{}: {} bytes on {}; {}",
+            post.name(),
+            layout.scales,
+            group.device().info().name,
+            link.path
+        );
+        Self {
+            post,
+            link,
+            layout,
+            group: group.clone(),
+        }
+    }
+
+    /// The group that it belongs to.
+    pub fn group(&self) -> &Arc<Group> {
+        &self.group
+    }
+
+    /// How the ranks reach each other.
+    pub fn path(&self) -> &Path {
+        &self.link.path
+    }
+
+    /// What all ranks plan for.
+    pub fn hardware(&self) -> Hardware {
+        self.link.mapped.hardware
+    }
+
+    /// The rank and the object, as reports name them.
+    pub fn name(&self) -> String {
+        self.post.name()
+    }
+
+    /// A rank's buffer. A peer's is there only if the path has a way of sharing.
+    pub fn buffer(&self, rank: usize) -> Address {
+        self.link.mapped.buffers[rank]
+    }
+
+    /// A rank's table of scales, an `f32` for each rank.
+    pub fn scales(&self, rank: usize) -> Address {
+        self.buffer(rank) + self.layout.scales
+    }
+
+    /// An `f32` of this rank's, at first 0.
+    pub fn scratch(&self) -> Address {
+        self.buffer(self.post.rank) + self.layout.scratch
+    }
+
+    /// As [`Group::check`], and it sees a peer's alarm before the watchdog does.
+    pub fn check(&self) -> Result<()> {
+        self.group.check()?;
+        self.post
+            .relayed()
+            .map_or(Ok(()), |report| Err(self.fail(report)))
+    }
+
+    /// Fails the group on all ranks, and returns the error for the caller.
+    pub fn fail(&self, report: String) -> Error {
+        Error::Failed(self.group.watchdog.fail(report).into())
+    }
+
+    /// Counts a call. Ranks pass each other's waits only if their operation and `details` are equal.
+    pub fn begin(&self, operation: Operation, details: &[usize]) -> Call {
+        Call::new(self.post.calls.fetch_add(1, SeqCst) + 1, operation, details)
+    }
+
+    fn progress(&self, wait: Option<Wait>) -> SignalOp {
+        let offset = self.post.board.progress_offset(self.post.rank);
+        let word = wait.as_ref().map_or(0, Wait::encode);
+        SignalOp::StoreWide(self.link.mapped.pinned_board.address() + offset, word)
+    }
+
+    /// Queues [`Action::Signal`](te_overlap_plan::Action::Signal). `ops` is room to build it in.
+    pub unsafe fn signal(
+        &self,
+        call: Call,
+        phase: Phase,
+        distances: Range<usize>,
+        ops: &mut Vec<SignalOp>,
+        stream: Stream,
+    ) -> Result<()> {
+        let (rank, ranks) = (self.post.rank, self.post.board.ranks);
+        let flag = |owner: usize, distance| {
+            self.link.mapped.flags[owner] + flag_offset(ranks, phase, distance)
+        };
+        let waiting = |distances| {
+            self.progress(Some(Wait {
+                call,
+                phase,
+                distances,
+            }))
+        };
+        ops.clear();
+        for distance in distances.clone() {
+            let (peer, _) = phase.peers(rank, ranks, distance);
+            ops.push(SignalOp::Store(flag(peer, distance), call.signature));
+        }
+        for distance in distances.clone() {
+            // A watchdog that cannot read the flags has to be told of each wait.
+            if !self.post.board.has_flags {
+                ops.push(waiting(distance..distance + 1));
+            } else if distance == distances.start {
+                ops.push(waiting(distances.clone()));
+            }
+            ops.push(SignalOp::Await(flag(rank, distance), call.signature));
+        }
+        ops.push(self.progress(None));
+        for distance in distances.clone() {
+            // Each store takes its time, so neighbouring flags are lowered together.
+            match (distances.contains(&(distance ^ 1)), distance % 2) {
+                (false, _) => ops.push(SignalOp::Store(flag(rank, distance), 0)),
+                (true, 0) => ops.push(SignalOp::StoreWide(flag(rank, distance), 0)),
+                (true, _) => {}
+            }
+        }
+        // SAFETY: the words are the window's own.
+        unsafe { self.group.device().signal(ops, stream) }
+    }
+
+    /// Queues [`Action::Multicast`](te_overlap_plan::Action::Multicast) of a range of bytes.
+    pub unsafe fn multicast(&self, bytes: Range<usize>, stream: Stream) -> Result<()> {
+        let absent = || Error::Invalid("the window has no multicast".into());
+        let multicast = self.link.multicast.as_ref().ok_or_else(absent)?;
+        // SAFETY: set-up has bound all ranks, and the plan keeps the range free.
+        unsafe { multicast.send(bytes.start, bytes.len(), stream) }
+    }
+
+    /// Queues [`Action::Exchange`](te_overlap_plan::Action::Exchange) of two ranges of addresses.
+    pub unsafe fn exchange(
+        &self,
+        call: Call,
+        distance: usize,
+        send: Range<Address>,
+        receive: Range<Address>,
+        stream: Stream,
+    ) -> Result<()> {
+        let absent = || Error::Invalid("the window has no communicator".into());
+        let communicator = self.link.communicator.as_ref().ok_or_else(absent)?;
+        let (device, phase) = (self.group.device(), Phase::Close);
+        let (to, from) = phase.peers(self.post.rank, self.post.board.ranks, distance);
+        let message = |peer, range: Range<Address>| Message {
+            peer,
+            address: range.start,
+            bytes: range.len(),
+        };
+        let wait = Wait {
+            call,
+            phase,
+            distances: distance..distance + 1,
+        };
+        let post = self.post.clone();
+        let alarm = move |error| post.board.sound_alarm(&format!("{}: {error}", post.name()));
+        // SAFETY: the word is the window's own, and the caller vouches for the ranges.
+        unsafe {
+            device.signal(&[self.progress(Some(wait))], stream)?;
+            communicator.exchange(
+                &**device,
+                (message(to, send), message(from, receive)),
+                stream,
+                alarm,
+            )?;
+            device.signal(&[self.progress(None)], stream)
+        }
+    }
+
+    /// Queues what turns a call's result into NaN if the group has failed by then. Where a failure
+    /// aborts the process, no wait is ever released and there is nothing to do.
+    pub unsafe fn guard(&self, result: Range<Address>, stream: Stream) -> Result<()> {
+        if self.group.settings().on_failure == OnFailure::Abort || result.is_empty() {
+            return Ok(());
+        }
+        let alarm = self.link.mapped.pinned_board.address() + ALARM;
+        // SAFETY: the word is the window's own, and the caller vouches for the range.
+        unsafe {
+            self.group
+                .device()
+                .poison(alarm, result.start, result.len(), stream)
+        }
+    }
+}
+
+impl Drop for Window {
+    fn drop(&mut self) {
+        self.post.board.closed(self.post.rank).store(1, SeqCst);
+    }
+}
