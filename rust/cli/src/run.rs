@@ -1,0 +1,89 @@
+//! `te-overlap run`: start a command with te-overlap ahead of Transformer Engine.
+
+mod library;
+mod search;
+
+use std::env;
+use std::error::Error;
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+
+/// Run a command so that Transformer Engine uses te-overlap, in it and in its children.
+#[derive(clap::Args, Debug)]
+pub struct Args {
+    /// The libte_overlap.so to preload [default: $TE_OVERLAP_LIBRARY, or the installed one that
+    /// fits TE]
+    #[arg(long, value_name = "FILE")]
+    library: Option<PathBuf>,
+
+    /// TE's transformer_engine directory [default: the one that the command's Python would import]
+    #[arg(long, value_name = "DIR")]
+    te: Option<PathBuf>,
+
+    /// Print the library and run nothing. The line is empty if te-overlap is built into TE
+    #[arg(long)]
+    print_library: bool,
+
+    /// The command and its arguments
+    #[arg(trailing_var_arg = true, required_unless_present = "print_library")]
+    command: Vec<OsString>,
+}
+
+/// Replaces this process with the command, so that signals and the exit status are the command's.
+pub fn run(args: Args) -> Result<ExitCode, Box<dyn Error>> {
+    let te = match args.te {
+        Some(directory) => Some(directory),
+        None => search::installed_te(args.command.first().map(Path::new)),
+    };
+    let named = args.library.or_else(|| {
+        env::var_os("TE_OVERLAP_LIBRARY")
+            .filter(|path| !path.is_empty())
+            .map(PathBuf::from)
+    });
+    let library = library::choose(te.as_deref(), named)?;
+    if let (None, Some(library)) = (&te, &library) {
+        eprintln!(
+            "te-overlap: Transformer Engine was not found, so {} is not checked against it. \
+             Pass --te DIR if the command uses it.",
+            library.display()
+        );
+    }
+
+    let (false, [program, arguments @ ..]) = (args.print_library, &args.command[..]) else {
+        let path = library.unwrap_or_default();
+        io::stdout().write_all(&[path.as_os_str().as_bytes(), b"\n"].concat())?;
+        return Ok(ExitCode::SUCCESS);
+    };
+    let mut command = Command::new(program);
+    if let Some(library) = library {
+        command.env("LD_PRELOAD", preload(&library, env::var_os("LD_PRELOAD"))?);
+    }
+    let error = command.args(arguments).exec();
+    eprintln!("te-overlap: cannot run {}: {error}", program.display());
+    // The statuses that shells give.
+    Ok(ExitCode::from(match error.kind() {
+        io::ErrorKind::NotFound => 127,
+        _ => 126,
+    }))
+}
+
+/// LD_PRELOAD with `library` first, because the first definition of a symbol wins.
+fn preload(library: &Path, others: Option<OsString>) -> Result<OsString, String> {
+    let mut list = library.as_os_str().to_owned();
+    if list.as_bytes().iter().any(|byte| b" :".contains(byte)) {
+        return Err(format!(
+            "LD_PRELOAD cannot hold a path with a space or a colon: {}. Copy the library \
+             elsewhere and pass --library, or call te_overlap.enable() in Python.",
+            library.display()
+        ));
+    }
+    if let Some(others) = others.filter(|others| !others.is_empty()) {
+        list.push(":");
+        list.push(others);
+    }
+    Ok(list)
+}

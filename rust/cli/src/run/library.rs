@@ -1,0 +1,183 @@
+//! Chooses the libte_overlap.so for an installed Transformer Engine.
+//!
+//! A library built for another layout of TE's classes would link and then corrupt memory. So a
+//! prebuilt library goes only with the very declarations it was compiled against, and every library
+//! must have the same constructors as TE, which differ between layouts and in MPI builds.
+
+use std::collections::BTreeSet;
+use std::env;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use object::{Object, ObjectSymbol, ReadCache};
+
+/// The [`fingerprint`] of each known header and its directory in the wheel, newest first.
+const PREBUILT: [(u64, &str); 2] = [
+    (0xdd57_3513_3477_4f33, "layout-b"), // TE 2.17 to 2.21
+    (0xf297_80ff_52e9_8b64, "layout-a"), // TE 2.9 to 2.16
+];
+const HEADER: &str = "common/include/transformer_engine/comm_gemm_overlap.h";
+const CORE_CONSTRUCTOR: &str = "_ZN18transformer_engine15CommOverlapCoreC2E";
+const OUR_SYMBOL: &str = "nvte_overlap_calls";
+
+/// The absolute path of the library to preload for the TE package in `te`, or `None` if te-overlap
+/// is built into that TE. `named` is the user's own choice, which is checked too.
+pub fn choose(te: Option<&Path>, named: Option<PathBuf>) -> Result<Option<PathBuf>, String> {
+    let theirs = te.map(|te| Exports::of(&core_library(te)?)).transpose()?;
+    let library = match named {
+        Some(library) => library,
+        None if theirs.as_ref().is_some_and(|te| te.has_te_overlap) => return Ok(None),
+        None => installed(te)?,
+    };
+    let ours = Exports::of(&library)?;
+    if !ours.has_te_overlap {
+        return Err(format!(
+            "{} is not te-overlap's library, libte_overlap.so",
+            library.display()
+        ));
+    }
+    if let Some((te, theirs)) = te.zip(theirs)
+        && theirs.constructors != ours.constructors
+    {
+        let difference = match (theirs.uses_mpi(), ours.uses_mpi()) {
+            (true, false) => "that TE was built with MPI and the library was not",
+            (false, true) => "the library was built with MPI and that TE was not",
+            _ => "it was built for another release",
+        };
+        return Err(format!(
+            "{} does not fit the Transformer Engine in {}: {difference}. {}",
+            library.display(),
+            te.display(),
+            remedy(te, theirs.uses_mpi())
+        ));
+    }
+    let absolute = std::path::absolute(&library).map_err(|error| unreadable(&library, error))?;
+    Ok(Some(absolute))
+}
+
+fn remedy(te: &Path, mpi: bool) -> String {
+    format!(
+        "Build a library for it in te-overlap's source tree (cmake -B build \
+         -DTE_OVERLAP_TE_DIR={}{} && cmake --build build), and name build/libte_overlap.so in \
+         --library or TE_OVERLAP_LIBRARY.",
+        te.display(),
+        if mpi { " -DTE_OVERLAP_MPI=ON" } else { "" }
+    )
+}
+
+fn unreadable(path: &Path, error: impl std::fmt::Display) -> String {
+    format!("cannot read {}: {error}", path.display())
+}
+
+/// Where wheels, source installs and editable installs keep TE's library.
+fn core_library(te: &Path) -> Result<PathBuf, String> {
+    ["wheel_lib", ".", ".."]
+        .map(|directory| te.join(directory).join("libtransformer_engine.so"))
+        .into_iter()
+        .find(|path| path.is_file())
+        .ok_or_else(|| {
+            format!(
+                "{} is not an installed Transformer Engine: it has no libtransformer_engine.so",
+                te.display()
+            )
+        })
+}
+
+/// The library installed with this program: the wheel's for this TE, or else CMake's.
+fn installed(te: Option<&Path>) -> Result<PathBuf, String> {
+    let program =
+        env::current_exe().map_err(|error| format!("cannot find this program: {error}"))?;
+    let prefix = program.ancestors().nth(2).unwrap_or(Path::new("/"));
+    let header = te.map(|te| fs::read_to_string(te.join(HEADER)).unwrap_or_default());
+    let wanted = header.as_deref().map(fingerprint);
+    PREBUILT
+        .iter()
+        .filter(|(known, _)| wanted.is_none_or(|wanted| wanted == *known))
+        .map(|(_, directory)| prefix.join("lib").join(directory))
+        .chain(["lib", "lib64"].map(|directory| prefix.join(directory)))
+        .map(|directory| directory.join("libte_overlap.so"))
+        .find(|library| library.is_file())
+        .ok_or_else(|| match te {
+            Some(te) => format!(
+                "no library under {} fits the Transformer Engine in {}. The pip package has \
+                 libraries for TE 2.9 to 2.21. {}",
+                prefix.display(),
+                te.display(),
+                remedy(te, false)
+            ),
+            None => format!(
+                "there is no libte_overlap.so under {}. Install te-overlap with pip, or name a \
+                 library in --library or TE_OVERLAP_LIBRARY.",
+                prefix.display()
+            ),
+        })
+}
+
+/// The FNV-1a hash of a header without its comments and white space.
+fn fingerprint(header: &str) -> u64 {
+    let mut hash = 0xcbf2_9ce4_8422_2325_u64;
+    let mut rest = header;
+    while let Some(next) = rest.chars().next() {
+        let comment = [("//", "\n"), ("/*", "*/")]
+            .into_iter()
+            .find_map(|(start, end)| Some((rest.strip_prefix(start)?, end)));
+        if let Some((text, end)) = comment {
+            rest = text.split_once(end).map_or("", |(_, after)| after);
+            continue;
+        }
+        if !next.is_whitespace() {
+            hash = (hash ^ u64::from(next)).wrapping_mul(0x100_0000_01b3);
+        }
+        rest = &rest[next.len_utf8()..];
+    }
+    hash
+}
+
+/// What a shared library's symbols say about its overlap classes.
+struct Exports {
+    constructors: BTreeSet<String>,
+    has_te_overlap: bool,
+}
+
+impl Exports {
+    fn of(library: &Path) -> Result<Self, String> {
+        // TE's library is hundreds of megabytes, and this reads only its tables.
+        let file = ReadCache::new(File::open(library).map_err(|error| unreadable(library, error))?);
+        let elf = object::File::parse(&file).map_err(|error| unreadable(library, error))?;
+        let names: Vec<_> = elf
+            .dynamic_symbols()
+            .filter(|symbol| !symbol.is_undefined())
+            .filter_map(|symbol| symbol.name().ok())
+            .collect();
+        Ok(Self {
+            constructors: names
+                .iter()
+                .filter_map(|name| name.strip_prefix(CORE_CONSTRUCTOR))
+                // Inline constructors are exported or not at the compiler's choice.
+                .filter(|parameters| *parameters != "v")
+                .map(str::to_owned)
+                .collect(),
+            has_te_overlap: names.contains(&OUR_SYMBOL),
+        })
+    }
+
+    /// Without MPI, the callbacks name a group with a `const char *`.
+    fn uses_mpi(&self) -> bool {
+        let has = |text| self.constructors.iter().any(|name| name.contains(text));
+        has("function") && !has("PKc")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::fingerprint;
+
+    #[test]
+    fn only_declarations_count_in_a_fingerprint() {
+        let plain = fingerprint("class A{int x;int y;};");
+        let commented =
+            "/* © 2026\n // */ class A {\n  int x;  // one /* two\n  int y;\n};  // end";
+        assert_eq!(fingerprint(commented), plain);
+        assert_ne!(fingerprint("class A{int y;int x;};"), plain);
+    }
+}
