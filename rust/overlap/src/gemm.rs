@@ -188,7 +188,8 @@ fn check_input(name: &str, tensor: &Tensor, k_last: bool, kind: DeviceKind) -> R
         "{name} is FP8 and has no {form} scale_inv"
     );
     if let Scaling::Mxfp8 { swizzled } = tensor.scaling {
-        let needed: usize = tensor.scales_shape(columnwise).iter().product();
+        let (scale_rows, scale_cols) = tensor.scales_shape(columnwise);
+        let needed = scale_rows * scale_cols;
         ensure!(
             tensor.dtype.is_fp8(),
             "{name} is MXFP8 with elements of {}",

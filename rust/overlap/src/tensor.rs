@@ -99,12 +99,12 @@ impl RawTensor {
     }
 
     /// The shape of the row-wise or the column-wise scales, padded as cuBLAS wants them.
-    pub fn scales_shape(&self, columnwise: bool) -> Vec<usize> {
+    pub fn scales_shape(&self, columnwise: bool) -> (usize, usize) {
         let padded = |size: usize| size.next_multiple_of(MX_TILE);
         match (self.scaling, columnwise) {
-            (Scaling::Mxfp8 { .. }, false) => vec![padded(self.rows), padded(self.cols) / MX_BLOCK],
-            (Scaling::Mxfp8 { .. }, true) => vec![padded(self.rows) / MX_BLOCK, padded(self.cols)],
-            _ => vec![1],
+            (Scaling::Mxfp8 { .. }, false) => (padded(self.rows), padded(self.cols) / MX_BLOCK),
+            (Scaling::Mxfp8 { .. }, true) => (padded(self.rows) / MX_BLOCK, padded(self.cols)),
+            _ => (1, 1),
         }
     }
 
@@ -121,7 +121,11 @@ impl RawTensor {
     /// The `rows` x `cols` matrix that starts `offset` elements in, in each usage.
     pub fn chunk(&self, offset: usize, rows: usize, cols: usize) -> Result<Self> {
         self.check_divisible("the tensor")?;
-        if matches!(self.scaling, Scaling::Mxfp8 { .. }) {
+        if let Scaling::Mxfp8 { swizzled } = self.scaling {
+            ensure!(
+                swizzled,
+                "the tensor's MXFP8 scales are not swizzled for the GEMM"
+            );
             let tiled = [self.rows, self.cols, rows, cols]
                 .iter()
                 .all(|it| it % MX_TILE == 0);

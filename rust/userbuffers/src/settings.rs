@@ -123,7 +123,12 @@ const LEVELS: &[(&str, LevelFilter)] = &[
 impl Settings {
     /// Reads the environment. An unset or empty variable has its default.
     pub fn from_env() -> Result<Self> {
-        Self::parse(&|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()))
+        Self::parse(&environment)
+    }
+
+    /// Reads `TE_OVERLAP_DEVICE` alone.
+    pub fn device_from_env() -> Result<Option<DeviceKind>> {
+        Variables(&environment).device()
     }
 
     fn parse(lookup: &dyn Fn(&str) -> Option<String>) -> Result<Self> {
@@ -138,7 +143,7 @@ impl Settings {
         let multicast = vars.choice("TE_OVERLAP_MULTICAST", SWITCHES, default.multicast)?;
         let forbidden = vars.choice("UB_SKIPMC", SWITCHES, false)?;
         Ok(Self {
-            device: vars.choice("TE_OVERLAP_DEVICE", DEVICES, default.device)?,
+            device: vars.device()?,
             backend: vars.choice("TE_OVERLAP_BACKEND", BACKENDS, default.backend)?,
             sharing: vars.choice("TE_OVERLAP_SHARING", SHARINGS, default.sharing)?,
             multicast: multicast && !forbidden,
@@ -180,9 +185,17 @@ impl Settings {
     }
 }
 
+fn environment(name: &str) -> Option<String> {
+    Some(std::env::var_os(name)?.to_string_lossy().into_owned())
+}
+
 struct Variables<'a>(&'a dyn Fn(&str) -> Option<String>);
 
 impl Variables<'_> {
+    fn device(&self) -> Result<Option<DeviceKind>> {
+        self.choice("TE_OVERLAP_DEVICE", DEVICES, None)
+    }
+
     fn value<T>(
         &self,
         name: &str,

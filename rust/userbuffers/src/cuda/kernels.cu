@@ -110,7 +110,8 @@ __device__ inline void sum_elements(const SumArguments &sum, u64 first) {
       }
 #pragma unroll
       for (int i = 0; i < count; i++) {
-        const float value = decode<type>(words[j][i / per_word] >> (i % per_word * 8 * kSize<type>));
+        const float value =
+            decode<type>(words[j][i / per_word] >> (i % per_word * 8 * kSize<type>));
         // No fused multiply-add, so that the host device gets the same bits.
         totals[i] = __fadd_rn(totals[i], kSize<type> == 1 ? __fmul_rn(value, factor) : value);
       }

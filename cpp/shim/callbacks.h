@@ -1,0 +1,74 @@
+// What Rust calls in C++. The bridge's build includes this, so it needs neither TE nor CUDA.
+//
+// No exception may pass through Rust. A callback keeps what it has caught and returns its text, and
+// the caller rethrows it once Rust has returned.
+#ifndef TE_OVERLAP_SHIM_CALLBACKS_H_
+#define TE_OVERLAP_SHIM_CALLBACKS_H_
+
+#include <cstdint>
+#include <exception>
+#include <stdexcept>
+#include <string>
+
+#include "rust/cxx.h"
+
+namespace te_overlap {
+
+struct Piece;
+
+// Calls into Rust, and turns its error into the exception that TE's callers expect.
+template <typename Work>
+auto call_rust(const char *function, Work &&work, const std::exception_ptr &caught = nullptr) {
+  try {
+    return work();
+  } catch (const rust::Error &error) {
+    if (caught) std::rethrow_exception(caught);
+    throw std::runtime_error(std::string("te-overlap: ") + function + ": " + error.what());
+  }
+}
+
+class Callback {
+ public:
+  Callback() = default;
+  Callback(const Callback &) = delete;
+  Callback(Callback &&) = delete;
+  Callback &operator=(const Callback &) = delete;
+  Callback &operator=(Callback &&) = delete;
+  virtual ~Callback() = default;
+
+  [[nodiscard]] const std::exception_ptr &caught() const { return caught_; }
+
+ protected:
+  template <typename Work>
+  rust::String catching(Work &&work) const {
+    try {
+      work();
+      return {};
+    } catch (const std::exception &error) {
+      caught_ = std::current_exception();
+      return rust::String::lossy(std::string("a callback threw: ") + error.what());
+    } catch (...) {
+      caught_ = std::current_exception();
+      return "a callback threw";
+    }
+  }
+
+ private:
+  mutable std::exception_ptr caught_;
+};
+
+class AllGatherCallback : public Callback {
+ public:
+  // Over the whole job if `world`, and otherwise over the caller's node.
+  virtual rust::String all_gather(rust::Slice<uint8_t> mine, rust::Slice<uint8_t> all,
+                                  bool world) = 0;
+};
+
+class GemmCallback : public Callback {
+ public:
+  [[nodiscard]] virtual rust::String multiply(const Piece &piece) const = 0;
+};
+
+}  // namespace te_overlap
+
+#endif  // TE_OVERLAP_SHIM_CALLBACKS_H_

@@ -1,0 +1,127 @@
+#include "objects.h"
+
+#include <algorithm>
+#include <iterator>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+#include <unordered_map>
+
+namespace te_overlap {
+namespace {
+
+struct Table {
+  std::mutex mutex;
+  std::unordered_map<const CommOverlapCore *, rust::Box<Object>> halves;
+};
+
+// Never destroyed: objects may outlive this library's statics.
+Table &table() {
+  static auto *const table = new Table;
+  return *table;
+}
+
+#ifdef NVTE_UB_WITH_MPI
+// As in TE, an MPI build goes by MPI_COMM_WORLD and ignores the ranks and callbacks that it is
+// given.
+class Gatherer final : public AllGatherCallback {
+ public:
+  Gatherer(Construction &arguments, const ExtAllgatherOp & /*ignored*/) {
+    int started = 0;
+    check(MPI_Initialized(&started));
+    if (started == 0) throw std::runtime_error("te-overlap: this build needs MPI_Init first");
+    check(MPI_Comm_rank(MPI_COMM_WORLD, &arguments.myrank));
+    check(MPI_Comm_size(MPI_COMM_WORLD, &arguments.numranks));
+    const int group = arguments.myrank / std::max(arguments.tp_size, 1);
+    check(MPI_Comm_split(MPI_COMM_WORLD, group, arguments.myrank, &group_));
+    check(MPI_Comm_rank(group_, &arguments.mylocal));
+    check(MPI_Comm_size(group_, &arguments.numlocal));
+  }
+  Gatherer(const Gatherer &) = delete;
+  Gatherer(Gatherer &&) = delete;
+  Gatherer &operator=(const Gatherer &) = delete;
+  Gatherer &operator=(Gatherer &&) = delete;
+  ~Gatherer() override { MPI_Comm_free(&group_); }
+
+  rust::String all_gather(rust::Slice<uint8_t> mine, rust::Slice<uint8_t> all,
+                          bool world) override {
+    const auto bytes = static_cast<int>(mine.size());
+    return catching([&] {
+      check(MPI_Allgather(mine.data(), bytes, MPI_BYTE, all.data(), bytes, MPI_BYTE,
+                          world ? MPI_COMM_WORLD : group_));
+    });
+  }
+
+ private:
+  static void check(int status) {
+    if (status == MPI_SUCCESS) return;
+    throw std::runtime_error("te-overlap: MPI failed with status " + std::to_string(status));
+  }
+
+  MPI_Comm group_ = MPI_COMM_NULL;
+};
+#else
+class Gatherer final : public AllGatherCallback {
+ public:
+  Gatherer(Construction & /*arguments*/, const ExtAllgatherOp &callback) : callback_(callback) {}
+
+  rust::String all_gather(rust::Slice<uint8_t> mine, rust::Slice<uint8_t> all,
+                          bool world) override {
+    if (!callback_) return "allgather_handle is empty";
+    return catching([&] {
+      callback_(all.data(), all.size(), mine.data(), mine.size(), world ? "world" : "intra");
+    });
+  }
+
+ private:
+  const ExtAllgatherOp &callback_;
+};
+#endif
+
+}  // namespace
+
+Members attach(const CommOverlapCore *self, Construction &arguments,
+               const std::vector<size_t> &buffer_shape, const ExtAllgatherOp &all_gather) {
+  const Range range("constructor");
+  std::copy(buffer_shape.begin(), buffer_shape.end(), std::back_inserter(arguments.buffer_shape));
+  Gatherer gatherer(arguments, all_gather);
+  const auto build = [&] { return construct(arguments, gatherer); };
+  rust::Box<Object> half = call_rust("constructor", build, gatherer.caught());
+  const Members members = half->members();
+  const std::lock_guard lock(table().mutex);
+  table().halves.insert_or_assign(self, std::move(half));
+  return members;
+}
+
+const Object &rust_half(const CommOverlapCore *self) {
+  {
+    const std::lock_guard lock(table().mutex);
+    const auto entry = table().halves.find(self);
+    if (entry != table().halves.end()) return *entry->second;
+  }
+  require_fit();
+  throw std::runtime_error("te-overlap: the object was not constructed with a buffer");
+}
+
+void gather_gemm(const CommOverlapCore *self, const GemmCall &call, const TensorWrapper &copy,
+                 cudaStream_t stream) {
+  TeGemm(call).run("split_overlap_ag", [&](const auto &...gemm) {
+    rust_half(self).gather_gemm(gemm..., describe(copy), to_integer(stream));
+  });
+}
+
+void gemm_scatter(const CommOverlapCore *self, const GemmCall &call, const TensorWrapper &output,
+                  cudaStream_t stream) {
+  TeGemm(call).run("split_overlap_rs", [&](const auto &...gemm) {
+    rust_half(self).gemm_scatter(gemm..., describe(output), to_integer(stream));
+  });
+}
+
+void detach(const CommOverlapCore *self) noexcept {
+  std::unique_lock lock(table().mutex);
+  const auto entry = table().halves.extract(self);
+  // Destroying the entry waits for the device, which must not hold up other threads' calls.
+  lock.unlock();
+}
+
+}  // namespace te_overlap

@@ -1,0 +1,38 @@
+// Gives each C++ object its Rust half. TE's classes have no member to spare, and their inline
+// default constructors leave the members as they find them, so the halves are kept in a table by
+// address.
+#ifndef TE_OVERLAP_SHIM_OBJECTS_H_
+#define TE_OVERLAP_SHIM_OBJECTS_H_
+
+#include <transformer_engine/comm_gemm_overlap.h>
+
+#include <vector>
+
+#include "gemm.h"
+
+namespace te_overlap {
+
+using transformer_engine::CommOverlapCore;
+
+// Sets up the object together with the other ranks. With MPI it corrects the ranks in `arguments`.
+Members attach(const CommOverlapCore *self, Construction &arguments,
+               const std::vector<size_t> &buffer_shape, const ExtAllgatherOp &all_gather);
+
+// Throws for an object that was not attached.
+const Object &rust_half(const CommOverlapCore *self);
+
+// Does nothing for an object that was not attached.
+void detach(const CommOverlapCore *self) noexcept;
+
+// The two operations in which the GEMM and the collective depend on each other.
+void gather_gemm(const CommOverlapCore *self, const GemmCall &call, const TensorWrapper &copy,
+                 cudaStream_t stream);
+void gemm_scatter(const CommOverlapCore *self, const GemmCall &call, const TensorWrapper &output,
+                  cudaStream_t stream);
+
+// Throws if this library was built for another TE than the one in the process.
+void require_fit();
+
+}  // namespace te_overlap
+
+#endif  // TE_OVERLAP_SHIM_OBJECTS_H_

@@ -1,0 +1,127 @@
+// CommOverlapP2PBase: a GEMM behind an all-gather or ahead of a reduce-scatter.
+#include "gemm.h"
+#include "objects.h"
+
+namespace transformer_engine {
+
+using te_overlap::call_rust;
+using te_overlap::describe;
+using te_overlap::rust_half;
+using te_overlap::to_integer;
+using te_overlap::to_pointer;
+
+// NOLINTBEGIN(performance-unnecessary-value-param): TE's signature
+CommOverlapP2PBase::CommOverlapP2PBase(const std::vector<size_t> &buffer_shape, DType buffer_dtype,
+                                       int myrank, int numranks, int mylocal, int numlocal,
+                                       int mynode, int numnodes, int tp_size,
+                                       ExtAllgatherOp allgather_handle, ExtBarrierOp barrier_handle,
+                                       CommOverlapType comm_type, int num_max_streams,
+                                       int comm_cga_size, int gemm_priority, int comm_priority,
+                                       int num_comm_sm, bool set_sm_margin, bool use_ce,
+                                       bool atomic_gemm, bool aggregate)
+    : CommOverlapCore(myrank, numranks, mylocal, numlocal, mynode, numnodes, tp_size,
+                      allgather_handle, barrier_handle, tp_size, num_max_streams, comm_cga_size,
+                      gemm_priority, comm_priority, num_comm_sm, set_sm_margin, use_ce,
+                      atomic_gemm),
+      _is_reduce_scatter(comm_type == CommOverlapType::RS),
+      _aggregate(aggregate),
+      _num_ubuf_chunks(tp_size),
+      _stop_send(nullptr),
+      _stop_recv(nullptr) {
+  // NOLINTEND(performance-unnecessary-value-param)
+  using te_overlap::Class;
+  te_overlap::Construction arguments{
+      _is_reduce_scatter ? Class::RingReduceScatter : Class::RingAllGather,
+      {},
+      static_cast<int>(buffer_dtype),
+      myrank,
+      numranks,
+      mylocal,
+      numlocal,
+      tp_size,
+      1,
+      num_max_streams,
+      comm_cga_size,
+      gemm_priority,
+      comm_priority,
+      num_comm_sm,
+      atomic_gemm,
+      aggregate};
+  const auto members = te_overlap::attach(this, arguments, buffer_shape, allgather_handle);
+  _is_p2p = true;
+  _rank = arguments.myrank;
+  _self_chunk_id = _tp_id = _rank % tp_size;
+  _rank_round_tp = _rank - _tp_id;
+  _next_rank = _rank_round_tp + (_tp_id + 1) % tp_size;
+  _prev_rank = _rank_round_tp + (_tp_id + tp_size - 1) % tp_size;
+  _math_sms = static_cast<int>(members.gemm_sms);
+  _stream_send = {to_pointer<cudaStream_t>(members.copy_stream)};
+  _stream_recv = to_pointer<cudaStream_t>(members.signal_stream);
+  _ubuf = te_overlap::view(members.buffer);
+  te_overlap::Matrix slot = members.buffer;
+  slot.rows /= static_cast<size_t>(tp_size);
+  for (int rank = 0; rank < tp_size; rank++, slot.rowwise.data += members.slot_bytes) {
+    _ubufs.push_back(te_overlap::view(slot));
+  }
+}
+
+CommOverlapP2PBase::~CommOverlapP2PBase() = default;
+
+void CommOverlapP2PBase::copy_into_buffer(cudaStream_t stream, const TensorWrapper &source,
+                                          bool local_chunk, bool rowwise) {
+  call_rust("copy_into_buffer", [&] {
+    rust_half(this).copy_into_buffer(describe(source), local_chunk, rowwise, to_integer(stream));
+  });
+}
+
+TensorWrapper CommOverlapP2PBase::get_buffer_chunk_by_id(const TensorWrapper &source,
+                                                         size_t buffer_id) {
+  const auto cut = [&] { return rust_half(this).slot_chunk(describe(source), buffer_id); };
+  return te_overlap::view(call_rust("get_buffer_chunk_by_id", cut));
+}
+
+void CommOverlapP2PBase::split_overlap_ag(const TensorWrapper &A, bool transa,
+                                          const TensorWrapper &B, bool transb, TensorWrapper &D,
+                                          TensorWrapper &bias, TensorWrapper &pre_gelu_out,
+                                          TensorWrapper &workspace, bool grad, bool accumulate,
+                                          bool use_split_accumulator, TensorWrapper &B_copy,
+                                          cudaStream_t stream_main) {
+  te_overlap::gather_gemm(
+      this,
+      {A.data(), transa, B.data(), transb, D.data(), bias.data(), pre_gelu_out.data(),
+       workspace.data(), grad, accumulate, use_split_accumulator},
+      B_copy, stream_main);
+}
+
+void CommOverlapP2PBase::split_overlap_rs(const TensorWrapper &A, bool transa,
+                                          const TensorWrapper &B, bool transb, TensorWrapper &D,
+                                          TensorWrapper &bias, TensorWrapper &pre_gelu_out,
+                                          TensorWrapper &workspace, bool grad, bool accumulate,
+                                          bool use_split_accumulator, TensorWrapper &rs_output,
+                                          cudaStream_t stream_main) {
+  te_overlap::gemm_scatter(
+      this,
+      {A.data(), transa, B.data(), transb, D.data(), bias.data(), pre_gelu_out.data(),
+       workspace.data(), grad, accumulate, use_split_accumulator},
+      rs_output, stream_main);
+}
+
+// The atomic methods keep the rows in natural order, and take the local shard from the rank's slot.
+void CommOverlapP2PBase::atomic_gemm_overlap_ag(
+    const TensorWrapper &A, bool transa, const TensorWrapper &B, bool transb, TensorWrapper &D,
+    TensorWrapper &bias, TensorWrapper &pre_gelu_out, TensorWrapper &workspace, bool grad,
+    bool accumulate, bool use_split_accumulator, TensorWrapper &B_copy, cudaStream_t stream_main) {
+  CommOverlapP2PBase::split_overlap_ag(A, transa, B, transb, D, bias, pre_gelu_out, workspace, grad,
+                                       accumulate, use_split_accumulator, B_copy, stream_main);
+}
+
+void CommOverlapP2PBase::atomic_gemm_overlap_rs(
+    const TensorWrapper &A, bool transa, const TensorWrapper &B, bool transb, TensorWrapper &D,
+    TensorWrapper &bias, TensorWrapper &pre_gelu_out, TensorWrapper &workspace, bool grad,
+    bool accumulate, bool use_split_accumulator, TensorWrapper &rs_output,
+    cudaStream_t stream_main) {
+  CommOverlapP2PBase::split_overlap_rs(A, transa, B, transb, D, bias, pre_gelu_out, workspace, grad,
+                                       accumulate, use_split_accumulator, rs_output, stream_main);
+}
+
+}  // namespace transformer_engine

@@ -1,0 +1,104 @@
+//! TE's all-gather callback as a [`Bootstrap`]. Its barrier is not needed.
+
+use std::pin::Pin;
+use std::sync::Arc;
+
+use te_overlap::{Bootstrap, Device, Error, Result};
+use te_overlap_userbuffers::{Mapping, Memory, ensure};
+
+use crate::ffi::{AllGatherCallback, Construction};
+
+/// Records for more ranks than this would take more memory than is reasonable.
+const MOST_RANKS: usize = 1 << 16;
+
+pub(crate) struct Callbacks<'a> {
+    callback: Pin<&'a mut AllGatherCallback>,
+    world: bool,
+    rank: usize,
+    ranks: usize,
+    /// Pins the memory given to the callback: JAX hands it straight to NCCL.
+    pub device: Option<Arc<dyn Device>>,
+    room: Option<(Option<Memory>, Arc<Mapping>)>,
+}
+
+impl<'a> Callbacks<'a> {
+    /// Both frameworks make "intra" the tensor-parallel group, and JAX has no other. "world" is for
+    /// a group that reaches beyond the caller's node.
+    pub fn new(arguments: &Construction, callback: Pin<&'a mut AllGatherCallback>) -> Result<Self> {
+        let Construction {
+            myrank,
+            numranks,
+            mylocal,
+            numlocal,
+            tp_size,
+            ..
+        } = *arguments;
+        let divides = |ranks: i32| tp_size > 0 && ranks % tp_size == 0;
+        let world = !divides(numlocal) && divides(numranks);
+        let (names, rank, ranks) = match world {
+            true => (("myrank", "numranks"), myrank, numranks),
+            false => (("mylocal", "numlocal"), mylocal, numlocal),
+        };
+        ensure!(
+            (0..ranks).contains(&rank),
+            "{} is {rank}, and {} is {ranks}",
+            names.0,
+            names.1
+        );
+        let (rank, ranks) = (rank.unsigned_abs() as usize, ranks.unsigned_abs() as usize);
+        ensure!(
+            ranks <= MOST_RANKS,
+            "{} is {ranks}, and the limit is {MOST_RANKS}",
+            names.1
+        );
+        Ok(Self {
+            callback,
+            world,
+            rank,
+            ranks,
+            device: None,
+            room: None,
+        })
+    }
+}
+
+impl Bootstrap for Callbacks<'_> {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn ranks(&self) -> usize {
+        self.ranks
+    }
+
+    fn all_gather(&mut self, mine: &[u8], all: &mut [u8]) -> Result<()> {
+        let bytes = mine.len() + all.len();
+        let (_, mapping) = match &self.room {
+            Some(room) if room.1.bytes() >= bytes => room,
+            _ => {
+                let mapping = Arc::new(Mapping::private(bytes)?);
+                // A rank that cannot pin may still be able to tell the others what is wrong.
+                let pinned = self
+                    .device
+                    .as_ref()
+                    .and_then(|it| it.pin(mapping.clone()).ok());
+                self.room.insert((pinned, mapping))
+            }
+        };
+        // SAFETY: the mapping is this long, and nothing else refers to it.
+        let room = unsafe { std::slice::from_raw_parts_mut(mapping.address() as *mut u8, bytes) };
+        let (sent, received) = room.split_at_mut(mine.len());
+        sent.copy_from_slice(mine);
+        received.fill(0);
+        let error = self
+            .callback
+            .as_mut()
+            .all_gather(sent, received, self.world);
+        all.copy_from_slice(received);
+        if error.is_empty() {
+            Ok(())
+        } else {
+            Err(Error::System(error))
+        }
+    }
+}

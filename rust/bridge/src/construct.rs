@@ -1,0 +1,93 @@
+//! Checks a constructor's arguments, and builds its object on all ranks or on none.
+
+use std::pin::Pin;
+
+use te_overlap::{Collective, Direction, Options, PointToPoint, Result};
+use te_overlap_userbuffers::{ensure, refuse};
+
+use crate::bootstrap::Callbacks;
+use crate::ffi::{AllGatherCallback, Class, Construction};
+use crate::object::{Object, Overlap};
+use crate::{guarded, matrix, process};
+
+pub(crate) fn construct(
+    arguments: &Construction,
+    callback: Pin<&mut AllGatherCallback>,
+) -> Result<Box<Object>> {
+    guarded(|| {
+        let bootstrap = &mut Callbacks::new(arguments, callback)?;
+        let device = process::device();
+        bootstrap.device = device.as_ref().ok().map(|it| it.1.clone());
+        let prepare = || {
+            let (options, (rank, ranks)) = (arguments.options()?, arguments.place()?);
+            let group = process::group(device?, rank, ranks)?;
+            Ok((group.device().create_event()?, group, options))
+        };
+        let (event, group, options) = prepare().map_err(|error| refuse(bootstrap, error))?;
+        let mut ring = |direction| PointToPoint::new(&group, bootstrap, &options, direction);
+        let overlap = match arguments.kind {
+            Class::RingAllGather => Overlap::Ring(ring(Direction::AllGather)?),
+            Class::RingReduceScatter => Overlap::Ring(ring(Direction::ReduceScatter)?),
+            _ => Overlap::Collective(Collective::new(&group, bootstrap, &options)?),
+        };
+        Ok(Box::new(Object::new(overlap, event)))
+    })
+}
+
+impl Construction {
+    /// The rank in the job, and the size of its group.
+    fn place(&self) -> Result<(usize, usize)> {
+        let Self {
+            myrank,
+            numranks,
+            tp_size,
+            ..
+        } = *self;
+        ensure!(
+            tp_size > 0 && numranks % tp_size == 0,
+            "tp_size is {tp_size}, which does not divide numranks, {numranks}"
+        );
+        ensure!(
+            (0..numranks).contains(&myrank),
+            "myrank is {myrank}, and numranks is {numranks}"
+        );
+        Ok((
+            myrank.unsigned_abs() as usize,
+            tp_size.unsigned_abs() as usize,
+        ))
+    }
+
+    fn options(&self) -> Result<Options> {
+        let shape = &self.buffer_shape;
+        ensure!(
+            shape.len() >= 2,
+            "buffer_shape is {shape:?}, and needs two dimensions or more"
+        );
+        let rows = shape[..shape.len() - 1]
+            .iter()
+            .fold(1_usize, |rows, &it| rows.saturating_mul(it));
+        let dtype = matrix::dtype("buffer_dtype", self.buffer_dtype)?;
+        let mut options = Options::new(rows, shape[shape.len() - 1], dtype);
+        (options.gemm_priority, options.comm_priority) = (self.gemm_priority, self.comm_priority);
+        options.harness = process::harness();
+
+        // The cost model makes these choices, so they change nothing. A value that TE could not run
+        // with, or ranks that differ, are still signs of a mistake.
+        let hints = [
+            ("num_splits", self.num_splits, 1),
+            ("num_max_streams", self.num_max_streams, 1),
+            ("comm_cga_size", self.comm_cga_size, 1),
+            ("num_comm_sm", self.num_comm_sm, 0),
+            ("atomic_gemm", self.atomic_gemm.into(), 0),
+            ("aggregate", self.aggregate.into(), 0),
+        ];
+        for (name, value, least) in hints {
+            ensure!(
+                value >= least,
+                "{name} is {value}, and must be at least {least}"
+            );
+            options.terms.push((name, value.to_string()));
+        }
+        Ok(options)
+    }
+}

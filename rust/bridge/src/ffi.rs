@@ -1,0 +1,174 @@
+//! All that crosses between Rust and C++. Addresses and streams cross as integers.
+//!
+//! The C++ side vouches for every one of them, as TE's callers do to it.
+
+pub(crate) use bridge::*;
+
+use crate::construct::construct;
+use crate::matrix::tensor_chunk;
+use crate::object::Object;
+use crate::process::{calls, version};
+
+#[cxx::bridge(namespace = "te_overlap")]
+mod bridge {
+    /// The row-wise or the column-wise form of a tensor.
+    #[derive(Clone, Copy, Default)]
+    struct Usage {
+        data: usize,
+        scale_inv: usize,
+        scale_rows: usize,
+        scale_cols: usize,
+    }
+
+    /// A `TensorWrapper`, flattened to two dimensions, with TE's numbers for types and formats.
+    #[derive(Clone, Copy, Default)]
+    struct Matrix {
+        rows: usize,
+        cols: usize,
+        dtype: i32,
+        scaling: i32,
+        swizzled: bool,
+        rowwise: Usage,
+        columnwise: Usage,
+        scale: usize,
+        amax: usize,
+    }
+
+    struct GemmArguments {
+        a: Matrix,
+        b: Matrix,
+        d: Matrix,
+        bias: Matrix,
+        gelu: Matrix,
+        transa: bool,
+        transb: bool,
+        grad: bool,
+        accumulate: bool,
+    }
+
+    /// What one GEMM of a call has in place of the call's own arguments.
+    struct Piece {
+        /// It has the call's own, and the matrices here mean nothing.
+        unchanged: bool,
+        b: Matrix,
+        d: Matrix,
+        gelu: Matrix,
+        sms: usize,
+        stream: usize,
+    }
+
+    enum Class {
+        Collective,
+        RingAllGather,
+        RingReduceScatter,
+    }
+
+    /// A constructor's arguments, under TE's names.
+    struct Construction {
+        kind: Class,
+        buffer_shape: Vec<usize>,
+        buffer_dtype: i32,
+        myrank: i32,
+        numranks: i32,
+        mylocal: i32,
+        numlocal: i32,
+        tp_size: i32,
+        num_splits: i32,
+        num_max_streams: i32,
+        comm_cga_size: i32,
+        gemm_priority: i32,
+        comm_priority: i32,
+        num_comm_sm: i32,
+        atomic_gemm: bool,
+        aggregate: bool,
+    }
+
+    /// What TE's callers read from an object's members.
+    struct Members {
+        buffer: Matrix,
+        slot_bytes: usize,
+        signal_stream: usize,
+        copy_stream: usize,
+        spare_event: usize,
+        gemm_sms: usize,
+    }
+
+    // Each returns the text of its error, or nothing.
+    unsafe extern "C++" {
+        include!("shim/callbacks.h");
+
+        type AllGatherCallback;
+        fn all_gather(
+            self: Pin<&mut AllGatherCallback>,
+            mine: &mut [u8],
+            all: &mut [u8],
+            world: bool,
+        ) -> String;
+
+        type GemmCallback;
+        fn multiply(self: &GemmCallback, piece: &Piece) -> String;
+    }
+
+    extern "Rust" {
+        type Object;
+
+        fn construct(
+            arguments: &Construction,
+            callback: Pin<&mut AllGatherCallback>,
+        ) -> Result<Box<Object>>;
+        fn members(self: &Object) -> Members;
+
+        fn gather_gemm(
+            self: &Object,
+            gemm: &GemmCallback,
+            arguments: &GemmArguments,
+            copy: &Matrix,
+            stream: usize,
+        ) -> Result<()>;
+        fn gemm_scatter(
+            self: &Object,
+            gemm: &GemmCallback,
+            arguments: &GemmArguments,
+            output: &Matrix,
+            stream: usize,
+        ) -> Result<()>;
+        fn bulk_gather(
+            self: &Object,
+            gemm: &GemmCallback,
+            arguments: &GemmArguments,
+            stream: usize,
+        ) -> Result<()>;
+        fn bulk_scatter(
+            self: &Object,
+            gemm: &GemmCallback,
+            arguments: &GemmArguments,
+            output: &Matrix,
+            scale_inv: usize,
+            stream: usize,
+        ) -> Result<()>;
+        fn external_gather(self: &Object, send: usize, receive: usize, stream: usize)
+        -> Result<()>;
+        fn copy_into_buffer(
+            self: &Object,
+            source: &Matrix,
+            local: bool,
+            rowwise: bool,
+            stream: usize,
+        ) -> Result<()>;
+
+        fn tensor_chunk(source: &Matrix, offset: usize, rows: usize, cols: usize)
+        -> Result<Matrix>;
+        fn buffer_chunk(
+            self: &Object,
+            source: &Matrix,
+            offset: usize,
+            rows: usize,
+            cols: usize,
+        ) -> Result<Matrix>;
+        fn slot_chunk(self: &Object, source: &Matrix, slot: usize) -> Result<Matrix>;
+
+        /// Ends in a NUL.
+        fn version() -> &'static str;
+        fn calls() -> u64;
+    }
+}

@@ -1,0 +1,132 @@
+//! Translates between TE's tensors and ours.
+
+use te_overlap::{DType, Error, RawTensor, Result, Scaling, Stream, Tensor, Usage};
+use te_overlap_userbuffers::ensure;
+
+use crate::ffi::{self, Matrix};
+use crate::guarded;
+
+/// `NVTEDType`. The shim asserts the numbers.
+const TYPES: [(i32, DType); 6] = [
+    (0, DType::Byte),
+    (4, DType::F32),
+    (5, DType::F16),
+    (6, DType::Bf16),
+    (7, DType::E4M3),
+    (8, DType::E5M2),
+];
+/// `NVTEScalingMode`.
+const PER_TENSOR: i32 = 0;
+const MXFP8: i32 = 1;
+
+pub(crate) fn dtype(name: &str, code: i32) -> Result<DType> {
+    let known = TYPES.iter().find(|it| it.0 == code).map(|it| it.1);
+    known.ok_or_else(|| {
+        let what = match code {
+            1 => "int16".into(),
+            2 => "int32".into(),
+            3 => "int64".into(),
+            9 => "e8m0".into(),
+            10 => "fp4 (NVFP4)".into(),
+            _ => format!("number {code}"),
+        };
+        Error::Invalid(format!(
+            "{name} has type {what}; overlap takes fp32, fp16, bf16 and FP8"
+        ))
+    })
+}
+
+pub(crate) fn stream<'a>(raw: usize) -> Stream<'a> {
+    // SAFETY: TE's callers pass streams that outlive the call.
+    unsafe { Stream::from_raw(raw) }
+}
+
+impl Matrix {
+    /// `name` is for errors.
+    pub(crate) fn tensor(&self, name: &str) -> Result<Tensor<'_>> {
+        let usage = |it: ffi::Usage| Usage {
+            data: it.data,
+            scale_inv: it.scale_inv,
+            scales: it.scale_rows.saturating_mul(it.scale_cols),
+        };
+        let mut raw = RawTensor::new(0, self.rows, self.cols, dtype(name, self.dtype)?);
+        raw.scaling = match self.scaling {
+            PER_TENSOR => Scaling::PerTensor,
+            MXFP8 => Scaling::Mxfp8 {
+                swizzled: self.swizzled,
+            },
+            2 => Scaling::Other("1D block-scaled FP8 (NVTE_BLOCK_SCALING_1D)"),
+            3 => Scaling::Other("2D block-scaled FP8 (NVTE_BLOCK_SCALING_2D)"),
+            4 => Scaling::Other("NVFP4 (NVTE_NVFP4_1D_SCALING)"),
+            _ => Scaling::Other("an unknown format"),
+        };
+        (raw.rowwise, raw.columnwise) = (usage(self.rowwise), usage(self.columnwise));
+        (raw.scale, raw.amax) = (self.scale, self.amax);
+        // SAFETY: TE's callers keep their tensors until the stream has passed the call.
+        Ok(unsafe { Tensor::from_raw(raw) })
+    }
+
+    /// As [`tensor`](Self::tensor) for an argument that is left out by giving it no data.
+    pub(crate) fn optional(&self, name: &str) -> Result<Option<Tensor<'_>>> {
+        let given = self.rowwise.data != 0 && self.rows != 0 && self.cols != 0;
+        given.then(|| self.tensor(name)).transpose()
+    }
+}
+
+/// For per-tensor and MXFP8 tensors, the only ones that are ever cut.
+impl From<RawTensor> for Matrix {
+    fn from(raw: RawTensor) -> Self {
+        let usage = |it: Usage, columnwise| {
+            let (scale_rows, scale_cols) = raw.scales_shape(columnwise);
+            ffi::Usage {
+                data: it.data,
+                scale_inv: it.scale_inv,
+                scale_rows,
+                scale_cols,
+            }
+        };
+        Self {
+            rows: raw.rows,
+            cols: raw.cols,
+            dtype: TYPES
+                .iter()
+                .find(|it| it.1 == raw.dtype)
+                .map_or(0, |it| it.0),
+            scaling: if raw.scaling == Scaling::PerTensor {
+                PER_TENSOR
+            } else {
+                MXFP8
+            },
+            swizzled: raw.scaling == Scaling::Mxfp8 { swizzled: true },
+            rowwise: usage(raw.rowwise, false),
+            columnwise: usage(raw.columnwise, true),
+            scale: raw.scale,
+            amax: raw.amax,
+        }
+    }
+}
+
+/// Checks that `whole` has room for `chunk` at element `offset`.
+pub(crate) fn check_inside(whole: &RawTensor, chunk: &RawTensor, offset: usize) -> Result<()> {
+    let fits = chunk.count() > 0 && offset.saturating_add(chunk.count()) <= whole.count();
+    ensure!(
+        fits,
+        "{whole} has no chunk [{}, {}] at element {offset}",
+        chunk.rows,
+        chunk.cols
+    );
+    Ok(())
+}
+
+pub(crate) fn tensor_chunk(
+    source: &Matrix,
+    offset: usize,
+    rows: usize,
+    cols: usize,
+) -> Result<Matrix> {
+    guarded(|| {
+        let source = source.tensor("the tensor")?;
+        let chunk = source.chunk(offset, rows, cols)?;
+        check_inside(&source, &chunk, offset).map(|()| chunk.into())
+    })
+}

@@ -1,0 +1,115 @@
+//! What all objects in the process share: devices, groups, the log and a count of calls.
+
+use std::io::Write;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
+
+use te_overlap::harness::Harness;
+use te_overlap::{Device, DeviceKind, Group, Result, Settings, open_device};
+use te_overlap_userbuffers::current_context;
+
+static CALLS: AtomicU64 = AtomicU64::new(0);
+static HARNESS: OnceLock<&'static dyn Harness> = OnceLock::new();
+/// By context. They are kept, as opening one compiles its kernels.
+static CUDA_DEVICES: Mutex<Vec<(usize, Arc<dyn Device>)>> = Mutex::new(Vec::new());
+static GROUPS: Mutex<Vec<(Identity, Weak<Group>)>> = Mutex::new(Vec::new());
+
+/// Objects that agree in all this share a group.
+#[derive(PartialEq)]
+struct Identity {
+    /// The CUDA context; 0 on the host.
+    context: usize,
+    /// The rank in the whole job, which tells ranks apart that are threads.
+    rank: usize,
+    ranks: usize,
+    settings: Settings,
+}
+
+pub(crate) fn version() -> &'static str {
+    concat!(env!("CARGO_PKG_VERSION"), "\0")
+}
+
+pub(crate) fn calls() -> u64 {
+    CALLS.load(Relaxed)
+}
+
+pub(crate) fn count_call() {
+    CALLS.fetch_add(1, Relaxed);
+}
+
+/// Gives all later objects to a benchmark's harness. The first one stays.
+pub fn install_harness(harness: &'static dyn Harness) {
+    HARNESS.get_or_init(|| harness);
+}
+
+pub(crate) fn harness() -> Option<&'static dyn Harness> {
+    HARNESS.get().copied()
+}
+
+/// The device that the environment asks for, with its context. It never falls back to the host:
+/// TE's tensors are on a GPU unless the user says otherwise.
+pub(crate) fn device() -> Result<(usize, Arc<dyn Device>)> {
+    if Settings::device_from_env()? == Some(DeviceKind::Host) {
+        return Ok((0, open_device(Some(DeviceKind::Host), 0)?));
+    }
+    let mut devices = CUDA_DEVICES.lock().unwrap_or_else(PoisonError::into_inner);
+    let context = current_context()?;
+    if let Some(known) = devices.iter().find(|it| it.0 == context) {
+        return Ok(known.clone());
+    }
+    let device = open_device(Some(DeviceKind::Cuda), 0)?;
+    let opened = (current_context()?, device);
+    match devices.iter().find(|it| it.0 == opened.0) {
+        Some(known) => return Ok(known.clone()),
+        None => devices.push(opened.clone()),
+    }
+    Ok(opened)
+}
+
+/// The group of job rank `rank` among `ranks` consecutive ones. After a failure it is a new one.
+pub(crate) fn group(
+    (context, device): (usize, Arc<dyn Device>),
+    rank: usize,
+    ranks: usize,
+) -> Result<Arc<Group>> {
+    let mut settings = Settings::from_env()?;
+    let _ = log::set_logger(&Stderr);
+    log::set_max_level(settings.log);
+    let device = match harness() {
+        Some(harness) => harness.surround(device, &mut settings)?,
+        None => device,
+    };
+    let identity = Identity {
+        context,
+        rank,
+        ranks,
+        settings: settings.clone(),
+    };
+    let mut groups = GROUPS.lock().unwrap_or_else(PoisonError::into_inner);
+    groups.retain(|it| it.1.strong_count() > 0);
+    let mut live = groups
+        .iter()
+        .filter(|it| it.0 == identity)
+        .filter_map(|it| it.1.upgrade());
+    if let Some(group) = live.find(|it| it.check().is_ok()) {
+        return Ok(group);
+    }
+    let group = Group::new(device, settings, rank % ranks, ranks)?;
+    groups.push((identity, Arc::downgrade(&group)));
+    Ok(group)
+}
+
+struct Stderr;
+
+impl log::Log for Stderr {
+    fn enabled(&self, _: &log::Metadata) -> bool {
+        true
+    }
+
+    fn log(&self, record: &log::Record) {
+        // One write, so that the lines of several ranks do not mix.
+        let _ = std::io::stderr().write_all(format!("te-overlap: {}\n", record.args()).as_bytes());
+    }
+
+    fn flush(&self) {}
+}

@@ -1,0 +1,97 @@
+//! A device on which copies to and from peers take the time of a modelled link.
+
+use std::sync::Arc;
+
+use te_overlap_userbuffers::{Address, Device, DeviceInfo, Event, Handle, Mapping, Memory};
+use te_overlap_userbuffers::{
+    Multicast, OwnedStream, Reach, Result, Sharing, SignalOp, Stream, Sum,
+};
+
+/// Where every peer's buffer is said to be. No real address is this high.
+pub(crate) const PEERS: Address = 1 << 62;
+
+/// Pinned host memory at which the link ends.
+pub(crate) struct Sink(Memory);
+
+impl Sink {
+    const BYTES: usize = 64 << 20;
+
+    pub fn new(device: &dyn Device) -> Result<Self> {
+        device
+            .pin(Arc::new(Mapping::private(Self::BYTES)?))
+            .map(Self)
+    }
+}
+
+pub(crate) struct LinkedDevice {
+    pub device: Arc<dyn Device>,
+    pub sink: Arc<Sink>,
+    /// The rate of copies to the host over the link's.
+    pub shortening: f64,
+}
+
+/// Passes methods on to the real device.
+macro_rules! forward {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {$(
+        fn $name(&self, $($argument: $type),*) -> $result {
+            self.device.$name($($argument),*)
+        }
+    )*};
+    ($(unsafe fn $name:ident($($argument:ident: $type:ty),*);)*) => {$(
+        unsafe fn $name(&self, $($argument: $type),*) -> Result<()> {
+            // SAFETY: the caller's promise is passed on.
+            unsafe { self.device.$name($($argument),*) }
+        }
+    )*};
+}
+
+impl Device for LinkedDevice {
+    unsafe fn copy(&self, to: Address, from: Address, bytes: usize, stream: Stream) -> Result<()> {
+        if to.max(from) < PEERS {
+            // SAFETY: the caller's promise is passed on.
+            return unsafe { self.device.copy(to, from, bytes, stream) };
+        }
+        #[allow(
+            clippy::cast_possible_truncation,
+            clippy::cast_sign_loss,
+            reason = "a size"
+        )]
+        let mut left = (bytes as f64 * self.shortening).ceil() as usize;
+        while left > 0 {
+            let part = left.min(bytes).min(Sink::BYTES);
+            // SAFETY: it reads within the local side of the copy, and writes within the sink.
+            unsafe {
+                self.device
+                    .copy(self.sink.0.address(), to.min(from), part, stream)?
+            };
+            left -= part;
+        }
+        Ok(())
+    }
+
+    forward! {
+        fn info() -> &DeviceInfo;
+        fn create_stream(priority: i32) -> Result<OwnedStream>;
+        fn create_event() -> Result<Event>;
+        fn record(event: &Event, stream: Stream, reach: Reach) -> Result<()>;
+        fn wait(stream: Stream, event: &Event, reach: Reach) -> Result<()>;
+        fn capture_of(stream: Stream) -> Result<Option<u64>>;
+        fn call_host(stream: Stream, work: Box<dyn FnOnce() + Send>) -> Result<()>;
+        fn finish_event(event: &Event) -> Result<()>;
+        fn finish_stream(stream: Stream) -> Result<()>;
+        fn finish_all() -> Result<()>;
+        fn allocate(bytes: usize) -> Result<Memory>;
+        fn allocate_shared(bytes: usize, sharing: Sharing) -> Result<(Memory, Handle)>;
+        fn import(bytes: usize, sharing: Sharing, handle: Handle) -> Result<Memory>;
+        fn pin(mapping: Arc<Mapping>) -> Result<Memory>;
+        fn create_multicast(ranks: usize, bytes: usize, sharing: Sharing) -> Result<(Box<dyn Multicast>, Handle)>;
+        fn import_multicast(ranks: usize, bytes: usize, sharing: Sharing, handle: Handle) -> Result<Box<dyn Multicast>>;
+    }
+
+    forward! {
+        unsafe fn signal(ops: &[SignalOp], stream: Stream);
+        unsafe fn sum(sum: &Sum, stream: Stream);
+        unsafe fn poison(alarm: Address, at: Address, bytes: usize, stream: Stream);
+        unsafe fn fold_max(into: Address, from: Address, stream: Stream);
+    }
+}
