@@ -88,7 +88,7 @@ TEST(BadInput, Shapes) {
                      reshape(call.pre_gelu_out, {32, 32});
                    },
                    {"64"});
-    expect_refusal(rank, {}, [](Arguments &call) { call.transb = true; }, {"trans"});
+    expect_refusal(rank, {.rows = 24}, [](Arguments &call) { call.transb = true; }, {"48", "32"});
   });
 }
 

@@ -11,8 +11,13 @@
 namespace te_overlap::test {
 namespace {
 
-void check_every_op(Rank &rank) {
-  for (const Op op : kEveryOp) check(rank, {.op = op}, {.calls = 6, .slow_rank = true});
+// Checks every operation, and returns what rank 0 says about how the ranks reach each other.
+std::string log_of_every_op(Environment environment) {
+  environment["NVTE_UBDEBUG"] = "1";
+  const auto body = [](Rank &rank) {
+    for (const Op op : kEveryOp) check(rank, {.op = op}, {.calls = 6, .slow_rank = true});
+  };
+  return launch({3, environment}, body).front().log;
 }
 
 // TE gives up at once on the first two, and after two seconds on the third.
@@ -45,35 +50,35 @@ TEST(Environment, ABadValueOnOneRankIsNamedOnAll) {
   }
 }
 
-TEST(Environment, TesOwnVariablesChangeNoResult) {
-  launch({2,
-          {{"UB_SKIPMC", "1"},
-           {"NVTE_EXT_MARGIN_SM", "8"},
-           {"NVTE_RS_STRIDED_ATOMIC", "2"},
-           {"NVTE_AG_P2P_MULTI_ATOMIC", "1"},
-           {"NVTE_UBDEBUG", "1"}}},
-         [](Rank &rank) {
-           for (const Op op : kEveryOp) check(rank, {.op = op, .options = {.atomic_gemm = true}});
-         });
-}
-
 TEST(Environment, SharingByCudaIpc) {
-  launch({3, {{"TE_OVERLAP_SHARING", "ipc"}}}, check_every_op);
+  const std::string log = log_of_every_op({{"TE_OVERLAP_SHARING", "ipc"}});
+  EXPECT_TRUE(
+      mentions(log, on_gpu() ? Words{"shared by ipc"} : Words{"no ipc", "shared by descriptor"}));
 }
 
 // Where fabric handles are missing or not permitted, the ranks agree on the next best way.
 TEST(Environment, SharingByFabricHandlesOrTheNextBestWay) {
-  launch({2, {{"TE_OVERLAP_SHARING", "fabric"}}}, check_every_op);
+  const std::string log = log_of_every_op({{"TE_OVERLAP_SHARING", "fabric"}});
+  EXPECT_TRUE(mentions(log, {"shared by fabric"}) ||
+              mentions(log, {"no fabric", "shared by descriptor"}))
+      << log;
 }
 
 // The host device has multicast. A GPU without it falls back to copies.
 TEST(Environment, MulticastOrTheNextBestWay) {
-  launch({3, {{"TE_OVERLAP_MULTICAST", "1"}}}, check_every_op);
+  const std::string log = log_of_every_op({{"TE_OVERLAP_MULTICAST", "1"}});
+  EXPECT_TRUE(mentions(log, {"with multicast"}) || (on_gpu() && mentions(log, {"no multicast"})))
+      << log;
 }
 
-TEST(Environment, MulticastForbiddenOnOneRank) {
-  const auto prepare = [](int rank) { setenv("UB_SKIPMC", rank == 1 ? "1" : "0", 1); };
-  launch({2, {{"TE_OVERLAP_MULTICAST", "1"}}, prepare}, check_every_op);
+TEST(Environment, TesOwnVariablesChangeNoResultAndSkipMcForbidsMulticast) {
+  const std::string log = log_of_every_op({{"TE_OVERLAP_MULTICAST", "1"},
+                                           {"UB_SKIPMC", "1"},
+                                           {"NVTE_EXT_MARGIN_SM", "8"},
+                                           {"NVTE_RS_STRIDED_ATOMIC", "2"},
+                                           {"NVTE_AG_P2P_MULTI_ATOMIC", "1"}});
+  EXPECT_TRUE(mentions(log, {"shared by"}));
+  EXPECT_FALSE(mentions(log, {"multicast"})) << log;
 }
 
 }  // namespace

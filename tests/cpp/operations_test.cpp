@@ -13,10 +13,8 @@ constexpr std::array kGemmOps = {Op::kRingAg, Op::kRingRs, Op::kPipelineRs, Op::
 
 std::vector<int> every_size() { return {1, 2, 3, 4, 6, 8}; }
 
-// A ring all-gather gathers rows of B, so B cannot be transposed.
 std::vector<Layout> layouts_of(Op op) {
   if (op == Op::kExternalAg) return {Layout::kTN};
-  if (op == Op::kRingAg) return {Layout::kTN, Layout::kNN};
   return {Layout::kTN, Layout::kNN, Layout::kNT};
 }
 

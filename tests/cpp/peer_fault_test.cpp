@@ -146,7 +146,10 @@ void judge_endings(const Fault &fault, const std::vector<Ending> &endings) {
     EXPECT_TRUE(aborted || (may_throw && ending.passed())) << ending;
     if (!victim) reports += ending.log;
   }
-  const std::string blame = fault.how == How::kKilled ? " has exited" : "";
+  // A rank that skips a call is itself waiting, and may be the first to say so.
+  const std::string blame = fault.how == How::kKilled  ? " has exited"
+                            : fault.how == How::kSkips ? ""
+                                                       : " has not answered";
   EXPECT_TRUE(mentions(reports, {" of " + std::to_string(fault.ranks) + ", object ", ", call ",
                                  "rank " + std::to_string(fault.victim) + blame}));
 }

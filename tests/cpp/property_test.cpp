@@ -47,7 +47,6 @@ Case draw_case(Dice &dice) {
   spec.op = kEveryOp.at(dice.between(0, kEveryOp.size() - 1));
   spec.type = dice.one_of({kBf16, kBf16, kFp16, kFp32, kE4m3, kE5m2});
   spec.layout = dice.one_of({Layout::kTN, Layout::kNN, Layout::kNT});
-  if (spec.op == Op::kRingAg && spec.transb()) spec.layout = Layout::kTN;
   const bool fp8 = is_fp8(spec.type);
   if (fp8 && !spec.is_bulk() && dice.one_in(3)) spec.output = spec.type;
   spec.both_usages = dice.one_in(2);
@@ -56,7 +55,7 @@ Case draw_case(Dice &dice) {
   spec.accumulate = !spec.reduces_gemm() && !spec.output && dice.one_in(4);
   spec.b_copy = spec.op == Op::kRingAg && dice.one_in(3);
   spec.three_dimensional = dice.one_in(3);
-  spec.jax_operands = spec.is_ring() && dice.one_in(4);
+  spec.jax_operands = spec.is_ring() && !spec.transb() && dice.one_in(4);
   spec.late_copy = dice.one_in(8);
 
   // cuBLAS wants multiples of 16 for FP8, and has few kernels for an unaligned bias.

@@ -29,7 +29,7 @@ class Reference {
   [[nodiscard]] static double output_scale(int rank, int call);
 
   [[nodiscard]] Values shard(int rank, int call) const;
-  [[nodiscard]] Values gathered(int call) const;
+
   // The whole buffer before a bulk reduce-scatter.
   [[nodiscard]] Values addends(int rank, int call) const;
 
@@ -44,6 +44,7 @@ class Reference {
 
   [[nodiscard]] uint64_t hash(Source source, int rank, int call, size_t index) const;
   [[nodiscard]] Values draw(Source source, int rank, int call, size_t count) const;
+  [[nodiscard]] Values gathered(int call) const;
   [[nodiscard]] Values scaled(Side side, int rank, int call) const;
   [[nodiscard]] Values product(int rank, int call, size_t first_row, size_t rows) const;
   [[nodiscard]] Values stored_as_d(Values values, int rank, int call) const;

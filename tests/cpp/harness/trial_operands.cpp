@@ -1,4 +1,6 @@
 // The tensors of a trial, in the forms that TE's PyTorch and JAX extensions pass.
+#include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "harness/trial.h"
@@ -80,7 +82,10 @@ TensorWrapper Trial::add_factor(Side side) {
     tensor.set_rowwise_data(gathered ? buffer() : add(plain), type,
                             is_a || both ? Shape{plain.rows, plain.width} : shape(plain));
   }
-  if (columnwise) tensor.set_columnwise_data(add(turned), type, Shape{turned.rows, turned.width});
+  if (columnwise) {
+    tensor.set_columnwise_data(gathered ? buffer() : add(turned), type,
+                               Shape{turned.rows, turned.width});
+  }
   if (!is_fp8(type)) return tensor;
 
   const size_t blocks = case_.k / 32;
@@ -155,12 +160,24 @@ void Trial::add_epilogue() {
 }
 
 void Trial::add_gather() {
+  // Where B has k as its first dimension in memory, each slot holds its own transpose.
+  const bool turned =
+      case_.op == Op::kRingAg && case_.transb() && (case_.mxfp8 || !is_fp8(case_.type));
+  const auto stored = [=, this](int rank, int call) {
+    const Values values = reference_.shard(rank, call);
+    return turned ? transposed(values, case_.k) : values;
+  };
   Operand::Spec shard = own_slot("shard", case_.type, case_.k);
-  shard.given = [this](int call) { return reference_.shard(index_, call); };
+  shard.given = [=, this](int call) { return stored(index_, call); };
   source_ = add_tensor(shard);
 
   Operand::Spec all = all_slots("B_copy", case_.type, case_.k);
-  all.expected = [this](int call) { return reference_.gathered(call); };
+  all.expected = [=, this](int call) {
+    Values values;
+    for (int rank = 0; rank < ranks_; ++rank)
+      std::ranges::copy(stored(rank, call), std::back_inserter(values));
+    return values;
+  };
   if (case_.b_copy) arguments_.extra = add_tensor(all);
   all.name = "buffer";
   all.address = buffer();
