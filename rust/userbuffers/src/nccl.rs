@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::{Address, Device, DeviceKind, Error, Library, Result, Stream, functions};
 
@@ -20,6 +20,9 @@ functions! {
         fn ncclGetUniqueId(*mut UniqueId) -> c_int;
         fn ncclCommInitRank(*mut Raw, c_int, UniqueId, c_int) -> c_int;
         fn ncclCommAbort(Raw) -> c_int;
+        fn ncclCommCount(Raw, *mut c_int) -> c_int;
+        fn ncclCommUserRank(Raw, *mut c_int) -> c_int;
+        fn ncclAllGather(Address, Address, usize, c_int, Raw, usize) -> c_int;
         fn ncclGroupStart() -> c_int;
         fn ncclGroupEnd() -> c_int;
         fn ncclSend(Address, usize, c_int, c_int, Raw, usize) -> c_int;
@@ -124,6 +127,51 @@ impl Communicator {
         })
     }
 
+    fn alive(&self) -> Result<MutexGuard<'_, usize>> {
+        let raw = self.raw.lock().unwrap_or_else(PoisonError::into_inner);
+        let aborted = || Error::System("the NCCL communicator has been aborted".into());
+        (*raw != 0).then_some(raw).ok_or_else(aborted)
+    }
+
+    /// This rank, and the number of ranks.
+    pub fn place(&self) -> Result<(usize, usize)> {
+        let (raw, api) = (self.alive()?, &self.nccl.0);
+        let ask = |name, function: unsafe extern "C" fn(_, _) -> _| {
+            let mut answer: c_int = 0;
+            // SAFETY: the lock keeps the communicator alive, and the output is an integer.
+            let status = unsafe { function(*raw as Raw, &raw mut answer) };
+            self.nccl.check(name, status)?;
+            Ok::<_, Error>(answer.unsigned_abs() as usize)
+        };
+        Ok((
+            ask("ncclCommUserRank", api.ncclCommUserRank)?,
+            ask("ncclCommCount", api.ncclCommCount)?,
+        ))
+    }
+
+    /// Queues an all-gather of `bytes` from each rank. On the host device it waits for all queued
+    /// work, and has finished when it returns.
+    ///
+    /// # Safety
+    /// Both ranges are subject to the rules of [`Device`]. `mine` may be this rank's part of `all`.
+    pub unsafe fn all_gather(
+        &self,
+        device: &dyn Device,
+        mine: Address,
+        all: Address,
+        bytes: usize,
+        stream: Stream,
+    ) -> Result<()> {
+        let stream = match device.info().kind {
+            DeviceKind::Host => device.finish_all().map(|()| 0)?,
+            kind => stream.raw_for(kind)?,
+        };
+        let (raw, gather) = (self.alive()?, self.nccl.0.ncclAllGather);
+        // SAFETY: the lock keeps the communicator alive, and the caller vouches for the ranges.
+        let status = unsafe { gather(mine, all, bytes, UINT8, *raw as Raw, stream) };
+        self.nccl.check("ncclAllGather", status)
+    }
+
     /// Queues a send and a receive that proceed together. On the host device the library is called
     /// in stream order, and must have finished when it returns.
     ///
@@ -147,12 +195,7 @@ impl Communicator {
     }
 
     unsafe fn post(&self, send: Message, receive: Message, stream: usize) -> Result<()> {
-        let raw = self.raw.lock().unwrap_or_else(PoisonError::into_inner);
-        if *raw == 0 {
-            return Err(Error::System(
-                "the NCCL communicator has been aborted".into(),
-            ));
-        }
+        let raw = self.alive()?;
         let api = &self.nccl.0;
         // SAFETY: the lock keeps the communicator alive, and the caller vouches for the ranges.
         unsafe {

@@ -25,7 +25,7 @@ pub(super) fn connect(
         .filter(|it| it.0 == mapped.group_ids)
         .map(|it| it.1.clone());
     let (given, first_time) = (rendezvous.bootstrap.communicator(), latest.is_none());
-    let known = given.clone().or(known);
+    let known = given.or(known);
 
     let prepare = || {
         let nccl = Nccl::load()?;
@@ -67,8 +67,6 @@ pub(super) fn connect(
     if first_time && rank == 0 && group.settings().backend != Backend::Nccl {
         log::warn!("using NCCL, as the {ranks} ranks do not map each other's memory ({why})");
     }
-    if given.is_none() {
-        *latest = Some((mapped.group_ids.clone(), communicator.clone()));
-    }
+    *latest = Some((mapped.group_ids.clone(), communicator.clone()));
     Ok(communicator)
 }

@@ -70,15 +70,26 @@ pub(crate) struct Rendezvous<'a> {
 /// Takes the place of a constructor that cannot even begin, so that the other ranks' constructors
 /// fail too instead of waiting. Returns the error that all ranks get.
 pub fn refuse(bootstrap: &mut dyn Bootstrap, error: Error) -> Error {
+    agree::<()>(bootstrap, Err(error.clone()), &[])
+        .err()
+        .unwrap_or(error)
+}
+
+/// One round by itself. Each rank gets its own `outcome` back if all have succeeded, with the same
+/// `terms`.
+pub fn agree<T>(
+    bootstrap: &mut dyn Bootstrap,
+    outcome: Result<T>,
+    terms: &[(&str, String)],
+) -> Result<T> {
+    let terms = terms.iter().map(|it| (it.0.into(), it.1.clone())).collect();
     let mut rendezvous = Rendezvous {
         bootstrap,
         members: 0..0,
-        terms: Terms::new(),
+        terms,
     };
-    rendezvous
-        .round::<()>(Err(Error::Invalid(error.to_string())))
-        .err()
-        .unwrap_or(error)
+    // There is no other way to try, so any error is final.
+    rendezvous.confirm(outcome.map_err(|error| Error::Invalid(error.to_string())))
 }
 
 impl<'a> Rendezvous<'a> {
