@@ -160,7 +160,12 @@ impl<'a> Operands<'a> {
     }
 }
 
-fn check_input(name: &str, tensor: &Tensor, k_last: bool, kind: DeviceKind) -> Result<()> {
+pub(crate) fn check_input(
+    name: &str,
+    tensor: &Tensor,
+    k_last: bool,
+    kind: DeviceKind,
+) -> Result<()> {
     tensor.check_on(name, kind)?;
     ensure!(
         tensor.dtype != DType::Byte,

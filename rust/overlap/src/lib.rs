@@ -8,6 +8,7 @@
 //! Matrices are row-major, and a GEMM is `D = B x op(A)` as in Transformer Engine; see [`Operands`].
 
 mod array;
+pub mod comm_gemm;
 mod core;
 mod cpu_gemm;
 mod executor;

@@ -1,0 +1,157 @@
+//! A distributed GEMM, and the checks that all back ends share.
+
+use std::fmt;
+use std::ops::Range;
+
+use te_overlap_userbuffers::ensure;
+
+use crate::gemm::{check_input, check_plain};
+use crate::{DeviceKind, Operands, RawTensor, Result, Scaling, Shape, Tensor};
+
+/// How the matrices are spread. `m'`, `n'` and `k'` are this rank's [shares](super::Context::share).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pattern {
+    /// A is `m'` x `k`, B is `n'` x `k`, and D is `[n, m']`.
+    AllGather,
+    /// A is `m` x `k'`, B is `n` x `k'`, and D is `[n', m]`.
+    ReduceScatter,
+    /// A is `m` x `k'`, B is `n` x `k'`, and D is `[n, m]`.
+    AllReduce,
+}
+
+/// A GEMM on global matrices. Bias, `accumulate` and GELU apply once, to the global product.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Call<'a> {
+    /// How the matrices are spread.
+    pub pattern: Pattern,
+    /// The global sizes.
+    pub shape: Shape,
+    /// This rank's parts.
+    pub operands: Operands<'a>,
+    /// A hint for cuBLASMp: a `cublasMpMatmulAlgoType_t`.
+    pub algorithm: i32,
+    /// A hint for cuBLASMp: the SMs for communication, or 0.
+    pub comm_sms: i32,
+}
+
+/// A rank and the size of its group.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Place {
+    pub rank: usize,
+    pub ranks: usize,
+}
+
+impl Place {
+    /// The size of a full share.
+    pub fn block(self, size: usize) -> usize {
+        size.div_ceil(self.ranks)
+    }
+
+    pub fn share(self, size: usize) -> Range<usize> {
+        let edge = |rank: usize| size.min(rank.saturating_mul(self.block(size)));
+        edge(self.rank)..edge(self.rank + 1)
+    }
+
+    /// Whether some rank gets none of `size`.
+    pub fn leaves_one_out(self, size: usize) -> bool {
+        let rank = self.ranks - 1;
+        Self { rank, ..self }.share(size).is_empty()
+    }
+}
+
+impl fmt::Display for Call<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Shape { m, n, k } = self.shape;
+        let name = match self.pattern {
+            Pattern::AllGather => "all-gather + GEMM",
+            Pattern::ReduceScatter => "GEMM + reduce-scatter",
+            Pattern::AllReduce => "GEMM + all-reduce",
+        };
+        write!(f, "{name} with m={m}, n={n}, k={k}")
+    }
+}
+
+impl<'a> Call<'a> {
+    /// A call with no hints.
+    pub fn new(pattern: Pattern, shape: Shape, operands: Operands<'a>) -> Self {
+        Self {
+            pattern,
+            shape,
+            operands,
+            algorithm: 0,
+            comm_sms: 0,
+        }
+    }
+
+    /// After this, no product of two sizes and an element's overflows.
+    pub(super) fn check_sizes(&self) -> Result<()> {
+        const LARGEST: usize = 1 << 30;
+        let Shape { m, n, k } = self.shape;
+        ensure!(
+            [m, n, k].iter().all(|it| (1..=LARGEST).contains(it)),
+            "{self}: each size must be from 1 to {LARGEST}"
+        );
+        Ok(())
+    }
+
+    /// Checks this rank's parts against the global sizes. Empty parts get their proper shapes.
+    pub(super) fn local(&self, place: Place, kind: DeviceKind) -> Result<Operands<'a>> {
+        let (Shape { m, n, k }, given) = (self.shape, self.operands);
+        let share = |size| place.share(size).len();
+        let (a, b, d) = match self.pattern {
+            Pattern::AllGather => ((share(m), k), (share(n), k), (n, share(m))),
+            Pattern::ReduceScatter => ((m, share(k)), (n, share(k)), (share(n), m)),
+            Pattern::AllReduce => ((m, share(k)), (n, share(k)), (n, m)),
+        };
+        let part = |name: &str, tensor: Tensor<'a>, (rows, cols): (usize, usize)| {
+            ensure!(
+                (tensor.rows, tensor.cols) == (rows, cols)
+                    || (tensor.count(), rows * cols) == (0, 0),
+                "{name} is {}, and must be [{rows}, {cols}] on rank {} of {} in {self}, transa={}, \
+                 transb={}",
+                *tensor,
+                place.rank,
+                place.ranks,
+                given.transa,
+                given.transb
+            );
+            ensure!(
+                tensor.scaling == Scaling::PerTensor,
+                "{name} has scales for blocks, and comm_gemm takes only one for each tensor"
+            );
+            Ok(tensor.with(RawTensor {
+                rows,
+                cols,
+                ..*tensor
+            }))
+        };
+        let turned = |(rows, cols), turn| if turn { (cols, rows) } else { (rows, cols) };
+        let local = Operands {
+            a: part("A", given.a, turned(a, !given.transa))?,
+            b: part("B", given.b, turned(b, given.transb))?,
+            d: part("D", given.d, d)?,
+            gelu: given
+                .gelu
+                .map(|it| part("pre_gelu_out", it, d))
+                .transpose()?,
+            ..given
+        };
+        check_input("A", &local.a, local.transa, kind)?;
+        check_input("B", &local.b, !local.transb, kind)?;
+        check_plain("D", &local.d, d, kind)?;
+        if let Some(gelu) = &local.gelu {
+            check_plain("pre_gelu_out", gelu, d, kind)?;
+        }
+        if let Some(bias) = local.bias.filter(|_| !local.grad) {
+            let length = d.1;
+            ensure!(
+                bias.count() == length,
+                "bias is {}, and must have {length} elements",
+                *bias
+            );
+            check_plain("bias", &bias, (bias.rows, bias.cols), kind)?;
+        }
+        Ok(local)
+    }
+}

@@ -1,0 +1,165 @@
+//! cuBLASMp's functions, and owners for its handles.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::from_ref;
+use std::sync::Arc;
+
+use te_overlap_userbuffers::{Address, Library, Nccl, functions};
+
+use crate::{DType, Device, DeviceKind, Error, Result};
+
+/// A handle or descriptor of any kind.
+pub(super) type Raw = usize;
+
+pub(super) const NOT_SUPPORTED: c_int = 7;
+const OLDEST: c_int = 800;
+const OLDEST_NCCL: c_int = 22902;
+
+functions! {
+    pub(in crate::comm_gemm) struct Api {
+        fn cublasMpGetStatusString(c_int) -> *const c_char;
+        fn cublasMpGetVersion(*mut c_int) -> c_int;
+        fn cublasMpCreate(*mut Raw, usize) -> c_int;
+        fn cublasMpDestroy(Raw) -> c_int;
+        fn cublasMpSetStream(Raw, usize) -> c_int;
+        fn cublasMpGridCreate(i64, i64, c_int, usize, *mut Raw) -> c_int;
+        fn cublasMpGridDestroy(Raw) -> c_int;
+        fn cublasMpMalloc(Raw, *mut Address, usize) -> c_int;
+        fn cublasMpFree(Raw, Address) -> c_int;
+        fn cublasMpBufferRegister(Raw, Address, usize) -> c_int;
+        fn cublasMpBufferDeregister(Raw, Address) -> c_int;
+        fn cublasMpMatrixDescriptorCreate(
+            i64, i64, i64, i64, i64, i64, i64, c_int, Raw, *mut Raw,
+        ) -> c_int;
+        fn cublasMpMatrixDescriptorDestroy(Raw) -> c_int;
+        fn cublasMpMatmulDescriptorCreate(*mut Raw, c_int) -> c_int;
+        fn cublasMpMatmulDescriptorDestroy(Raw) -> c_int;
+        fn cublasMpMatmulDescriptorSetAttribute(Raw, c_int, *const c_void, usize) -> c_int;
+        fn cublasMpMatmul_bufferSize(
+            Raw, Raw, i64, i64, i64,
+            *const f32, Address, i64, i64, Raw, Address, i64, i64, Raw,
+            *const f32, Address, i64, i64, Raw, Address, i64, i64, Raw,
+            *mut usize, *mut usize,
+        ) -> c_int;
+        fn cublasMpMatmul(
+            Raw, Raw, i64, i64, i64,
+            *const f32, Address, i64, i64, Raw, Address, i64, i64, Raw,
+            *const f32, Address, i64, i64, Raw, Address, i64, i64, Raw,
+            Address, usize, *mut u8, usize,
+        ) -> c_int;
+    }
+}
+
+/// `cublasMpMatmulDescriptorAttribute_t`.
+#[derive(Clone, Copy)]
+pub(super) enum Attribute {
+    TransA = 0,
+    TransB = 1,
+    Algorithm = 3,
+    CommunicationSms = 4,
+    Epilogue = 5,
+    Bias = 6,
+    BiasType = 8,
+    Aux = 9,
+    AuxStride = 10,
+    AuxType = 12,
+    AuxScale = 13,
+    AuxAmax = 14,
+    AScale = 16,
+    BScale = 18,
+    DScale = 22,
+    DAmax = 24,
+    CommunicationType = 27,
+}
+
+/// `cudaDataType_t`.
+pub(super) fn cuda_type(dtype: DType) -> c_int {
+    match dtype {
+        DType::F32 => 0,
+        DType::F16 => 2,
+        DType::Bf16 => 14,
+        DType::E4M3 => 28,
+        DType::E5M2 => 29,
+        _ => 8,
+    }
+}
+
+/// Finds the library, and checks that it can work here.
+pub(in crate::comm_gemm) fn load(device: &dyn Device) -> Result<Arc<Api>> {
+    const PACKAGE: &str = "nvidia-cublasmp-cu13 (or -cu12)";
+    let unavailable = |reason| Err(Error::Unavailable(reason));
+    // Beside an older NCCL it would load, and end the process at a function that is missing.
+    let nccl = Nccl::load()?.version()?;
+    if nccl < OLDEST_NCCL {
+        let (major, minor, patch) = (nccl / 10000, nccl / 100 % 100, nccl % 100);
+        return unavailable(format!(
+            "cuBLASMp needs NCCL 2.29.2 or later, and the process has {major}.{minor}.{patch}; \
+             install {PACKAGE}, which brings one"
+        ));
+    }
+    let library = Library::find("cuBLASMp", "cublasMpMatmul", &["libcublasmp.so.0"], PACKAGE)?;
+    if device.info().kind != DeviceKind::Cuda {
+        return unavailable("cuBLASMp needs a GPU, and this is the host device".into());
+    }
+    let (api, mut version) = (Api::bind(&library)?, 0);
+    // SAFETY: the output is an integer.
+    api.check("GetVersion", unsafe {
+        (api.cublasMpGetVersion)(&mut version)
+    })?;
+    if version < OLDEST {
+        return unavailable(format!("cuBLASMp is older than 0.8; upgrade {PACKAGE}"));
+    }
+    log::info!("comm_gemm uses cuBLASMp, version {version}");
+    Ok(Arc::new(api))
+}
+
+impl Api {
+    pub(super) fn check(&self, function: &str, status: c_int) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        // SAFETY: the library returns a static string for any status.
+        let text = unsafe { CStr::from_ptr((self.cublasMpGetStatusString)(status)) };
+        Err(Error::System(format!(
+            "cublasMp{function} failed: {}. CUBLASMP_LOG_LEVEL=1 shows why",
+            text.to_string_lossy()
+        )))
+    }
+}
+
+/// Something of the library's that is destroyed when dropped.
+pub(super) struct Owned {
+    pub raw: Raw,
+    destroy: unsafe extern "C" fn(Raw) -> c_int,
+}
+
+impl Owned {
+    /// # Safety
+    /// `destroy` must be the counterpart of `create`, which is the library's `function`.
+    pub unsafe fn new(
+        api: &Api,
+        function: &str,
+        create: impl FnOnce(*mut Raw) -> c_int,
+        destroy: unsafe extern "C" fn(Raw) -> c_int,
+    ) -> Result<Self> {
+        let mut raw = 0;
+        api.check(function, create(&mut raw))?;
+        Ok(Self { raw, destroy })
+    }
+
+    /// # Safety
+    /// This must be a matmul descriptor, and `T` the attribute's type.
+    pub unsafe fn set<T>(&self, api: &Api, attribute: Attribute, value: T) -> Result<()> {
+        let (set, value) = (api.cublasMpMatmulDescriptorSetAttribute, from_ref(&value));
+        // SAFETY: the library copies the value.
+        let status = unsafe { set(self.raw, attribute as c_int, value.cast(), size_of::<T>()) };
+        api.check("MatmulDescriptorSetAttribute", status)
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // SAFETY: see `new`.
+        unsafe { (self.destroy)(self.raw) };
+    }
+}

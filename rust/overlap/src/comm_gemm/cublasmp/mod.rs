@@ -1,0 +1,151 @@
+//! NVIDIA's cuBLASMp, loaded at run time. Its matrices are column-major.
+
+mod library;
+mod matmul;
+
+use std::sync::Arc;
+
+use te_overlap_userbuffers::{Address, Memory};
+
+use super::call::{Call, Place};
+use super::growing::Growing;
+use crate::{Device, Result, Stream};
+pub(super) use library::load;
+use library::{Api, NOT_SUPPORTED, Owned};
+use matmul::Matmul;
+
+/// The two ways to line up the ranks.
+struct Grids {
+    api: Arc<Api>,
+    /// Each rank has some rows.
+    down: Owned,
+    /// Each rank has some columns.
+    across: Owned,
+}
+
+/// The library overlaps only with a workspace in NCCL's symmetric memory.
+enum Workspace {
+    Symmetric(Arc<Grids>, Address),
+    Plain(Memory),
+}
+
+impl Workspace {
+    /// All ranks call this together.
+    fn new(grids: &Arc<Grids>, device: &dyn Device, bytes: usize) -> Result<Self> {
+        let (api, mut address) = (&grids.api, 0);
+        // SAFETY: the grid is alive, and the output is an address.
+        let status = unsafe { (api.cublasMpMalloc)(grids.down.raw, &mut address, bytes) };
+        if status == NOT_SUPPORTED {
+            log::warn!("cuBLASMp has no symmetric memory here, and will not overlap");
+            return device.allocate(bytes).map(Self::Plain);
+        }
+        api.check("Malloc", status)?;
+        let workspace = Self::Symmetric(grids.clone(), address);
+        // SAFETY: the memory has that size, and is deregistered before it is freed.
+        let status = unsafe { (api.cublasMpBufferRegister)(grids.across.raw, address, bytes) };
+        api.check("BufferRegister", status).map(|()| workspace)
+    }
+
+    fn address(&self) -> Address {
+        match self {
+            Self::Symmetric(_, address) => *address,
+            Self::Plain(memory) => memory.address(),
+        }
+    }
+}
+
+impl Drop for Workspace {
+    fn drop(&mut self) {
+        if let Self::Symmetric(grids, address) = self {
+            // SAFETY: it came from these grids, and its owner has let the device finish.
+            unsafe {
+                (grids.api.cublasMpBufferDeregister)(grids.across.raw, *address);
+                (grids.api.cublasMpFree)(grids.down.raw, *address);
+            }
+        }
+    }
+}
+
+/// Making and dropping it involve all ranks.
+pub(super) struct CublasMp {
+    workspace: Growing<Workspace>,
+    host_workspace: Growing<Vec<u8>>,
+    grids: Arc<Grids>,
+    handle: Owned,
+    device: Arc<dyn Device>,
+    place: Place,
+}
+
+impl CublasMp {
+    /// # Safety
+    /// `communicator` must be an `ncclComm_t` in which this is `place`.
+    pub unsafe fn new(
+        api: Arc<Api>,
+        device: &Arc<dyn Device>,
+        communicator: usize,
+        place: Place,
+    ) -> Result<Self> {
+        const COLUMN_MAJOR: i32 = 0;
+        const ROW_MAJOR: i32 = 1;
+        let ranks = matmul::int(place.ranks);
+        // SAFETY: each handle is paired with what destroys it.
+        let (handle, down, across) = unsafe {
+            let grid = |rows, cols, layout| {
+                let create = |it| (api.cublasMpGridCreate)(rows, cols, layout, communicator, it);
+                Owned::new(&api, "GridCreate", create, api.cublasMpGridDestroy)
+            };
+            let create = |it| (api.cublasMpCreate)(it, 0);
+            (
+                Owned::new(&api, "Create", create, api.cublasMpDestroy)?,
+                grid(ranks, 1, COLUMN_MAJOR)?,
+                grid(1, ranks, ROW_MAJOR)?,
+            )
+        };
+        Ok(Self {
+            workspace: Growing::default(),
+            host_workspace: Growing::default(),
+            grids: Arc::new(Grids { api, down, across }),
+            handle,
+            device: device.clone(),
+            place,
+        })
+    }
+
+    pub fn run(&mut self, call: &Call, captured: bool, stream: Stream) -> Result<()> {
+        let (device, grids) = (&*self.device, &self.grids);
+        let (api, kind) = (&grids.api, device.info().kind);
+        call.check_sizes()?;
+        let local = call.local(self.place, kind)?;
+        let matmul = Matmul::new(grids, &self.handle, self.place, call, local)?;
+        // SAFETY: both are borrowed.
+        let status = unsafe { (api.cublasMpSetStream)(self.handle.raw, stream.raw_for(kind)?) };
+        api.check("SetStream", status)?;
+
+        let (workspace, host_workspace) = (&mut self.workspace, &mut self.host_workspace);
+        let mut attempt = |algorithm| {
+            let (mut bytes, mut host_bytes) = (0, 0);
+            let status = matmul.measure(algorithm, &mut bytes, &mut host_bytes)?;
+            if status != 0 {
+                return Ok(status);
+            }
+            let allocate = |it| device.finish_all().and(Workspace::new(grids, device, it));
+            let address = workspace.get(bytes, captured, allocate)?.address();
+            let on_host = |it| device.finish_all().map(|()| vec![0; it]);
+            let host = host_workspace.get(host_bytes, captured, on_host)?;
+            // SAFETY: the workspace has that size, and is kept until the device has finished.
+            Ok::<_, crate::Error>(unsafe { matmul.queue(address, bytes, host) })
+        };
+        // The algorithm is a hint, and the library refuses one that this machine lacks.
+        let status = match attempt(call.algorithm)? {
+            NOT_SUPPORTED if call.algorithm != 0 => attempt(0)?,
+            status => status,
+        };
+        api.check("Matmul", status)
+    }
+}
+
+impl Drop for CublasMp {
+    fn drop(&mut self) {
+        let _ = self.device.finish_all();
+    }
+}
