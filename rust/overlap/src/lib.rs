@@ -11,6 +11,7 @@ mod array;
 pub mod comm_gemm;
 mod core;
 mod cpu_gemm;
+mod cublaslt;
 mod executor;
 mod gemm;
 #[doc(hidden)]
@@ -26,6 +27,7 @@ pub use te_overlap_userbuffers::{SharingChoice, Stream, open_device};
 pub use crate::core::{Core, Options};
 pub use array::Array;
 pub use cpu_gemm::CpuGemm;
+pub use cublaslt::CublasLt;
 pub use gemm::{Gemm, Operands, Shape};
 pub use objects::{Collective, Direction, PointToPoint};
 pub use tensor::{RawTensor, Scaling, Tensor, Usage};

@@ -30,7 +30,8 @@ impl Staging {
         group.staging(bytes)
     }
 
-    pub(crate) fn new(device: Arc<dyn Device>, bytes: usize) -> Result<Self> {
+    /// Room of its own, outside any group.
+    pub fn new(device: Arc<dyn Device>, bytes: usize) -> Result<Self> {
         Ok(Self {
             memory: device.allocate(bytes)?,
             bytes,
