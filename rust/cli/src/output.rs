@@ -1,0 +1,59 @@
+//! Tables, progress and the library's log.
+
+use std::io::{self, Write};
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use log::{LevelFilter, Log, Metadata, Record};
+
+/// Lines of cells in aligned columns.
+pub fn table<const N: usize>(lines: impl IntoIterator<Item = [String; N]>) -> String {
+    let lines: Vec<_> = lines.into_iter().collect();
+    let widest = |column: usize| lines.iter().map(|it| it[column].chars().count()).max();
+    let widths: [_; N] = std::array::from_fn(|column| widest(column).unwrap_or(0));
+    let aligned = |line: &[String; N]| {
+        let cells = line.iter().zip(widths);
+        let text: String = cells.map(|(it, width)| format!("{it:width$}  ")).collect();
+        format!("{}\n", text.trim_end())
+    };
+    lines.iter().map(aligned).collect()
+}
+
+/// Prints results. A reader that has seen enough, such as `head`, is no error.
+pub fn print(text: &str) -> io::Result<()> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        other => other,
+    }
+}
+
+/// A bar that shows only on a terminal, and vanishes when dropped.
+pub fn progress(name: &'static str, steps: usize) -> ProgressBar {
+    let style = ProgressStyle::with_template("{msg} [{bar:40}] {pos}/{len} {elapsed}");
+    let bar = ProgressBar::new(steps as u64)
+        .with_style(style.expect("the template is valid").progress_chars("=> "))
+        .with_message(name)
+        .with_finish(ProgressFinish::AndClear);
+    bar.tick();
+    bar
+}
+
+struct Stderr;
+
+impl Log for Stderr {
+    fn enabled(&self, _: &Metadata) -> bool {
+        true
+    }
+
+    fn log(&self, record: &Record) {
+        // One write, so that the ranks' lines do not mix.
+        let _ = io::stderr().write_all(format!("te-overlap: {}\n", record.args()).as_bytes());
+    }
+
+    fn flush(&self) {}
+}
+
+pub fn start_log(level: LevelFilter) {
+    if log::set_logger(&Stderr).is_ok() {
+        log::set_max_level(level);
+    }
+}

@@ -1,0 +1,97 @@
+//! A device whose streams stall at random.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use te_overlap::{Device, OwnedStream, Result, Sharing, Stream};
+use te_overlap_userbuffers::{Address, DeviceInfo, Event, Handle, Mapping, Memory, Multicast};
+use te_overlap_userbuffers::{Reach, SignalOp, Sum};
+
+use crate::workload::Key;
+
+/// One in this many pieces of work is held up, and one in this many of those for long.
+const RARITY: usize = 48;
+const SHORT_MICROS: usize = 300;
+const LONG_MICROS: usize = 5000;
+
+pub struct Jitter {
+    inner: Arc<dyn Device>,
+    key: Key,
+    draws: AtomicUsize,
+}
+
+impl Jitter {
+    pub fn new(inner: Arc<dyn Device>, key: Key) -> Self {
+        let draws = AtomicUsize::new(0);
+        Self { inner, key, draws }
+    }
+
+    /// May queue a sleep, and returns the device that the work is for.
+    fn stall(&self, stream: Stream) -> Result<&dyn Device> {
+        let draw = self.key.and(self.draws.fetch_add(1, Relaxed));
+        if draw.below(RARITY) == 0 {
+            let long = draw.and(0).below(RARITY) == 0;
+            let micros = draw
+                .and(1)
+                .below(if long { LONG_MICROS } else { SHORT_MICROS });
+            let sleep = move || std::thread::sleep(Duration::from_micros(micros as u64));
+            self.inner.call_host(stream, Box::new(sleep))?;
+        }
+        Ok(&*self.inner)
+    }
+}
+
+/// Methods that go straight to the inner device.
+macro_rules! forward {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty;)+) => {
+        $(fn $name(&self, $($argument: $type),*) -> $result {
+            self.inner.$name($($argument),*)
+        })+
+    };
+}
+
+/// Methods that queue work on raw addresses, which may be held up.
+macro_rules! delay {
+    ($(fn $name:ident($($argument:ident: $type:ty),*);)+) => {
+        $(unsafe fn $name(&self, $($argument: $type,)* stream: Stream) -> Result<()> {
+            // SAFETY: the caller's promises are the same.
+            unsafe { self.stall(stream)?.$name($($argument,)* stream) }
+        })+
+    };
+}
+
+impl Device for Jitter {
+    forward! {
+        fn info() -> &DeviceInfo;
+        fn create_stream(priority: i32) -> Result<OwnedStream>;
+        fn create_event() -> Result<Event>;
+        fn wait(stream: Stream, event: &Event, reach: Reach) -> Result<()>;
+        fn capture_of(stream: Stream) -> Result<Option<u64>>;
+        fn finish_event(event: &Event) -> Result<()>;
+        fn finish_stream(stream: Stream) -> Result<()>;
+        fn finish_all() -> Result<()>;
+        fn allocate(bytes: usize) -> Result<Memory>;
+        fn allocate_shared(bytes: usize, sharing: Sharing) -> Result<(Memory, Handle)>;
+        fn import(bytes: usize, sharing: Sharing, handle: Handle) -> Result<Memory>;
+        fn pin(mapping: Arc<Mapping>) -> Result<Memory>;
+        fn create_multicast(ranks: usize, bytes: usize, sharing: Sharing) -> Result<(Box<dyn Multicast>, Handle)>;
+        fn import_multicast(ranks: usize, bytes: usize, sharing: Sharing, handle: Handle) -> Result<Box<dyn Multicast>>;
+    }
+
+    delay! {
+        fn copy(to: Address, from: Address, bytes: usize);
+        fn signal(ops: &[SignalOp]);
+        fn sum(sum: &Sum);
+        fn poison(alarm: Address, at: Address, bytes: usize);
+        fn fold_max(into: Address, from: Address);
+    }
+
+    fn record(&self, event: &Event, stream: Stream, reach: Reach) -> Result<()> {
+        self.stall(stream)?.record(event, stream, reach)
+    }
+
+    fn call_host(&self, stream: Stream, work: Box<dyn FnOnce() + Send>) -> Result<()> {
+        self.stall(stream)?.call_host(stream, work)
+    }
+}
