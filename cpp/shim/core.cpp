@@ -39,7 +39,11 @@ CommOverlapCore::CommOverlapCore(int myrank, int /*numranks*/, int /*mylocal*/, 
       _stop_comm(nullptr),
       _comm_launch_event(nullptr) {}
 
-CommOverlapCore::~CommOverlapCore() { te_overlap::detach(this); }
+CommOverlapCore::~CommOverlapCore() {
+  te_overlap::detach(this);
+  te_overlap::abandon_if_exiting(_ubuf);
+  te_overlap::abandon_if_exiting(_counter);
+}
 
 // NOLINTNEXTLINE(readability-convert-member-functions-to-static): TE's signature
 TensorWrapper CommOverlapCore::get_tensor_chunk(const TensorWrapper &source, size_t offset,

@@ -1,11 +1,17 @@
 #include "objects.h"
 
 #include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstdlib>
 #include <iterator>
 #include <mutex>
+#include <new>
 #include <stdexcept>
 #include <string>
 #include <unordered_map>
+
+#include "nccl_objects.h"
 
 namespace te_overlap {
 namespace {
@@ -20,6 +26,8 @@ Table &table() {
   static auto *const table = new Table;
   return *table;
 }
+
+std::atomic<bool> exiting{false};
 
 #ifdef NVTE_UB_WITH_MPI
 // As in TE, an MPI build goes by MPI_COMM_WORLD and ignores the ranks and callbacks that it is
@@ -83,6 +91,8 @@ class Gatherer final : public AllGatherCallback {
 Members attach(const CommOverlapCore *self, Construction &arguments,
                const std::vector<size_t> &buffer_shape, const ExtAllgatherOp &all_gather) {
   const Range range("constructor");
+  // The object's own tensors have made TE's pool by now, so this runs before the pool is destroyed.
+  [[maybe_unused]] static const int registered = std::atexit([] { exiting = true; });
   std::copy(buffer_shape.begin(), buffer_shape.end(), std::back_inserter(arguments.buffer_shape));
   Gatherer gatherer(arguments, all_gather);
   const auto build = [&] { return construct(arguments, gatherer); };
@@ -100,11 +110,17 @@ const Object &rust_half(const CommOverlapCore *self) {
     if (entry != table().halves.end()) return *entry->second;
   }
   require_fit();
+  if (is_on_communicator(self)) {
+    throw std::runtime_error(
+        "te-overlap: an object on an NCCL communicator (with_cublasmp) has no buffer, so it has no "
+        "bulk or external overlap");
+  }
   throw std::runtime_error("te-overlap: the object was not constructed with a buffer");
 }
 
 void gather_gemm(const CommOverlapCore *self, const GemmCall &call, const TensorWrapper &copy,
                  cudaStream_t stream) {
+  if (is_on_communicator(self)) return call_comm_gemm(self, Pattern::AllGather, call, stream);
   TeGemm(call).run("split_overlap_ag", [&](const auto &...gemm) {
     rust_half(self).gather_gemm(gemm..., describe(copy), to_integer(stream));
   });
@@ -112,16 +128,24 @@ void gather_gemm(const CommOverlapCore *self, const GemmCall &call, const Tensor
 
 void gemm_scatter(const CommOverlapCore *self, const GemmCall &call, const TensorWrapper &output,
                   cudaStream_t stream) {
+  if (is_on_communicator(self)) return call_comm_gemm(self, Pattern::ReduceScatter, call, stream);
   TeGemm(call).run("split_overlap_rs", [&](const auto &...gemm) {
     rust_half(self).gemm_scatter(gemm..., describe(output), to_integer(stream));
   });
 }
 
 void detach(const CommOverlapCore *self) noexcept {
+  if (is_on_communicator(self)) return destroy_context(self);
   std::unique_lock lock(table().mutex);
   const auto entry = table().halves.extract(self);
   // Destroying the entry waits for the device, which must not hold up other threads' calls.
   lock.unlock();
+}
+
+void abandon_if_exiting(TensorWrapper &tensor) noexcept {
+  if (!exiting) return;
+  alignas(TensorWrapper) std::array<char, sizeof(TensorWrapper)> never_destroyed{};
+  new (never_destroyed.data()) TensorWrapper(std::move(tensor));
 }
 
 }  // namespace te_overlap

@@ -24,11 +24,18 @@ const Object &rust_half(const CommOverlapCore *self);
 // Does nothing for an object that was not attached.
 void detach(const CommOverlapCore *self) noexcept;
 
+// For destructors. At exit TE destroys its pool of tensor handles, perhaps before a static object
+// of the caller's. From then on this empties `tensor`, so that nothing goes back to the pool.
+void abandon_if_exiting(TensorWrapper &tensor) noexcept;
+
 // The two operations in which the GEMM and the collective depend on each other.
 void gather_gemm(const CommOverlapCore *self, const GemmCall &call, const TensorWrapper &copy,
                  cudaStream_t stream);
 void gemm_scatter(const CommOverlapCore *self, const GemmCall &call, const TensorWrapper &output,
                   cudaStream_t stream);
+
+// TE's own definition, whatever is loaded ahead of it. Null if there is none.
+void *symbol_in_te(const char *name);
 
 // Throws if this library was built for another TE than the one in the process.
 void require_fit();

@@ -1,5 +1,6 @@
 // CommOverlapP2PBase: a GEMM behind an all-gather or ahead of a reduce-scatter.
 #include "gemm.h"
+#include "nccl_objects.h"
 #include "objects.h"
 
 namespace transformer_engine {
@@ -65,10 +66,14 @@ CommOverlapP2PBase::CommOverlapP2PBase(const std::vector<size_t> &buffer_shape, 
   }
 }
 
-CommOverlapP2PBase::~CommOverlapP2PBase() = default;
+CommOverlapP2PBase::~CommOverlapP2PBase() {
+  for (TensorWrapper &slot : _ubufs) te_overlap::abandon_if_exiting(slot);
+}
 
 void CommOverlapP2PBase::copy_into_buffer(cudaStream_t stream, const TensorWrapper &source,
                                           bool local_chunk, bool rowwise) {
+  // Such an object takes its part of B from the call.
+  if (te_overlap::is_on_communicator(this)) return;
   call_rust("copy_into_buffer", [&] {
     rust_half(this).copy_into_buffer(describe(source), local_chunk, rowwise, to_integer(stream));
   });
