@@ -149,8 +149,8 @@ TEST(BadInput, FormatsThatCannotBeCutAreNamed) {
       for (const auto &format : {std::pair{NVTE_BLOCK_SCALING_1D, "block"},
                                  {NVTE_BLOCK_SCALING_2D, "block"},
                                  {NVTE_NVFP4_1D_SCALING, "NVFP4"},
-                                 // Slots of 16 rows.
-                                 {NVTE_MXFP8_1D_SCALING, "128"}}) {
+                                 // Its scales lack the padding to tiles of 128 by 4.
+                                 {NVTE_MXFP8_1D_SCALING, "MXFP8"}}) {
         expect_refusal(rank, {.op = op, .type = kE4m3},
                        [&](Arguments &call) {
                          reformat(call.a, format.first);

@@ -78,6 +78,7 @@ TEST(Lifetime, DestroyWithWorkQueuedThatNoPeerWillAnswer) {
                           {"TE_OVERLAP_ON_FAILURE", "nan"},
                           {kConnections, "1"}}},
          [](Rank &rank) {
+           warm_up(rank);
            Trial trial({rank}, {.op = Op::kRingRs}, {.calls = 2});
            trial.step();
            trial.expect_exact();

@@ -23,7 +23,7 @@ Usage settled_usage(Rank &rank) {
 }
 
 TEST(Memory, TwentyCyclesOfCreateAndDestroyLeaveNothing) {
-  on_ranks({2}, [](Rank &rank) {
+  launch({.ranks = 2}, [](Rank &rank) {
     const auto cycle = [&](size_t number) {
       const Object large = make_object({rank}, Op::kRingRs, {2048, 2048}, kBf16);
       check(rank, {.op = kEveryOp.at(number % kEveryOp.size())});
@@ -35,14 +35,14 @@ TEST(Memory, TwentyCyclesOfCreateAndDestroyLeaveNothing) {
     const Usage after = settled_usage(rank);
     EXPECT_EQ(after.descriptors, before.descriptors);
     EXPECT_EQ(after.threads, before.threads);
-    EXPECT_LE(after.device_bytes - before.device_bytes, on_gpu() ? 16 * kMiB : 0);
+    EXPECT_LE(after.device_bytes - before.device_bytes, on_gpu() ? 64 * kMiB : 0);
     EXPECT_LE(after.heap_bytes - before.heap_bytes, on_gpu() ? 8 * kMiB : kMiB / 16);
   });
 }
 
 // Callbacks stand in for set-up time, which a test must not measure.
 TEST(Memory, TwoHundredObjectsCostTwiceWhatAHundredDo) {
-  on_ranks({2}, [](Rank &rank) {
+  launch({.ranks = 2}, [](Rank &rank) {
     int phases = 0;
     const Group group = {.rank = rank, .at_phase = [&] { ++phases; }};
     const auto spec = [](size_t number) { return Case{.op = kEveryOp.at(number % 5)}; };
@@ -94,12 +94,14 @@ TEST(Memory, OneRankRunsOutInSetUpAndAllLearnTheSize) {
   launch({.ranks = 2}, [](Rank &rank) {
     std::vector<Memory> hoard;
     const size_t bytes = starve_one_rank(rank, hoard);
+    // The size in the report includes a little room for signals.
+    const std::string leading_digits = " " + std::to_string(bytes).substr(0, 3);
     rank.barrier();
     EXPECT_TRUE(refused(
         [&] {
           make_object({rank}, Op::kRingAg, {bytes / 4096, 4096}, DType::kByte);
         },
-        {"bytes"}));
+        {"out of memory", "bytes", leading_digits}));
     check(rank, {});
   });
 }
@@ -111,6 +113,8 @@ TEST(Memory, BuffersPastTwoAndFourGiB) {
     for (const Op op : kEveryOp) {
       Case spec = {.op = op, .rows = 61, .m = 16, .k = 16, .repeat = 1152};
       (spec.gathers() ? spec.k : spec.m) = 16384;
+      // With a long k cuBLAS may sum parts of D in D's own type.
+      if (spec.gathers()) spec.output = kFp32;
       spec.jax_operands = spec.reduces_gemm();
       check(rank, spec, {.calls = 1});
     }

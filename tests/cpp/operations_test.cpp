@@ -119,6 +119,7 @@ TEST(Operations, SlotsOfMegabytes) {
   on_ranks({2}, [](Rank &rank) {
     const size_t repeat = on_gpu() ? 64 : 4;
     check(rank, {.op = Op::kBulkAg,
+                 .output = kFp32,
                  .rows = 36,
                  .m = 16,
                  .k = 2048,

@@ -95,6 +95,7 @@ void run_into_the_fault(Trial &trial, int answered, bool aborts) {
 void play(Rank &rank, const Fault &fault) {
   const Schedule schedule = {.calls = kGoodCalls + 3,
                              .replay = fault.graph ? Replay::kAll : Replay::kNone};
+  warm_up(rank);
   Trial trial({rank}, fault.spec(), schedule);
   Trial next({rank}, {.op = Op::kRingRs}, schedule);
   for (int call = 0; call < kGoodCalls; ++call) {
@@ -225,6 +226,7 @@ TEST(PeerFault, TheCallerNeverCallsAgain) {
 // Their signals are the same flags, so only the call's signature tells them apart.
 TEST(PeerFault, RanksCallDifferentOperationsOnOneObject) {
   launch({2, {{"UB_TIMEOUT", short_timeout()}, {"TE_OVERLAP_ON_FAILURE", "nan"}}}, [](Rank &rank) {
+    warm_up(rank);
     Trial trial({rank}, {.op = rank.id() == 0 ? Op::kBulkRs : Op::kPipelineRs}, {.calls = 3});
     run_into_the_fault(trial, 0, false);
     rank.barrier();

@@ -41,6 +41,7 @@ TEST(Ring, SlotsOfMegabytes) {
     const Schedule schedule = {.calls = 4, .slow_rank = true};
     check(rank,
           {.op = Op::kRingAg,
+           .output = kFp32,
            .rows = 36,
            .m = 16,
            .k = 2048,

@@ -77,7 +77,7 @@ TEST(SetUp, ABadOptionIsNamed) {
         EXPECT_TRUE(refused([&] { make_object({rank, size}, op, {24, 8}, kBf16); }, {"tp_size"}));
       }
       EXPECT_TRUE(refused([&] { make_object({rank}, op, {25, 8}, kBf16); }, {"25", "3"}));
-      EXPECT_TRUE(refused([&] { make_object({rank}, op, {6, 4, 8}, kBf16); }, {"dimension"}));
+      EXPECT_TRUE(refused([&] { make_object({rank}, op, {24}, kBf16); }, {"dimension"}));
       const size_t huge = size_t{3} << 40;
       EXPECT_TRUE(refused([&] { make_object({rank}, op, {huge, huge}, kBf16); }, {}));
     }

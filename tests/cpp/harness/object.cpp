@@ -85,7 +85,10 @@ Shape shape_of(const NVTEShape &shape) { return {shape.data, shape.data + shape.
 Object make_object(const Group &group, Op op, const Shape &shape, DType type,
                    const Options &options) {
   setenv("TE_OVERLAP_CUTS", options.finest_cuts ? "finest" : "auto", 1);
-  const auto callbacks = std::make_shared<Callbacks>(group);
+  // A size that cannot be a group's is passed on as tp_size, with the whole job as the node.
+  const bool sound = group.size > 0 && group.rank.size() % group.size == 0;
+  const Group node = sound ? group : Group{group.rank};
+  const auto callbacks = std::make_shared<Callbacks>(node);
 #ifdef NVTE_UB_WITH_MPI
   // What PyTorch passes when MPI is to say who is who.
   const int rank = -1;
@@ -94,8 +97,8 @@ Object make_object(const Group &group, Op op, const Shape &shape, DType type,
   const int rank = group.rank.id();
   const int ranks = group.rank.size();
 #endif
-  // Both frameworks call each tensor-parallel group a node. Tests also pass sizes that are no good.
-  const int local = std::max(group.size, 1);
+  // Both frameworks call each tensor-parallel group a node.
+  const int local = node.size;
   if (op == Op::kRingAg || op == Op::kRingRs) {
     return std::make_shared<PointToPoint>(
         shape, type, rank, ranks, rank % local, local, rank / local, ranks / local, group.size,

@@ -93,6 +93,7 @@ void Trial::invoke() {
   } else if (case_.reduces_gemm()) {
     call(atomic ? &Core::atomic_gemm_overlap_rs : &Core::split_overlap_rs, with.extra);
   } else if (case_.is_bulk()) {
+    if (buffer_scale_inv_ != nullptr) object_->set_ubuf_scale_inv(buffer_scale_inv_);
     const CommOverlapType type = case_.gathers() ? CommOverlapType::AG : CommOverlapType::RS;
     call(&Core::bulk_overlap, type, with.extra);
   } else {

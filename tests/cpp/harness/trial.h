@@ -108,6 +108,7 @@ class Trial {
   std::unique_ptr<Trial> lender_;
   Arguments arguments_;
   TensorWrapper source_ = no_tensor();  // What the caller puts in the buffer before a call.
+  float *buffer_scale_inv_ = nullptr;
   std::optional<Graph> graph_;
   int done_ = 0;
   uint64_t digest_ = 0;
@@ -118,6 +119,12 @@ class Trial {
 void check(const Group &group, const Case &spec, const Schedule &schedule = {});
 inline void check(Rank &rank, const Case &spec, const Schedule &schedule = {}) {
   check(Group{rank}, spec, schedule);
+}
+
+// Has each rank load cuBLAS by itself, which on a busy machine can outlast a short UB_TIMEOUT.
+inline void warm_up(Rank &rank) {
+  if (on_gpu()) check({rank, 1}, {}, {.calls = 1});
+  rank.barrier();
 }
 
 }  // namespace te_overlap::test

@@ -198,7 +198,7 @@ void Trial::add_sum() {
       add(sum);
       return;
     }
-    object_->set_ubuf_scale_inv(add_output_scale(true));
+    buffer_scale_inv_ = add_output_scale(true);
   }
   arguments_.extra = add_tensor(sum);
 }
