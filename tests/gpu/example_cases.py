@@ -23,6 +23,6 @@ def test_example(precision, sharing, record_property):
     assert result.returncode == 0
     log = [line for line in result.stderr.splitlines() if line.startswith("te-overlap:")]
     assert log, "te-overlap did not report its back end"
-    assert any("nccl" in line.lower() for line in log) == (sharing == "off"), "the wrong back end"
+    assert any("using NCCL" in line for line in log) == (sharing == "off"), "the wrong back end"
     steps = [line for line in result.stdout.splitlines() if line.startswith("step")]
-    record_property("note", "\n".join([log[0], *steps]))
+    record_property("note", "\n".join([log[-1], *steps]))
