@@ -1,0 +1,60 @@
+"""Fixtures for the installed package, with the two releases of TE that the wheel is built on."""
+
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+import te_overlap
+
+DEPS = Path(__file__).resolve().parents[2] / ".deps"
+PACKAGE = Path(te_overlap.__file__).resolve().parent
+
+# `import transformer_engine` needs a framework, so this loads TE's library as that import does.
+PRELUDE = """
+import ctypes, importlib.util, os, te_overlap
+
+def load_te():
+    package = os.path.dirname(importlib.util.find_spec("transformer_engine").origin)
+    for library in ("libnvrtc.so.13", f"{package}/wheel_lib/libtransformer_engine.so"):
+        ctypes.CDLL(library, mode=ctypes.RTLD_GLOBAL)
+"""
+
+
+@dataclass
+class Environment:
+    """The virtual environment, with one release of TE on its path or with none."""
+
+    variables: dict[str, str]
+    te: Path | None = None
+    library: Path | None = None
+    other_library: Path | None = None
+
+    def run(self, *command, **variables):
+        settings = self.variables | {name: str(value) for name, value in variables.items()}
+        return subprocess.run(command, env=settings, capture_output=True, text=True, timeout=120)
+
+    def python(self, code, *launcher, **variables):
+        return self.run(*launcher, "python3", "-c", PRELUDE + code, **variables)
+
+
+@pytest.fixture
+def without_te():
+    return Environment({"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}"})
+
+
+@pytest.fixture(params=[("2.9.0", "a", "b"), ("2.21.0", "b", "a")], ids=lambda case: case[0])
+def with_te(request, without_te):
+    release, *layouts = request.param
+    site = DEPS / f"te-{release}"
+    if not (site / ".placeholders").exists():
+        pytest.skip(f"needs `cpp/fetch-te {release}`, without --gpu")
+    search_path = os.pathsep.join(map(str, site.glob("nvidia/*/lib")))
+    return Environment(
+        without_te.variables | {"PYTHONPATH": str(site), "LD_LIBRARY_PATH": search_path},
+        site / "transformer_engine",
+        *(PACKAGE / f"lib/layout-{layout}/libte_overlap.so" for layout in layouts),
+    )
