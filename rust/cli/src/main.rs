@@ -1,11 +1,14 @@
 //! The `te-overlap` command.
 
+mod doctor;
 mod driver;
 mod output;
+mod plan;
 mod ranks;
 mod run;
 mod selftest;
 mod soak;
+mod verify;
 mod workload;
 
 use std::process::ExitCode;
@@ -21,6 +24,9 @@ type Outcome = Result<ExitCode, Box<dyn std::error::Error>>;
 enum Command {
     Selftest(selftest::Args),
     Soak(soak::Args),
+    Doctor(doctor::Args),
+    Plan(plan::Args),
+    Verify(verify::Args),
     Bench(Box<te_overlap_bench::Args>),
     Run(run::Args),
     /// What `selftest`, `soak` and `doctor` start their ranks with.
@@ -60,6 +66,9 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Selftest(args) => selftest::run(&args),
         Command::Soak(args) => soak::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
+        Command::Plan(args) => plan::run(&args),
+        Command::Verify(args) => verify::run(&args),
         Command::Bench(args) => te_overlap_bench::run(*args),
         Command::Run(args) => run::run(args),
         Command::Rank => ranks::serve(),

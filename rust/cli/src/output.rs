@@ -18,6 +18,18 @@ pub fn table<const N: usize>(lines: impl IntoIterator<Item = [String; N]>) -> St
     lines.iter().map(aligned).collect()
 }
 
+/// Breaks `text` between words into lines of about `width`.
+pub fn wrap(text: &str, width: usize) -> Vec<String> {
+    let mut lines: Vec<String> = Vec::new();
+    for word in text.split_whitespace() {
+        match lines.last_mut() {
+            Some(line) if line.len() + word.len() < width => line.extend([" ", word]),
+            _ => lines.push(word.into()),
+        }
+    }
+    lines
+}
+
 /// Prints results. A reader that has seen enough, such as `head`, is no error.
 pub fn print(text: &str) -> io::Result<()> {
     match io::stdout().write_all(text.as_bytes()) {

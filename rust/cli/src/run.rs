@@ -1,7 +1,7 @@
 //! `te-overlap run`: start a command with te-overlap ahead of Transformer Engine.
 
-mod library;
-mod search;
+pub mod library;
+pub mod search;
 
 use std::env;
 use std::error::Error;
@@ -33,17 +33,20 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
+/// The library that TE_OVERLAP_LIBRARY names.
+pub fn named_library() -> Option<PathBuf> {
+    env::var_os("TE_OVERLAP_LIBRARY")
+        .filter(|path| !path.is_empty())
+        .map(PathBuf::from)
+}
+
 /// Replaces this process with the command, so that signals and the exit status are the command's.
 pub fn run(args: Args) -> Result<ExitCode, Box<dyn Error>> {
     let te = match args.te {
         Some(directory) => Some(directory),
         None => search::installed_te(args.command.first().map(Path::new)),
     };
-    let named = args.library.or_else(|| {
-        env::var_os("TE_OVERLAP_LIBRARY")
-            .filter(|path| !path.is_empty())
-            .map(PathBuf::from)
-    });
+    let named = args.library.or_else(named_library);
     let library = library::choose(te.as_deref(), named)?;
     if let (None, Some(library)) = (&te, &library) {
         eprintln!(

@@ -90,7 +90,7 @@ pub struct Finding {
     case: usize,
     calls: usize,
     pub tally: Tally,
-    device: String,
+    pub device: String,
     pub path: String,
     /// The ways that were tried first, and why each failed.
     pub declined: Vec<(String, String)>,

@@ -1,0 +1,153 @@
+//! `te-overlap doctor`: what this machine offers, and what te-overlap would do with it.
+
+mod machine;
+mod settings;
+mod trials;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use serde::Serialize;
+use te_overlap::DeviceKind;
+
+use crate::driver::{Driver, Gpu};
+use crate::ranks::Launcher;
+use crate::{Outcome, output};
+
+/// Show what this machine offers, the path that would be taken, and a remedy for each problem
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    launcher: Launcher,
+
+    /// TE's transformer_engine directory [default: the one that python3 would import]
+    #[arg(long, value_name = "DIR")]
+    te: Option<PathBuf>,
+
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+    /// Not to be had, and te-overlap can do without.
+    Absent,
+    Problem,
+}
+
+#[derive(Serialize)]
+struct Check {
+    name: String,
+    status: Status,
+    detail: String,
+    remedy: Option<String>,
+}
+
+/// What was found, or why not.
+type Verdict = Result<String, String>;
+
+impl Check {
+    /// The status is `otherwise` if the verdict is an error.
+    fn new(name: &str, verdict: Verdict, otherwise: Status, remedy: &str) -> Self {
+        let (status, remedy) = match verdict {
+            Ok(_) => (Status::Ok, None),
+            Err(_) => (otherwise, Some(remedy.into())),
+        };
+        let (name, detail) = (name.into(), verdict.unwrap_or_else(|it| it));
+        Self {
+            name,
+            status,
+            detail,
+            remedy,
+        }
+    }
+}
+
+#[derive(Serialize)]
+struct Report {
+    version: &'static str,
+    gpus: Vec<Gpu>,
+    checks: Vec<Check>,
+    settings: BTreeMap<&'static str, String>,
+}
+
+fn examine(args: &Args) -> Report {
+    let settings = args.launcher.settings();
+    let wants_host = settings
+        .as_ref()
+        .is_ok_and(|it| it.device == Some(DeviceKind::Host));
+    let found = Driver::load().and_then(|it| Ok((it.version()?, it.gpus()?)));
+    let (driver, gpus) = match found {
+        Ok((version, gpus)) => (Ok(format!("CUDA {version}")), gpus),
+        Err(error) => (Err(error.to_string()), Vec::new()),
+    };
+    let on_cuda = !wants_host && !gpus.is_empty();
+    let mut checks = vec![Check::new(
+        "driver",
+        driver,
+        if wants_host {
+            Status::Absent
+        } else {
+            Status::Problem
+        },
+        "Install NVIDIA's driver for CUDA 12.1 or later, and check CUDA_VISIBLE_DEVICES. In a \
+         container, pass --gpus. Without a GPU only the host device runs, which is for tests.",
+    )];
+    checks.extend(machine::gpus(&gpus));
+    checks.extend(machine::libraries());
+    checks.extend(machine::transformer_engine(args.te.clone()));
+    match &settings {
+        Ok(settings) => checks.extend(trials::run(&args.launcher, settings, on_cuda)),
+        Err(error) => checks.push(Check::new(
+            "settings",
+            Err(error.to_string()),
+            Status::Problem,
+            "Correct or unset the variable. Until then every constructor fails.",
+        )),
+    }
+    Report {
+        version: env!("CARGO_PKG_VERSION"),
+        gpus,
+        checks,
+        settings: settings
+            .map(|it| settings::in_force(&it))
+            .unwrap_or_default(),
+    }
+}
+
+fn render(report: &Report) -> String {
+    let mut lines = Vec::new();
+    for check in &report.checks {
+        let status = ["ok", "absent", "PROBLEM"][check.status as usize];
+        let mut start = [check.name.clone(), status.into()];
+        let remedy = check.remedy.iter().map(|it| format!("-> {it}"));
+        let paragraphs = check.detail.lines().map(String::from).chain(remedy);
+        for text in paragraphs.flat_map(|it| output::wrap(&it, 80)) {
+            let [name, status] = std::mem::take(&mut start);
+            lines.push([name, status, text]);
+        }
+    }
+    let settings = report
+        .settings
+        .iter()
+        .map(|it| [it.0.to_string(), it.1.clone()]);
+    let (checks, settings) = (output::table(lines), output::table(settings));
+    format!("te-overlap {}\n\n{checks}\n{settings}", report.version)
+}
+
+pub fn run(args: &Args) -> Outcome {
+    if args.launcher.ranks < 2 {
+        return Err("--ranks must be at least 2, as one rank shares nothing".into());
+    }
+    let report = examine(args);
+    output::print(&match args.json {
+        true => serde_json::to_string_pretty(&report)? + "\n",
+        false => render(&report),
+    })?;
+    let troubled = report.checks.iter().any(|it| it.status == Status::Problem);
+    Ok(ExitCode::from(u8::from(troubled)))
+}

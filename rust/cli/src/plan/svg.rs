@@ -1,0 +1,134 @@
+//! Draws a plan's timeline, with a lane for each stream.
+
+use te_overlap_plan::{Action, Lane, Plan, Timeline};
+
+const WIDTH: f64 = 920.0;
+const LEFT: f64 = 70.0;
+const RIGHT: f64 = 890.0;
+const TOP: f64 = 84.0;
+const LANE: f64 = 36.0;
+const BAR: f64 = 26.0;
+/// The width of a character of a label, roughly.
+const CHARACTER: f64 = 6.4;
+const FAINT: &str = r##"fill="#59636e""##;
+
+/// The colour of a step that takes time, and its labels from the fullest to the shortest.
+fn look(action: &Action, plan: &Plan) -> Option<(&'static str, [String; 2])> {
+    let rank = plan.problem.rank;
+    let short = |long: String, short: &str| [long, short.into()];
+    let to = |peer| short(format!("to rank {peer}"), &format!("to {peer}"));
+    Some(match action {
+        Action::Start | Action::Finish => return None,
+        Action::Gemm { input, .. } => {
+            let rows = input.rows.len().to_string();
+            ("#0b62b8", short(format!("GEMM, {rows} rows"), &rows))
+        }
+        Action::SideGemm => ("#0b62b8", short("unrelated GEMM".into(), "GEMM")),
+        Action::Signal { phase, .. } => ("#59636e", short(phase.to_string(), "")),
+        Action::Sum { .. } => ("#8250df", short("sum".into(), "")),
+        Action::Multicast { .. } => ("#b85c00", short("to all ranks".into(), "to all")),
+        Action::Exchange { distance, .. } => ("#b85c00", to(plan.problem.ahead(*distance))),
+        Action::Copy { from, .. } if from.rank != rank => {
+            let peer = from.rank;
+            (
+                "#b85c00",
+                short(format!("from rank {peer}"), &format!("from {peer}")),
+            )
+        }
+        Action::Copy { to: place, .. } => ("#b85c00", to(place.rank)),
+    })
+}
+
+/// The least of 1, 2 and 5 times a power of ten that puts at most ten ticks in `span`.
+fn tick(span: f64) -> f64 {
+    let power = 10_f64.powf((span / 10.0).log10().floor());
+    let steps = [1.0, 2.0, 5.0].map(|it| it * power);
+    steps
+        .into_iter()
+        .find(|it| span / it <= 10.0)
+        .unwrap_or(10.0 * power)
+}
+
+fn text(x: f64, y: f64, style: &str, words: &str) -> String {
+    format!(r#"<text x="{x:.1}" y="{y:.1}" {style}>{words}</text>"#)
+}
+
+pub fn render(plan: &Plan, timeline: &Timeline, [title, subtitle]: &[String; 2]) -> String {
+    let used = |lane: &Lane| plan.steps.iter().any(|it| it.lane == *lane);
+    let lanes: Vec<_> = Lane::ALL.into_iter().filter(used).collect();
+    let bottom = TOP + LANE * lanes.len() as f64;
+    let (floor, total) = (timeline.floor_us(), timeline.total_us);
+    let span = total.max(floor).max(10.0);
+    let x = |us: f64| LEFT + (RIGHT - LEFT) * us / span;
+    let rule = |us: f64, top: f64, style: &str| {
+        format!(r#"<path d="M{:.1} {top}V{bottom}" {style}/>"#, x(us))
+    };
+
+    let height = bottom + 44.0;
+    let mut parts = vec![
+        format!(
+            r#"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}" font-family="sans-serif" font-size="11">"#
+        ),
+        r#"<rect width="100%" height="100%" fill="white"/>"#.into(),
+        text(16.0, 24.0, r#"font-size="14" font-weight="bold""#, title),
+        text(16.0, 42.0, FAINT, subtitle),
+    ];
+    let centred = format!(r#"{FAINT} text-anchor="middle""#);
+    let ticks = (0..=10).map(|it| f64::from(it) * tick(span));
+    for us in ticks.take_while(|&it| it <= span) {
+        parts.push(rule(us, TOP, r##"stroke="#e4e7eb""##));
+        parts.push(text(x(us), bottom + 14.0, &centred, &format!("{us:.0}")));
+    }
+    parts.push(text(x(span / 2.0), bottom + 32.0, &centred, "microseconds"));
+
+    for (row, lane) in lanes.iter().enumerate() {
+        let top = TOP + LANE * row as f64 + (LANE - BAR) / 2.0;
+        let baseline = top + BAR / 2.0 + 4.0;
+        parts.push(text(16.0, baseline, "", &lane.to_string()));
+        let steps = plan.steps.iter().zip(&timeline.spans);
+        for (step, time) in steps.filter(|it| it.0.lane == *lane) {
+            let Some((colour, labels)) = look(&step.action, plan) else {
+                continue;
+            };
+            // The gap tells neighbours apart.
+            let (left, width) = (x(time.start), (x(time.end) - x(time.start) - 1.0).max(1.0));
+            let tip = step.action.to_string().replace('>', "&gt;");
+            parts.push(format!(
+                r#"<rect x="{left:.1}" y="{top}" width="{width:.1}" height="{BAR}" fill="{colour}"><title>{tip}</title></rect>"#
+            ));
+            let fits = |it: &&String| !it.is_empty() && CHARACTER * it.len() as f64 + 4.0 < width;
+            let style = r#"fill="white" text-anchor="middle""#;
+            parts.extend(
+                labels
+                    .iter()
+                    .find(fits)
+                    .map(|it| text(left + width / 2.0, baseline, style, it)),
+            );
+        }
+    }
+
+    let marks = [
+        ("total", total, TOP - 32.0, "black", "none"),
+        ("floor", floor, TOP - 16.0, "#cf222e", "4 3"),
+    ];
+    for (name, us, top, colour, dashes) in marks {
+        parts.push(rule(
+            us,
+            top,
+            &format!(r#"stroke="{colour}" stroke-dasharray="{dashes}""#),
+        ));
+        let (anchor, shift) = if us < span / 4.0 {
+            ("start", 5.0)
+        } else {
+            ("end", -5.0)
+        };
+        let style = format!(r#"fill="{colour}" text-anchor="{anchor}""#);
+        parts.push(text(
+            x(us) + shift,
+            top + 10.0,
+            &style,
+            &format!("{name} {us:.0} µs"),
+        ));
+    }
+    parts.join("\n") + "\n</svg>\n"
+}
