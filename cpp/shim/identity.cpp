@@ -24,8 +24,10 @@ constexpr bool kLayoutB = false;
 
 // Both layouts give their members the same names, so the wrong library would link and then corrupt
 // memory. What else TE's library exports tells them apart.
-const char *mismatch_with(void *te) {
-  const auto has = [&](const char *symbol) { return dlsym(te, symbol) != nullptr; };
+const char *find_mismatch() {
+  using te_overlap::symbol_in_te;
+  const auto has = [](const char *symbol) { return symbol_in_te(symbol) != nullptr; };
+  if (!has("nvte_create_tensor")) return nullptr;
   if (!has("_ZN18transformer_engine18CommOverlapP2PBase16copy_into_bufferEP11CUstream_stRKNS_"
            "13TensorWrapperEbb")) {
     return "this Transformer Engine has a class layout that te-overlap does not know. Use TE 2.9 "
@@ -38,7 +40,7 @@ const char *mismatch_with(void *te) {
                       "process is newer. Rebuild te-overlap against it, or use `te-overlap run`";
   }
   auto *with_mpi =
-      reinterpret_cast<bool (*)()>(dlsym(te, "_ZN18transformer_engine19ubuf_built_with_mpiEv"));
+      reinterpret_cast<bool (*)()>(symbol_in_te("_ZN18transformer_engine19ubuf_built_with_mpiEv"));
   // A program that is built for MPI may bring its own MPI build of te-overlap to any TE.
   if (!kWithMpi && with_mpi != nullptr && with_mpi()) {
     return "the TE in the process was built with NVTE_UB_WITH_MPI. Rebuild te-overlap with "
@@ -58,14 +60,18 @@ const char *nvte_overlap_mismatch() {
 #ifdef TE_OVERLAP_INSIDE_TE
   return nullptr;
 #else
+  return find_mismatch();
+#endif
+}
+
+void *te_overlap::symbol_in_te(const char *name) {
   Dl_info info{};
   if (dladdr(dlsym(RTLD_DEFAULT, "nvte_create_tensor"), &info) == 0) return nullptr;
   void *te = dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
   if (te == nullptr) return nullptr;
-  const char *mismatch = mismatch_with(te);
+  void *symbol = dlsym(te, name);
   dlclose(te);
-  return mismatch;
-#endif
+  return symbol;
 }
 
 void te_overlap::require_fit() {

@@ -4,6 +4,7 @@
 
 pub(crate) use bridge::*;
 
+use crate::comm_gemm::{CommGemm, create_comm_gemm};
 use crate::construct::construct;
 use crate::matrix::tensor_chunk;
 use crate::object::Object;
@@ -93,6 +94,22 @@ mod bridge {
         gemm_sms: usize,
     }
 
+    enum Pattern {
+        AllGather,
+        ReduceScatter,
+        AllReduce,
+    }
+
+    /// What a call of `comm_gemm.h` has besides the GEMM's own arguments.
+    struct Distribution {
+        pattern: Pattern,
+        m: i64,
+        n: i64,
+        k: i64,
+        algorithm: i32,
+        comm_sms: i32,
+    }
+
     // Each returns the text of its error, or nothing.
     unsafe extern "C++" {
         include!("shim/callbacks.h");
@@ -107,6 +124,15 @@ mod bridge {
 
         type GemmCallback;
         fn multiply(self: &GemmCallback, piece: &Piece) -> String;
+
+        type AnyGemmCallback;
+        fn multiply(
+            self: &AnyGemmCallback,
+            arguments: &GemmArguments,
+            workspace: &Matrix,
+            sms: usize,
+            stream: usize,
+        ) -> String;
     }
 
     extern "Rust" {
@@ -170,5 +196,26 @@ mod bridge {
         /// Ends in a NUL.
         fn version() -> &'static str;
         fn calls() -> u64;
+    }
+
+    // A back end is an `NVTEOverlapBackend`.
+    extern "Rust" {
+        type CommGemm;
+
+        fn create_comm_gemm(
+            communicator: usize,
+            ranks: i32,
+            rank: i32,
+            backend: i32,
+        ) -> Result<Box<CommGemm>>;
+        fn backend(self: &CommGemm) -> i32;
+        fn share(self: &CommGemm, size: i64) -> Result<i64>;
+        fn run(
+            self: &CommGemm,
+            gemm: &AnyGemmCallback,
+            distribution: &Distribution,
+            arguments: &GemmArguments,
+            stream: usize,
+        ) -> Result<()>;
     }
 }

@@ -2,6 +2,7 @@
 //! and the only one with globals: TE's classes have no place to keep what their objects share.
 
 mod bootstrap;
+mod comm_gemm;
 mod construct;
 mod ffi;
 mod gemm;

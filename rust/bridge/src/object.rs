@@ -22,16 +22,7 @@ pub(crate) struct Object {
 
 impl Drop for Object {
     fn drop(&mut self) {
-        let parts = self.parts.take();
-        // A forked child has neither the threads nor the GPU, and must not tell the peers that its
-        // parent has left.
-        if self.process != std::process::id() {
-            return std::mem::forget(parts);
-        }
-        let _ = guarded(|| {
-            drop(parts);
-            Ok(())
-        });
+        process::discard(self.parts.take(), self.process);
     }
 }
 

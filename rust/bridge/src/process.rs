@@ -66,15 +66,33 @@ pub(crate) fn device() -> Result<(usize, Arc<dyn Device>)> {
     Ok(opened)
 }
 
+/// Reads the environment, and starts the log that it asks for.
+pub(crate) fn settings() -> Result<Settings> {
+    let settings = Settings::from_env()?;
+    let _ = log::set_logger(&Stderr);
+    log::set_max_level(settings.log);
+    Ok(settings)
+}
+
+/// Drops what process `maker` has made. A forked child has neither the threads nor the GPU, and
+/// must not tell the peers that its parent has left.
+pub(crate) fn discard<T>(value: T, maker: u32) {
+    if maker != std::process::id() {
+        return std::mem::forget(value);
+    }
+    let _ = crate::guarded(|| {
+        drop(value);
+        Ok(())
+    });
+}
+
 /// The group of job rank `rank` among `ranks` consecutive ones. After a failure it is a new one.
 pub(crate) fn group(
     (context, device): (usize, Arc<dyn Device>),
     rank: usize,
     ranks: usize,
 ) -> Result<Arc<Group>> {
-    let mut settings = Settings::from_env()?;
-    let _ = log::set_logger(&Stderr);
-    log::set_max_level(settings.log);
+    let mut settings = settings()?;
     let device = match harness() {
         Some(harness) => harness.surround(device, &mut settings)?,
         None => device,
