@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::Communicator;
 use crate::board::Board;
@@ -22,8 +22,8 @@ pub(crate) struct Post {
     pub communicator: Option<Arc<Communicator>>,
     /// How many calls have been queued.
     pub calls: AtomicU64,
-    /// When the current wait was first seen.
-    pub since: Mutex<Instant>,
+    /// How long the current wait has lasted.
+    pub waited: Mutex<Duration>,
 }
 
 impl Post {
@@ -56,20 +56,21 @@ impl Post {
         Some(self.report(self.wait().1.as_ref(), &cause))
     }
 
-    /// The report of a failure, if there is one.
-    pub fn inspect(&self, timeout: Option<Duration>) -> Option<String> {
+    /// The report of a failure, if there is one. The last look was `interval` ago.
+    pub fn inspect(&self, interval: Duration, timeout: Option<Duration>) -> Option<String> {
         if let Some(report) = self.relayed() {
             return Some(report);
         }
         let (word, wait) = self.wait();
         let (wait, progress) = (wait?, self.board.progress(self.rank));
-        let mut since = self.since.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut total = self.waited.lock().unwrap_or_else(PoisonError::into_inner);
         if word & SEEN == 0 {
             let _ = progress.compare_exchange(word, word | SEEN, SeqCst, SeqCst);
-            *since = Instant::now();
+            *total = Duration::ZERO;
             return None;
         }
-        let waited = since.elapsed();
+        *total += interval;
+        let waited = *total;
         let distances = || wait.distances.clone();
         let cause = distances()
             .find_map(|it| self.certain_cause(&wait, it, waited))

@@ -13,6 +13,8 @@ use crate::post::Post;
 use crate::{Error, OnFailure, Result};
 
 const TICK: Duration = Duration::from_millis(25);
+/// Time for which this process was suspended, perhaps with the whole job, is not a peer's fault.
+const LONGEST_TICK: Duration = Duration::from_millis(250);
 /// After a failure every queued wait has to be released, one after another.
 const TICK_AFTER_FAILURE: Duration = Duration::from_millis(1);
 /// How long a wait may resist release before the process is aborted after all.
@@ -90,8 +92,14 @@ impl Shared {
     fn run(&self, timeout: Option<Duration>, on_failure: OnFailure) {
         let running = || !self.stopping.load(SeqCst);
         while running() && self.failure.get().is_none() {
+            let before = Instant::now();
             std::thread::park_timeout(TICK);
-            if let Some(report) = self.posts().iter().find_map(|post| post.inspect(timeout)) {
+            let interval = before.elapsed().min(LONGEST_TICK);
+            if let Some(report) = self
+                .posts()
+                .iter()
+                .find_map(|post| post.inspect(interval, timeout))
+            {
                 self.fail(report);
             }
         }

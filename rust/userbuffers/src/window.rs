@@ -3,7 +3,6 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
 
 use te_overlap_plan::{Hardware, Operation, Phase, Transport};
 
@@ -93,7 +92,7 @@ impl Window {
             processes: link.mapped.processes.clone(),
             communicator: link.communicator.clone(),
             calls: 0.into(),
-            since: Mutex::new(Instant::now()),
+            waited: Mutex::default(),
         });
         group.watchdog.watch(&post);
         for (way, reason) in &link.path.declined {

@@ -63,7 +63,9 @@ pub(super) fn allocate_shared(
             output(|it| driver!(cuMemCreate(it, size, &properties, 0))).map_err(sized(bytes))?;
         Physical::own(context, raw)
     };
-    Ok((physical.map(size)?, physical.export(sharing)?))
+    let (mapped, handle) = (physical.map(size)?, physical.export(sharing)?);
+    // CUDA does not promise that an exported fabric handle outlives the exporter's reference.
+    Ok((Memory::new(mapped.address(), (mapped, physical)), handle))
 }
 
 pub(super) fn import(
