@@ -29,7 +29,7 @@ endfunction()
 # prefixes: the user's, those of the wheels beside TE, then a toolkit.
 function(_te_overlap_cuda_directories result)
   get_filename_component(wheels "${TE_OVERLAP_TE_DIR}/../nvidia" ABSOLUTE)
-  set(prefixes cu13 cuda_runtime cuda_nvcc cuda_cccl cuda_nvrtc cublas cudnn nccl placeholders)
+  set(prefixes cu13 cuda_runtime cuda_nvcc cuda_cccl cuda_nvrtc cublas cudnn nccl nvtx placeholders)
   list(TRANSFORM prefixes PREPEND "${wheels}/")
   list(PREPEND prefixes ${TE_OVERLAP_CUDA_DIRS})
   list(APPEND prefixes ${CUDAToolkit_ROOT} $ENV{CUDA_HOME} /usr/local/cuda)
