@@ -16,7 +16,6 @@ use te_overlap::{Direction, Error, Gemm, Group, Options, PointToPoint, Result, S
 use te_overlap::{Stream, Tensor, open_device};
 
 use crate::output;
-use crate::ranks::Peers;
 pub use batch::{Batch, Call, Tally};
 pub use bulk::{Bulk, External};
 pub use data::{Key, widened};
@@ -103,7 +102,7 @@ pub struct Rig {
 impl Rig {
     /// Takes the device and settings that the environment names. `surround` may wrap the device.
     pub fn new(
-        peers: &Peers,
+        peers: &dyn Bootstrap,
         surround: impl FnOnce(Arc<dyn Device>) -> Arc<dyn Device>,
     ) -> Result<Self> {
         let (rank, ranks, settings) = (peers.rank(), peers.ranks(), Settings::from_env()?);
@@ -137,7 +136,7 @@ impl Rig {
 
     pub fn point_to_point(
         &self,
-        peers: &mut Peers,
+        peers: &mut dyn Bootstrap,
         (cuts, options): (Cuts, &Options),
         direction: Direction,
     ) -> Result<PointToPoint> {
@@ -146,7 +145,7 @@ impl Rig {
 
     pub fn collective(
         &self,
-        peers: &mut Peers,
+        peers: &mut dyn Bootstrap,
         (cuts, options): (Cuts, &Options),
     ) -> Result<Rc<Collective>> {
         Collective::new(&self.groups[cuts as usize], peers, options).map(Rc::new)
@@ -180,4 +179,61 @@ fn private<'a>(name: &'static str, tensor: Tensor<'a>, rank: usize) -> Port<'a> 
     port(name, tensor, move |key| {
         key.and(rank).rows(0..tensor.rows, tensor.cols)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use te_overlap::Operands;
+
+    use super::*;
+
+    struct Alone;
+
+    impl Bootstrap for Alone {
+        fn rank(&self) -> usize {
+            0
+        }
+
+        fn ranks(&self) -> usize {
+            1
+        }
+
+        fn all_gather(&mut self, mine: &[u8], all: &mut [u8]) -> Result<()> {
+            all.copy_from_slice(mine);
+            Ok(())
+        }
+    }
+
+    struct Idle;
+
+    impl Gemm for Idle {
+        fn run(&self, _: &Operands, _: usize, _: Stream) -> Result<()> {
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn the_result_of_an_earlier_call_does_not_pass() -> Result<()> {
+        let mut rig = Rig::new(&Alone, |device| device)?;
+        let object =
+            rig.collective(&mut Alone, (Cuts::Auto, &Options::new(32, 32, DType::Bf16)))?;
+        let exercise = Scatter::new(&rig, object, Key(0), 32)?;
+        let run = |rig: &Rig, number| {
+            let call = Call {
+                exercise: &exercise,
+                number,
+                key: Key(1).and(number),
+                stream: Stream::NULL,
+                pause: Duration::ZERO,
+            };
+            Batch::new(rig, [call.exercise], 1)?.run(&[call])
+        };
+        assert_eq!(run(&rig, 1)?.wrong, 0);
+        rig.gemm = Ok(Box::new(Idle));
+        let stale = run(&rig, 2)?;
+        assert!(stale.wrong > stale.elements * 3 / 4);
+        Ok(())
+    }
 }
