@@ -41,7 +41,10 @@ else()
   set(program te_overlap_test)
   file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
 endif()
-add_executable(${program} ${test_sources})
+add_executable(${program} ${test_sources} host_nccl.cpp)
+# Its functions have NCCL's names with types of its own, and te-overlap looks them up at run time.
+set_source_files_properties(host_nccl.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+target_link_options(${program} PRIVATE "LINKER:--export-dynamic-symbol=nccl*")
 target_link_libraries(${program} PRIVATE te_overlap_test_harness)
 target_compile_options(${program} PRIVATE -O0)
 set_target_properties(

@@ -33,6 +33,12 @@ inline testing::AssertionResult mentions(const std::string &error, const Words &
   return testing::AssertionSuccess();
 }
 
+inline size_t occurrences(const std::string &text, const std::string &word) {
+  size_t count = 0;
+  for (size_t at = 0; (at = text.find(word, at)) != std::string::npos; ++at) ++count;
+  return count;
+}
+
 inline testing::AssertionResult refused(const std::function<void()> &action, const Words &words) {
   return mentions(error_of(action), words);
 }

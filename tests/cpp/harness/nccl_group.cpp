@@ -15,14 +15,11 @@ namespace {
 using UniqueId = std::array<char, 128>;
 constexpr int kNcclChar = 0;
 
-// NCCL is opened on demand, so that the suite builds without it or its header.
+// host_nccl.cpp defines these, so that the suite builds without NCCL or its header.
 template <typename... Parameters>
 void call_nccl(const char *name, Parameters... parameters) {
-  using Function = int(Parameters...);
-  static void *const library = dlopen("libnccl.so.2", RTLD_LAZY);
-  auto *function =
-      library != nullptr ? reinterpret_cast<Function *>(dlsym(library, name)) : nullptr;
-  if (function == nullptr) throw std::logic_error(std::string("libnccl.so.2 gives no ") + name);
+  auto *function = reinterpret_cast<int (*)(Parameters...)>(dlsym(RTLD_DEFAULT, name));
+  if (function == nullptr) throw std::logic_error(std::string("the program exports no ") + name);
   const int status = function(parameters...);
   if (status != 0) throw std::logic_error(name + (" returned " + std::to_string(status)));
 }

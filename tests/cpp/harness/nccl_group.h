@@ -1,4 +1,4 @@
-// A real NCCL communicator over a job's ranks, which may share a GPU.
+// An NCCL communicator over a job's ranks, which may share a GPU. On the host it is a stand-in.
 #ifndef TE_OVERLAP_TESTS_HARNESS_NCCL_GROUP_H_
 #define TE_OVERLAP_TESTS_HARNESS_NCCL_GROUP_H_
 

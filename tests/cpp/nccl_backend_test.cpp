@@ -1,0 +1,68 @@
+// The ordinary classes where ranks cannot map each other's memory. On the host device NCCL is the
+// stand-in of host_nccl.cpp.
+#include <gtest/gtest.h>
+
+#include <csignal>
+
+#include "harness/errors.h"
+#include "harness/job.h"
+#include "harness/nccl_group.h"
+#include "harness/trial.h"
+
+namespace te_overlap::test {
+namespace {
+
+TEST(NcclBackend, IsChosenWithoutSharingAndSaysSoOnce) {
+  const Environment environment = {{"TE_OVERLAP_SHARING", "off"}, {kConnections, "1"}};
+  const auto endings = launch({3, environment, prepare_for_nccl}, [](Rank &rank) {
+    // As in a framework, some object lives throughout.
+    const Object first = make_object({rank}, {});
+    for (const Op op : kEveryOp) check(rank, {.op = op}, {.slow_rank = true});
+    check(rank, {.op = Op::kRingAg, .type = kE4m3, .b_copy = true}, {.calls = 2});
+    check(rank, {.op = Op::kRingAg, .layout = Layout::kNT}, {.calls = 2});
+    check(rank, {.op = Op::kPipelineRs, .type = kE4m3, .output = kE4m3}, {.calls = 2});
+    check(rank, {.op = Op::kBulkRs, .type = kE5m2}, {.calls = 2});
+    check(rank, {.op = Op::kRingRs, .data = Data::kFractions}, {.calls = 2});
+  });
+  if (is_rank_program()) return;
+  for (const Ending &ending : endings) {
+    EXPECT_EQ(occurrences(ending.log, "using NCCL"), ending.rank == 0 ? 1U : 0U) << ending;
+  }
+  EXPECT_TRUE(mentions(endings.front().log, {"sharing is switched off"}));
+}
+
+TEST(NcclBackend, IsUsedWithoutAWarningWhenAskedFor) {
+  const Environment environment = {{"TE_OVERLAP_BACKEND", "nccl"}, {"TE_OVERLAP_LOG", "info"}};
+  const auto endings = launch({2, environment, prepare_for_nccl},
+                              [](Rank &rank) { check(rank, {.op = Op::kRingRs}); });
+  if (is_rank_program()) return;
+  EXPECT_TRUE(mentions(endings.front().log, {"; NCCL"}));
+  EXPECT_EQ(occurrences(endings.front().log, "using NCCL"), 0U);
+}
+
+TEST(NcclBackend, IsNoFallBackWhenUserbuffersIsAskedFor) {
+  const Environment environment = {{"TE_OVERLAP_BACKEND", "userbuffers"},
+                                   {"TE_OVERLAP_SHARING", "off"}};
+  launch({2, environment}, [](Rank &rank) {
+    EXPECT_TRUE(refused([&] { make_object({rank}, {}); }, {"cannot reach each other"}));
+  });
+}
+
+TEST(NcclBackend, AKilledPeerGivesAnErrorAndNoWrongResult) {
+  if (on_gpu()) GTEST_SKIP() << "what it checks is the host device's use of the stand-in";
+  Job job({2, {{"TE_OVERLAP_BACKEND", "nccl"}}}, [](Rank &rank) {
+    Trial trial({rank}, {.op = Op::kRingRs});
+    trial.step();
+    rank.barrier();
+    if (rank.id() == 1) static_cast<void>(raise(SIGKILL));
+    trial.fill();
+    EXPECT_TRUE(refused([&] { trial.invoke(); }, {"rank 0 of 2"}));
+    trial.collect();
+    EXPECT_GT(trial.expect_right_or_nan(), 0U);
+  });
+  const Ending survivor = job.wait().front();
+  EXPECT_TRUE(is_rank_program() || survivor.passed()) << survivor;
+}
+
+}  // namespace
+}  // namespace te_overlap::test
