@@ -11,7 +11,9 @@ use crate::{DType, Device, DeviceKind, Error, Result};
 /// A handle or descriptor of any kind.
 pub(super) type Raw = usize;
 
+pub(super) const ALLOCATION_FAILED: c_int = 2;
 pub(super) const NOT_SUPPORTED: c_int = 7;
+const FILE: &str = "libcublasmp.so.0";
 const OLDEST: c_int = 800;
 const OLDEST_NCCL: c_int = 22902;
 
@@ -84,6 +86,16 @@ pub(super) fn cuda_type(dtype: DType) -> c_int {
     }
 }
 
+/// Where pip puts the library, if the process's `maps` show an NCCL from pip.
+fn wheel_paths(maps: &str) -> Vec<String> {
+    let nvidia = maps.lines().find_map(|line| {
+        let path = &line[line.find('/')?..];
+        Some(path.split_once("/nccl/lib/libnccl.so")?.0)
+    });
+    let paths = |it| ["cu13", "cu12"].map(|cuda| format!("{it}/cublasmp/{cuda}/lib/{FILE}"));
+    nvidia.into_iter().flat_map(paths).collect()
+}
+
 /// Finds the library, and checks that it can work here.
 pub(in crate::comm_gemm) fn load(device: &dyn Device) -> Result<Arc<Api>> {
     const PACKAGE: &str = "nvidia-cublasmp-cu13 (or -cu12)";
@@ -97,7 +109,10 @@ pub(in crate::comm_gemm) fn load(device: &dyn Device) -> Result<Arc<Api>> {
              install {PACKAGE}, which brings one"
         ));
     }
-    let library = Library::find("cuBLASMp", "cublasMpMatmul", &["libcublasmp.so.0"], PACKAGE)?;
+    let beside_nccl = wheel_paths(&std::fs::read_to_string("/proc/self/maps").unwrap_or_default());
+    let mut files = vec![FILE];
+    files.extend(beside_nccl.iter().map(String::as_str));
+    let library = Library::find("cuBLASMp", "cublasMpMatmul", &files, PACKAGE)?;
     if device.info().kind != DeviceKind::Cuda {
         return unavailable("cuBLASMp needs a GPU, and this is the host device".into());
     }
@@ -161,5 +176,21 @@ impl Drop for Owned {
     fn drop(&mut self) {
         // SAFETY: see `new`.
         unsafe { (self.destroy)(self.raw) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pips_copy_is_looked_for_beside_its_nccl() {
+        let system = "7f00-7f01 r--p 0 08:01 7  /usr/lib/libnccl.so.2\n7f02-7f03 rw-p 0 00:00 0\n";
+        assert!(wheel_paths(system).is_empty());
+        let pip = "7f04-7f05 r--p 0 08:01 9  /my env/nvidia/nccl/lib/libnccl.so.2\n";
+        assert_eq!(
+            wheel_paths(&[system, pip].concat())[0],
+            "/my env/nvidia/cublasmp/cu13/lib/libcublasmp.so.0"
+        );
     }
 }

@@ -9,9 +9,9 @@ use te_overlap_userbuffers::{Address, Memory};
 
 use super::call::{Call, Place};
 use super::growing::Growing;
-use crate::{Device, Result, Stream};
+use crate::{Device, Error, Result, Stream};
 pub(super) use library::load;
-use library::{Api, NOT_SUPPORTED, Owned};
+use library::{ALLOCATION_FAILED, Api, NOT_SUPPORTED, Owned};
 use matmul::Matmul;
 
 /// The two ways to line up the ranks.
@@ -35,11 +35,14 @@ impl Workspace {
         let (api, mut address) = (&grids.api, 0);
         // SAFETY: the grid is alive, and the output is an address.
         let status = unsafe { (api.cublasMpMalloc)(grids.down.raw, &mut address, bytes) };
-        if status == NOT_SUPPORTED {
-            log::warn!("cuBLASMp has no symmetric memory here, and will not overlap");
-            return device.allocate(bytes).map(Self::Plain);
+        match api.check("Malloc", status) {
+            Ok(()) => {}
+            Err(_) if status == ALLOCATION_FAILED => return Err(Error::OutOfMemory(bytes)),
+            Err(error) => {
+                log::warn!("cuBLASMp has no symmetric memory, and will not overlap ({error})");
+                return device.allocate(bytes).map(Self::Plain);
+            }
         }
-        api.check("Malloc", status)?;
         let workspace = Self::Symmetric(grids.clone(), address);
         // SAFETY: the memory has that size, and is deregistered before it is freed.
         let status = unsafe { (api.cublasMpBufferRegister)(grids.across.raw, address, bytes) };
@@ -133,7 +136,7 @@ impl CublasMp {
             let on_host = |it| device.finish_all().map(|()| vec![0; it]);
             let host = host_workspace.get(host_bytes, captured, on_host)?;
             // SAFETY: the workspace has that size, and is kept until the device has finished.
-            Ok::<_, crate::Error>(unsafe { matmul.queue(address, bytes, host) })
+            Ok::<_, Error>(unsafe { matmul.queue(address, bytes, host) })
         };
         // The algorithm is a hint, and the library refuses one that this machine lacks.
         let status = match attempt(call.algorithm)? {
