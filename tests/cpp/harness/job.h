@@ -72,8 +72,9 @@ class Job {
 
 std::vector<Ending> launch(const Launch &launch, const Body &body);
 
-// Runs `body` on each number of ranks, with 1 and with 8 connections. The processes outlive the
-// test, as a CUDA context takes a second to make, so `body` cannot capture and must clean up.
+// Runs `body` on each number of ranks, on a GPU with 1 and with 8 connections. The processes
+// outlive the test, as a CUDA context takes a second to make, so `body` cannot capture and must
+// clean up.
 void on_ranks(const std::vector<int> &sizes, void (*body)(Rank &));
 
 // Ends the processes of `on_ranks`, which must exit cleanly.

@@ -30,6 +30,9 @@ class Suite : public testing::Environment {
 }  // namespace
 }  // namespace te_overlap::test
 
+// By default AddressSanitizer reuses no memory until it has 256 MB, which each rank must fault in.
+extern "C" const char *__asan_default_options() { return "quarantine_size_mb=8"; }
+
 int main(int argc, char **argv) {
   testing::InitGoogleTest(&argc, argv);
   testing::AddGlobalTestEnvironment(new te_overlap::test::Suite);

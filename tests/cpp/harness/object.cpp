@@ -87,7 +87,8 @@ Object make_object(const Group &group, Op op, const Shape &shape, DType type,
   setenv("TE_OVERLAP_CUTS", options.finest_cuts ? "finest" : "auto", 1);
   // A size that cannot be a group's is passed on as tp_size, with the whole job as the node.
   const bool sound = group.size > 0 && group.rank.size() % group.size == 0;
-  const Group node = sound ? group : Group{group.rank};
+  const Group job{group.rank};
+  const Group &node = sound ? group : job;
   const auto callbacks = std::make_shared<Callbacks>(node);
 #ifdef NVTE_UB_WITH_MPI
   // What PyTorch passes when MPI is to say who is who.

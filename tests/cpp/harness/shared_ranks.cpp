@@ -5,12 +5,16 @@
 #include <array>
 #include <deque>
 
+#include "harness/device.h"
 #include "harness/job.h"
 
 namespace te_overlap::test {
 namespace {
 
 constexpr std::array<const char *, 2> kConnectionCounts = {"1", "8"};
+
+// Connections are CUDA's queues, so the host device needs only one of the counts.
+size_t pools_needed() { return on_gpu() ? kConnectionCounts.size() : 1; }
 
 class Pool {
  public:
@@ -99,19 +103,19 @@ void on_ranks(const std::vector<int> &sizes, void (*body)(Rank &)) {
   for (const int ranks : sizes) {
     if (ranks_are_programs()) {
       std::list<Job> jobs;
-      for (const char *connections : kConnectionCounts) {
-        jobs.emplace_back(Launch{ranks, {{kConnections, connections}}}, body);
+      for (size_t i = 0; i < pools_needed(); ++i) {
+        jobs.emplace_back(Launch{ranks, {{kConnections, kConnectionCounts.at(i)}}}, body);
       }
       for (Job &job : jobs) job.expect_success();
       continue;
     }
-    for (size_t i = 0; i < pools.size(); ++i) {
+    for (size_t i = 0; i < pools_needed(); ++i) {
       if (pools.at(i) == nullptr) pools.at(i) = new Pool(kConnectionCounts.at(i));
       pools.at(i)->start(ranks, body);
     }
     bool sound = true;
     for (Pool *&pool : pools) {
-      if (pool->finish()) continue;
+      if (pool == nullptr || pool->finish()) continue;
       sound = false;
       delete pool;
       pool = nullptr;
