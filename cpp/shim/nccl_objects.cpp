@@ -108,6 +108,8 @@ transformer_engine::CommOverlapCore::CommOverlapCore(ncclComm_t nccl_comm_ptr, i
       _stop_compute(nullptr),
       _start_comm(nullptr),
       _stop_comm(nullptr),
-      _comm_launch_event(nullptr) {}
+      _comm_launch_event(nullptr) {
+  te_overlap::watch_for_exit();
+}
 
 #endif

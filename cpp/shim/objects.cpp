@@ -91,8 +91,7 @@ class Gatherer final : public AllGatherCallback {
 Members attach(const CommOverlapCore *self, Construction &arguments,
                const std::vector<size_t> &buffer_shape, const ExtAllgatherOp &all_gather) {
   const Range range("constructor");
-  // The object's own tensors have made TE's pool by now, so this runs before the pool is destroyed.
-  [[maybe_unused]] static const int registered = std::atexit([] { exiting = true; });
+  watch_for_exit();
   std::copy(buffer_shape.begin(), buffer_shape.end(), std::back_inserter(arguments.buffer_shape));
   Gatherer gatherer(arguments, all_gather);
   const auto build = [&] { return construct(arguments, gatherer); };
@@ -140,6 +139,11 @@ void detach(const CommOverlapCore *self) noexcept {
   const auto entry = table().halves.extract(self);
   // Destroying the entry waits for the device, which must not hold up other threads' calls.
   lock.unlock();
+}
+
+void watch_for_exit() {
+  // The object's own tensors have made TE's pool by now, so this runs before the pool is destroyed.
+  [[maybe_unused]] static const int registered = std::atexit([] { exiting = true; });
 }
 
 void abandon_if_exiting(TensorWrapper &tensor) noexcept {

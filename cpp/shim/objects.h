@@ -27,6 +27,8 @@ void detach(const CommOverlapCore *self) noexcept;
 // For destructors. At exit TE destroys its pool of tensor handles, perhaps before a static object
 // of the caller's. From then on this empties `tensor`, so that nothing goes back to the pool.
 void abandon_if_exiting(TensorWrapper &tensor) noexcept;
+// For constructors, so that the above can know.
+void watch_for_exit();
 
 // The two operations in which the GEMM and the collective depend on each other.
 void gather_gemm(const CommOverlapCore *self, const GemmCall &call, const TensorWrapper &copy,
