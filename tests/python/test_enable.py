@@ -5,10 +5,11 @@ import re
 
 def bound_files(result):
     """Where the dynamic linker's own log says that TE's uses of its overlap classes went."""
-    binding = (
-        r"binding file \S*libtransformer_engine.so .* to (\S+) .*symbol `_ZN\w+CommOverlap\w+D"
-    )
-    return set(re.findall(binding, result.stderr))
+    binding = r"binding file \S*libtransformer_engine.so .* to (\S+) .*symbol `(\w+CommOverlap\w+)"
+    # Only TE's own constructors use these members.
+    private = ("10initialize", "_ub_comm", "_comm_created")
+    found = re.findall(binding, result.stderr)
+    return {file for file, symbol in found if not any(name in symbol for name in private)}
 
 
 def test_te_alone_is_not_active(with_te):
@@ -47,7 +48,7 @@ def test_the_other_layout_is_not_active(with_te):
     code = "load_te(); print(te_overlap.active()); te_overlap.enable()"
     result = with_te.python(code, LD_PRELOAD=with_te.other_library)
     assert result.stdout == "False\n"
-    assert re.search("RuntimeError: .*Transformer Engine", result.stderr)
+    assert re.search("RuntimeError: .*class layout.*Rebuild", result.stderr)
 
 
 def test_enable_refuses_the_other_layout(with_te):
