@@ -25,7 +25,7 @@ pub fn draw(
 ) -> Result<Vec<Box<dyn Exercise>>> {
     let (key, dtype) = (key.and(index), TYPES[index % TYPES.len()]);
     // FP8 GEMMs need multiples of 16. The other types get odd sizes too.
-    let size = |which, most: usize| match (1 + key.and(which).below(most), dtype.is_fp8()) {
+    let size = |which, most: usize| match (2 + key.and(which).below(most - 1), dtype.is_fp8()) {
         (size, true) => size.next_multiple_of(most / 2),
         (size, false) => size,
     };
