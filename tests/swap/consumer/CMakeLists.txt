@@ -12,8 +12,8 @@ add_library(program OBJECT ../use_classes.cpp ../../../cpp/compat/old_cublas.cpp
 target_link_libraries(program PRIVATE te_overlap::te_overlap)
 
 # TE is named first, where it would win if the order mattered.
-add_executable(with_shared)
-target_link_libraries(with_shared PRIVATE program te_overlap::te te_overlap::te_overlap)
-add_executable(with_static)
-target_link_libraries(with_static PRIVATE program te_overlap::te te_overlap::static)
+add_executable(with_shared $<TARGET_OBJECTS:program>)
+target_link_libraries(with_shared PRIVATE te_overlap::te te_overlap::te_overlap)
+add_executable(with_static $<TARGET_OBJECTS:program>)
+target_link_libraries(with_static PRIVATE te_overlap::te te_overlap::static)
 set_target_properties(with_shared with_static PROPERTIES ENABLE_EXPORTS ON)
