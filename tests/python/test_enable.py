@@ -4,12 +4,10 @@ import re
 
 
 def bound_files(result):
-    """Where the dynamic linker's own log says that TE's uses of its overlap classes went."""
-    binding = r"binding file \S*libtransformer_engine.so .* to (\S+) .*symbol `(\w+CommOverlap\w+)"
-    # Only TE's own constructors use these members.
-    private = ("10initialize", "_ub_comm", "_comm_created")
-    found = re.findall(binding, result.stderr)
-    return {file for file, symbol in found if not any(name in symbol for name in private)}
+    """Where the dynamic linker's own log says that TE's vtables and destructors were bound."""
+    symbol = r"(?:_ZTV\w+CommOverlap\w+|\w+CommOverlap\w+D[012]Ev)"
+    binding = rf"binding file \S*libtransformer_engine.so .* to (\S+) .*symbol `{symbol}'"
+    return set(re.findall(binding, result.stderr))
 
 
 def test_te_alone_is_not_active(with_te):
