@@ -9,7 +9,7 @@
 
 namespace te_overlap::test {
 
-TensorWrapper no_tensor() { return {nullptr, Shape{0}, DType::kByte}; }
+TensorWrapper no_tensor() { return {nullptr, Shape{0}, DType::kBFloat16}; }
 
 Trial::Trial(const Group &group, const Case &spec, const Schedule &schedule, Object object)
     : case_(spec),
