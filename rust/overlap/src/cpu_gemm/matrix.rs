@@ -50,8 +50,8 @@ impl Input {
             (tensor.cols, tensor.rows)
         };
         let (outer_stride, k_stride) = if k_inner { (k, 1) } else { (1, outers) };
-        // SAFETY: the tensor is valid.
         let mut input = Self {
+            // SAFETY: the tensor is valid.
             values: unsafe { load(tensor, usage) },
             outer_stride,
             k_stride,
