@@ -32,16 +32,23 @@ __device__ inline float from_half(u32 bits) {
   return value;
 }
 
-// The element in the low bits. The others are ignored.
+// Element `index` of a word.
 template <Type type>
-__device__ inline float decode(u32 bits) {
+__device__ inline float decode(u32 word, int index) {
+  const u32 bits = word >> (index * 8 * kSize<type>);
   if (type == kF32) return __uint_as_float(bits);
   if (type == kBf16) return __uint_as_float(bits << 16);
   if (type == kF16) return from_half(bits);
   if (type == kE5M2) return from_half(bits << 8);
+#if __CUDA_ARCH__ >= 890
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<u16>(word >> (index / 2 * 16))));
+  return from_half(pair >> (index % 2 * 16));
+#else
   // With its fields moved into those of an fp16, an E4M3 is too small by the difference in bias.
   const u32 magnitude = bits & 0x7f;
   return from_half(magnitude == 0x7f ? 0x7fff : ((bits & 0x80) << 8) | (magnitude << 7)) * 256.0f;
+#endif
 }
 
 template <Type type>
@@ -110,8 +117,7 @@ __device__ inline void sum_elements(const SumArguments &sum, u64 first) {
       }
 #pragma unroll
       for (int i = 0; i < count; i++) {
-        const float value =
-            decode<type>(words[j][i / per_word] >> (i % per_word * 8 * kSize<type>));
+        const float value = decode<type>(words[j][i / per_word], i % per_word);
         // No fused multiply-add, so that the host device gets the same bits.
         totals[i] = __fadd_rn(totals[i], kSize<type> == 1 ? __fmul_rn(value, factor) : value);
       }
