@@ -1,5 +1,6 @@
 //! What the watchdog knows of one window: whether it is stuck, on whom, and how to free it.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
@@ -71,35 +72,57 @@ impl Post {
         }
         *total += interval;
         let waited = *total;
-        let distances = || wait.distances.clone();
-        let cause = distances()
-            .find_map(|it| self.certain_cause(&wait, it, waited))
-            .or_else(|| {
-                let timeout = timeout.filter(|&it| waited >= it)?;
-                let late =
-                    distances().filter(|&it| self.flag(&wait, it) != Some(wait.call.signature));
-                let late: Vec<_> = late
-                    .map(|it| format!("rank {}", self.peer(&wait, it)))
-                    .collect();
-                let verb = if late.len() == 1 { "has" } else { "have" };
-                (!late.is_empty()).then(|| format!(
-                "{} {verb} not answered within {timeout:?}. Look there for a hang or a skipped \
-                 call, or raise UB_TIMEOUT",
-                late.join(" and ")
-            ))
-            })?;
+        let mut distances = wait.distances.clone();
+        let certain = distances.find_map(|it| self.certain_cause(&wait, it, waited));
+        let cause = certain.or_else(|| self.blame(timeout.filter(|&it| waited >= it)?))?;
         // The flags that were read belong to this wait only if the stream is still in it.
         (progress.load(SeqCst) == word).then(|| self.report(Some(&wait), &cause))
     }
 
+    /// The ranks for which `rank`'s stream is waiting, as far as this rank can see.
+    fn awaited_by(&self, rank: usize) -> Vec<usize> {
+        let Some(wait) = Wait::decode(self.board.progress(rank).load(SeqCst), 0) else {
+            return Vec::new();
+        };
+        let distances = wait.distances.clone();
+        let late = distances.filter(|&it| self.flag(rank, &wait, it) != Some(wait.call.signature));
+        late.map(|it| wait.phase.peers(rank, self.board.ranks, it).1)
+            .collect()
+    }
+
+    /// Names the ranks at the ends of the chains of waits that start here: a peer that is itself
+    /// waiting is not the one to look at.
+    fn blame(&self, timeout: Duration) -> Option<String> {
+        let direct = self.awaited_by(self.rank);
+        let (mut unvisited, mut visited) = (direct.clone(), BTreeSet::from([self.rank]));
+        let mut ends = BTreeSet::new();
+        while let Some(rank) = unvisited.pop() {
+            if visited.insert(rank) {
+                let awaited = self.awaited_by(rank);
+                ends.extend(awaited.is_empty().then_some(rank));
+                unvisited.extend(awaited);
+            }
+        }
+        if ends.is_empty() {
+            ends.extend(direct);
+        }
+        let names: Vec<_> = ends.iter().map(|it| format!("rank {it}")).collect();
+        let verb = if names.len() == 1 { "has" } else { "have" };
+        let advice = "Look there for a hang or a skipped call, or raise UB_TIMEOUT";
+        let names = Some(names.join(" and ")).filter(|it| !it.is_empty())?;
+        Some(format!(
+            "{names} {verb} not answered within {timeout:?}. {advice}"
+        ))
+    }
+
     /// Why the peer at `distance` will never answer, if that is certain.
     fn certain_cause(&self, wait: &Wait, distance: usize, waited: Duration) -> Option<String> {
-        let (peer, signature) = (self.peer(wait, distance), wait.call.signature);
+        let (_, peer) = wait.phase.peers(self.rank, self.board.ranks, distance);
         // A peer raises its flag before it goes, so the flag is read last.
         let closed = self.board.closed(peer).load(SeqCst) != 0;
         let gone = self.processes[peer].as_ref().is_some_and(Process::is_gone);
-        match self.flag(wait, distance) {
-            Some(value) if value == signature => None,
+        match self.flag(self.rank, wait, distance) {
+            Some(value) if value == wait.call.signature => None,
             Some(value) if value != 0 => Some(format!(
                 "rank {peer} is in a different call ({}). All ranks must make the same calls on an \
                  object, with the same shapes and types",
@@ -133,16 +156,8 @@ impl Post {
         self.communicator.as_ref().is_some_and(|it| it.abort())
     }
 
-    fn peer(&self, wait: &Wait, distance: usize) -> usize {
-        wait.phase.peers(self.rank, self.board.ranks, distance).1
-    }
-
-    fn flag(&self, wait: &Wait, distance: usize) -> Option<u32> {
-        let read = || {
-            self.board
-                .flag(self.rank, wait.phase, distance)
-                .load(SeqCst)
-        };
-        self.board.has_flags.then(read)
+    fn flag(&self, rank: usize, wait: &Wait, distance: usize) -> Option<u32> {
+        let flag = self.board.flag(rank, wait.phase, distance);
+        self.board.has_flags.then(|| flag.load(SeqCst))
     }
 }
