@@ -36,5 +36,10 @@ extern "C" const char *__asan_default_options() { return "quarantine_size_mb=8";
 int main(int argc, char **argv) {
   testing::InitGoogleTest(&argc, argv);
   testing::AddGlobalTestEnvironment(new te_overlap::test::Suite);
-  return RUN_ALL_TESTS();
+  const int status = RUN_ALL_TESTS();
+  // The status by which ctest knows that nothing could run.
+  constexpr int kAllSkipped = 77;
+  const testing::UnitTest &tests = *testing::UnitTest::GetInstance();
+  const bool all_skipped = tests.skipped_test_count() > 0 && tests.successful_test_count() == 0;
+  return status == 0 && all_skipped ? kAllSkipped : status;
 }
