@@ -1,12 +1,14 @@
 //! Libraries that are found at run time.
 
+use std::mem::ManuallyDrop;
+
 use libloading::os::unix::Library as Handle;
 
 use crate::{Error, Result};
 
 /// A library that stays loaded until the process ends.
 pub struct Library {
-    handle: &'static Handle,
+    handle: ManuallyDrop<Handle>,
     name: &'static str,
 }
 
@@ -34,7 +36,7 @@ impl Library {
             .find(has_probe)
         {
             Some(handle) => Ok(Self {
-                handle: Box::leak(Box::new(handle)),
+                handle: ManuallyDrop::new(handle),
                 name,
             }),
             None => Err(Error::Unavailable(format!(
