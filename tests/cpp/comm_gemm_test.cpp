@@ -75,7 +75,8 @@ TEST(CommGemm, SizesThatTheRanksDoNotDivide) {
     EXPECT_EQ(share(0), 0);
     for (const Pattern pattern : kEveryPattern) {
       for (const Layout layout : {Layout::kTN, Layout::kNT}) {
-        for (const auto [m, n, k] : {std::array<size_t, 3>{30, 127, 61}, {24, 64, 31}, {5, 5, 5}}) {
+        for (const auto [m, n, k] :
+             {std::array<size_t, 3>{30, 127, 61}, {24, 64, 31}, {8, 64, 5}, {5, 5, 5}}) {
           check(rank, context, {pattern, m, n, k, kBf16, layout, true}, 2);
         }
       }
@@ -141,6 +142,8 @@ TEST(CommGemm, BadCallsAreRefusedAndLeaveTheContextUsable) {
       TensorWrapper blocks(NVTE_MXFP8_1D_SCALING);
       it.b = std::move(blocks.set_rowwise_data(it.b.dptr(), kE4m3, Shape{96, 192}));
     });
+    expect_refusal({.n = 1, .type = kE4m3, .layout = Layout::kNT}, {"needs a part on each"},
+                   [](Arguments &) {});
     expect_refusal({.k = 0}, {"k=0", "each size"}, [](Arguments &) {});
     expect_refusal(sum, {"bias is", "32 elements"},
                    [&](Arguments &it) { it.bias = as(it.bias, {16}, kBf16); });

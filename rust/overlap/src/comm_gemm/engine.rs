@@ -170,6 +170,11 @@ fn check<'a>(call: &Call<'a>, place: Place, device: &dyn Device) -> Result<Opera
             "{call}: an FP8 B with transb needs a part on each of the {} ranks",
             place.ranks
         );
+        ensure!(
+            !(local.grad && local.bias.is_some() && place.leaves_one_out(call.shape.m)),
+            "{call}: a bias gradient needs a part of A on each of the {} ranks",
+            place.ranks
+        );
         return Ok(local);
     }
     ensure!(
