@@ -7,6 +7,7 @@
 
 use std::ops::Range;
 
+use crate::hardware::{COPY_US, signal_us};
 use crate::{
     Action, Hardware, Lane, Phase, Plan, Problem, Region, Schedule, Space, Step, Timeline,
     Transport,
@@ -17,39 +18,30 @@ pub(crate) const START: usize = 0;
 
 pub(crate) struct Builder<'a> {
     pub problem: &'a Problem,
+    hardware: &'a Hardware,
     steps: Vec<Step>,
     /// For each step and lane, one more than the latest step on that lane that it follows.
     follows: Vec<[usize; Lane::ALL.len()]>,
 }
 
-/// The steps after which peers' buffers may be touched.
-pub(crate) struct Gates {
-    nearest: usize,
-    pub all: usize,
-}
+/// For each distance, the step after which that peer's buffer may be touched. At 0 is the step after
+/// which all may.
+pub(crate) type Gates = Vec<usize>;
 
-impl Gates {
-    pub fn at(&self, distance: usize) -> usize {
-        if distance == 1 {
-            self.nearest
-        } else {
-            self.all
-        }
-    }
-}
-
-/// Whether a GEMM or a sum waits for a handshake. If so the nearest or last peer gets a signal
-/// step of its own, which is quicker to pass and costs a little CPU time.
-#[derive(Clone, Copy, PartialEq)]
+/// Whether a GEMM or a sum waits for a handshake.
+#[derive(Clone, Copy)]
 pub(crate) enum Pace {
-    Urgent,
+    /// The signals are spread over several steps, most of them hidden behind the transfers, which
+    /// have this many rows for each peer. Each further step costs a little CPU time.
+    Urgent(usize),
     Relaxed,
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(problem: &'a Problem) -> Self {
+    pub fn new(problem: &'a Problem, hardware: &'a Hardware) -> Self {
         let mut builder = Self {
             problem,
+            hardware,
             steps: Vec::new(),
             follows: Vec::new(),
         };
@@ -116,37 +108,58 @@ impl<'a> Builder<'a> {
     /// The gates lie on the signal lane even where nothing is signalled. That is the stream on which
     /// PyTorch fills the buffer, so whatever follows a gate sees the contents.
     pub fn open(&mut self, after: usize, pace: Pace) -> Gates {
-        let ranks = self.problem.ranks;
         if !self.signals() {
-            let all = self.push(Lane::Signal, &[after], Action::Start);
-            return Gates { nearest: all, all };
+            return vec![self.push(Lane::Signal, &[after], Action::Start); self.problem.ranks];
         }
-        let edge = if pace == Pace::Urgent { 2 } else { ranks };
-        let nearest = self.signal(&[after], Phase::Open, 1..edge);
-        let rest = (edge < ranks).then(|| self.signal(&[], Phase::Open, edge..ranks));
-        Gates {
-            nearest,
-            all: rest.unwrap_or(nearest),
+        let mut gates = vec![after];
+        for peers in self.batches(pace) {
+            let distances = gates.len()..gates.len() + peers;
+            gates[0] = self.signal(&[after], Phase::Open, distances.clone());
+            gates.resize(distances.end, gates[0]);
         }
+        gates
     }
 
     /// Reports progress to each peer. `done[d]` is the last step that concerns the peer at distance
     /// `d`, and `done[0]` is the gate. Returns the step after which all peers have got as far.
     pub fn report(&mut self, phase: Phase, done: &[usize], pace: Pace) -> usize {
-        let ranks = self.problem.ranks;
-        if !self.signals() {
-            return done[ranks - 1];
+        let (mut next, mut last) = (1, done[done.len() - 1]);
+        for peers in self.batches(pace).into_iter().rev() {
+            last = self.signal(&done[..next + peers], phase, next..next + peers);
+            next += peers;
         }
-        let edge = if pace == Pace::Urgent { ranks - 1 } else { 1 };
-        if edge > 1 {
-            self.signal(&done[..edge], phase, 1..edge);
+        last
+    }
+
+    /// How many peers each signal step takes, beginning with the step that cannot be hidden. Each of
+    /// the others takes as many as fit in the time of its neighbour's transfers.
+    fn batches(&self, pace: Pace) -> Vec<usize> {
+        let mut left = if self.signals() {
+            self.problem.ranks - 1
+        } else {
+            0
+        };
+        let mut batches = Vec::new();
+        while left > 0 {
+            let peers = match (pace, batches.last()) {
+                (Pace::Relaxed, _) => left,
+                (Pace::Urgent(_), None) => 1,
+                (Pace::Urgent(rows), Some(&neighbours)) => {
+                    let each = COPY_US + self.hardware.link_us(rows * self.problem.row_bytes);
+                    let fitting =
+                        (1..=left).filter(|&it| signal_us(it) <= neighbours as f64 * each);
+                    fitting.count().max(2 * neighbours).min(left)
+                }
+            };
+            batches.push(peers);
+            left -= peers;
         }
-        self.signal(done, phase, edge..ranks)
+        batches
     }
 
     /// Joins the lanes, and sorts the steps by when they are expected to start: with one hardware
     /// queue, a step that waits can hold up all that are queued behind it.
-    pub fn finish(mut self, schedule: Schedule, hardware: &Hardware) -> Plan {
+    pub fn finish(mut self, schedule: Schedule) -> Plan {
         if self.last(Lane::Copy).is_none() {
             self.push(Lane::Copy, &[START], Action::Start);
         }
@@ -158,7 +171,7 @@ impl<'a> Builder<'a> {
             schedule,
             steps: self.steps,
         };
-        let spans = Timeline::of(&plan, hardware).spans;
+        let spans = Timeline::of(&plan, self.hardware).spans;
         let mut order: Vec<usize> = (0..spans.len()).collect();
         order.sort_by(|&a, &b| spans[a].start.total_cmp(&spans[b].start));
         let mut place = vec![0; order.len()];

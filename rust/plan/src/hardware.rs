@@ -42,7 +42,7 @@ pub(crate) const HOP_US: f64 = 1.5;
 
 /// Raising, awaiting and lowering the flags of `peers` peers that keep pace with this rank.
 pub(crate) fn signal_us(peers: usize) -> f64 {
-    2.0 + 2.2 * peers as f64
+    2.7 + 1.5 * peers as f64
 }
 
 impl Hardware {

@@ -61,6 +61,8 @@ pub enum SignalOp {
     StoreWide(Address, u64),
     /// Waits until 32 bits have this value.
     Await(Address, u32),
+    /// Waits until both halves of 64 bits have this value.
+    AwaitPair(Address, u32),
 }
 
 /// A sum over ranks, taken in fp32 and in rank order, and rounded once.

@@ -197,24 +197,26 @@ impl Window {
             let (peer, _) = phase.peers(rank, ranks, distance);
             ops.push(SignalOp::Store(flag(peer, distance), call.signature));
         }
-        for distance in distances.clone() {
-            // A watchdog that cannot read the flags has to be told of each wait.
-            if !self.post.board.has_flags {
-                ops.push(waiting(distance..distance + 1));
-            } else if distance == distances.start {
-                ops.push(waiting(distances.clone()));
-            }
-            ops.push(SignalOp::Await(flag(rank, distance), call.signature));
+        // Each operation takes its time, so neighbouring flags are awaited and lowered together. A
+        // watchdog that cannot read the flags has to be told of each wait instead.
+        let visible = self.post.board.has_flags;
+        let paired = |distance: usize| visible && distances.contains(&(distance ^ 1));
+        let words = || distances.clone().filter(|&it| !paired(it) || it % 2 == 0);
+        ops.extend(visible.then(|| waiting(distances.clone())));
+        for distance in words() {
+            ops.extend((!visible).then(|| waiting(distance..distance + 1)));
+            let wait = if paired(distance) {
+                SignalOp::AwaitPair
+            } else {
+                SignalOp::Await
+            };
+            ops.push(wait(flag(rank, distance), call.signature));
         }
         ops.push(self.progress(None));
-        for distance in distances.clone() {
-            // Each store takes its time, so neighbouring flags are lowered together.
-            match (distances.contains(&(distance ^ 1)), distance % 2) {
-                (false, _) => ops.push(SignalOp::Store(flag(rank, distance), 0)),
-                (true, 0) => ops.push(SignalOp::StoreWide(flag(rank, distance), 0)),
-                (true, _) => {}
-            }
-        }
+        ops.extend(words().map(|distance| match paired(distance) {
+            true => SignalOp::StoreWide(flag(rank, distance), 0),
+            false => SignalOp::Store(flag(rank, distance), 0),
+        }));
         // SAFETY: the words are the window's own.
         unsafe { self.group.device().signal(ops, stream) }
     }

@@ -15,7 +15,8 @@ use crate::{Schedule, Space};
 pub(super) fn plan(builder: &mut Builder, schedule: &Schedule) {
     let slot = builder.problem.slot(builder.problem.rank);
     let summed = gemm_scatter::plan(builder, schedule, (Space::Buffer, slot.start));
-    gather::plan(builder, summed, Space::Output, &[], Pace::Urgent);
+    let pace = Pace::Urgent(builder.problem.block());
+    gather::plan(builder, summed, Space::Output, &[], pace);
     let from = builder.own(Space::Buffer, slot.clone());
     builder.copy(&[summed], from, builder.own(Space::Output, slot));
 }

@@ -23,11 +23,11 @@ pub(super) fn plan(builder: &mut Builder) {
         *done = if problem.transport == Transport::Messages {
             let send = builder.own(Space::Buffer, problem.slot(problem.ahead(distance)));
             let receive = sum::part_of(builder, problem.behind(distance), Space::Staging);
-            builder.exchange(&[gates.all], distance, send, receive)
+            builder.exchange(&[gates[0]], distance, send, receive)
         } else {
             let from = builder.at(distance, Space::Buffer, slot.clone());
             let to = sum::part_of(builder, problem.ahead(distance), Space::Staging);
-            builder.copy(&[gates.all], from, to)
+            builder.copy(&[gates[0]], from, to)
         };
     }
     let closed = builder.report(Phase::Close, &done, Pace::Relaxed);

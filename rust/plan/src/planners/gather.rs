@@ -30,9 +30,9 @@ pub(super) fn plan(
     }
     let gates = builder.open(after, pace);
     let mut pieces = Vec::new();
-    let mut done = vec![gates.all; problem.ranks];
+    let mut done = vec![gates[0]; problem.ranks];
     for (distance, done) in done.iter_mut().enumerate().skip(1) {
-        let gate = [gates.at(distance)];
+        let gate = [gates[distance]];
         let slot = problem.slot(problem.ahead(distance));
         if problem.transport == Transport::Messages {
             let send = builder.own(Space::Buffer, problem.slot(problem.rank));
@@ -56,7 +56,7 @@ fn multicast(builder: &mut Builder, after: usize) -> Vec<Piece> {
     let gates = builder.open(after, Pace::Relaxed);
     let rows = problem.slot(problem.rank);
     let others = [0..rows.start, rows.end..problem.rows];
-    let sent = builder.push(Lane::Copy, &[gates.all], Action::Multicast { rows });
+    let sent = builder.push(Lane::Copy, &[gates[0]], Action::Multicast { rows });
     let closed = builder.report(Phase::Close, &vec![sent; problem.ranks], Pace::Relaxed);
     others.map(|rows| (rows, closed)).into()
 }

@@ -12,7 +12,8 @@ use crate::builder::{Builder, Pace, START};
 use crate::{Action, Lane, Schedule, Space};
 
 pub(super) fn plan(builder: &mut Builder, schedule: &Schedule) {
-    let arrivals = gather::plan(builder, START, Space::Buffer, &schedule.gemms, Pace::Urgent);
+    let pace = Pace::Urgent(builder.problem.block());
+    let arrivals = gather::plan(builder, START, Space::Buffer, &schedule.gemms, pace);
     for rows in &schedule.gemms {
         let gemm = Action::Gemm {
             input: builder.own(Space::Buffer, rows.clone()),

@@ -20,7 +20,7 @@ use crate::{Action, Lane, Phase, Schedule, Space, Transport};
 /// Returns the last sum.
 pub(super) fn plan(builder: &mut Builder, schedule: &Schedule, target: Target) -> usize {
     let problem = builder.problem;
-    let gates = builder.open(START, Pace::Urgent);
+    let gates = builder.open(START, Pace::Urgent(problem.block()));
     let mut products = Vec::new();
     for rows in &schedule.gemms {
         let gemm = Action::Gemm {
@@ -56,7 +56,7 @@ pub(super) fn plan(builder: &mut Builder, schedule: &Schedule, target: Target) -
             sender.send(builder, distance, schedule.tail.split(problem, distance).1);
         }
     }
-    let arrived = builder.report(Phase::Close, &sender.done, Pace::Urgent);
+    let arrived = builder.report(Phase::Close, &sender.done, Pace::Urgent(last_rows.len()));
     sum(builder, arrived, last_rows)
 }
 
@@ -73,11 +73,7 @@ impl Sender<'_> {
     fn send(&mut self, builder: &mut Builder, distance: usize, rows: Range<usize>) {
         let problem = builder.problem;
         let ready = |rows: &Range<usize>| {
-            [
-                vec![self.gates.at(distance)],
-                providers(&self.products, rows),
-            ]
-            .concat()
+            [vec![self.gates[distance]], providers(&self.products, rows)].concat()
         };
         if problem.transport == Transport::Messages {
             let receive = sum::part_of(builder, problem.behind(distance), Space::Buffer);

@@ -14,7 +14,7 @@ use crate::problem::common;
 use crate::{Action, Hardware, Lane, Operation, Plan, Problem, Schedule, Space};
 
 pub(crate) fn plan(problem: &Problem, schedule: Schedule, hardware: &Hardware) -> Plan {
-    let mut builder = Builder::new(problem);
+    let mut builder = Builder::new(problem, hardware);
     if matches!(
         problem.operation,
         Operation::BulkGather | Operation::BulkScatter
@@ -32,7 +32,7 @@ pub(crate) fn plan(problem: &Problem, schedule: Schedule, hardware: &Hardware) -
             gather::plan(&mut builder, START, Space::Buffer, &[], Pace::Relaxed);
         }
     }
-    builder.finish(schedule, hardware)
+    builder.finish(schedule)
 }
 
 /// Rows, and the step that puts them in place.

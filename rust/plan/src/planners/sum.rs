@@ -38,7 +38,7 @@ pub(super) fn plan(
 /// Gives every rank this rank's scale, if there is one. Returns the step after which it has gone.
 pub(super) fn share_scale(builder: &mut Builder, gates: &Gates) -> usize {
     let problem = builder.problem;
-    let mut last = gates.all;
+    let mut last = gates[0];
     if !problem.scaled {
         return last;
     }
@@ -50,7 +50,7 @@ pub(super) fn share_scale(builder: &mut Builder, gates: &Gates) -> usize {
             builder.exchange(&[], distance, scale, receive)
         } else {
             let to = builder.at(distance, Space::Scales, problem.rank..problem.rank + 1);
-            builder.copy(&[gates.all], scale, to)
+            builder.copy(&[gates[0]], scale, to)
         };
     }
     last

@@ -41,6 +41,12 @@ fn encode(op: SignalOp) -> Params {
             params.writeValue.address = address as u64;
             params.writeValue.__bindgen_anon_1.value64 = value;
         }
+        SignalOp::AwaitPair(address, value) => {
+            params.waitValue.operation = Kind::CU_STREAM_MEM_OP_WAIT_VALUE_64;
+            params.waitValue.address = address as u64;
+            params.waitValue.__bindgen_anon_1.value64 = u64::from(value) << 32 | u64::from(value);
+            params.waitValue.flags = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_EQ as u32;
+        }
         SignalOp::Await(address, value) => {
             params.waitValue.operation = Kind::CU_STREAM_MEM_OP_WAIT_VALUE_32;
             params.waitValue.address = address as u64;

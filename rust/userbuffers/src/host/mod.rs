@@ -158,11 +158,14 @@ impl Device for HostDevice {
         let ops = ops.to_vec();
         // SAFETY: the caller keeps the words valid and aligned, and all access them atomically.
         let run = |op| unsafe {
+            let word = |at: Address| AtomicU32::from_ptr(at as _);
             match op {
-                SignalOp::Store(at, value) => futex::store(AtomicU32::from_ptr(at as _), value),
+                SignalOp::Store(at, value) => futex::store(word(at), value),
                 SignalOp::StoreWide(at, value) => AtomicU64::from_ptr(at as _).store(value, SeqCst),
-                SignalOp::Await(at, value) => {
-                    futex::await_value(AtomicU32::from_ptr(at as _), value)
+                SignalOp::Await(at, value) => futex::await_value(word(at), value),
+                SignalOp::AwaitPair(at, value) => {
+                    futex::await_value(word(at), value);
+                    futex::await_value(word(at + 4), value);
                 }
             }
         };
