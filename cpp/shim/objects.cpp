@@ -18,7 +18,8 @@ namespace {
 
 struct Table {
   std::mutex mutex;
-  std::unordered_map<const CommOverlapCore *, rust::Box<Object>> halves;
+  // With TE's class in its name, the map's code would match TE's version script and be exported.
+  std::unordered_map<const void *, rust::Box<Object>> halves;
 };
 
 // Never destroyed: objects may outlive this library's statics.

@@ -2,10 +2,8 @@
 
 use std::sync::Arc;
 
-use te_overlap_userbuffers::{Address, Device, DeviceInfo, Event, Handle, Mapping, Memory};
-use te_overlap_userbuffers::{
-    Multicast, OwnedStream, Reach, Result, Sharing, SignalOp, Stream, Sum,
-};
+use te_overlap_userbuffers::{Address, Device, Event, Mapping, Memory, Reach, Result, SignalOp};
+use te_overlap_userbuffers::{Stream, Sum, forward, forward_all_but_work};
 
 /// Where every peer's buffer is said to be. No real address is this high.
 pub(crate) const PEERS: Address = 1 << 62;
@@ -30,13 +28,8 @@ pub(crate) struct LinkedDevice {
     pub shortening: f64,
 }
 
-/// Passes methods on to the real device.
-macro_rules! forward {
-    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {$(
-        fn $name(&self, $($argument: $type),*) -> $result {
-            self.device.$name($($argument),*)
-        }
-    )*};
+/// Passes work on raw addresses on to the real device.
+macro_rules! forward_work {
     ($(unsafe fn $name:ident($($argument:ident: $type:ty),*);)*) => {$(
         unsafe fn $name(&self, $($argument: $type),*) -> Result<()> {
             // SAFETY: the caller's promise is passed on.
@@ -69,26 +62,15 @@ impl Device for LinkedDevice {
         Ok(())
     }
 
-    forward! {
-        fn info() -> &DeviceInfo;
-        fn create_stream(priority: i32) -> Result<OwnedStream>;
-        fn create_event() -> Result<Event>;
-        fn record(event: &Event, stream: Stream, reach: Reach) -> Result<()>;
-        fn wait(stream: Stream, event: &Event, reach: Reach) -> Result<()>;
-        fn capture_of(stream: Stream) -> Result<Option<u64>>;
-        fn call_host(stream: Stream, work: Box<dyn FnOnce() + Send>) -> Result<()>;
-        fn finish_event(event: &Event) -> Result<()>;
-        fn finish_stream(stream: Stream) -> Result<()>;
-        fn finish_all() -> Result<()>;
-        fn allocate(bytes: usize) -> Result<Memory>;
-        fn allocate_shared(bytes: usize, sharing: Sharing) -> Result<(Memory, Handle)>;
-        fn import(bytes: usize, sharing: Sharing, handle: Handle) -> Result<Memory>;
-        fn pin(mapping: Arc<Mapping>) -> Result<Memory>;
-        fn create_multicast(ranks: usize, bytes: usize, sharing: Sharing) -> Result<(Box<dyn Multicast>, Handle)>;
-        fn import_multicast(ranks: usize, bytes: usize, sharing: Sharing, handle: Handle) -> Result<Box<dyn Multicast>>;
-    }
+    forward_all_but_work!(device);
 
     forward! {
+        device:
+        fn record(event: &Event, stream: Stream, reach: Reach) -> Result<()>;
+        fn call_host(stream: Stream, work: Box<dyn FnOnce() + Send>) -> Result<()>;
+    }
+
+    forward_work! {
         unsafe fn signal(ops: &[SignalOp], stream: Stream);
         unsafe fn sum(sum: &Sum, stream: Stream);
         unsafe fn poison(alarm: Address, at: Address, bytes: usize, stream: Stream);

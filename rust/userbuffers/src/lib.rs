@@ -25,6 +25,7 @@ mod setup;
 mod staging;
 mod watchdog;
 mod window;
+mod wrapper;
 
 pub use device::{Device, DeviceInfo, DeviceKind, Multicast, Reach, SignalOp, Sum, open_device};
 pub use dtype::DType;

@@ -4,9 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use te_overlap::{Device, OwnedStream, Result, Sharing, Stream};
-use te_overlap_userbuffers::{Address, DeviceInfo, Event, Handle, Mapping, Memory, Multicast};
-use te_overlap_userbuffers::{Reach, SignalOp, Sum};
+use te_overlap::{Device, Result, Stream};
+use te_overlap_userbuffers::{Address, Event, Reach, SignalOp, Sum, forward_all_but_work};
 
 use crate::workload::Key;
 
@@ -42,15 +41,6 @@ impl Jitter {
     }
 }
 
-/// Methods that go straight to the inner device.
-macro_rules! forward {
-    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty;)+) => {
-        $(fn $name(&self, $($argument: $type),*) -> $result {
-            self.inner.$name($($argument),*)
-        })+
-    };
-}
-
 /// Methods that queue work on raw addresses, which may be held up.
 macro_rules! delay {
     ($(fn $name:ident($($argument:ident: $type:ty),*);)+) => {
@@ -62,22 +52,7 @@ macro_rules! delay {
 }
 
 impl Device for Jitter {
-    forward! {
-        fn info() -> &DeviceInfo;
-        fn create_stream(priority: i32) -> Result<OwnedStream>;
-        fn create_event() -> Result<Event>;
-        fn wait(stream: Stream, event: &Event, reach: Reach) -> Result<()>;
-        fn capture_of(stream: Stream) -> Result<Option<u64>>;
-        fn finish_event(event: &Event) -> Result<()>;
-        fn finish_stream(stream: Stream) -> Result<()>;
-        fn finish_all() -> Result<()>;
-        fn allocate(bytes: usize) -> Result<Memory>;
-        fn allocate_shared(bytes: usize, sharing: Sharing) -> Result<(Memory, Handle)>;
-        fn import(bytes: usize, sharing: Sharing, handle: Handle) -> Result<Memory>;
-        fn pin(mapping: Arc<Mapping>) -> Result<Memory>;
-        fn create_multicast(ranks: usize, bytes: usize, sharing: Sharing) -> Result<(Box<dyn Multicast>, Handle)>;
-        fn import_multicast(ranks: usize, bytes: usize, sharing: Sharing, handle: Handle) -> Result<Box<dyn Multicast>>;
-    }
+    forward_all_but_work!(inner);
 
     delay! {
         fn copy(to: Address, from: Address, bytes: usize);
