@@ -115,8 +115,6 @@ pub trait Device: Send + Sync {
     /// Runs `work` on a CPU thread, in stream order. It must not call CUDA, nor be captured.
     fn call_host(&self, stream: Stream, work: Box<dyn FnOnce() + Send>) -> Result<()>;
 
-    /// Blocks until the event has passed.
-    fn finish_event(&self, event: &Event) -> Result<()>;
     /// Blocks until the stream is idle.
     fn finish_stream(&self, stream: Stream) -> Result<()>;
     /// Blocks until the device is idle.

@@ -21,7 +21,6 @@ macro_rules! forward_all_but_work {
             fn create_event() -> $crate::Result<$crate::Event>;
             fn wait(stream: $crate::Stream, event: &$crate::Event, reach: $crate::Reach) -> $crate::Result<()>;
             fn capture_of(stream: $crate::Stream) -> $crate::Result<Option<u64>>;
-            fn finish_event(event: &$crate::Event) -> $crate::Result<()>;
             fn finish_stream(stream: $crate::Stream) -> $crate::Result<()>;
             fn finish_all() -> $crate::Result<()>;
             fn allocate(bytes: usize) -> $crate::Result<$crate::Memory>;

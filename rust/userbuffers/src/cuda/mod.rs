@@ -179,12 +179,6 @@ impl Device for CudaDevice {
         })
     }
 
-    fn finish_event(&self, event: &Event) -> Result<()> {
-        // SAFETY: the handle is borrowed.
-        self.context
-            .run(|| unsafe { driver!(cuEventSynchronize(raw_event(event)?)) })
-    }
-
     fn finish_stream(&self, stream: Stream) -> Result<()> {
         // SAFETY: the handle is borrowed.
         self.on(stream, |it| unsafe { driver!(cuStreamSynchronize(it)) })

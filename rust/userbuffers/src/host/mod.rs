@@ -84,14 +84,10 @@ impl Device for HostDevice {
         enqueue(stream, work)
     }
 
-    fn finish_event(&self, event: &Event) -> Result<()> {
-        self.wait(Stream::NULL, event, Reach::Local)
-    }
-
     fn finish_stream(&self, stream: Stream) -> Result<()> {
         let event = HostEvent::create();
         self.record(&event, stream, Reach::Local)?;
-        self.finish_event(&event)
+        self.wait(Stream::NULL, &event, Reach::Local)
     }
 
     fn finish_all(&self) -> Result<()> {
