@@ -98,10 +98,9 @@ void Trial::invoke() {
     call(&Core::bulk_overlap, type, with.extra);
   } else {
     const PointToPoint &ring = as_ring(lender_->object_);
-    // Odd seeds pass one stream twice, which TE allows.
-    cudaStream_t send = ring._stream_send.at(0);
-    object_->bulk_overlap_external_ag(send, case_.seed % 2 == 0 ? ring._stream_recv : send,
-                                      main_stream());
+    // Odd seeds pass one stream twice, as PyTorch does when the lender is a collective object.
+    cudaStream_t send = case_.seed % 2 == 0 ? ring._stream_send.at(0) : ring._stream_recv;
+    object_->bulk_overlap_external_ag(send, ring._stream_recv, main_stream());
   }
 }
 
