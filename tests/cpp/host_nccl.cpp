@@ -73,6 +73,7 @@ std::vector<Transfer> &group() {
 Status complete(std::vector<Transfer> transfers) {
   while (!transfers.empty()) {
     std::vector<pollfd> waits;
+    waits.reserve(transfers.size());
     for (const Transfer &it : transfers) {
       waits.push_back({it.socket, static_cast<int16_t>(it.sends ? POLLOUT : POLLIN), 0});
     }
