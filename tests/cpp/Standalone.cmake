@@ -26,6 +26,7 @@ else()
   file(GLOB shim_sources CONFIGURE_DEPENDS "${root}/cpp/shim/*.cpp" "${root}/cpp/comm_gemm/*.cpp")
   add_library(te_overlap SHARED ${shim_sources})
   add_dependencies(te_overlap bridge_cargo)
+  target_compile_definitions(te_overlap PRIVATE TE_OVERLAP_COMM_GEMM)
   target_include_directories(te_overlap PUBLIC "${root}/include"
                              PRIVATE "${root}/cpp" "${root}/cpp/shim" "${bridge_INCLUDE}")
   target_link_libraries(te_overlap PRIVATE te_overlap::te_headers "${bridge_ARCHIVE}"
