@@ -1,5 +1,6 @@
 #include "harness/reference.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 #include <numeric>
@@ -135,6 +136,11 @@ Values Reference::d(int rank, int call) const {
     }
   }
   return stored_as_d(values, rank, call);
+}
+
+double Reference::amax(int rank, int call) const {
+  const auto [least, most] = std::ranges::minmax(product(rank, call, 0, all_rows()));
+  return std::max(-least, most);
 }
 
 Values Reference::bias_gradient(int rank, int call) const {

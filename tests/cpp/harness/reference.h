@@ -35,6 +35,8 @@ class Reference {
 
   [[nodiscard]] Values before_gelu(int rank, int call) const;
   [[nodiscard]] Values d(int rank, int call) const;
+  // The largest magnitude in the whole product, before the output scale.
+  [[nodiscard]] double amax(int rank, int call) const;
   [[nodiscard]] Values bias_gradient(int rank, int call) const;
   // Slot `rank` of all ranks' partials, summed in fp32 in rank order and rounded once.
   [[nodiscard]] Values sum(int rank, int call) const;

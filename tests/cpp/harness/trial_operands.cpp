@@ -129,7 +129,11 @@ void Trial::add_d() {
   }
   arguments_.d = add_tensor(d);
   if (!is_fp8(d.type)) return;
-  char *amax = add({.name = "amax", .type = kFp32, .given = [](int) { return Values{0}; }});
+  char *amax =
+      add({.name = "amax",
+           .type = kFp32,
+           .given = [](int) { return Values{0}; },
+           .expected = [this](int call) { return Values{reference_.amax(index_, call)}; }});
   arguments_.d.set_amax(amax, kFp32, Shape{1});
   arguments_.d.set_scale(add_output_scale(false), kFp32, Shape{1});
   arguments_.d.set_rowwise_scale_inv(add_output_scale(true), kFp32, Shape{1});
