@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use te_overlap_plan::{Action, Lane, Plan, Region, Space};
+use te_overlap_plan::{Action, Lane, Plan, Region, Space, Transport};
 use te_overlap_userbuffers::{
     self as userbuffers, Address, Event, Reach, SignalOp, Staging, Sum, Window,
 };
@@ -118,8 +118,8 @@ impl Executor {
         device.wait(then, &self.hand_over, Reach::Local)
     }
 
-    /// Queues the plan. An error leaves the protocol intact where it can, and fails the group where
-    /// peers would otherwise wait for ever or sum garbage.
+    /// Queues the plan. After a refused GEMM it still makes the handshake, so that the ranks stay in
+    /// step. It fails the group where peers would otherwise wait for ever or sum garbage.
     fn steps(&mut self, device: &dyn Device, call: &Call, main: Stream) -> Result<()> {
         let (lanes, problem) = (call.lanes, &call.plan.problem);
         let streams = [
@@ -139,7 +139,7 @@ impl Executor {
             problem.scaled.into(),
             call.plan.schedule.tail_rows(),
         ];
-        let id = call.window.begin(problem.operation, &details);
+        let mut id = call.window.begin(problem.operation, &details);
         let fatal = |error: Error| {
             call.window.fail(format!(
                 "{}, {}: {error}",
@@ -173,17 +173,29 @@ impl Executor {
             {
                 device.wait(stream, event, Reach::Local).map_err(fatal)?;
             }
-            if !matches!(step.action, Action::Gemm { .. } | Action::SideGemm) {
-                // SAFETY: the plan comes from a planner, and the job from a checked request.
-                unsafe { call.communicate(device, &step.action, id, &mut self.ops, stream) }
-                    .map_err(fatal)?;
-            } else if refusal.is_none() {
-                match call.multiply(device, &step.action, gemms == 0, stream) {
-                    Ok(()) => gemms += 1,
-                    Err(error) if index == 1 => return Err(error),
-                    Err(error) if problem.operation.sends_products() => return Err(fatal(error)),
-                    Err(error) => refusal = Some(error),
+            let withheld = refusal.is_some() && problem.operation.sends_products();
+            match step.action {
+                Action::Gemm { .. } | Action::SideGemm if refusal.is_some() => {}
+                Action::Gemm { .. } | Action::SideGemm => {
+                    refusal = call
+                        .multiply(device, &step.action, gemms == 0, stream)
+                        .err();
+                    gemms += 1;
+                    if let Some(error) = refusal
+                        .as_ref()
+                        .filter(|_| problem.operation.sends_products())
+                    {
+                        // The first GEMM precedes all signals, which can then warn the peers.
+                        if index > 1 || problem.transport == Transport::Messages {
+                            return Err(fatal(error.clone()));
+                        }
+                        id = id.without_data();
+                    }
                 }
+                Action::Copy { .. } | Action::Sum { .. } if withheld => {}
+                // SAFETY: the plan comes from a planner, and the job from a checked request.
+                _ => unsafe { call.communicate(device, &step.action, id, &mut self.ops, stream) }
+                    .map_err(fatal)?,
             }
             let (event, awaited) = &self.events[index];
             unrecorded[step.lane as usize] = event.as_ref().filter(|_| *awaited);

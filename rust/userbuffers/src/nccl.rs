@@ -2,12 +2,15 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
+use std::sync::mpsc::channel;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use crate::{Address, Device, DeviceKind, Error, Library, Result, Stream, functions};
 
 type Raw = *mut c_void;
 const UINT8: c_int = 1;
+const END_PATIENCE: Duration = Duration::from_secs(3);
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -20,6 +23,7 @@ functions! {
         fn ncclGetUniqueId(*mut UniqueId) -> c_int;
         fn ncclCommInitRank(*mut Raw, c_int, UniqueId, c_int) -> c_int;
         fn ncclCommAbort(Raw) -> c_int;
+        fn ncclCommDestroy(Raw) -> c_int;
         fn ncclCommCount(Raw, *mut c_int) -> c_int;
         fn ncclCommUserRank(Raw, *mut c_int) -> c_int;
         fn ncclAllGather(Address, Address, usize, c_int, Raw, usize) -> c_int;
@@ -217,19 +221,29 @@ impl Communicator {
     /// Ends its pending work and frees it, without a word to the peers. False if it is the caller's
     /// or is being called.
     pub(crate) fn abort(&self) -> bool {
+        self.end(self.nccl.0.ncclCommAbort)
+    }
+
+    /// NCCL does not return while a graph that captured the communicator lives, so a thread makes
+    /// the call, and may be left behind.
+    fn end(&self, function: unsafe extern "C" fn(Raw) -> c_int) -> bool {
         let Some(mut raw) = self.raw.try_lock().ok().filter(|_| self.owned) else {
             return false;
         };
-        if *raw != 0 {
-            // SAFETY: it is ours, and is forgotten here.
-            unsafe { (self.nccl.0.ncclCommAbort)(std::mem::take(&mut *raw) as Raw) };
+        if let raw @ 1.. = std::mem::take(&mut *raw) {
+            let (done, finished) = channel();
+            // SAFETY: it is ours, and this is its last use.
+            let end = move || done.send(unsafe { function(raw as Raw) });
+            let _ = std::thread::Builder::new().spawn(end);
+            let _ = finished.recv_timeout(END_PATIENCE);
         }
         true
     }
 }
 
 impl Drop for Communicator {
+    /// Aborting could lose a last send that NCCL still holds.
     fn drop(&mut self) {
-        self.abort();
+        self.end(self.nccl.0.ncclCommDestroy);
     }
 }

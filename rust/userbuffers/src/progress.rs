@@ -35,6 +35,13 @@ impl Call {
         let signature = u32::try_from(signature).expect("24 bits");
         Self { number, signature }
     }
+
+    /// The same call, as made by a rank that has no data to give. It passes only the waits of ranks
+    /// that have none either.
+    pub fn without_data(self) -> Self {
+        let signature = self.signature ^ 1;
+        Self { signature, ..self }
+    }
 }
 
 /// Names the operation of a flag's value.

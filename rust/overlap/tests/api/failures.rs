@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use te_overlap::{Bootstrap, Collective, DType, Direction, Error, Operands, Options};
-use te_overlap::{PointToPoint, Result, Stream};
+use te_overlap::{Gemm, PointToPoint, Result, Stream};
 
 use crate::{Rank, threads};
 
@@ -82,5 +82,48 @@ fn a_peer_that_skips_a_call_is_named_and_the_result_is_nan() {
         bootstrap.all_gather(&[0], &mut [0; 2]).unwrap();
         let late = object.all_gather(&[], Stream::NULL);
         assert!(matches!(late, Err(Error::Failed(_))), "{late:?}");
+    });
+}
+
+struct Refusing;
+
+impl Gemm for Refusing {
+    fn run(&self, _: &Operands, _: usize, _: Stream) -> Result<()> {
+        Err(Error::Invalid("no such GEMM".into()))
+    }
+}
+
+#[test]
+fn a_refused_gemm_leaves_the_ranks_in_step_or_fails_the_group() {
+    threads::run(3, |bootstrap| {
+        let rank = Rank::new(bootstrap, |it| it.finest_cuts = true);
+        let options = Options::new(6, 8, DType::F32);
+        let ring = PointToPoint::new(&rank.group, bootstrap, &options, Direction::ReduceScatter);
+        let (ring, own) = (ring.unwrap(), bootstrap.rank());
+        let arrays = [(8, 8), (6, 8), (6, 8), (2, 8)].map(|it| rank.ones(it.0, it.1, DType::F32));
+        let [weight, input, product, sum] = arrays.each_ref().map(|it| it.tensor());
+        let (operands, device) = (
+            Operands::new(weight, input, product),
+            &**rank.group.device(),
+        );
+        let only_on_rank_1: &dyn Gemm = if own == 1 { &Refusing } else { &rank.gemm };
+
+        // No peer needs an all-gather's product.
+        for (value, gemm) in [(1.0, only_on_rank_1), (2.0, &rank.gemm)] {
+            ring.slot(own).unwrap().write(device, &[value; 16]).unwrap();
+            let outcome = ring.all_gather_gemm(gemm, &operands, None, Stream::NULL);
+            assert_eq!(outcome.is_err(), own == 1 && value == 1.0);
+            assert_eq!(ring.buffer().read(device).unwrap(), [value; 48]);
+        }
+
+        let scatter = |gemm| ring.gemm_reduce_scatter(gemm, &operands, sum, Stream::NULL);
+        refused(scatter(&Refusing), "no such GEMM");
+        assert_eq!(arrays[3].read().unwrap(), [1.0; 16]);
+        scatter(&rank.gemm).unwrap();
+        assert_eq!(arrays[3].read().unwrap(), [24.0; 16]);
+        bootstrap.all_gather(&[0], &mut [0; 3]).unwrap();
+
+        assert!(scatter(only_on_rank_1).is_err());
+        assert!(matches!(ring.check(), Err(Error::Failed(it)) if it.contains("different call")));
     });
 }
