@@ -139,14 +139,22 @@ void survive_set_up(Rank &rank, int victim, int phase, int signal) {
       {"rank"}));
 }
 
+// A rank that is a program of its own sees no other launch's notes, and is told the count.
+const char *const kPhasesVariable = "TE_OVERLAP_TEST_PHASES";
+
+// The phases do not depend on the number of ranks.
+std::string phases_of_set_up() {
+  const std::vector<Ending> endings =
+      launch({.ranks = 2}, [](Rank &rank) { Rank::note(std::to_string(count_phases(rank))); });
+  const char *told = std::getenv(kPhasesVariable);
+  return told != nullptr ? told : endings.front().notes().at(0);
+}
+
 void lose_a_rank_at_each_phase(int signal, const char *timeout) {
-  // The phases do not depend on the number of ranks.
-  const std::vector<std::string> counted =
-      launch({.ranks = 2}, [](Rank &rank) { Rank::note(std::to_string(count_phases(rank))); })
-          .front()
-          .notes();
-  ASSERT_EQ(counted.size(), 1U);
-  const int phases = std::stoi(counted.front());
+  const std::string counted = phases_of_set_up();
+  const int phases = std::stoi(counted);
+  const Environment environment = {
+      {"UB_TIMEOUT", timeout}, {"TE_OVERLAP_ON_FAILURE", "nan"}, {kPhasesVariable, counted}};
   const int ranks = on_gpu() ? 2 : 3;
   // To the survivors, a rank lost just before a callback is one lost just after the one before,
   // but for the sockets in between. Contexts are dear, so a GPU takes one of the two.
@@ -154,7 +162,7 @@ void lose_a_rank_at_each_phase(int signal, const char *timeout) {
   std::list<Job> jobs;
   const auto victim_at = [&](int phase) { return phase / 2 % ranks; };
   for (int phase = stride - 1; phase < phases; phase += stride) {
-    jobs.emplace_back(Launch{ranks, {{"UB_TIMEOUT", timeout}, {"TE_OVERLAP_ON_FAILURE", "nan"}}},
+    jobs.emplace_back(Launch{ranks, environment},
                       [&](Rank &rank) { survive_set_up(rank, victim_at(phase), phase, signal); });
   }
   int phase = stride - 1;
