@@ -1,12 +1,11 @@
 //! What all objects in the process share: devices, groups, the log and a count of calls.
 
-use std::io::Write;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
 use te_overlap::harness::Harness;
 use te_overlap::{Device, DeviceKind, Group, Result, Settings, open_device};
-use te_overlap_userbuffers::current_context;
+use te_overlap_userbuffers::{current_context, start_log};
 
 static CALLS: AtomicU64 = AtomicU64::new(0);
 static HARNESS: OnceLock<&'static dyn Harness> = OnceLock::new();
@@ -69,8 +68,7 @@ pub(crate) fn device() -> Result<(usize, Arc<dyn Device>)> {
 /// Reads the environment, and starts the log that it asks for.
 pub(crate) fn settings() -> Result<Settings> {
     let settings = Settings::from_env()?;
-    let _ = log::set_logger(&Stderr);
-    log::set_max_level(settings.log);
+    start_log(settings.log);
     Ok(settings)
 }
 
@@ -115,19 +113,4 @@ pub(crate) fn group(
     let group = Group::new(device, settings, rank % ranks, ranks)?;
     groups.push((identity, Arc::downgrade(&group)));
     Ok(group)
-}
-
-struct Stderr;
-
-impl log::Log for Stderr {
-    fn enabled(&self, _: &log::Metadata) -> bool {
-        true
-    }
-
-    fn log(&self, record: &log::Record) {
-        // One write, so that the lines of several ranks do not mix.
-        let _ = std::io::stderr().write_all(format!("te-overlap: {}\n", record.args()).as_bytes());
-    }
-
-    fn flush(&self) {}
 }

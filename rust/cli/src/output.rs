@@ -1,9 +1,8 @@
-//! Tables, progress and the library's log.
+//! Tables and progress.
 
 use std::io::{self, Write};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use log::{LevelFilter, Log, Metadata, Record};
 
 /// Lines of cells in aligned columns.
 pub fn table<const N: usize>(lines: impl IntoIterator<Item = [String; N]>) -> String {
@@ -47,25 +46,4 @@ pub fn progress(name: &'static str, steps: usize) -> ProgressBar {
         .with_finish(ProgressFinish::AndClear);
     bar.tick();
     bar
-}
-
-struct Stderr;
-
-impl Log for Stderr {
-    fn enabled(&self, _: &Metadata) -> bool {
-        true
-    }
-
-    fn log(&self, record: &Record) {
-        // One write, so that the ranks' lines do not mix.
-        let _ = io::stderr().write_all(format!("te-overlap: {}\n", record.args()).as_bytes());
-    }
-
-    fn flush(&self) {}
-}
-
-pub fn start_log(level: LevelFilter) {
-    if log::set_logger(&Stderr).is_ok() {
-        log::set_max_level(level);
-    }
 }

@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 use te_overlap::{Bootstrap, Collective, Core, CpuGemm, CublasLt, DType, Device, DeviceKind};
 use te_overlap::{Direction, Error, Gemm, Group, Options, PointToPoint, Result, Settings};
 use te_overlap::{Stream, Tensor, open_device};
+use te_overlap_userbuffers::start_log;
 
-use crate::output;
 pub use batch::{Batch, Call, Tally};
 pub use bulk::{Bulk, External};
 pub use data::{Key, widened};
@@ -106,7 +106,7 @@ impl Rig {
         surround: impl FnOnce(Arc<dyn Device>) -> Arc<dyn Device>,
     ) -> Result<Self> {
         let (rank, ranks, settings) = (peers.rank(), peers.ranks(), Settings::from_env()?);
-        output::start_log(settings.log);
+        start_log(settings.log);
         let device = surround(open_device(settings.device, rank)?);
         let group = |finest_cuts| {
             let mut settings = settings.clone();
