@@ -3,9 +3,10 @@
 use std::pin::Pin;
 use std::sync::Arc;
 
-use te_overlap::{Bootstrap, Device, Error, Result};
+use te_overlap::{Bootstrap, Device, Result};
 use te_overlap_userbuffers::{Mapping, Memory, ensure};
 
+use crate::callback_result;
 use crate::ffi::{AllGatherCallback, Construction};
 
 /// Records for more ranks than this would take more memory than is reasonable.
@@ -95,10 +96,6 @@ impl Bootstrap for Callbacks<'_> {
             .as_mut()
             .all_gather(sent, received, self.world);
         all.copy_from_slice(received);
-        if error.is_empty() {
-            Ok(())
-        } else {
-            Err(Error::System(error))
-        }
+        callback_result(error)
     }
 }

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use te_overlap::comm_gemm::{Call, Context, Pattern};
 use te_overlap::{Array, Backend, CpuGemm, DType, Device, DeviceKind, Error, Gemm, Operands};
-use te_overlap::{Result, Shape, Stream, Tensor};
+use te_overlap::{Result, Shape, Stream};
 
 use crate::ffi::{self, AnyGemmCallback, Distribution, GemmArguments, Matrix};
-use crate::{guarded, matrix, process};
+use crate::process::ProcessOwned;
+use crate::{callback_result, guarded, matrix, process};
 
 /// `NVTEOverlapBackend`, where 0 leaves the choice to the environment.
 const BACKENDS: [(i32, Backend); 4] = [
@@ -27,15 +28,7 @@ struct Parts {
 }
 
 pub(crate) struct CommGemm {
-    /// Taken only when dropped.
-    parts: Option<Parts>,
-    process: u32,
-}
-
-impl Drop for CommGemm {
-    fn drop(&mut self) {
-        process::discard(self.parts.take(), self.process);
-    }
+    parts: ProcessOwned<Parts>,
 }
 
 fn size(name: &str, value: impl Into<i64>) -> Result<usize> {
@@ -72,23 +65,18 @@ pub(crate) fn create_comm_gemm(
         let context =
             unsafe { Context::new(device.clone(), settings, communicator, place.0, place.1)? };
         Ok(Box::new(CommGemm {
-            parts: Some(Parts {
+            parts: ProcessOwned::new(Parts {
                 context,
                 device,
                 workspace,
             }),
-            process: std::process::id(),
         }))
     })
 }
 
 impl CommGemm {
-    fn parts(&self) -> &Parts {
-        self.parts.as_ref().expect("it has not been dropped")
-    }
-
     pub fn backend(&self) -> i32 {
-        let backend = self.parts().context.backend();
+        let backend = self.parts.context.backend();
         BACKENDS
             .iter()
             .find(|it| it.1 == backend)
@@ -96,7 +84,7 @@ impl CommGemm {
     }
 
     pub fn share(&self, global: i64) -> Result<i64> {
-        let share = self.parts().context.share(size("global_size", global)?);
+        let share = self.parts.context.share(size("global_size", global)?);
         Ok(i64::try_from(share).unwrap_or(global))
     }
 
@@ -108,14 +96,14 @@ impl CommGemm {
         main: usize,
     ) -> Result<()> {
         let run = || {
-            let (parts, stream) = (self.parts(), matrix::stream(main));
+            let (parts, stream) = (&self.parts, matrix::stream(main));
             let call = distribution.call(arguments.operands()?)?;
             if parts.device.info().kind == DeviceKind::Host {
                 return parts
                     .context
                     .run(&CpuGemm::new(&parts.device)?, &call, stream);
             }
-            let workspace = flatten(parts.workspace.as_ref().map(Array::tensor));
+            let workspace = parts.workspace.as_ref().map(Array::tensor).into();
             parts.context.run(
                 &AnyGemm {
                     callback,
@@ -144,10 +132,6 @@ impl Distribution {
     }
 }
 
-fn flatten(tensor: Option<Tensor>) -> Matrix {
-    tensor.map_or(Matrix::default(), |it| (*it).into())
-}
-
 /// TE's GEMM on any operands.
 struct AnyGemm<'a> {
     callback: &'a AnyGemmCallback,
@@ -160,19 +144,16 @@ impl Gemm for AnyGemm<'_> {
             a: (*operands.a).into(),
             b: (*operands.b).into(),
             d: (*operands.d).into(),
-            bias: flatten(operands.bias),
-            gelu: flatten(operands.gelu),
+            bias: operands.bias.into(),
+            gelu: operands.gelu.into(),
             transa: operands.transa,
             transb: operands.transb,
             grad: operands.grad,
             accumulate: operands.accumulate,
         };
-        match self
-            .callback
-            .multiply(&arguments, &self.workspace, sms, stream.raw())
-        {
-            error if error.is_empty() => Ok(()),
-            error => Err(Error::System(error)),
-        }
+        callback_result(
+            self.callback
+                .multiply(&arguments, &self.workspace, sms, stream.raw()),
+        )
     }
 }

@@ -1,8 +1,9 @@
 //! TE's GEMM, reached through the shim.
 
-use te_overlap::{CpuGemm, Device, DeviceKind, Error, Gemm, Operands, Result, Stream};
+use te_overlap::{CpuGemm, Device, DeviceKind, Gemm, Operands, Result, Stream};
 
-use crate::ffi::{GemmArguments, GemmCallback, Matrix, Piece};
+use crate::callback_result;
+use crate::ffi::{GemmArguments, GemmCallback, Piece};
 
 impl GemmArguments {
     pub(crate) fn operands(&self) -> Result<Operands<'_>> {
@@ -31,14 +32,11 @@ impl Gemm for TeGemm<'_> {
             unchanged: (*operands.b, *operands.d) == (*self.whole.b, *self.whole.d),
             b: (*operands.b).into(),
             d: (*operands.d).into(),
-            gelu: operands.gelu.map_or(Matrix::default(), |it| (*it).into()),
+            gelu: operands.gelu.into(),
             sms,
             stream: stream.raw(),
         };
-        match self.callback.multiply(&piece) {
-            error if error.is_empty() => Ok(()),
-            error => Err(Error::System(error)),
-        }
+        callback_result(self.callback.multiply(&piece))
     }
 }
 

@@ -28,3 +28,12 @@ fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
         )))
     })
 }
+
+/// A C++ callback returns the text of its error, or nothing.
+fn callback_result(error: String) -> Result<()> {
+    if error.is_empty() {
+        Ok(())
+    } else {
+        Err(Error::System(error))
+    }
+}

@@ -106,6 +106,13 @@ impl From<RawTensor> for Matrix {
     }
 }
 
+/// An argument that is left out has no data.
+impl From<Option<Tensor<'_>>> for Matrix {
+    fn from(tensor: Option<Tensor>) -> Self {
+        tensor.map_or(Self::default(), |it| (*it).into())
+    }
+}
+
 /// Checks that `whole` has room for `chunk` at element `offset`.
 pub(crate) fn check_inside(whole: &RawTensor, chunk: &RawTensor, offset: usize) -> Result<()> {
     let fits = chunk.count() > 0 && offset.saturating_add(chunk.count()) <= whole.count();

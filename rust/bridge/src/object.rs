@@ -7,6 +7,7 @@ use te_overlap_userbuffers::{Event, ensure};
 
 use crate::ffi::{GemmArguments, GemmCallback, Matrix, Members};
 use crate::matrix::{check_inside, stream};
+use crate::process::ProcessOwned;
 use crate::{gemm, guarded, process};
 
 pub(crate) enum Overlap {
@@ -15,40 +16,26 @@ pub(crate) enum Overlap {
 }
 
 pub(crate) struct Object {
-    /// Taken only when dropped. The event is for PyTorch, which orders its copies with it.
-    parts: Option<(Overlap, Event)>,
-    process: u32,
-}
-
-impl Drop for Object {
-    fn drop(&mut self) {
-        process::discard(self.parts.take(), self.process);
-    }
+    /// The event is for PyTorch, which orders its copies with it.
+    parts: ProcessOwned<(Overlap, Event)>,
 }
 
 impl Object {
     pub fn new(overlap: Overlap, event: Event) -> Self {
         Self {
-            parts: Some((overlap, event)),
-            process: std::process::id(),
+            parts: ProcessOwned::new((overlap, event)),
         }
     }
 
-    fn parts(&self) -> &(Overlap, Event) {
-        self.parts
-            .as_ref()
-            .expect("the object has not been dropped")
-    }
-
     fn core(&self) -> &Core {
-        match &self.parts().0 {
+        match &self.parts.0 {
             Overlap::Ring(it) => it,
             Overlap::Collective(it) => it,
         }
     }
 
     fn collective(&self) -> Result<&Collective> {
-        match &self.parts().0 {
+        match &self.parts.0 {
             Overlap::Collective(it) => Ok(it),
             Overlap::Ring(_) => Err(Error::Invalid("this needs a CommOverlapBase".into())),
         }
@@ -73,7 +60,7 @@ impl Object {
             slot_bytes: buffer.rows / core.group().ranks() * buffer.cols * buffer.dtype.size(),
             signal_stream,
             copy_stream,
-            spare_event: self.parts().1.raw(),
+            spare_event: self.parts.1.raw(),
             gemm_sms: core.gemm_sms(),
         }
     }
@@ -85,7 +72,7 @@ impl Object {
         copy: &Matrix,
         main: usize,
     ) -> Result<()> {
-        self.call(gemm, arguments, |gemm, operands| match &self.parts().0 {
+        self.call(gemm, arguments, |gemm, operands| match &self.parts.0 {
             Overlap::Ring(ring) => {
                 ring.all_gather_gemm(gemm, operands, copy.optional("B_copy")?, stream(main))
             }

@@ -1,5 +1,6 @@
 //! What all objects in the process share: devices, groups, the log and a count of calls.
 
+use std::ops::Deref;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
@@ -72,16 +73,42 @@ pub(crate) fn settings() -> Result<Settings> {
     Ok(settings)
 }
 
-/// Drops what process `maker` has made. A forked child has neither the threads nor the GPU, and
-/// must not tell the peers that its parent has left.
-pub(crate) fn discard<T>(value: T, maker: u32) {
-    if maker != std::process::id() {
-        return std::mem::forget(value);
+/// A value that only the process that made it drops. A forked child has neither the threads nor the
+/// GPU, and must not tell the peers that its parent has left.
+pub(crate) struct ProcessOwned<T> {
+    /// Taken only when dropped.
+    value: Option<T>,
+    maker: u32,
+}
+
+impl<T> ProcessOwned<T> {
+    pub fn new(value: T) -> Self {
+        Self {
+            value: Some(value),
+            maker: std::process::id(),
+        }
     }
-    let _ = crate::guarded(|| {
-        drop(value);
-        Ok(())
-    });
+}
+
+impl<T> Deref for ProcessOwned<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.value.as_ref().expect("it has not been dropped")
+    }
+}
+
+impl<T> Drop for ProcessOwned<T> {
+    fn drop(&mut self) {
+        let value = self.value.take();
+        if self.maker != std::process::id() {
+            return std::mem::forget(value);
+        }
+        let _ = crate::guarded(|| {
+            drop(value);
+            Ok(())
+        });
+    }
 }
 
 /// The group of job rank `rank` among `ranks` consecutive ones. After a failure it is a new one.
