@@ -11,6 +11,7 @@ mod array;
 pub mod comm_gemm;
 mod core;
 mod cpu_gemm;
+mod cublas_types;
 mod cublaslt;
 mod executor;
 mod gemm;

@@ -5,11 +5,11 @@ use std::ptr::{from_ref, null_mut};
 
 use te_overlap_userbuffers::{Address, Library, functions};
 
+use crate::cublas_types::{COMPUTE_32F, cuda_type};
 use crate::{DType, Error, Result};
 
 type Raw = *mut c_void;
 
-pub(super) const COMPUTE_32F: c_int = 68;
 pub(super) const EPILOGUE_BIAS: u32 = 4;
 
 /// `cublasLtMatmulDescAttributes_t`.
@@ -31,18 +31,6 @@ pub(super) mod preference {
     pub const MAX_WORKSPACE_BYTES: i32 = 1;
     /// For A, B, C and D.
     pub const MIN_ALIGNMENT_BYTES: [i32; 4] = [5, 6, 7, 8];
-}
-
-/// The `cudaDataType` of `dtype`.
-pub(super) fn data_type(dtype: DType) -> Result<c_int> {
-    match dtype {
-        DType::F32 => Ok(0),
-        DType::F16 => Ok(2),
-        DType::Bf16 => Ok(14),
-        DType::E4M3 => Ok(28),
-        DType::E5M2 => Ok(29),
-        other => Err(Error::Invalid(format!("cuBLASLt has no type {other}"))),
-    }
 }
 
 /// `cublasLtMatmulHeuristicResult_t`.
@@ -163,7 +151,7 @@ impl Api {
 
     /// A dense matrix whose `inner` dimension lies along memory.
     pub fn layout(&self, dtype: DType, inner: usize, outer: usize) -> Result<Object> {
-        let code = data_type(dtype)?;
+        let code = cuda_type(dtype);
         // SAFETY: the output is a pointer.
         let create =
             |it| unsafe { (self.cublasLtMatrixLayoutCreate)(it, code, inner, outer, inner) };
@@ -172,7 +160,7 @@ impl Api {
 
     /// A product that is accumulated and scaled in fp32.
     pub fn operation(&self) -> Result<Object> {
-        let scale_type = data_type(DType::F32)?;
+        let scale_type = cuda_type(DType::F32);
         // SAFETY: the output is a pointer.
         let create = |it| unsafe { (self.cublasLtMatmulDescCreate)(it, COMPUTE_32F, scale_type) };
         self.create(create, self.cublasLtMatmulDescDestroy)

@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use te_overlap_userbuffers::{Address, Staging, ensure};
 
+use crate::cublas_types::cuda_type;
 use crate::gemm::Reading;
 use crate::{DType, Device, DeviceKind, Gemm, Operands, Result, Scaling, Shape, Stream};
-use api::{Api, Driver, EPILOGUE_BIAS, Heuristic, Object, data_type, operation, preference};
+use api::{Api, Driver, EPILOGUE_BIAS, Heuristic, Object, operation, preference};
 
 /// What NVIDIA recommends from Hopper on.
 const WORKSPACE_BYTES: usize = 32 << 20;
@@ -73,7 +74,7 @@ impl CublasLt {
             api.describe(&object, operation::EPILOGUE, EPILOGUE_BIAS)?;
             api.describe(&object, operation::BIAS_POINTER, bias.rowwise.data)?;
             if fp8_in {
-                api.describe(&object, operation::BIAS_DATA_TYPE, data_type(bias.dtype)?)?;
+                api.describe(&object, operation::BIAS_DATA_TYPE, cuda_type(bias.dtype))?;
             }
         }
         Ok(object)

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use te_overlap_userbuffers::{Address, Library, Nccl, functions};
 
-use crate::{DType, Device, DeviceKind, Error, Result};
+use crate::{Device, DeviceKind, Error, Result};
 
 /// A handle or descriptor of any kind.
 pub(super) type Raw = usize;
@@ -72,18 +72,6 @@ pub(super) enum Attribute {
     DScale = 22,
     DAmax = 24,
     CommunicationType = 27,
-}
-
-/// `cudaDataType_t`.
-pub(super) fn cuda_type(dtype: DType) -> c_int {
-    match dtype {
-        DType::F32 => 0,
-        DType::F16 => 2,
-        DType::Bf16 => 14,
-        DType::E4M3 => 28,
-        DType::E5M2 => 29,
-        _ => 8,
-    }
 }
 
 /// Where pip puts the library, if the process's `maps` show an NCCL from pip.

@@ -5,12 +5,11 @@ use std::ffi::c_int;
 use te_overlap_userbuffers::{Address, ensure};
 
 use super::Grids;
-use super::library::{Api, Attribute, Owned, Raw, cuda_type};
+use super::library::{Api, Attribute, Owned, Raw};
 use crate::comm_gemm::call::{Call, Pattern, Place};
+use crate::cublas_types::{COMPUTE_32F, cuda_type};
 use crate::gemm::Reading;
 use crate::{DType, Operands, Result, Shape};
-
-const COMPUTE_32F: c_int = 68;
 
 /// The bits of `cublasMpMatmulEpilogue_t`.
 const ALL_REDUCE: c_int = 1;
