@@ -12,6 +12,11 @@ pub struct Library {
     name: &'static str,
 }
 
+/// Whether the loader's `message` is about `file` itself being missing.
+fn is_absent(file: &str, message: &str) -> bool {
+    message.starts_with(file) && message.contains("cannot open")
+}
+
 impl Library {
     /// Takes the library in the process that defines `probe`, or else loads the first of `files`
     /// that it can. The error names the package `install`.
@@ -27,7 +32,8 @@ impl Library {
                 Ok(handle) => Some(handle),
                 Err(error) => {
                     let cause = std::error::Error::source(&error).map(ToString::to_string);
-                    reasons.push(cause.unwrap_or_else(|| error.to_string()));
+                    let cause = cause.unwrap_or_else(|| error.to_string());
+                    reasons.push((is_absent(file, &cause), cause));
                     None
                 }
             });
@@ -39,9 +45,13 @@ impl Library {
                 handle: ManuallyDrop::new(handle),
                 name,
             }),
+            // A file that is there and does not load says more than one that is absent.
             None => Err(Error::Unavailable(format!(
                 "{name} is not to be found ({}); install {install} and put it on LD_LIBRARY_PATH",
-                reasons.first().map_or("no such symbol", String::as_str)
+                reasons
+                    .iter()
+                    .min_by_key(|it| it.0)
+                    .map_or("no such symbol", |it| &it.1)
             ))),
         }
     }
@@ -78,4 +88,16 @@ macro_rules! functions {
             }
         }
     };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_does_not_load_is_named_before_one_that_is_absent() {
+        let no_library = concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml");
+        let found = Library::find("it", "no_such_symbol", &["libabsent.so", no_library], "it");
+        assert!(found.err().unwrap().to_string().contains(no_library));
+    }
 }

@@ -2,14 +2,12 @@
 
 use std::path::PathBuf;
 
-use te_overlap_userbuffers::{Library, Nccl};
+use te_overlap::comm_gemm::cublasmp_version;
+use te_overlap_userbuffers::Nccl;
 
 use super::{Check, Status};
 use crate::driver::Gpu;
 use crate::run::{library, named_library, search};
-
-/// The oldest NCCL that cuBLASMp works with.
-const CUBLASMP_NCCL: i32 = 22902;
 
 pub fn gpus(gpus: &[Gpu]) -> Vec<Check> {
     let describe = |(index, gpu): (usize, &Gpu)| {
@@ -61,14 +59,6 @@ fn cause(error: te_overlap::Error) -> String {
 pub fn libraries() -> [Check; 2] {
     let dotted = |it: i32| format!("{}.{}.{}", it / 10_000, it / 100 % 100, it % 100);
     let nccl = Nccl::load().and_then(|it| it.version());
-    let cublasmp = Library::find("cuBLASMp", "cublasMpMatmul", &["libcublasmp.so.0"], "it");
-    let cublasmp = cublasmp.map_err(cause).and_then(|_| match nccl {
-        Ok(CUBLASMP_NCCL..) => Ok("libcublasmp.so.0 loads".into()),
-        _ => Err(format!(
-            "it loads, and needs NCCL {} or later",
-            dotted(CUBLASMP_NCCL)
-        )),
-    });
     [
         Check::new(
             "NCCL library",
@@ -79,7 +69,7 @@ pub fn libraries() -> [Check; 2] {
         ),
         Check::new(
             "cuBLASMp",
-            cublasmp,
+            cublasmp_version().map(dotted).map_err(cause),
             Status::Absent,
             "Only for TE_OVERLAP_BACKEND=cublasmp: put nvidia-cublasmp-cu13 or -cu12 on \
              LD_LIBRARY_PATH.",

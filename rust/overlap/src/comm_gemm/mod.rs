@@ -18,6 +18,8 @@ use bootstrap::OverNccl;
 use call::Place;
 pub use call::{Call, Pattern};
 use cublasmp::CublasMp;
+#[doc(hidden)]
+pub use cublasmp::cublasmp_version;
 use engine::Engine;
 
 enum Worker {

@@ -84,8 +84,8 @@ fn wheel_paths(maps: &str) -> Vec<String> {
     nvidia.into_iter().flat_map(paths).collect()
 }
 
-/// Finds the library, and checks that it can work here.
-pub(in crate::comm_gemm) fn load(device: &dyn Device) -> Result<Arc<Api>> {
+/// Finds a cuBLASMp that can work with the process's NCCL. Returns it with its version.
+fn find() -> Result<(Api, c_int)> {
     const PACKAGE: &str = "nvidia-cublasmp-cu13 (or -cu12)";
     let unavailable = |reason| Err(Error::Unavailable(reason));
     // Beside an older NCCL it would load, and end the process at a function that is missing.
@@ -101,9 +101,6 @@ pub(in crate::comm_gemm) fn load(device: &dyn Device) -> Result<Arc<Api>> {
     let mut files = vec![FILE];
     files.extend(beside_nccl.iter().map(String::as_str));
     let library = Library::find("cuBLASMp", "cublasMpMatmul", &files, PACKAGE)?;
-    if device.info().kind != DeviceKind::Cuda {
-        return unavailable("cuBLASMp needs a GPU, and this is the host device".into());
-    }
     let (api, mut version) = (Api::bind(&library)?, 0);
     // SAFETY: the output is an integer.
     api.check("GetVersion", unsafe {
@@ -111,6 +108,21 @@ pub(in crate::comm_gemm) fn load(device: &dyn Device) -> Result<Arc<Api>> {
     })?;
     if version < OLDEST {
         return unavailable(format!("cuBLASMp is older than 0.8; upgrade {PACKAGE}"));
+    }
+    Ok((api, version))
+}
+
+/// The version of the cuBLASMp that a context would use, such as 1200 for 0.12.0.
+#[doc(hidden)]
+pub fn cublasmp_version() -> Result<i32> {
+    find().map(|it| it.1)
+}
+
+pub(in crate::comm_gemm) fn load(device: &dyn Device) -> Result<Arc<Api>> {
+    let (api, version) = find()?;
+    if device.info().kind != DeviceKind::Cuda {
+        let reason = "cuBLASMp needs a GPU, and this is the host device";
+        return Err(Error::Unavailable(reason.into()));
     }
     log::info!("comm_gemm uses cuBLASMp, version {version}");
     Ok(Arc::new(api))

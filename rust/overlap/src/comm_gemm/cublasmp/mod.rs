@@ -10,6 +10,7 @@ use te_overlap_userbuffers::{Address, Memory};
 use super::call::{Call, Place};
 use super::growing::Growing;
 use crate::{Device, Error, Result, Stream};
+pub use library::cublasmp_version;
 pub(super) use library::load;
 use library::{ALLOCATION_FAILED, Api, NOT_SUPPORTED, Owned};
 use matmul::Matmul;
