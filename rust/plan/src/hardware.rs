@@ -13,30 +13,33 @@ pub struct Hardware {
     pub link_gbps: f64,
 }
 
-/// Output tiles among which a GEMM library picks.
-const TILES: [(usize, usize); 12] = [
-    (256, 128),
-    (128, 256),
-    (192, 192),
-    (320, 128),
-    (256, 160),
-    (192, 128),
-    (128, 192),
-    (128, 160),
-    (128, 128),
-    (128, 64),
-    (64, 128),
-    (64, 64),
+/// Output tiles among which a GEMM library picks: a number of D's rows, and the columns on offer.
+const TILES: [(usize, &[usize]); 6] = [
+    (64, &[64, 96, 112, 128]),
+    (96, &[128]),
+    (
+        128,
+        &[64, 80, 96, 112, 128, 144, 168, 176, 192, 224, 256, 320],
+    ),
+    (160, &[128, 256]),
+    (192, &[128, 192]),
+    (256, &[128]),
 ];
 /// A tile's prologue and epilogue, as further bytes of contracted width.
 const TILE_OVERHEAD_BYTES: f64 = 350.0;
 /// What loading a tile's operands costs, in output elements for each row and column.
-const TILE_EDGE_COST: f64 = 2.7;
+const TILE_EDGE_COST: f64 = 15.0;
+/// The share of an idle SM's time that is lost. The rest comes back as power for the others.
+const IDLE_LOSS: f64 = 0.75;
+/// Tiles work best in pairs that share a load, which cover this many rows.
+const PAIR_ROWS: usize = 256;
+/// How much longer a GEMM takes whose rows do not come out in such pairs.
+const UNPAIRED: f64 = 1.03;
 /// Starting and draining a kernel.
-const KERNEL_US: f64 = 4.0;
+const KERNEL_US: f64 = 3.0;
 
-/// Starting a copy.
-pub(crate) const COPY_US: f64 = 2.0;
+/// Starting a copy while GEMMs run.
+pub(crate) const COPY_US: f64 = 3.2;
 /// From the end of a step to the start of one that waits for it on another lane.
 pub(crate) const HOP_US: f64 = 1.5;
 
@@ -45,12 +48,18 @@ pub(crate) fn signal_us(peers: usize) -> f64 {
     2.7 + 1.5 * peers as f64
 }
 
+/// A tile's work in output elements, at the pace of the usual tile.
+fn tile_work(height: usize, width: usize) -> f64 {
+    let cost = |height, width| (height * width) as f64 + TILE_EDGE_COST * (height + width) as f64;
+    cost(height, width) * (128.0 * 256.0) / cost(128, 256)
+}
+
 impl Hardware {
     /// An H100 SXM on NVLink 4.
     pub const H100: Self = Self {
         sms: 132,
         sm_gflops: 6500.0,
-        memory_gbps: 2850.0,
+        memory_gbps: 2950.0,
         link_gbps: 370.0,
     };
 
@@ -66,21 +75,28 @@ impl Hardware {
         Self {
             sms,
             sm_gflops,
-            memory_gbps: 0.85 * peak_memory_gbps,
+            memory_gbps: 0.88 * peak_memory_gbps,
             link_gbps,
         }
     }
 
-    /// A GEMM from `rows` x `k` to `rows` x `m`: whole waves of the best tile, or reading the
-    /// operands if that takes longer.
+    /// A GEMM from `rows` x `k` to `rows` x `m`: waves of the best tile, or reading the operands if
+    /// that takes longer.
     pub fn gemm_us(&self, rows: usize, m: usize, k: usize, operand_bytes: usize) -> f64 {
-        let depth = (k * operand_bytes) as f64;
-        let tile_us = |&(height, width): &(usize, usize)| {
-            let waves = (m.div_ceil(height) * rows.div_ceil(width)).div_ceil(self.sms.max(1));
-            let area = (height * width) as f64 + TILE_EDGE_COST * (height + width) as f64;
-            waves as f64 * area * (depth + TILE_OVERHEAD_BYTES) / (self.sm_gflops * 1e3)
+        let (depth, sms) = ((k * operand_bytes) as f64, self.sms.max(1));
+        let work = |height: usize, width: usize| {
+            let tiles = rows.div_ceil(height) * m.div_ceil(width);
+            let idle = tiles.next_multiple_of(sms) - tiles;
+            (tiles as f64 + IDLE_LOSS * idle as f64) * tile_work(height, width)
         };
-        let compute = TILES.iter().map(tile_us).fold(f64::INFINITY, f64::min);
+        let works = TILES
+            .iter()
+            .flat_map(|&(height, widths)| widths.iter().map(move |&width| work(height, width)));
+        let mut compute = works.fold(f64::INFINITY, f64::min) * (depth + TILE_OVERHEAD_BYTES)
+            / (sms as f64 * self.sm_gflops * 1e3);
+        if rows > PAIR_ROWS && !rows.is_multiple_of(PAIR_ROWS) {
+            compute *= UNPAIRED;
+        }
         let memory = self.memory_us((m + rows) as f64 * depth + 2.0 * m as f64 * rows as f64);
         // A smooth maximum, of correctly rounded operations so that all ranks get the same bits.
         let fourth = |x: f64| (x * x) * (x * x);

@@ -13,8 +13,8 @@ use crate::schedule::Tail;
 use crate::{Grain, Hardware, Operation, Plan, Problem, Schedule, Timeline, Transport};
 use cuts::Cuts;
 
-/// What one more GEMM must save to be worth its CPU time and the model's error.
-const GEMM_TOLL_US: f64 = 2.0;
+/// What one more GEMM or tail must save to be worth its CPU time and the model's error.
+const TOLL_US: f64 = 2.0;
 
 pub(crate) fn best(problem: &Problem, hardware: &Hardware) -> Schedule {
     // The tail is part of the protocol, so every rank takes the one that suits the last rank.
@@ -23,7 +23,7 @@ pub(crate) fn best(problem: &Problem, hardware: &Hardware) -> Schedule {
         ..*problem
     };
     let fastest = |problem: &Problem, tails: Vec<Tail>| {
-        let schedules = proposals(problem, hardware, &tails, GEMM_TOLL_US);
+        let schedules = proposals(problem, hardware, &tails, TOLL_US);
         ranked(problem, hardware, schedules).swap_remove(0)
     };
     let mut tails = tails(problem);
@@ -36,7 +36,7 @@ pub(crate) fn best(problem: &Problem, hardware: &Hardware) -> Schedule {
 
 pub(crate) fn candidates(problem: &Problem, hardware: &Hardware) -> Vec<Schedule> {
     let chosen = best(problem, hardware);
-    let mut found = proposals(problem, hardware, &tails(problem), GEMM_TOLL_US);
+    let mut found = proposals(problem, hardware, &tails(problem), TOLL_US);
     for link in [0.8, 1.0, 1.25] {
         let other = Hardware {
             link_gbps: link * hardware.link_gbps,
@@ -57,7 +57,7 @@ pub(crate) fn candidates(problem: &Problem, hardware: &Hardware) -> Vec<Schedule
 
 fn ranked(problem: &Problem, hardware: &Hardware, schedules: Vec<Schedule>) -> Vec<Schedule> {
     let priced = schedules.into_iter().map(|schedule| {
-        let toll = GEMM_TOLL_US * schedule.gemms.len() as f64;
+        let toll = TOLL_US * (schedule.gemms.len() + schedule.tail.peers) as f64;
         let plan = Plan::new(problem, schedule, hardware);
         (Timeline::of(&plan, hardware).total_us + toll, plan.schedule)
     });
