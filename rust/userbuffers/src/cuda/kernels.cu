@@ -60,11 +60,12 @@ __device__ inline u32 encode(float value) {
   return bits;
 }
 
+// A part is read once, so it must not push the parts that are still to be read out of the cache.
 template <Type type, int count>
 __device__ inline void load(const u8 *from, u32 (&words)[4]) {
   constexpr int bytes = kSize<type> * count;
   if (bytes == 16) {
-    const uint4 vector = *reinterpret_cast<const uint4 *>(from);
+    const uint4 vector = __ldcs(reinterpret_cast<const uint4 *>(from));
     words[0] = vector.x, words[1] = vector.y, words[2] = vector.z, words[3] = vector.w;
   }
   if (bytes == 4) words[0] = *reinterpret_cast<const u32 *>(from);
@@ -128,7 +129,10 @@ __device__ inline void sum_elements(const SumArguments &sum, u64 first) {
   if (sum.output_type == kBf16) store<kBf16>(totals, sum.output, first);
 }
 
-__device__ inline u64 thread_index() { return u64{blockIdx.x} * blockDim.x + threadIdx.x; }
+// The blocks count down: what was written last is the likeliest to be in the cache still.
+__device__ inline u64 thread_index() {
+  return u64{gridDim.x - 1 - blockIdx.x} * blockDim.x + threadIdx.x;
+}
 
 template <Type type>
 __device__ inline void sum_parts(const SumArguments &sum) {
