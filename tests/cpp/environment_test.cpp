@@ -22,7 +22,6 @@ std::string log_of_every_op(Environment environment) {
 
 // TE gives up at once on the first two, and after two seconds on the third.
 TEST(Environment, UbTimeoutEmptyZeroOrInMinutesOutlastsASlowPeer) {
-  if (on_gpu()) GTEST_SKIP() << "involves no CUDA; the host device runs it";
   std::list<Job> jobs;
   for (const char *timeout : {"", "0", "2m"}) {
     jobs.emplace_back(Launch{2, {{"UB_TIMEOUT", timeout}}}, [](Rank &rank) {
@@ -35,7 +34,6 @@ TEST(Environment, UbTimeoutEmptyZeroOrInMinutesOutlastsASlowPeer) {
 }
 
 TEST(Environment, ABadValueOnOneRankIsNamedOnAll) {
-  if (on_gpu()) GTEST_SKIP() << "involves no CUDA; the host device runs it";
   for (const auto &setting : {std::pair{"UB_TIMEOUT", "soon"},
                               {"UB_TIMEOUT", "-1"},
                               {"TE_OVERLAP_SHARING", "telepathy"},

@@ -35,7 +35,7 @@ TEST(Memory, TwentyCyclesOfCreateAndDestroyLeaveNothing) {
     const Usage after = settled_usage(rank);
     EXPECT_EQ(after.descriptors, before.descriptors);
     EXPECT_EQ(after.threads, before.threads);
-    EXPECT_LE(after.device_bytes - before.device_bytes, on_gpu() ? 64 * kMiB : 0);
+    EXPECT_LE(after.device_bytes - before.device_bytes, on_gpu() ? 16 * kMiB : 0);
     EXPECT_LE(after.heap_bytes - before.heap_bytes, on_gpu() ? 8 * kMiB : kMiB / 16);
   });
 }

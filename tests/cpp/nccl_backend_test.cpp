@@ -49,7 +49,7 @@ TEST(NcclBackend, IsNoFallBackWhenUserbuffersIsAskedFor) {
 }
 
 TEST(NcclBackend, AKilledPeerGivesAnErrorAndNoWrongResult) {
-  if (on_gpu()) GTEST_SKIP() << "what it checks is the host device's use of the stand-in";
+  if (on_gpu()) GTEST_SKIP() << "PeerFault.OnNccl has the real library";
   Job job({2, {{"TE_OVERLAP_BACKEND", "nccl"}}}, [](Rank &rank) {
     Trial trial({rank}, {.op = Op::kRingRs});
     trial.step();

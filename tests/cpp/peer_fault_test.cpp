@@ -8,6 +8,7 @@
 
 #include "harness/errors.h"
 #include "harness/job.h"
+#include "harness/nccl_group.h"
 #include "harness/trial.h"
 
 namespace te_overlap::test {
@@ -29,6 +30,7 @@ struct Fault {
   bool aborts = false;
   bool graph = false;
   bool never_calls_again = false;
+  bool nccl = false;
   const char *connections = "1";
 
   [[nodiscard]] int signal() const { return how == How::kKilled ? SIGKILL : SIGSTOP; }
@@ -40,7 +42,7 @@ struct Fault {
     text << spec().describe() << ": victim " << victim << " of " << ranks << ", phase "
          << static_cast<int>(when) << ", " << connections << " connections"
          << (aborts ? ", abort mode" : "") << (graph ? ", in a graph" : "")
-         << (never_calls_again ? ", no later call" : "");
+         << (never_calls_again ? ", no later call" : "") << (nccl ? ", on NCCL" : "");
     return text.str();
   }
 };
@@ -163,8 +165,10 @@ void suffer(const std::vector<Fault> &faults) {
     const Environment environment = {
         {"UB_TIMEOUT", fault.how == How::kKilled ? "1h" : short_timeout()},
         {"TE_OVERLAP_ON_FAILURE", fault.aborts ? "abort" : "nan"},
+        {"TE_OVERLAP_BACKEND", fault.nccl ? "nccl" : "userbuffers"},
         {kConnections, fault.connections}};
-    jobs.emplace_back(Launch{fault.ranks, environment}, [&](Rank &rank) { play(rank, fault); });
+    jobs.emplace_back(Launch{fault.ranks, environment, prepare_for_nccl},
+                      [&](Rank &rank) { play(rank, fault); });
   }
   auto job = jobs.begin();
   for (const Fault &fault : faults) judge_endings(fault, job++->wait());
@@ -221,6 +225,13 @@ TEST(PeerFault, TheCallerNeverCallsAgain) {
            .aborts = true,
            .graph = true,
            .never_calls_again = true}});
+}
+
+TEST(PeerFault, OnNccl) {
+  if (!on_gpu()) GTEST_SKIP() << "the host device has only a stand-in for NCCL";
+  suffer({{.how = How::kKilled, .op = Op::kRingRs, .ranks = 2, .nccl = true},
+          {.how = How::kKilled, .op = Op::kRingAg, .ranks = 2, .aborts = true, .nccl = true},
+          {.how = How::kStopped, .op = Op::kBulkAg, .ranks = 2, .nccl = true, .connections = "8"}});
 }
 
 // Their signals are the same flags, so only the call's signature tells them apart.

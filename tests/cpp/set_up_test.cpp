@@ -178,11 +178,7 @@ void lose_a_rank_at_each_phase(int signal, const char *timeout) {
 
 TEST(SetUp, ARankIsKilledAtEachPhase) { lose_a_rank_at_each_phase(SIGKILL, short_timeout()); }
 
-TEST(SetUp, ARankIsStoppedAtEachPhase) {
-  if (on_gpu())
-    GTEST_SKIP() << "CUDA sees no difference from a killed rank; the host device runs it";
-  lose_a_rank_at_each_phase(SIGSTOP, short_timeout());
-}
+TEST(SetUp, ARankIsStoppedAtEachPhase) { lose_a_rank_at_each_phase(SIGSTOP, short_timeout()); }
 
 TEST(SetUp, TwoJobsOfTwoGroupsStartTogether) {
   std::list<Job> jobs;
