@@ -17,7 +17,14 @@ double Link::model(Stopwatch &stopwatch, double link_gbps) {
   if (sink_ == nullptr) {
     check(cudaHostAlloc(&sink_, kSinkBytes, cudaHostAllocDefault), "pinning host memory");
   }
-  const double pcie_gbps = measure_gbps(stopwatch);
+  // On a busy host a large copy can be half as fast as the small ones that the model makes. So the
+  // rate is that of small copies, from two sizes, whose start-up times cancel.
+  constexpr size_t kCopies = 8;
+  constexpr size_t kBytes = size_t{1} << 20U;
+  const double long_us = measure_us(stopwatch, kCopies, 3 * kBytes);
+  const double short_us = measure_us(stopwatch, kCopies, kBytes);
+  if (long_us <= short_us) throw std::runtime_error("the speed of copies to the host is unsteady");
+  const double pcie_gbps = static_cast<double>(2 * kCopies * kBytes) / (long_us - short_us) / 1e3;
   length_ratio_ = pcie_gbps / link_gbps;
   return pcie_gbps;
 }
@@ -29,16 +36,18 @@ double Link::connect(Stopwatch &stopwatch, Channel &channel, size_t rank, size_t
   channel.allgather(all.data(), all.size() * sizeof(mine), &mine, sizeof(mine));
   check(cudaIpcOpenMemHandle(&sink_, all[(rank + 1) % workers], cudaIpcMemLazyEnablePeerAccess),
         "mapping the next rank's memory");
-  return measure_gbps(stopwatch);
+  return static_cast<double>(kSinkBytes) / measure_us(stopwatch, 1, kSinkBytes) / 1e3;
 }
 
-double Link::measure_gbps(Stopwatch &stopwatch) {
+double Link::measure_us(Stopwatch &stopwatch, size_t count, size_t bytes) {
   source_.reserve(kSinkBytes);
   length_ratio_ = 1;
-  const Work copy = [this](cudaStream_t stream) { send_chunks(1, kSinkBytes, stream); };
-  std::vector<double> us = stopwatch.time(copy, 15, {}).gpu_us;
+  const Work copies = [this, count, bytes](cudaStream_t stream) {
+    send_chunks(count, bytes, stream);
+  };
+  std::vector<double> us = stopwatch.time(copies, 15, {}).gpu_us;
   std::sort(us.begin(), us.end());
-  return static_cast<double>(kSinkBytes) / us[us.size() / 2] / 1e3;
+  return us[us.size() / 2];
 }
 
 cudaError_t Link::send(const void *source, size_t bytes, cudaStream_t stream) const {

@@ -29,7 +29,8 @@ class Link {
   void send_chunks(size_t count, size_t bytes, cudaStream_t stream) const;
 
  private:
-  double measure_gbps(Stopwatch &stopwatch);
+  // The median time of `count` unshortened copies of `bytes` each.
+  double measure_us(Stopwatch &stopwatch, size_t count, size_t bytes);
 
   Buffer source_;
   Buffer landing_;

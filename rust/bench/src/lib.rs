@@ -17,6 +17,7 @@ mod check;
 mod contender;
 mod error;
 mod memory;
+mod pace;
 mod record;
 mod report;
 mod row;

@@ -63,7 +63,7 @@ pub struct Figures {
     pub te_cpu_us: Option<f64>,
     pub ours_cpu_us: Option<f64>,
     pub samples: u32,
-    /// The rate of a large copy: to the host if the link is modelled, else to the next rank.
+    /// The rate of copies: to the host if the link is modelled, else to the next rank.
     pub copy_gbps: Option<f64>,
     /// The slower of the ranks' fastest schedules.
     pub best_us: Option<f64>,

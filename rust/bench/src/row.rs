@@ -9,7 +9,7 @@ use crate::contender::{self, Contender, Role, Subject};
 use crate::record::{Figures, Link, Mode, Timing};
 use crate::stats::median;
 use crate::team::Reply;
-use crate::{check, search};
+use crate::{check, pace, search};
 
 const SAMPLES_A_TURN: u32 = 3;
 
@@ -79,7 +79,13 @@ pub fn measure(
     fill_in(&mut figures, &series, contenders, case);
 
     contender::ask_all(contenders, |_| "close".to_owned());
-    figures.copy_gbps = contenders.iter().find_map(|c| c.copy_gbps);
+    let rates: Vec<f64> = contenders.iter().filter_map(|c| c.copy_gbps).collect();
+    figures.copy_gbps = rates.first().copied();
+    if let (Link::Modelled { link_gbps }, Some(link_us)) = (link, figures.link_us) {
+        figures
+            .notes
+            .extend(pace::note(case, link_gbps, link_us, &rates));
+    }
     let errors = contenders.iter().filter_map(Contender::error);
     figures.errors.extend(errors);
     figures
