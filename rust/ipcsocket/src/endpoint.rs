@@ -68,3 +68,70 @@ impl Endpoint {
         Err(Error::Invalid(problem))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+    use std::os::fd::AsFd;
+    use std::time::Duration;
+
+    use super::*;
+    use crate::message::Message;
+    use crate::socket::{Connection, Received};
+
+    fn patient() -> Instant {
+        Instant::now() + Duration::from_secs(120)
+    }
+
+    #[test]
+    fn callers_that_are_no_rank_get_nothing_and_hold_nobody_up() {
+        let endpoints = [(); 2].map(|()| Endpoint::bind().unwrap());
+        let tickets = endpoints.each_ref().map(Endpoint::ticket);
+        let file = File::open("/dev/null").unwrap();
+        let (none, one) = (&[][..], &[file.as_fd()][..]);
+        // Socket names are public, so a caller can give a rank's.
+        let hello = Message::Hello {
+            from: tickets[1].name,
+            knock: tickets[0].name,
+        };
+        let (hello, gift) = (hello.encode(), Message::Descriptors { count: 1 }.encode());
+        let openings = [
+            None,
+            Some((&hello[..], none)),
+            Some((&hello[..7], none)),
+            Some((&gift[..], none)),
+            Some((&gift[..], one)),
+        ];
+        let callers = openings.map(|opening| {
+            let caller = Connection::to(&tickets[0].address()).unwrap().unwrap();
+            if let Some((packet, descriptors)) = opening {
+                assert!(caller.send_packet(packet, descriptors).unwrap());
+            }
+            caller
+        });
+
+        let received = std::thread::scope(|scope| {
+            scope.spawn(|| endpoints[1].exchange(1, &tickets, none, patient()).unwrap());
+            endpoints[0].exchange(0, &tickets, one, patient()).unwrap()
+        });
+        assert!(received.iter().all(Vec::is_empty));
+        for caller in callers {
+            assert!(matches!(caller.receive(), Ok(Received::Nothing) | Err(_)));
+        }
+    }
+
+    #[test]
+    fn a_listener_without_the_secret_gets_no_descriptor() {
+        let endpoints = [(); 2].map(|()| Endpoint::bind().unwrap());
+        let tickets = endpoints.each_ref().map(Endpoint::ticket);
+        let mut expected = tickets;
+        expected[1].answer.0[0] ^= 1;
+        let file = File::open("/dev/null").unwrap();
+        std::thread::scope(|scope| {
+            let listener = scope.spawn(|| endpoints[1].exchange(1, &tickets, &[], patient()));
+            let refusal = endpoints[0].exchange(0, &expected, &[file.as_fd()], patient());
+            assert!(matches!(refusal, Err(Error::Untrusted { peer: 1, .. })));
+            assert!(listener.join().unwrap().is_err());
+        });
+    }
+}
