@@ -54,6 +54,20 @@ TEST(Environment, SharingByCudaIpc) {
       mentions(log, on_gpu() ? Words{"shared by ipc"} : Words{"no ipc", "shared by descriptor"}));
 }
 
+// The flags are then in GPU memory, as in a group that spans hosts.
+TEST(Environment, SharingWithoutSockets) {
+  if (!on_gpu()) GTEST_SKIP() << "the host device shares by socket alone";
+  if (!can_leave_the_network()) GTEST_SKIP() << "needs a network namespace";
+  for (const char *connections : {"1", "8"}) {
+    const Environment environment = {{"NVTE_UBDEBUG", "1"}, {kConnections, connections}};
+    const auto endings = launch({3, environment}, [](Rank &rank) {
+      if (rank.id() == 1) leave_the_network();
+      for (const Op op : kEveryOp) check(rank, {.op = op}, {.calls = 8, .slow_rank = true});
+    });
+    EXPECT_TRUE(mentions(endings.front().log, {"no descriptor", "shared by"}));
+  }
+}
+
 // Where fabric handles are missing or not permitted, the ranks agree on the next best way.
 TEST(Environment, SharingByFabricHandlesOrTheNextBestWay) {
   const std::string log = log_of_every_op({{"TE_OVERLAP_SHARING", "fabric"}});

@@ -13,6 +13,7 @@
 #include <chrono>
 #include <cstdint>
 #include <cstring>
+#include <map>
 #include <stdexcept>
 #include <string>
 #include <thread>
@@ -64,7 +65,7 @@ struct Transfer {
   }
 };
 
-// The transfers since ncclGroupStart, at most one each way for each peer.
+// The transfers since ncclGroupStart.
 std::vector<Transfer> &group() {
   thread_local std::vector<Transfer> transfers;
   return transfers;
@@ -74,12 +75,15 @@ Status complete(std::vector<Transfer> transfers) {
   while (!transfers.empty()) {
     std::vector<pollfd> waits;
     waits.reserve(transfers.size());
-    for (const Transfer &it : transfers) {
+    // Those that go the same way go in order.
+    std::map<std::pair<int, bool>, Transfer *> firsts;
+    for (Transfer &it : transfers) {
+      if (!firsts.try_emplace({it.socket, it.sends}, &it).second) continue;
       waits.push_back({it.socket, static_cast<int16_t>(it.sends ? POLLOUT : POLLIN), 0});
     }
     poll(waits.data(), waits.size(), -1);
-    for (Transfer &transfer : transfers) {
-      if (const Status status = transfer.advance(); status != kSuccess) return status;
+    for (const auto &[way, transfer] : firsts) {
+      if (const Status status = transfer->advance(); status != kSuccess) return status;
     }
     std::erase_if(transfers, [](const Transfer &it) { return it.finished(); });
   }

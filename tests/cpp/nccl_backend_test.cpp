@@ -48,6 +48,23 @@ TEST(NcclBackend, IsNoFallBackWhenUserbuffersIsAskedFor) {
   });
 }
 
+// The objects share a communicator and their messages have one size, so NCCL pairs them up.
+TEST(NcclBackend, ARankThatSkipsToAnotherObjectGetsAnErrorAndNoWrongResult) {
+  const Environment environment = {{"TE_OVERLAP_BACKEND", "nccl"},
+                                   {"TE_OVERLAP_ON_FAILURE", "nan"}};
+  launch({2, environment, prepare_for_nccl}, [](Rank &rank) {
+    Trial first({rank}, {.seed = 1});
+    Trial second({rank}, {.seed = 2});
+    Trial &mine = rank.id() == 0 ? first : second;
+    mine.fill();
+    const std::string error = error_of([&] { mine.invoke(); });
+    mine.collect();
+    EXPECT_GT(mine.expect_right_or_nan(), 0U);
+    EXPECT_TRUE(mentions(error + error_of([&] { mine.invoke(); }), {"is in a different call"}));
+    rank.barrier();
+  });
+}
+
 TEST(NcclBackend, AKilledPeerGivesAnErrorAndNoWrongResult) {
   if (on_gpu()) GTEST_SKIP() << "PeerFault.OnNccl has the real library";
   Job job({2, {{"TE_OVERLAP_BACKEND", "nccl"}}}, [](Rank &rank) {

@@ -31,6 +31,7 @@ struct Fault {
   bool graph = false;
   bool never_calls_again = false;
   bool nccl = false;
+  bool sockets = true;
   const char *connections = "1";
 
   [[nodiscard]] int signal() const { return how == How::kKilled ? SIGKILL : SIGSTOP; }
@@ -42,7 +43,8 @@ struct Fault {
     text << spec().describe() << ": victim " << victim << " of " << ranks << ", phase "
          << static_cast<int>(when) << ", " << connections << " connections"
          << (aborts ? ", abort mode" : "") << (graph ? ", in a graph" : "")
-         << (never_calls_again ? ", no later call" : "") << (nccl ? ", on NCCL" : "");
+         << (never_calls_again ? ", no later call" : "") << (nccl ? ", on NCCL" : "")
+         << (sockets ? "" : ", without sockets");
     return text.str();
   }
 };
@@ -97,6 +99,7 @@ void run_into_the_fault(Trial &trial, int answered, bool aborts) {
 void play(Rank &rank, const Fault &fault) {
   const Schedule schedule = {.calls = kGoodCalls + 3,
                              .replay = fault.graph ? Replay::kAll : Replay::kNone};
+  if (!fault.sockets) leave_the_network();
   warm_up(rank);
   Trial trial({rank}, fault.spec(), schedule);
   Trial next({rank}, {.op = Op::kRingRs}, schedule);
@@ -232,6 +235,13 @@ TEST(PeerFault, OnNccl) {
   suffer({{.how = How::kKilled, .op = Op::kRingRs, .ranks = 2, .nccl = true},
           {.how = How::kKilled, .op = Op::kRingAg, .ranks = 2, .aborts = true, .nccl = true},
           {.how = How::kStopped, .op = Op::kBulkAg, .ranks = 2, .nccl = true, .connections = "8"}});
+}
+
+// The watchdog cannot read the flags then, as in a group that spans hosts.
+TEST(PeerFault, WithoutSockets) {
+  if (!on_gpu()) GTEST_SKIP() << "the host device shares by socket alone";
+  if (!can_leave_the_network()) GTEST_SKIP() << "needs a network namespace";
+  suffer({{.how = How::kStopped, .ranks = 2, .aborts = true, .sockets = false}});
 }
 
 // Their signals are the same flags, so only the call's signature tells them apart.

@@ -8,6 +8,7 @@
 
 #include "harness/errors.h"
 #include "harness/job.h"
+#include "harness/nccl_group.h"
 #include "harness/trial.h"
 #include "harness/usage.h"
 
@@ -179,6 +180,30 @@ void lose_a_rank_at_each_phase(int signal, const char *timeout) {
 TEST(SetUp, ARankIsKilledAtEachPhase) { lose_a_rank_at_each_phase(SIGKILL, short_timeout()); }
 
 TEST(SetUp, ARankIsStoppedAtEachPhase) { lose_a_rank_at_each_phase(SIGSTOP, short_timeout()); }
+
+// The survivor must not go on to an all-gather, nor stay inside NCCL: neither need ever end.
+TEST(SetUp, ADeathBetweenCallbacksIsReportedByTeOverlapItself) {
+  // After the first callback the ranks meet on sockets, and after the third and fourth in NCCL.
+  constexpr std::array kDeaths = {std::pair{"userbuffers", 1}, std::pair{"nccl", 5},
+                                  std::pair{"nccl", 7}};
+  std::list<Job> jobs;
+  for (const auto &death : kDeaths) {
+    const Environment environment = {{"TE_OVERLAP_BACKEND", death.first}};
+    jobs.emplace_back(Launch{2, environment, prepare_for_nccl}, [&](Rank &rank) {
+      const Group group = interrupted(rank, death.second, [&] {
+        if (rank.id() == 0) return;
+        // By then the survivor has seen it alive.
+        usleep(500'000);
+        check_os(raise(SIGKILL) == 0, "raise");
+      });
+      EXPECT_TRUE(refused([&] { make_object(group, {}); }, {"rank 1 has exited"}));
+    });
+  }
+  for (Job &job : jobs) {
+    const Ending survivor = job.wait().front();
+    EXPECT_TRUE(is_rank_program() || survivor.passed()) << survivor;
+  }
+}
 
 TEST(SetUp, TwoJobsOfTwoGroupsStartTogether) {
   std::list<Job> jobs;

@@ -128,14 +128,10 @@ impl Executor {
             lanes.copy.stream(),
             lanes.sum.stream(),
         ];
-        let sums = problem
-            .operation
-            .reduces()
-            .then_some(call.job.dtype as usize);
         let details = [
             problem.rows,
             problem.row_bytes,
-            sums.unwrap_or(0),
+            call.job.dtype as usize,
             problem.scaled.into(),
             call.plan.schedule.tail_rows(),
         ];

@@ -7,8 +7,8 @@
 //! ```
 //!
 //! Ranks on one host share one board. A CPU can then release a waiting stream, which no other stream
-//! can do under `CUDA_DEVICE_MAX_CONNECTIONS=1`. Otherwise each rank has its own, and the flags are
-//! in device memory.
+//! can do under `CUDA_DEVICE_MAX_CONNECTIONS=1`. Otherwise each rank has its own, and the flags
+//! that peers raise are in device memory.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::SeqCst};

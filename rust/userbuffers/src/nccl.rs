@@ -176,29 +176,29 @@ impl Communicator {
         self.nccl.check("ncclAllGather", status)
     }
 
-    /// Queues a send and a receive that proceed together. On the host device the library is called
+    /// Queues pairs of a send and a receive that all proceed together. On the host device the library is called
     /// in stream order, and must have finished when it returns.
     ///
     /// # Safety
-    /// Both ranges are subject to the rules of [`Device`].
+    /// All ranges are subject to the rules of [`Device`].
     pub(crate) unsafe fn exchange(
         self: &Arc<Self>,
         device: &dyn Device,
-        (send, receive): (Message, Message),
+        pairs: [(Message, Message); 2],
         stream: Stream,
         on_error: impl FnOnce(Error) + Send + 'static,
     ) -> Result<()> {
         if device.info().kind == DeviceKind::Cuda {
             // SAFETY: the caller vouches for the ranges.
-            return unsafe { self.post(send, receive, stream.raw_for(DeviceKind::Cuda)?) };
+            return unsafe { self.post(pairs, stream.raw_for(DeviceKind::Cuda)?) };
         }
         let this = self.clone();
         // SAFETY: as above.
-        let post = move || unsafe { this.post(send, receive, 0) }.unwrap_or_else(on_error);
+        let post = move || unsafe { this.post(pairs, 0) }.unwrap_or_else(on_error);
         device.call_host(stream, Box::new(post))
     }
 
-    unsafe fn post(&self, send: Message, receive: Message, stream: usize) -> Result<()> {
+    unsafe fn post(&self, pairs: [(Message, Message); 2], stream: usize) -> Result<()> {
         let raw = self.alive()?;
         let api = &self.nccl.0;
         // SAFETY: the lock keeps the communicator alive, and the caller vouches for the ranges.
@@ -210,10 +210,12 @@ impl Communicator {
                     0 => 0,
                     bytes => function(it.address, bytes, UINT8, int(it.peer), *raw as Raw, stream),
                 };
-            let (sent, received) = (queue(api.ncclSend, send), queue(api.ncclRecv, receive));
+            let queued = pairs.map(|it| (queue(api.ncclSend, it.0), queue(api.ncclRecv, it.1)));
             let ended = (api.ncclGroupEnd)();
-            self.nccl.check("ncclSend", sent)?;
-            self.nccl.check("ncclRecv", received)?;
+            for (sent, received) in queued {
+                self.nccl.check("ncclSend", sent)?;
+                self.nccl.check("ncclRecv", received)?;
+            }
             self.nccl.check("ncclGroupEnd", ended)
         }
     }

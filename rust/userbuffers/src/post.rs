@@ -124,8 +124,8 @@ impl Post {
         match self.flag(self.rank, wait, distance) {
             Some(value) if value == wait.call.signature => None,
             Some(value) if value != 0 => Some(format!(
-                "rank {peer} is in a different call ({}). All ranks must make the same calls on an \
-                 object, with the same shapes and types",
+                "rank {peer} is in a different call ({}). All ranks must make the same calls on the \
+                 same objects, with the same shapes and types",
                 operation_of(value)
             )),
             None if waited < BLIND_PATIENCE => None,
@@ -144,20 +144,18 @@ impl Post {
         let Some(wait) = self.wait().1 else {
             return true;
         };
-        if self.board.has_flags {
-            for distance in wait.distances {
-                futex::store(
-                    self.board.flag(self.rank, wait.phase, distance),
-                    wait.call.signature,
-                );
-            }
-            return true;
+        for distance in wait.distances {
+            futex::store(
+                self.board.flag(self.rank, wait.phase, distance),
+                wait.call.signature,
+            );
         }
-        self.communicator.as_ref().is_some_and(|it| it.abort())
+        self.board.has_flags || self.communicator.as_ref().is_some_and(|it| it.abort())
     }
 
+    /// The flag, if it can be read. One that NCCL carries may be on its way while it is still 0.
     fn flag(&self, rank: usize, wait: &Wait, distance: usize) -> Option<u32> {
-        let flag = self.board.flag(rank, wait.phase, distance);
-        self.board.has_flags.then(|| flag.load(SeqCst))
+        let flag = self.board.flag(rank, wait.phase, distance).load(SeqCst);
+        (self.board.has_flags || flag != 0).then_some(flag)
     }
 }

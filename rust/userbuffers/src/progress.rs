@@ -26,11 +26,11 @@ pub struct Call {
 }
 
 impl Call {
-    pub(crate) fn new(number: u64, operation: Operation, details: &[usize]) -> Self {
+    pub(crate) fn new(window: u32, number: u64, operation: Operation, details: &[usize]) -> Self {
         let mix = |hash: u64, &it: &usize| {
             (hash.rotate_left(23) ^ it as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)
         };
-        let hash = details.iter().fold(1, mix) >> (64 - HASH_BITS);
+        let hash = details.iter().fold(u64::from(window) + 1, mix) >> (64 - HASH_BITS);
         let signature = (operation as u64 + 1) << HASH_BITS | hash;
         let signature = u32::try_from(signature).expect("24 bits");
         Self { number, signature }
@@ -90,7 +90,7 @@ mod tests {
     fn call_numbers_past_32_bits_are_reported_exactly() {
         for number in [1, CALL_MASK, 1 << 31, (1 << 32) - 1, 1 << 32, (1 << 40) + 5] {
             for operation in Operation::ALL {
-                let call = Call::new(number, operation, &[8192, 16384]);
+                let call = Call::new(0, number, operation, &[8192, 16384]);
                 let wait = Wait {
                     call,
                     phase: Phase::Close,

@@ -161,9 +161,11 @@ impl Window {
         Error::Failed(self.group.watchdog.fail(report).into())
     }
 
-    /// Counts a call. Ranks pass each other's waits only if their operation and `details` are equal.
+    /// Counts a call. Ranks pass each other's waits only if their window, operation and `details`
+    /// are equal.
     pub fn begin(&self, operation: Operation, details: &[usize]) -> Call {
-        Call::new(self.post.calls.fetch_add(1, SeqCst) + 1, operation, details)
+        let number = self.post.calls.fetch_add(1, SeqCst) + 1;
+        Call::new(self.link.mapped.id, number, operation, details)
     }
 
     fn progress(&self, wait: Option<Wait>) -> SignalOp {
@@ -230,6 +232,9 @@ impl Window {
     }
 
     /// Queues [`Action::Exchange`](te_overlap_plan::Action::Exchange) of two ranges of addresses.
+    ///
+    /// NCCL pairs a send with the next receive, whatever call that belongs to. So the call's
+    /// signature travels too, and becomes a flag that the stream awaits and the watchdog can read.
     pub unsafe fn exchange(
         &self,
         call: Call,
@@ -241,29 +246,48 @@ impl Window {
         let absent = || Error::Invalid("the window has no communicator".into());
         let communicator = self.link.communicator.as_ref().ok_or_else(absent)?;
         let (device, phase) = (self.group.device(), Phase::Close);
-        let (to, from) = phase.peers(self.post.rank, self.post.board.ranks, distance);
-        let message = |peer, range: Range<Address>| Message {
-            peer,
-            address: range.start,
-            bytes: range.len(),
+        let (rank, board) = (self.post.rank, &self.post.board);
+        let (to, from) = phase.peers(rank, board.ranks, distance);
+        let pair = |send: Range<Address>, receive: Range<Address>| {
+            let message = |peer, range: Range<Address>| Message {
+                peer,
+                address: range.start,
+                bytes: range.len(),
+            };
+            (message(to, send), message(from, receive))
         };
+        let [ours, theirs] = [Phase::Open, phase].map(|it| {
+            self.buffer(rank) + self.layout.flags + flag_offset(board.ranks, it, distance)
+        });
+        let pairs = [
+            pair(ours..ours + 4, theirs..theirs + 4),
+            pair(send, receive),
+        ];
+        let flag = self.link.mapped.pinned_board.address()
+            + board.flags_offset(rank)
+            + flag_offset(board.ranks, phase, distance);
         let wait = Wait {
             call,
             phase,
             distances: distance..distance + 1,
         };
+        let before = [
+            SignalOp::Store(ours, call.signature),
+            self.progress(Some(wait)),
+        ];
+        let after = [
+            SignalOp::Await(flag, call.signature),
+            self.progress(None),
+            SignalOp::Store(flag, 0),
+        ];
         let post = self.post.clone();
         let alarm = move |error| post.board.sound_alarm(&format!("{}: {error}", post.name()));
-        // SAFETY: the word is the window's own, and the caller vouches for the ranges.
+        // SAFETY: the words are the window's own, and the caller vouches for the ranges.
         unsafe {
-            device.signal(&[self.progress(Some(wait))], stream)?;
-            communicator.exchange(
-                &**device,
-                (message(to, send), message(from, receive)),
-                stream,
-                alarm,
-            )?;
-            device.signal(&[self.progress(None)], stream)
+            device.signal(&before, stream)?;
+            communicator.exchange(&**device, pairs, stream, alarm)?;
+            device.copy(flag, theirs, 4, stream)?;
+            device.signal(&after, stream)
         }
     }
 

@@ -1,6 +1,7 @@
 #include "harness/process.h"
 
 #include <fcntl.h>
+#include <sched.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -11,6 +12,7 @@
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <thread>
 
 #include "harness/board.h"
 
@@ -20,6 +22,14 @@ void leave_nothing_behind() {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   const rlimit none{0, 0};
   setrlimit(RLIMIT_CORE, &none);
+}
+
+void leave_the_network() { check_os(unshare(CLONE_NEWNET) == 0, "unshare"); }
+
+bool can_leave_the_network() {
+  bool can = false;
+  std::thread([&] { can = unshare(CLONE_NEWNET) == 0; }).join();
+  return can;
 }
 
 Process::Process(const Environment &environment, const std::function<void()> &main)

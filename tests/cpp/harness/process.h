@@ -43,6 +43,11 @@ class Process {
 // Has the kernel end this process when its parent ends, and leave no core file when it aborts.
 void leave_nothing_behind();
 
+// Gives the thread a network namespace of its own, so that no socket reaches the other ranks, as
+// none does between hosts. It takes CAP_SYS_ADMIN.
+void leave_the_network();
+bool can_leave_the_network();
+
 }  // namespace te_overlap::test
 
 #endif  // TE_OVERLAP_TESTS_HARNESS_PROCESS_H_

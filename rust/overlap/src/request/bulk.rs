@@ -1,9 +1,12 @@
 //! Requests for a collective on the buffer alone.
 
-use te_overlap_plan::Operation;
-use te_overlap_userbuffers::ensure;
+use std::ops::Range;
 
-use super::{Chunks, Job, Setting};
+use te_overlap_plan::Operation;
+use te_overlap_userbuffers::{Address, ensure};
+
+use super::{Chunks, Job, Setting, overlap};
+use crate::gemm::Reading;
 use crate::{DType, Operands, Result, Shape, Tensor};
 
 impl<'a> Setting<'a> {
@@ -19,7 +22,11 @@ impl<'a> Setting<'a> {
 
     pub fn bulk_gather(&self, operands: &Operands<'a>) -> Result<Job<'a>> {
         let mut job = self.beside(Operation::BulkGather, operands)?;
-        job.results[0] = self.buffer_extent();
+        let own = self.buffer.slice(job.problem.slot(self.rank))?;
+        let (all, own) = (self.buffer_extent(), own.extent(own.rowwise));
+        check_unread(operands, &(all.start..own.start))?;
+        check_unread(operands, &(own.end..all.end))?;
+        job.results[0] = all;
         Ok(job)
     }
 
@@ -64,12 +71,19 @@ impl<'a> Setting<'a> {
         (job.problem.in_place, job.problem.scaled) = (output.is_none(), output.is_some());
         (job.dtype, job.scale) = (parts.dtype, parts.rowwise.scale_inv);
         job.results[0] = sum.extent(sum.rowwise);
+        check_unread(operands, &job.results[0])?;
         Ok(job)
     }
 
     fn beside(&self, operation: Operation, operands: &Operands<'a>) -> Result<Job<'a>> {
         let shape = operands.check(self.kind)?;
         self.check_outside("D", &operands.d)?;
+        if let Some((name, written)) = match operands.grad {
+            true => operands.bias.map(|it| ("the bias gradient", it)),
+            false => operands.gelu.map(|it| ("pre_gelu_out", it)),
+        } {
+            self.check_outside(name, &written)?;
+        }
         // The plan takes the GEMM to have the buffer's rows, so its width is scaled to match.
         let m = (shape.m * shape.n).div_ceil(self.buffer.rows);
         let job = self.job(operation, Shape { m, ..shape }, operands.b.dtype);
@@ -78,4 +92,22 @@ impl<'a> Setting<'a> {
             ..job
         })
     }
+}
+
+/// Refuses a GEMM that reads what the collective beside it writes.
+fn check_unread(operands: &Operands, written: &Range<Address>) -> Result<()> {
+    let factor = |it: Tensor, k_last| Some(it.extent(Reading::of(&it, k_last).usage));
+    let plain = |it: Option<Tensor>| it.map(|it| it.extent(it.rowwise));
+    for (name, read) in [
+        ("A", factor(operands.a, operands.transa)),
+        ("B", factor(operands.b, !operands.transb)),
+        ("bias", plain(operands.bias)),
+        ("pre_gelu_out", plain(operands.gelu)),
+    ] {
+        ensure!(
+            !read.is_some_and(|it| overlap(&it, written)),
+            "{name} lies where the collective writes while the GEMM runs"
+        );
+    }
+    Ok(())
 }

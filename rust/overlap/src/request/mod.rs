@@ -42,6 +42,10 @@ pub(crate) struct Job<'a> {
     pub results: [Range<Address>; 4],
 }
 
+fn overlap(a: &Range<Address>, b: &Range<Address>) -> bool {
+    a.start.max(b.start) < a.end.min(b.end)
+}
+
 impl<'a> Setting<'a> {
     /// Insists that every rank has a full slot.
     pub fn whole(self) -> Result<Self> {
@@ -87,10 +91,11 @@ impl<'a> Setting<'a> {
     /// Refuses a tensor in the buffer, where peers would race with it.
     fn check_outside(&self, name: &str, tensor: &RawTensor) -> Result<()> {
         let buffer = self.buffer_extent();
-        let inside = |it: Range<Address>| it.start < buffer.end && buffer.start < it.end;
         let usages = [tensor.rowwise, tensor.columnwise];
         ensure!(
-            !usages.iter().any(|&it| inside(tensor.extent(it))),
+            !usages
+                .iter()
+                .any(|&it| overlap(&tensor.extent(it), &buffer)),
             "{name} lies in the communication buffer"
         );
         Ok(())

@@ -127,3 +127,45 @@ fn a_refused_gemm_leaves_the_ranks_in_step_or_fails_the_group() {
         assert!(matches!(ring.check(), Err(Error::Failed(it)) if it.contains("different call")));
     });
 }
+
+#[test]
+fn ranks_that_gather_different_types_of_one_size_fail() {
+    threads::run(2, |bootstrap| {
+        let rank = Rank::new(bootstrap, |_| ());
+        let options = Options::new(4, 8, DType::Bf16);
+        let ring = PointToPoint::new(&rank.group, bootstrap, &options, Direction::AllGather);
+        let dtype = [DType::Bf16, DType::F16][bootstrap.rank()];
+        let arrays = [(8, 8), (4, 8), (4, 8)].map(|it| rank.ones(it.0, it.1, dtype));
+        let [weight, input, product] = arrays.each_ref().map(|it| it.tensor());
+        let (ring, operands) = (ring.unwrap(), Operands::new(weight, input, product));
+        let outcome = ring.all_gather_gemm(&rank.gemm, &operands, None, Stream::NULL);
+        assert!(matches!(outcome, Err(Error::Failed(it)) if it.contains("different call")));
+        assert!(arrays[2].read().unwrap().iter().all(|it| it.is_nan()));
+    });
+}
+
+#[test]
+fn a_bulk_gemm_may_read_only_the_slots_that_the_collective_leaves_alone() {
+    threads::run(2, |bootstrap| {
+        let (rank, own) = (Rank::new(bootstrap, |_| ()), bootstrap.rank());
+        let options = Options::new(8, 4, DType::F32);
+        let object = Collective::new(&rank.group, bootstrap, &options).unwrap();
+        let arrays = [(); 2].map(|()| rank.ones(4, 4, DType::F32));
+        let [weight, product] = arrays.each_ref().map(|it| it.tensor());
+        let reading = |slot| Operands::new(weight, object.slot(slot).unwrap(), product);
+        let gather = |it: Operands| object.bulk_all_gather(&rank.gemm, &it, Stream::NULL);
+        let scatter = |it: Operands| object.bulk_reduce_scatter(&rank.gemm, &it, Stream::NULL);
+
+        refused(gather(reading(1 - own)), "B lies where the collective");
+        refused(scatter(reading(own)), "B lies where the collective");
+        let mut side_output = reading(own);
+        side_output.gelu = Some(side_output.b);
+        refused(gather(side_output), "pre_gelu_out lies in");
+
+        let device = &**rank.group.device();
+        object.slot(own).unwrap().write(device, &[2.0; 16]).unwrap();
+        gather(reading(own)).unwrap();
+        scatter(reading(1 - own)).unwrap();
+        assert_eq!(arrays[1].read().unwrap(), [8.0; 16]);
+    });
+}

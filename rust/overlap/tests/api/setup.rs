@@ -1,7 +1,12 @@
 //! Set-up takes few rounds, and succeeds or fails on all ranks together.
 
-use te_overlap::{Backend, SharingChoice};
+use std::sync::Arc;
+
+use te_overlap::{
+    Backend, Device, DeviceKind, Group, Settings, SharingChoice, Stream, open_device,
+};
 use te_overlap::{Bootstrap, Collective, CublasLt, DType, Error, Options, Result, Sharing};
+use te_overlap_userbuffers::{Address, Event, Reach, SignalOp, Sum, forward, forward_all_but_work};
 
 use crate::{Rank, threads};
 
@@ -97,7 +102,7 @@ fn a_way_that_is_not_to_be_had_gives_way_to_the_next() {
 #[test]
 fn with_no_way_left_set_up_says_why() {
     threads::run(2, |bootstrap| {
-        let adjust = |it: &mut te_overlap::Settings| {
+        let adjust = |it: &mut Settings| {
             (it.sharing, it.backend) = (SharingChoice::Off, Backend::Userbuffers)
         };
         let rank = Rank::new(bootstrap, adjust);
@@ -113,4 +118,63 @@ fn cublaslt_refuses_the_host_device() {
         let error = CublasLt::new(Rank::new(bootstrap, |_| ()).group.device()).err();
         assert!(matches!(error, Some(Error::Invalid(it)) if it.contains("cuda")));
     });
+}
+
+/// A device on which either copies or signals are lost.
+struct Lossy {
+    device: Arc<dyn Device>,
+    loses_copies: bool,
+}
+
+impl Device for Lossy {
+    forward_all_but_work!(device);
+
+    forward! {
+        device:
+        fn record(event: &Event, stream: Stream, reach: Reach) -> Result<()>;
+        fn call_host(stream: Stream, work: Box<dyn FnOnce() + Send>) -> Result<()>;
+    }
+
+    unsafe fn copy(&self, to: Address, from: Address, bytes: usize, stream: Stream) -> Result<()> {
+        let bytes = if self.loses_copies { 0 } else { bytes };
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.device.copy(to, from, bytes, stream) }
+    }
+
+    unsafe fn signal(&self, _: &[SignalOp], _: Stream) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn sum(&self, _: &Sum, _: Stream) -> Result<()> {
+        unreachable!("set-up runs no kernel")
+    }
+
+    unsafe fn poison(&self, _: Address, _: Address, _: usize, _: Stream) -> Result<()> {
+        unreachable!("set-up runs no kernel")
+    }
+
+    unsafe fn fold_max(&self, _: Address, _: Address, _: Stream) -> Result<()> {
+        unreachable!("set-up runs no kernel")
+    }
+}
+
+#[test]
+fn a_mapping_that_does_not_work_on_one_rank_is_declined_on_all() {
+    for (loses_copies, words) in [(true, "does not hold"), (false, "takes no signals")] {
+        threads::run(2, |bootstrap| {
+            let mut device = open_device(Some(DeviceKind::Host), 0).unwrap();
+            if bootstrap.rank() == 1 {
+                device = Arc::new(Lossy {
+                    device,
+                    loses_copies,
+                });
+            }
+            let mut settings = Settings::default();
+            settings.backend = Backend::Userbuffers;
+            let group = Group::new(device, settings, bootstrap.rank(), 2).unwrap();
+            let object = Collective::new(&group, bootstrap, &Options::new(2, 2, DType::F32));
+            let error = object.err().unwrap().to_string();
+            assert!(error.contains(words), "{error}");
+        });
+    }
 }

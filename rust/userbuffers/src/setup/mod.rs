@@ -5,6 +5,7 @@
 
 mod messages;
 mod multicast;
+mod probe;
 mod rendezvous;
 mod sharing;
 mod sockets;
@@ -121,8 +122,7 @@ pub(crate) fn connect(group: &Group, rendezvous: &mut Rendezvous, layout: Layout
             if group.settings().backend == Backend::Userbuffers {
                 break;
             }
-            let attempt =
-                messages::connect(group, rendezvous, &mapped, layout, &reasons(&declined));
+            let attempt = messages::connect(group, rendezvous, &mapped, &reasons(&declined));
             communicator = tried("nccl", attempt, &mut declined)?;
             if communicator.is_none() {
                 break;

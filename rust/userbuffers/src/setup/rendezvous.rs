@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::process::Process;
 use crate::{Communicator, Error, Result};
 
 /// The caller's means of communication. It is used only while an object is being constructed.
@@ -65,6 +66,8 @@ pub(crate) struct Rendezvous<'a> {
     /// This group's positions in the all-gather.
     members: Range<usize>,
     terms: Terms,
+    /// Each member's process, once it is known and if it can be watched.
+    pub processes: Vec<Option<Process>>,
 }
 
 /// Takes the place of a constructor that cannot even begin, so that the other ranks' constructors
@@ -87,6 +90,7 @@ pub fn agree<T>(
         bootstrap,
         members: 0..0,
         terms,
+        processes: Vec::new(),
     };
     // There is no other way to try, so any error is final.
     rendezvous.confirm(outcome.map_err(|error| Error::Invalid(error.to_string())))
@@ -111,6 +115,17 @@ impl<'a> Rendezvous<'a> {
             bootstrap,
             members,
             terms,
+            processes: Vec::new(),
+        })
+    }
+
+    /// An error if a member is known to have exited.
+    pub fn all_alive(&self) -> Result<()> {
+        let gone = |it: &Option<Process>| it.as_ref().is_some_and(Process::is_gone);
+        self.processes.iter().position(gone).map_or(Ok(()), |rank| {
+            Err(Error::Setup(format!(
+                "rank {rank} has exited. Its own output should say why"
+            )))
         })
     }
 
@@ -118,6 +133,8 @@ impl<'a> Rendezvous<'a> {
     /// get the same error: [`Error::Unavailable`] if that is the worst that any had, or
     /// [`Error::Setup`].
     pub fn round<T: Serialize + DeserializeOwned>(&mut self, mine: Result<T>) -> Result<Vec<T>> {
+        // The caller's all-gather might wait for ever for a dead rank.
+        self.all_alive()?;
         let record = Record {
             position: self.bootstrap.rank(),
             terms: self.terms.clone(),

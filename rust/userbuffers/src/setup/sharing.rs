@@ -1,22 +1,27 @@
 //! Allocates the buffers and the board, and maps them on all ranks.
 
+use std::hash::{BuildHasher, RandomState};
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use te_overlap_ipcsocket::Endpoint;
 use te_overlap_plan::Hardware;
 
-use super::Rendezvous;
 use super::sockets::{Sockets, halves, received};
+use super::{Rendezvous, probe};
 use crate::board::{Board, flags_bytes};
 use crate::process::Process;
 use crate::{Address, Error, Group, Mapping, Memory, Result, Sharing};
 
+/// How long after closing its sockets a dying process may still seem alive.
+const DYING: Duration = Duration::from_secs(2);
+
 /// Offsets in a rank's allocation.
 ///
 /// ```text
-/// | buffer | a scale for each rank | a scratch word | flags, unless they are on the board |
+/// | buffer | a scale for each rank | a scratch word | flags, or words that NCCL carries |
 /// ```
 #[derive(Clone, Copy)]
 pub(crate) struct Layout {
@@ -54,6 +59,8 @@ pub(crate) struct Mapped {
     pub pinned_board: Memory,
     pub processes: Vec<Option<Process>>,
     pub group_ids: Vec<u64>,
+    /// Tells this window from others, and is the same on all ranks.
+    pub id: u32,
     /// Rank 0's, so that all ranks plan alike.
     pub hardware: Hardware,
     pub _memory: Vec<Memory>,
@@ -65,6 +72,8 @@ struct Offer {
     handle: Vec<u8>,
     process: Process,
     group_id: u64,
+    /// A random word, never 0.
+    mark: u32,
     hardware: (usize, f64, f64, f64),
 }
 
@@ -77,6 +86,7 @@ pub(super) fn map_buffers(
 ) -> Result<(Mapped, Sockets)> {
     let (device, rank, ranks) = (group.device(), group.rank(), group.ranks());
     let (endpoint, process) = (Endpoint::bind().map_err(Error::from), Process::current());
+    let mark = (RandomState::new().hash_one(group.id) >> 32) as u32 | 1;
     let allocate = || {
         let (memory, handle) = match sharing {
             Some(sharing) => device
@@ -84,6 +94,7 @@ pub(super) fn map_buffers(
                 .map(|it| (it.0, Some(it.1)))?,
             None => (device.allocate(layout.bytes)?, None),
         };
+        probe::mark(&**device, (memory.address(), layout), rank, mark)?;
         Ok((memory, handle, Mapping::shared(Board::bytes(ranks))?))
     };
     let ((memory, handle, (own_board, board_fd)), offers) =
@@ -101,10 +112,12 @@ pub(super) fn map_buffers(
                 handle: halves(local.1.as_ref()).1,
                 process: process.clone(),
                 group_id: group.id,
+                mark,
                 hardware: (sms, sm_gflops, memory_gbps, link_gbps),
             }
         })?;
 
+    rendezvous.processes = offers.iter().map(|it| process.watch(&it.process)).collect();
     let tickets: Vec<_> = offers.iter().map(|it| &it.ticket[..]).collect();
     let one_host = offers.iter().all(|it| it.process.may_reach(&process));
     let sockets = Sockets::new(endpoint, &tickets, one_host);
@@ -113,6 +126,11 @@ pub(super) fn map_buffers(
         halves(handle.as_ref()).0,
     ];
     let mut fds = sockets.exchange(group, &gifts.into_iter().flatten().collect::<Vec<_>>());
+    let failed = Instant::now();
+    while matches!(fds, Err(Error::System(_))) && failed.elapsed() < DYING {
+        rendezvous.all_alive()?;
+        std::thread::sleep(DYING / 100);
+    }
 
     let import = || {
         let (mut buffers, mut memories) = (vec![0; ranks], vec![]);
@@ -125,6 +143,10 @@ pub(super) fn map_buffers(
         }
         buffers[rank] = memory.address();
         memories.push(memory);
+        if sharing.is_some() {
+            let marks: Vec<_> = offers.iter().map(|it| it.mark).collect();
+            probe::try_peers(&**device, (&buffers, layout), rank, &marks)?;
+        }
         // All ranks take rank 0's board, if they can get it.
         let board = match fds.as_ref().ok().and_then(|fds| fds[0].first()) {
             Some(fd) => Arc::new(Mapping::open(fd, Board::bytes(ranks))?),
@@ -154,7 +176,8 @@ pub(super) fn map_buffers(
     let (sms, sm_gflops, memory_gbps, link_gbps) = offers[0].hardware;
     let mapped = Mapped {
         flags: (0..ranks).map(flags).collect(),
-        processes: offers.iter().map(|it| process.watch(&it.process)).collect(),
+        processes: rendezvous.processes.clone(),
+        id: offers[0].mark,
         group_ids: offers.iter().map(|it| it.group_id).collect(),
         hardware: Hardware {
             sms,
@@ -191,6 +214,7 @@ impl Mapped {
             pinned_board,
             processes: vec![None; ranks],
             group_ids: Vec::new(),
+            id: 0,
             hardware: group.hardware(),
             _memory: vec![memory],
         })

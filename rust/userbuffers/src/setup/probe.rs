@@ -1,0 +1,61 @@
+//! Tries a mapping of a peer's memory, with each kind of access that calls make, before it is trusted.
+
+use super::Layout;
+use crate::{Address, Device, Error, Result, SignalOp, Stream};
+
+/// Each rank has an entry in each table of scales, which no call has used yet.
+fn entry(buffer: Address, layout: Layout, rank: usize) -> Address {
+    buffer + layout.scales + 4 * rank
+}
+
+/// # Safety
+/// `address` must be a word of the device's that nothing else writes meanwhile.
+unsafe fn read(device: &dyn Device, address: Address, stream: Stream) -> Result<u32> {
+    let mut word = 0_u32;
+    // SAFETY: the word outlives the wait, and the caller vouches for the address.
+    unsafe { device.copy(&raw mut word as Address, address, 4, stream)? };
+    device.finish_stream(stream).map(|()| word)
+}
+
+/// Marks this rank's new `buffer`, so that its peers can tell it from any other memory.
+pub(super) fn mark(
+    device: &dyn Device,
+    (buffer, layout): (Address, Layout),
+    rank: usize,
+    mark: u32,
+) -> Result<()> {
+    let (stream, at) = (device.create_stream(0)?, entry(buffer, layout, rank));
+    // SAFETY: the mark outlives the wait, and no peer knows of the buffer yet.
+    unsafe { device.copy(at, &raw const mark as Address, 4, stream.stream())? };
+    device.finish_stream(stream.stream())
+}
+
+/// Reads each peer's mark, and only then signals to that peer and reads the signal back.
+pub(super) fn try_peers(
+    device: &dyn Device,
+    (buffers, layout): (&[Address], Layout),
+    rank: usize,
+    marks: &[u32],
+) -> Result<()> {
+    let owner = device.create_stream(0)?;
+    let stream = owner.stream();
+    for peer in (0..buffers.len()).filter(|&it| it != rank) {
+        let fault = |what| {
+            Err(Error::System(format!(
+                "rank {peer}'s buffer maps, but {what}"
+            )))
+        };
+        let [theirs, ours] = [peer, rank].map(|it| entry(buffers[peer], layout, it));
+        // SAFETY: the buffer is mapped, and only this rank writes its entry.
+        unsafe {
+            if read(device, theirs, stream)? != marks[peer] {
+                return fault("does not hold what that rank wrote");
+            }
+            device.signal(&[SignalOp::Store(ours, marks[rank])], stream)?;
+            if read(device, ours, stream)? != marks[rank] {
+                return fault("takes no signals");
+            }
+        }
+    }
+    Ok(())
+}
