@@ -86,6 +86,19 @@ fn one_rank_with_other_options_fails_all_alike() {
 }
 
 #[test]
+fn a_link_too_slow_to_plan_for_fails_all_alike() {
+    for speed in [0.0, -1.0, 1e-320] {
+        let errors = threads::run(2, |bootstrap| {
+            let link = (bootstrap.rank() == 0).then_some(speed);
+            let rank = Rank::new(bootstrap, |it| it.link_gbps = link);
+            Collective::new(&rank.group, bootstrap, &Options::new(2, 2, DType::F32)).err()
+        });
+        assert_eq!(errors[0], errors[1]);
+        assert!(matches!(&errors[0], Some(Error::Setup(it)) if it.contains("at least 0.01")));
+    }
+}
+
+#[test]
 fn a_way_that_is_not_to_be_had_gives_way_to_the_next() {
     let paths = threads::run(2, |bootstrap| {
         let rank = Rank::new(bootstrap, |it| {

@@ -13,7 +13,10 @@ use super::sockets::{Sockets, halves, received};
 use super::{Rendezvous, probe};
 use crate::board::{Board, flags_bytes};
 use crate::process::Process;
-use crate::{Address, Error, Group, Mapping, Memory, Result, Sharing};
+use crate::{Address, Error, Group, Mapping, Memory, Result, Sharing, ensure};
+
+/// Far below any real rate. Near 0 the cost model's times are infinite, and no plan is best.
+const LEAST_RATE: f64 = 0.01;
 
 /// How long after closing its sockets a dying process may still seem alive.
 const DYING: Duration = Duration::from_secs(2);
@@ -132,7 +135,15 @@ pub(super) fn map_buffers(
         std::thread::sleep(DYING / 100);
     }
 
+    let (sms, sm_gflops, memory_gbps, link_gbps) = offers[0].hardware;
     let import = || {
+        ensure!(
+            [sm_gflops, memory_gbps, link_gbps]
+                .iter()
+                .all(|&it| it >= LEAST_RATE),
+            "the group's rank 0 has {sm_gflops:?} GFLOP/s an SM, memory of {memory_gbps:?} GB/s and \
+             a link of {link_gbps:?} GB/s; each must be at least {LEAST_RATE}"
+        );
         let (mut buffers, mut memories) = (vec![0; ranks], vec![]);
         for peer in (0..ranks).filter(|&it| it != rank) {
             let Some(sharing) = sharing else { break };
@@ -173,7 +184,6 @@ pub(super) fn map_buffers(
         true => pinned_board.address() + board.flags_offset(rank),
         false => buffers[rank] + layout.flags,
     };
-    let (sms, sm_gflops, memory_gbps, link_gbps) = offers[0].hardware;
     let mapped = Mapped {
         flags: (0..ranks).map(flags).collect(),
         processes: rendezvous.processes.clone(),
