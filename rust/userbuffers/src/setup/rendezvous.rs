@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::process::Process;
-use crate::{Communicator, Error, Result};
+use crate::{Communicator, Error, Result, ensure};
 
 /// The caller's means of communication. It is used only while an object is being constructed.
 ///
@@ -17,7 +17,7 @@ use crate::{Communicator, Error, Result};
 pub trait Bootstrap {
     /// This rank's position in the all-gather.
     fn rank(&self) -> usize;
-    /// How many ranks take part.
+    /// How many ranks take part, at most 65,536.
     fn ranks(&self) -> usize;
     /// Fills `all` with every rank's `mine`, in order.
     fn all_gather(&mut self, mine: &[u8], all: &mut [u8]) -> Result<()>;
@@ -31,6 +31,8 @@ pub trait Bootstrap {
 /// A record is JSON, padded with spaces. All releases keep this size, so that a job of mixed releases
 /// gets a clear error.
 const RECORD_BYTES: usize = 4096;
+/// Records for more ranks than this would take more memory than is reasonable.
+const MOST_RANKS: usize = 1 << 16;
 const REASON_CHARS: usize = 400;
 
 type Terms = Vec<(String, String)>;
@@ -135,6 +137,11 @@ impl<'a> Rendezvous<'a> {
     pub fn round<T: Serialize + DeserializeOwned>(&mut self, mine: Result<T>) -> Result<Vec<T>> {
         // The caller's all-gather might wait for ever for a dead rank.
         self.all_alive()?;
+        let ranks = self.bootstrap.ranks();
+        ensure!(
+            ranks <= MOST_RANKS,
+            "the all-gather has {ranks} ranks, and the limit is {MOST_RANKS}"
+        );
         let record = Record {
             position: self.bootstrap.rank(),
             terms: self.terms.clone(),
@@ -142,7 +149,7 @@ impl<'a> Rendezvous<'a> {
         };
         let mut bytes = serde_json::to_vec(&record).unwrap_or_default();
         bytes.resize(RECORD_BYTES, b' ');
-        let mut all = vec![0; RECORD_BYTES * self.bootstrap.ranks()];
+        let mut all = vec![0; RECORD_BYTES * ranks];
         self.bootstrap
             .all_gather(&bytes, &mut all)
             .map_err(|error| match error {
@@ -260,6 +267,30 @@ mod tests {
             judge::<u32>(&records(vec![("a", Err(reason))])),
             Err(Error::Setup(_))
         ));
+    }
+
+    #[test]
+    fn an_all_gather_of_too_many_ranks_is_refused() {
+        struct Crowd(usize);
+
+        impl Bootstrap for Crowd {
+            fn rank(&self) -> usize {
+                0
+            }
+
+            fn ranks(&self) -> usize {
+                self.0
+            }
+
+            fn all_gather(&mut self, _: &[u8], _: &mut [u8]) -> Result<()> {
+                Ok(())
+            }
+        }
+
+        for ranks in [MOST_RANKS + 1, 1 << 40, usize::MAX] {
+            let error = agree(&mut Crowd(ranks), Ok(()), &[]).unwrap_err();
+            assert!(error.to_string().ends_with("the limit is 65536"), "{error}");
+        }
     }
 
     proptest! {
