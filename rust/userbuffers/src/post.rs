@@ -37,7 +37,13 @@ impl Post {
 
     fn wait(&self) -> (u64, Option<Wait>) {
         let word = self.board.progress(self.rank).load(SeqCst);
-        (word, Wait::decode(word, self.calls.load(SeqCst)))
+        (word, self.decode(word))
+    }
+
+    /// Every rank can write to the board, so a word may name distances that the group lacks.
+    fn decode(&self, word: u64) -> Option<Wait> {
+        Wait::decode(word, self.calls.load(SeqCst))
+            .filter(|it| it.distances.end <= self.board.ranks)
     }
 
     fn report(&self, wait: Option<&Wait>, cause: &str) -> String {
@@ -81,7 +87,7 @@ impl Post {
 
     /// The ranks for which `rank`'s stream is waiting, as far as this rank can see.
     fn awaited_by(&self, rank: usize) -> Vec<usize> {
-        let Some(wait) = Wait::decode(self.board.progress(rank).load(SeqCst), 0) else {
+        let Some(wait) = self.decode(self.board.progress(rank).load(SeqCst)) else {
             return Vec::new();
         };
         let distances = wait.distances.clone();
@@ -157,5 +163,52 @@ impl Post {
     fn flag(&self, rank: usize, wait: &Wait, distance: usize) -> Option<u32> {
         let flag = self.board.flag(rank, wait.phase, distance).load(SeqCst);
         (self.board.has_flags || flag != 0).then_some(flag)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use te_overlap_plan::{Operation, Phase};
+
+    use super::*;
+    use crate::{Call, MAX_RANKS, Mapping};
+
+    #[test]
+    fn a_wait_on_ranks_outside_the_group_counts_as_none() {
+        let mapping = Arc::new(Mapping::private(Board::bytes(2)).unwrap());
+        let post = Post {
+            board: Board {
+                mapping,
+                ranks: 2,
+                has_flags: true,
+            },
+            rank: 0,
+            object: 0,
+            processes: vec![None; 2],
+            communicator: None,
+            calls: 1.into(),
+            waited: Mutex::default(),
+        };
+        let show = |rank, distances| {
+            let (call, phase) = (Call::new(1, Operation::Gather, &[]), Phase::Close);
+            let wait = Wait {
+                call,
+                phase,
+                distances,
+            };
+            post.board
+                .progress(rank)
+                .store(wait.encode() | SEEN, SeqCst);
+        };
+        let inspect = || post.inspect(Duration::ZERO, Some(Duration::ZERO));
+
+        show(0, 1..MAX_RANKS);
+        assert_eq!(inspect(), None);
+        assert!(post.release());
+        assert_eq!(post.board.flag(1, Phase::Open, 1).load(SeqCst), 0);
+
+        show(0, 1..2);
+        show(1, 1..MAX_RANKS);
+        assert!(inspect().unwrap().contains("rank 1 has not answered"));
     }
 }
