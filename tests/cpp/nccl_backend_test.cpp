@@ -71,7 +71,7 @@ TEST(NcclBackend, AKilledPeerGivesAnErrorAndNoWrongResult) {
     Trial trial({rank}, {.op = Op::kRingRs});
     trial.step();
     rank.barrier();
-    if (rank.id() == 1) static_cast<void>(raise(SIGKILL));
+    if (rank.id() == 1) rank.raise(SIGKILL);
     trial.fill();
     EXPECT_TRUE(refused([&] { trial.invoke(); }, {"rank 0 of 2"}));
     trial.collect();

@@ -50,10 +50,10 @@ struct Fault {
 };
 
 // Has the host device's rank raise `signal` when it first touches `operand`, deep inside a call.
-void raise_on_touching(const Operand &operand, int signal) {
-  static int to_raise;
-  to_raise = signal;
-  check_os(std::signal(SIGSEGV, [](int) { _exit(raise(to_raise) + 1); }) != SIG_ERR, "signal");
+void raise_on_touching(const Rank &rank, const Operand &operand, int signal) {
+  static std::pair<const Rank *, int> fate;
+  fate = {&rank, signal};
+  check_os(std::signal(SIGSEGV, [](int) { fate.first->raise(fate.second); }) != SIG_ERR, "signal");
   const size_t into_page = reinterpret_cast<uintptr_t>(operand.data()) % getpagesize();
   check_os(mprotect(operand.data() - into_page, operand.bytes() + into_page, PROT_NONE) == 0,
            "mprotect");
@@ -66,15 +66,15 @@ const char *operand_at(const Fault &fault) {
   return fault.spec().is_bulk() ? "buffer" : "rs_output";
 }
 
-void succumb(Trial &trial, const Fault &fault) {
+void succumb(const Rank &rank, Trial &trial, const Fault &fault) {
   if (fault.when != When::kBeforeTheCall && on_gpu()) {
     trial.step();
   } else if (fault.when != When::kBeforeTheCall) {
     trial.fill();
-    raise_on_touching(trial.operand(operand_at(fault)), fault.signal());
+    raise_on_touching(rank, trial.operand(operand_at(fault)), fault.signal());
     trial.invoke();
   }
-  check_os(raise(fault.signal()) == 0, "raise");
+  rank.raise(fault.signal());
 }
 
 // Calls until there is an error. `answered` more calls may yet succeed.
@@ -113,7 +113,7 @@ void play(Rank &rank, const Fault &fault) {
   std::vector<int> living = rank.everyone();
   if (!fault.victim_lives()) std::erase(living, fault.victim);
   const bool victim = rank.id() == fault.victim;
-  if (victim && !fault.victim_lives()) succumb(trial, fault);
+  if (victim && !fault.victim_lives()) succumb(rank, trial, fault);
   if (fault.never_calls_again) {
     trial.step();
     for (;;) pause();

@@ -128,7 +128,7 @@ TEST(SetUp, ARankIsSlowAtEachPhase) {
 // A survivor gets an error from a constructor or, if the victim saw those through, from a call.
 void survive_set_up(Rank &rank, int victim, int phase, int signal) {
   const Group group = interrupted(rank, phase, [&] {
-    if (rank.id() == victim) check_os(raise(signal) == 0, "raise");
+    if (rank.id() == victim) rank.raise(signal);
   });
   EXPECT_TRUE(refused(
       [&] {
@@ -194,7 +194,7 @@ TEST(SetUp, ADeathBetweenCallbacksIsReportedByTeOverlapItself) {
         if (rank.id() == 0) return;
         // By then the survivor has seen it alive.
         usleep(500'000);
-        check_os(raise(SIGKILL) == 0, "raise");
+        rank.raise(SIGKILL);
       });
       EXPECT_TRUE(refused([&] { make_object(group, {}); }, {"rank 1 has exited"}));
     });

@@ -190,7 +190,7 @@ mod tests {
             waited: Mutex::default(),
         };
         let show = |rank, distances| {
-            let (call, phase) = (Call::new(1, Operation::Gather, &[]), Phase::Close);
+            let (call, phase) = (Call::new(0, 1, Operation::Gather, &[]), Phase::Close);
             let wait = Wait {
                 call,
                 phase,

@@ -21,6 +21,7 @@ struct Seat {
   std::atomic<bool> gone;     // Ended or stopped.
   std::atomic<int> finished;  // How many bodies have returned.
   std::atomic<int> failures;  // How many expectations have failed.
+  std::atomic<int> signal;    // The one that ends or stops it, which a wrapper would hide.
   std::array<char, 320> doing;
 
   // For ranks that serve many tests: `wake` says that `body` is to run on `ranks` ranks.

@@ -4,6 +4,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
@@ -67,7 +68,10 @@ void be_rank(const Board &board, int id, const Launch &launch, const Body &body)
   be_rank(board, id, launch, body);
   MPI_Finalize();
 #else
-  be_rank(board, std::stoi(variable(kRankVariable)), launch, body);
+  const int id = std::stoi(variable(kRankVariable));
+  static Seat *const seat = &board.seat(id);
+  check_os(std::signal(SIGABRT, [](int signal) { seat->signal = signal; }) != SIG_ERR, "signal");
+  be_rank(board, id, launch, body);
 #endif
   std::exit(0);
 }
@@ -94,7 +98,7 @@ Ending Ending::of(int rank, const Seat &seat, Process &process) {
   if (process.poll() == Process::State::kEnded) {
     const int status = process.status();
     ending.exit_code = WIFEXITED(status) ? WEXITSTATUS(status) : 0;
-    ending.signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
+    ending.signal = WIFSIGNALED(status) ? WTERMSIG(status) : seat.signal.load();
   }
   ending.log = process.read_log();
   return ending;
@@ -166,13 +170,17 @@ void Job::start_programs(const Launch &launch, int number) {
   }
 }
 
+bool Job::runs(int rank, Process &process) const {
+  return process.poll() == Process::State::kRunning && board_.seat(rank).signal != SIGSTOP;
+}
+
 bool Job::running() {
   bool any = false;
   int id = 0;
   for (Process &process : processes_) {
-    const bool runs = process.poll() == Process::State::kRunning;
-    board_.seat(id++).gone = !runs;
-    any = any || runs;
+    const bool gone = !runs(id, process);
+    board_.seat(id++).gone = gone;
+    any = any || !gone;
   }
   return any;
 }
@@ -186,7 +194,7 @@ std::vector<Ending> Job::wait() {
   if (is_rank_program()) return endings;
   auto process = processes_.begin();
   for (int id = 0; id < ranks_; ++id) {
-    const bool late = process->poll() == Process::State::kRunning;
+    const bool late = runs(id, *process);
     process->kill();
     endings[id] = Ending::of(id, board_.seat(id), *process);
     endings[id].late = late;

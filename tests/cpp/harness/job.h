@@ -62,6 +62,7 @@ class Job {
 
  private:
   void start_programs(const Launch &launch, int number);
+  bool runs(int rank, Process &process) const;
   bool running();
 
   int ranks_;

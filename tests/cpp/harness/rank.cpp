@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <iostream>
 #include <numeric>
 
@@ -55,6 +56,11 @@ void Rank::barrier(const std::vector<int> &members) const {
 
 void Rank::outlive(int peer) const {
   while (!board_.seat(peer).gone) usleep(2000);
+}
+
+void Rank::raise(int signal) const {
+  board_.seat(id_).signal = signal;
+  check_os(std::raise(signal) == 0, "raise");
 }
 
 void Rank::doing(const std::string &what) const {

@@ -25,6 +25,9 @@ class Rank {
   // Returns once `peer` has ended or stopped.
   void outlive(int peer) const;
 
+  // Kills or stops this rank.
+  void raise(int signal) const;
+
   // Says what to report should this rank crash or miss the deadline.
   void doing(const std::string &what) const;
 
