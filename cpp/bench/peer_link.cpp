@@ -45,9 +45,8 @@ double Link::measure_us(Stopwatch &stopwatch, size_t count, size_t bytes) {
   const Work copies = [this, count, bytes](cudaStream_t stream) {
     send_chunks(count, bytes, stream);
   };
-  std::vector<double> us = stopwatch.time(copies, 15, {}).gpu_us;
-  std::sort(us.begin(), us.end());
-  return us[us.size() / 2];
+  const std::vector<double> us = stopwatch.time(copies, 40, {}).gpu_us;
+  return *std::min_element(us.begin(), us.end());
 }
 
 cudaError_t Link::send(const void *source, size_t bytes, cudaStream_t stream) const {

@@ -29,7 +29,7 @@ class Link {
   void send_chunks(size_t count, size_t bytes, cudaStream_t stream) const;
 
  private:
-  // The median time of `count` unshortened copies of `bytes` each.
+  // The time of `count` unshortened copies of `bytes` each, when nothing else gets in their way.
   double measure_us(Stopwatch &stopwatch, size_t count, size_t bytes);
 
   Buffer source_;

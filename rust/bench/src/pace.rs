@@ -14,8 +14,8 @@ pub fn note(case: &Case, link_gbps: f64, link_us: f64, copy_gbps: &[f64]) -> Opt
     let alike = |it: &f64| (it / copy_gbps[0] - 1.0).abs() <= TOLERANCE;
     (!allowed.contains(&link_us) || !copy_gbps.iter().all(alike)).then(|| {
         format!(
-            "The modelled link did not keep to {link_gbps} GB/s on every row and for every \
-             contender, as the speed of copies to the host varied. Run it again."
+            "on some rows the modelled link did not keep to {link_gbps} GB/s for every \
+             contender, as the speed of copies to the host varied; run it again"
         )
     })
 }

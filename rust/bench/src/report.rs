@@ -94,7 +94,7 @@ fn notes(rows: &[&Row]) -> Vec<String> {
     let mut notes: Vec<String> = rows
         .iter()
         .flat_map(|row| &row.figures.notes)
-        .map(|note| format!("Left out: {note}.\n"))
+        .map(|note| format!("Note: {note}.\n"))
         .collect();
     notes.sort();
     notes.dedup();
