@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use te_overlap_plan::BATCH_COPIES;
 use te_overlap_userbuffers::{Address, Device, Event, Mapping, Memory, Reach, Result, SignalOp};
-use te_overlap_userbuffers::{Stream, Sum, forward, forward_all_but_work};
+use te_overlap_userbuffers::{Stream, Sum, Transfer, forward, forward_all_but_work};
 
 /// Where every peer's buffer is said to be. No real address is this high.
 pub(crate) const PEERS: Address = 1 << 62;
@@ -28,6 +29,18 @@ pub(crate) struct LinkedDevice {
     pub shortening: f64,
 }
 
+impl LinkedDevice {
+    /// The size of a copy to the host that takes as long as `bytes` over the link.
+    #[allow(
+        clippy::cast_possible_truncation,
+        clippy::cast_sign_loss,
+        reason = "a size"
+    )]
+    fn shortened(&self, bytes: usize) -> usize {
+        (bytes as f64 * self.shortening).ceil() as usize
+    }
+}
+
 /// Passes work on raw addresses on to the real device.
 macro_rules! forward_work {
     ($(unsafe fn $name:ident($($argument:ident: $type:ty),*);)*) => {$(
@@ -44,12 +57,7 @@ impl Device for LinkedDevice {
             // SAFETY: the caller's promise is passed on.
             return unsafe { self.device.copy(to, from, bytes, stream) };
         }
-        #[allow(
-            clippy::cast_possible_truncation,
-            clippy::cast_sign_loss,
-            reason = "a size"
-        )]
-        let mut left = (bytes as f64 * self.shortening).ceil() as usize;
+        let mut left = self.shortened(bytes);
         while left > 0 {
             let part = left.min(bytes).min(Sink::BYTES);
             // SAFETY: it reads within the local side of the copy, and writes within the sink.
@@ -60,6 +68,27 @@ impl Device for LinkedDevice {
             left -= part;
         }
         Ok(())
+    }
+
+    unsafe fn copy_all(&self, transfers: &[Transfer], stream: Stream) -> Result<()> {
+        let mut batch = [Transfer::default(); BATCH_COPIES];
+        let (mut count, mut used) = (0, 0);
+        for &Transfer { to, from, bytes } in transfers {
+            let short = self.shortened(bytes);
+            if to < PEERS || short > bytes.min(Sink::BYTES - used) || count == batch.len() {
+                // SAFETY: the caller's promise is passed on.
+                unsafe { self.copy(to, from, bytes, stream)? };
+                continue;
+            }
+            batch[count] = Transfer {
+                to: self.sink.0.address() + used,
+                from,
+                bytes: short,
+            };
+            (count, used) = (count + 1, (used + short).next_multiple_of(4096));
+        }
+        // SAFETY: each reads within its source, and writes a part of the sink of its own.
+        unsafe { self.device.copy_all(&batch[..count], stream) }
     }
 
     forward_all_but_work!(device);

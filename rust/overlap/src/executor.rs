@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use te_overlap_plan::{Action, Lane, Plan, Region, Space, Transport};
+use te_overlap_plan::{Action, BATCH_COPIES, Lane, Plan, Region, Space, Transport};
 use te_overlap_userbuffers::{
-    self as userbuffers, Address, Event, Reach, SignalOp, Staging, Sum, Window,
+    self as userbuffers, Address, Event, Reach, SignalOp, Staging, Sum, Transfer, Window,
 };
 
 use crate::request::Job;
@@ -188,7 +188,7 @@ impl Executor {
                         id = id.without_data();
                     }
                 }
-                Action::Copy { .. } | Action::Sum { .. } if withheld => {}
+                Action::Copy { .. } | Action::Batch { .. } | Action::Sum { .. } if withheld => {}
                 // SAFETY: the plan comes from a planner, and the job from a checked request.
                 _ => unsafe { call.communicate(device, &step.action, id, &mut self.ops, stream) }
                     .map_err(fatal)?,
@@ -254,8 +254,24 @@ impl Call<'_> {
         // SAFETY: the verifier shows that each step has its regions to itself.
         unsafe {
             match action {
-                Action::Signal { phase, distances } => {
-                    window.signal(id, *phase, distances.clone(), ops, stream)
+                Action::Signal {
+                    phase,
+                    distances,
+                    lowered,
+                } => window.signal(
+                    id,
+                    *phase,
+                    [distances, lowered].map(Range::clone),
+                    ops,
+                    stream,
+                ),
+                Action::Batch { copies } => {
+                    let mut transfers = [Transfer::default(); BATCH_COPIES];
+                    for (transfer, (from, to)) in transfers.iter_mut().zip(copies) {
+                        let (from, to) = (self.addresses(from), self.addresses(to).start);
+                        (transfer.to, transfer.from, transfer.bytes) = (to, from.start, from.len());
+                    }
+                    device.copy_all(&transfers[..copies.len()], stream)
                 }
                 Action::Copy { from, to } if !from.rows.is_empty() => {
                     let from = self.addresses(from);

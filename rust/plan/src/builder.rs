@@ -19,6 +19,8 @@ pub(crate) const START: usize = 0;
 pub(crate) struct Builder<'a> {
     pub problem: &'a Problem,
     hardware: &'a Hardware,
+    /// Phases that take one step, as a GEMM hides them.
+    hidden: &'a [Phase],
     steps: Vec<Step>,
     /// For each step and lane, one more than the latest step on that lane that it follows.
     follows: Vec<[usize; Lane::ALL.len()]>,
@@ -38,10 +40,11 @@ pub(crate) enum Pace {
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(problem: &'a Problem, hardware: &'a Hardware) -> Self {
+    pub fn new(problem: &'a Problem, hardware: &'a Hardware, hidden: &'a [Phase]) -> Self {
         let mut builder = Self {
             problem,
             hardware,
+            hidden,
             steps: Vec::new(),
             follows: Vec::new(),
         };
@@ -84,6 +87,11 @@ impl<'a> Builder<'a> {
         index
     }
 
+    /// Whether `step` comes after `earlier`, directly or not.
+    pub fn follows(&self, step: usize, earlier: usize) -> bool {
+        self.follows[step][self.steps[earlier].lane as usize] > earlier
+    }
+
     pub fn copy(&mut self, after: &[usize], from: Region, to: Region) -> usize {
         self.push(Lane::Copy, after, Action::Copy { from, to })
     }
@@ -111,29 +119,46 @@ impl<'a> Builder<'a> {
         if !self.signals() {
             return vec![self.push(Lane::Signal, &[after], Action::Start); self.problem.ranks];
         }
-        let mut gates = vec![after];
-        for peers in self.batches(pace) {
+        let pace = self.pace_of(Phase::Open, pace);
+        let (mut gates, batches) = (vec![after], self.batches(pace, |_| true));
+        let awaited = matches!(pace, Pace::Urgent(_)) && batches.len() == 1;
+        for peers in batches {
             let distances = gates.len()..gates.len() + peers;
-            gates[0] = self.signal(&[after], Phase::Open, distances.clone());
+            gates[0] = self.signal(&[after], Phase::Open, distances.clone(), awaited);
             gates.resize(distances.end, gates[0]);
         }
         gates
     }
 
     /// Reports progress to each peer. `done[d]` is the last step that concerns the peer at distance
-    /// `d`, and `done[0]` is the gate. Returns the step after which all peers have got as far.
-    pub fn report(&mut self, phase: Phase, done: &[usize], pace: Pace) -> usize {
+    /// `d`, and `done[0]` is the gate. Returns the step after which all peers have got as far,
+    /// which is `awaited` if the call's end hangs on other work that follows it.
+    pub fn report(&mut self, phase: Phase, done: &[usize], pace: Pace, awaited: bool) -> usize {
+        let (pace, awaited) = (
+            self.pace_of(phase, pace),
+            awaited && !self.hidden.contains(&phase),
+        );
         let (mut next, mut last) = (1, done[done.len() - 1]);
-        for peers in self.batches(pace).into_iter().rev() {
-            last = self.signal(&done[..next + peers], phase, next..next + peers);
+        // Peers whose rows go in one step hear of it in one step.
+        let may_leave = |peers: usize| peers == 0 || done[peers] != done[peers + 1];
+        for peers in self.batches(pace, may_leave).into_iter().rev() {
+            last = self.signal(&done[..next + peers], phase, next..next + peers, awaited);
             next += peers;
         }
         last
     }
 
+    fn pace_of(&self, phase: Phase, pace: Pace) -> Pace {
+        match self.hidden.contains(&phase) {
+            true => Pace::Relaxed,
+            false => pace,
+        }
+    }
+
     /// How many peers each signal step takes, beginning with the step that cannot be hidden. Each of
-    /// the others takes as many as fit in the time of its neighbour's transfers.
-    fn batches(&self, pace: Pace) -> Vec<usize> {
+    /// the others takes as many as fit in the time of its neighbour's transfers, as nearly as it can
+    /// while it `may_leave` the rest.
+    fn batches(&self, pace: Pace, may_leave: impl Fn(usize) -> bool) -> Vec<usize> {
         let mut left = if self.signals() {
             self.problem.ranks - 1
         } else {
@@ -141,7 +166,7 @@ impl<'a> Builder<'a> {
         };
         let mut batches = Vec::new();
         while left > 0 {
-            let peers = match (pace, batches.last()) {
+            let wanted = match (pace, batches.last()) {
                 (Pace::Relaxed, _) => left,
                 (Pace::Urgent(_), None) => 1,
                 (Pace::Urgent(rows), Some(&neighbours)) => {
@@ -151,6 +176,8 @@ impl<'a> Builder<'a> {
                     fitting.count().max(2 * neighbours).min(left)
                 }
             };
+            let mut nearest = (1..=wanted).rev().chain(wanted..=left);
+            let peers = nearest.find(|it| may_leave(left - it)).unwrap_or(left);
             batches.push(peers);
             left -= peers;
         }
@@ -172,8 +199,14 @@ impl<'a> Builder<'a> {
             steps: self.steps,
         };
         let spans = Timeline::of(&plan, self.hardware).spans;
+        // A step that only lowers flags gives way to the work that has waited for them.
+        let turn = |index: usize| match &plan.steps[index].action {
+            Action::Signal { distances, .. } if distances.is_empty() => spans[index].end,
+            _ => spans[index].start,
+        };
         let mut order: Vec<usize> = (0..spans.len()).collect();
-        order.sort_by(|&a, &b| spans[a].start.total_cmp(&spans[b].start));
+        order.sort_by_key(|&it| plan.steps[it].lane != Lane::Main);
+        order.sort_by(|&a, &b| turn(a).total_cmp(&turn(b)));
         let mut place = vec![0; order.len()];
         for (new, &old) in order.iter().enumerate() {
             place[old] = new;
@@ -189,8 +222,29 @@ impl<'a> Builder<'a> {
         self.problem.ranks > 1 && self.problem.transport != Transport::Messages
     }
 
-    fn signal(&mut self, after: &[usize], phase: Phase, distances: Range<usize>) -> usize {
-        self.push(Lane::Signal, after, Action::Signal { phase, distances })
+    /// Lowering takes time, so the step for the farthest peer lowers all of a phase's flags. If that
+    /// step is `awaited`, they are left to one of their own.
+    fn signal(
+        &mut self,
+        after: &[usize],
+        phase: Phase,
+        distances: Range<usize>,
+        awaited: bool,
+    ) -> usize {
+        let signal = |distances, lowered| Action::Signal {
+            phase,
+            distances,
+            lowered,
+        };
+        let (all, last) = (1..self.problem.ranks, distances.end == self.problem.ranks);
+        if last && !awaited {
+            return self.push(Lane::Signal, after, signal(distances, all));
+        }
+        let step = self.push(Lane::Signal, after, signal(distances, 0..0));
+        if last {
+            self.push(Lane::Signal, &[], signal(0..0, all));
+        }
+        step
     }
 
     fn last(&self, lane: Lane) -> Option<usize> {

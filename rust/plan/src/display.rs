@@ -50,7 +50,20 @@ impl Display for Action {
         match self {
             Self::Start => write!(f, "start"),
             Self::Finish => write!(f, "finish"),
-            Self::Signal { phase, distances } => write!(f, "{phase} at distances {distances:?}"),
+            Self::Signal {
+                phase,
+                distances,
+                lowered,
+            } => match (distances.is_empty(), lowered.is_empty()) {
+                (true, _) => write!(f, "lower {phase} at distances {lowered:?}"),
+                (_, true) => write!(f, "{phase} at distances {distances:?}"),
+                _ => write!(f, "{phase} at distances {distances:?}, lower {lowered:?}"),
+            },
+            Self::Batch { copies } => {
+                let each = |(from, to): &(Region, Region)| format!("{from} -> {to}");
+                let each: Vec<_> = copies.iter().map(each).collect();
+                write!(f, "copy {}", each.join(", "))
+            }
             Self::Copy { from, to } => write!(f, "copy {from} -> {to}"),
             Self::Multicast { rows } => write!(f, "multicast buffer[{rows:?}]"),
             Self::Exchange {

@@ -40,13 +40,18 @@ const KERNEL_US: f64 = 3.0;
 
 /// Starting a copy while GEMMs run.
 pub(crate) const COPY_US: f64 = 3.2;
+/// Starting each further copy of a batch.
+pub(crate) const BATCHED_US: f64 = 1.2;
 /// From the end of a step to the start of one that waits for it on another lane.
 pub(crate) const HOP_US: f64 = 1.5;
 
-/// Raising, awaiting and lowering the flags of `peers` peers that keep pace with this rank.
+/// Raising and awaiting the flags of `peers` peers that keep pace with this rank.
 pub(crate) fn signal_us(peers: usize) -> f64 {
-    2.7 + 1.5 * peers as f64
+    2.0 + 2.0 * peers as f64
 }
+
+/// Lowering one flag.
+pub(crate) const LOWER_US: f64 = 0.6;
 
 /// A tile's work in output elements, at the pace of the usual tile.
 fn tile_work(height: usize, width: usize) -> f64 {

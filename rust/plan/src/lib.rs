@@ -28,7 +28,7 @@ mod tune;
 mod verify;
 
 pub use hardware::Hardware;
-pub use plan::{Action, Lane, Phase, Plan, Region, Space, Step};
+pub use plan::{Action, BATCH_COPIES, Lane, Phase, Plan, Region, Space, Step};
 pub use problem::{Grain, Operation, Problem, Transport};
 pub use schedule::Schedule;
 pub use timeline::Timeline;

@@ -80,6 +80,9 @@ impl Phase {
     }
 }
 
+/// No peer hears of a batch until all of it has gone, so it is kept short.
+pub const BATCH_COPIES: usize = 4;
+
 /// What a step does.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "each variant explains its fields")]
@@ -88,14 +91,18 @@ pub enum Action {
     Start,
     /// Nothing: the point at which all lanes have left the call.
     Finish,
-    /// Raises this rank's flag at the peer at each distance, waits for its own flag at each
-    /// distance, and lowers those.
+    /// Raises this rank's flag at the peer at each of `distances`, and waits for its own flag at
+    /// each. Then lowers its flags at the distances `lowered`, for which it has waited by now.
     Signal {
         phase: Phase,
         distances: Range<usize>,
+        lowered: Range<usize>,
     },
     /// Copies rows. Either side may be a peer's.
     Copy { from: Region, to: Region },
+    /// Copies from the first region of each pair to the second, in any order. There are at most
+    /// [`BATCH_COPIES`] pairs.
+    Batch { copies: Vec<(Region, Region)> },
     /// Copies rows of this rank's buffer to the same rows of every other.
     Multicast { rows: Range<usize> },
     /// Sends to the rank `distance` ahead, and receives from the rank `distance` behind.

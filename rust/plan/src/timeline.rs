@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::hardware::{COPY_US, HOP_US, signal_us};
+use crate::hardware::{BATCHED_US, COPY_US, HOP_US, LOWER_US, signal_us};
 use crate::{Action, Hardware, Lane, Operation, Plan, Problem, Region, Space};
 
 /// A prediction, in microseconds from the start of the call.
@@ -64,7 +64,13 @@ fn duration(action: &Action, problem: &Problem, hardware: &Hardware) -> f64 {
     let gemm = |rows| hardware.gemm_us(rows, problem.m, problem.k, problem.operand_bytes);
     match action {
         Action::Start | Action::Finish => 0.0,
-        Action::Signal { distances, .. } => signal_us(distances.len()),
+        Action::Signal {
+            distances, lowered, ..
+        } => signal_us(distances.len()) + LOWER_US * lowered.len() as f64,
+        Action::Batch { copies } => {
+            let each = |(from, _): &(Region, _)| BATCHED_US + hardware.link_us(bytes(from));
+            COPY_US - BATCHED_US + copies.iter().map(each).sum::<f64>()
+        }
         Action::Copy { from, to } if from.rank == to.rank => hardware.sum_us(bytes(from), 1),
         Action::Copy { from, .. } | Action::Exchange { send: from, .. } => {
             COPY_US + hardware.link_us(bytes(from))

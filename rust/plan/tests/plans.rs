@@ -110,8 +110,32 @@ fn a_rank_that_never_opens_is_a_deadlock() {
     open.action = Action::Signal {
         phase: Phase::Head,
         distances: 1..2,
+        lowered: 1..2,
     };
     assert!(matches!(thrice(&bad), Err(Violation::Deadlock(_))));
+}
+
+#[test]
+fn a_flag_that_stays_raised_is_a_race() {
+    let mut bad = plans(layer(Operation::GemmScatter, 3), &Hardware::H100);
+    for step in &mut bad[1].steps {
+        if let Action::Signal { lowered, .. } = &mut step.action {
+            lowered.end = lowered.end.min(2);
+        }
+    }
+    assert!(thrice(&bad).is_err());
+}
+
+#[test]
+fn copies_that_clash_in_a_batch_are_a_race() {
+    let mut bad = plans(layer(Operation::GemmScatter, 8), &Hardware::H100);
+    assert_eq!(thrice(&bad), Ok(()));
+    for step in bad.iter_mut().flat_map(|plan| &mut plan.steps) {
+        if let Action::Batch { copies } = &mut step.action {
+            copies[1] = copies[0].clone();
+        }
+    }
+    assert!(matches!(thrice(&bad), Err(Violation::Race(it)) if it.contains("batch")));
 }
 
 #[test]

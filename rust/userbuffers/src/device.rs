@@ -65,6 +65,17 @@ pub enum SignalOp {
     AwaitPair(Address, u32),
 }
 
+/// One of several copies.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Transfer {
+    /// Where it goes.
+    pub to: Address,
+    /// Where it comes from.
+    pub from: Address,
+    /// More than 0.
+    pub bytes: usize,
+}
+
 /// A sum over ranks, taken in fp32 and in rank order, and rounded once.
 #[derive(Clone, Copy, Debug)]
 pub struct Sum {
@@ -146,6 +157,11 @@ pub trait Device: Send + Sync {
 
     /// Queues a copy. Either side may also be host memory.
     unsafe fn copy(&self, to: Address, from: Address, bytes: usize, stream: Stream) -> Result<()>;
+    /// Queues copies that may run in any order.
+    unsafe fn copy_all(&self, transfers: &[Transfer], stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { copy_each(self, transfers, stream) }
+    }
     /// Queues operations on words, in order.
     unsafe fn signal(&self, ops: &[SignalOp], stream: Stream) -> Result<()>;
     /// Queues a sum.
@@ -161,6 +177,18 @@ pub trait Device: Send + Sync {
     ) -> Result<()>;
     /// Queues: raise the `f32` at `into` to the one at `from`, and zero that.
     unsafe fn fold_max(&self, into: Address, from: Address, stream: Stream) -> Result<()>;
+}
+
+/// # Safety
+/// As [`Device::copy_all`].
+pub(crate) unsafe fn copy_each(
+    device: &(impl Device + ?Sized),
+    transfers: &[Transfer],
+    stream: Stream,
+) -> Result<()> {
+    // SAFETY: the caller's promise is passed on.
+    let copy = |it: &Transfer| unsafe { device.copy(it.to, it.from, it.bytes, stream) };
+    transfers.iter().try_for_each(copy)
 }
 
 /// One rank's part in an object that repeats writes to all ranks' buffers.

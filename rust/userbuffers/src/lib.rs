@@ -28,7 +28,8 @@ mod watchdog;
 mod window;
 mod wrapper;
 
-pub use device::{Device, DeviceInfo, DeviceKind, Multicast, Reach, SignalOp, Sum, open_device};
+pub use device::open_device;
+pub use device::{Device, DeviceInfo, DeviceKind, Multicast, Reach, SignalOp, Sum, Transfer};
 pub use dtype::DType;
 pub use error::{Error, Result};
 pub use group::{Group, MAX_RANKS};

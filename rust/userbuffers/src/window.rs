@@ -179,7 +179,7 @@ impl Window {
         &self,
         call: Call,
         phase: Phase,
-        distances: Range<usize>,
+        [distances, lowered]: [Range<usize>; 2],
         ops: &mut Vec<SignalOp>,
         stream: Stream,
     ) -> Result<()> {
@@ -202,20 +202,22 @@ impl Window {
         // Each operation takes its time, so neighbouring flags are awaited and lowered together. A
         // watchdog that cannot read the flags has to be told of each wait instead.
         let visible = self.post.board.has_flags;
-        let paired = |distance: usize| visible && distances.contains(&(distance ^ 1));
-        let words = || distances.clone().filter(|&it| !paired(it) || it % 2 == 0);
-        ops.extend(visible.then(|| waiting(distances.clone())));
-        for distance in words() {
+        let words = |range: Range<usize>| {
+            let all = range.clone();
+            let each = range.map(move |it| (it, visible && all.contains(&(it ^ 1))));
+            each.filter(|&(it, paired)| !paired || it % 2 == 0)
+        };
+        ops.extend((visible && !distances.is_empty()).then(|| waiting(distances.clone())));
+        for (distance, paired) in words(distances) {
             ops.extend((!visible).then(|| waiting(distance..distance + 1)));
-            let wait = if paired(distance) {
-                SignalOp::AwaitPair
-            } else {
-                SignalOp::Await
-            };
-            ops.push(wait(flag(rank, distance), call.signature));
+            ops.push(match paired {
+                true => SignalOp::AwaitPair(flag(rank, distance), call.signature),
+                false => SignalOp::Await(flag(rank, distance), call.signature),
+            });
         }
-        ops.push(self.progress(None));
-        ops.extend(words().map(|distance| match paired(distance) {
+        // Flags that can be read, and are still raised, show by themselves that the wait is over.
+        ops.extend((!visible || !lowered.is_empty()).then(|| self.progress(None)));
+        ops.extend(words(lowered).map(|(distance, paired)| match paired {
             true => SignalOp::StoreWide(flag(rank, distance), 0),
             false => SignalOp::Store(flag(rank, distance), 0),
         }));

@@ -24,6 +24,14 @@ fn look(action: &Action, plan: &Plan) -> Option<(&'static str, [String; 2])> {
             ("#0b62b8", short(format!("GEMM, {rows} rows"), &rows))
         }
         Action::SideGemm => ("#0b62b8", short("unrelated GEMM".into(), "GEMM")),
+        Action::Signal { distances, .. } if distances.is_empty() => {
+            ("#59636e", short("lower".into(), ""))
+        }
+        Action::Batch { copies } => {
+            let peers: Vec<_> = copies.iter().map(|it| it.1.rank.to_string()).collect();
+            let peers = peers.join(", ");
+            ("#b85c00", short(format!("to ranks {peers}"), &peers))
+        }
         Action::Signal { phase, .. } => ("#59636e", short(phase.to_string(), "")),
         Action::Sum { .. } => ("#8250df", short("sum".into(), "")),
         Action::Multicast { .. } => ("#b85c00", short("to all ranks".into(), "to all")),

@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use te_overlap::{Device, Result, Stream};
-use te_overlap_userbuffers::{Address, Event, Reach, SignalOp, Sum, forward_all_but_work};
+use te_overlap_userbuffers::{
+    Address, Event, Reach, SignalOp, Sum, Transfer, forward_all_but_work,
+};
 
 use crate::workload::Key;
 
@@ -56,6 +58,7 @@ impl Device for Jitter {
 
     delay! {
         fn copy(to: Address, from: Address, bytes: usize);
+        fn copy_all(transfers: &[Transfer]);
         fn signal(ops: &[SignalOp]);
         fn sum(sum: &Sum);
         fn poison(alarm: Address, at: Address, bytes: usize);

@@ -30,7 +30,7 @@ pub(super) fn plan(builder: &mut Builder) {
             builder.copy(&[gates[0]], from, to)
         };
     }
-    let closed = builder.report(Phase::Close, &done, Pace::Relaxed);
+    let closed = builder.report(Phase::Close, &done, Pace::Relaxed, false);
     // Scales are sent, not fetched, so only a peer's signal tells that its scale is here.
     let arrived = if problem.scaled {
         closed

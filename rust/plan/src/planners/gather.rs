@@ -47,7 +47,7 @@ pub(super) fn plan(
             pieces.push((rows, *done));
         }
     }
-    builder.report(Phase::Close, &done, pace);
+    builder.report(Phase::Close, &done, pace, false);
     pieces
 }
 
@@ -57,6 +57,11 @@ fn multicast(builder: &mut Builder, after: usize) -> Vec<Piece> {
     let rows = problem.slot(problem.rank);
     let others = [0..rows.start, rows.end..problem.rows];
     let sent = builder.push(Lane::Copy, &[gates[0]], Action::Multicast { rows });
-    let closed = builder.report(Phase::Close, &vec![sent; problem.ranks], Pace::Relaxed);
+    let closed = builder.report(
+        Phase::Close,
+        &vec![sent; problem.ranks],
+        Pace::Relaxed,
+        true,
+    );
     others.map(|rows| (rows, closed)).into()
 }

@@ -15,7 +15,7 @@ use std::ops::Range;
 use super::sum::{self, Target};
 use super::{Piece, cut, providers};
 use crate::builder::{Builder, Gates, Pace, START};
-use crate::{Action, Lane, Phase, Schedule, Space, Transport};
+use crate::{Action, BATCH_COPIES, Lane, Phase, Schedule, Space, Transport};
 
 /// Returns the last sum.
 pub(super) fn plan(builder: &mut Builder, schedule: &Schedule, target: Target) -> usize {
@@ -44,19 +44,16 @@ pub(super) fn plan(builder: &mut Builder, schedule: &Schedule, target: Target) -
     let own_rows = problem.slot(problem.rank).len();
     let head_rows = own_rows - schedule.tail.rows;
 
-    for distance in 1..problem.ranks {
-        sender.send(builder, distance, schedule.tail.split(problem, distance).0);
-    }
+    sender.send(builder, |distance| schedule.tail.split(problem, distance).0);
     let mut last_rows = 0..own_rows;
     if schedule.tail.rows > 0 {
-        let heads = builder.report(Phase::Head, &sender.done, Pace::Relaxed);
+        let heads = builder.report(Phase::Head, &sender.done, Pace::Relaxed, false);
         sum(builder, heads, 0..head_rows);
         last_rows.start = head_rows;
-        for distance in 1..problem.ranks {
-            sender.send(builder, distance, schedule.tail.split(problem, distance).1);
-        }
+        sender.send(builder, |distance| schedule.tail.split(problem, distance).1);
     }
-    let arrived = builder.report(Phase::Close, &sender.done, Pace::Urgent(last_rows.len()));
+    let pace = Pace::Urgent(last_rows.len());
+    let arrived = builder.report(Phase::Close, &sender.done, pace, true);
     sum(builder, arrived, last_rows)
 }
 
@@ -68,26 +65,66 @@ struct Sender<'a> {
     done: Vec<usize>,
 }
 
+/// Rows of the product, and the distance of their owner.
+type Parcel = (Range<usize>, usize);
+
 impl Sender<'_> {
-    /// Sends `rows` of the product, all in the slot at `distance`, each piece as soon as it is ready.
-    fn send(&mut self, builder: &mut Builder, distance: usize, rows: Range<usize>) {
+    /// Sends `rows(distance)` of the product to each peer, each piece as soon as it is ready.
+    fn send(&mut self, builder: &mut Builder, rows: impl Fn(usize) -> Range<usize>) {
         let problem = builder.problem;
-        let ready = |rows: &Range<usize>| {
-            [vec![self.gates[distance]], providers(&self.products, rows)].concat()
+        let mut parcels = Vec::new();
+        for distance in 1..problem.ranks {
+            if problem.transport == Transport::Messages {
+                let parcel = [(rows(distance), distance)];
+                let receive = sum::part_of(builder, problem.behind(distance), Space::Buffer);
+                let send = builder.own(Space::Staging, rows(distance));
+                self.done[distance] =
+                    builder.exchange(&self.ready(&parcel), distance, send, receive);
+            } else {
+                let pieces = cut(&rows(distance), &self.schedule.gemms);
+                parcels.extend(pieces.into_iter().map(|it| (it, distance)));
+            }
+        }
+
+        // The first peer's gate opens soonest, and the last peer's signal cannot be hidden. Between
+        // them, pieces go together if one GEMM makes them, or if all are made before the link is free.
+        let sent = self.done[problem.ranks - 1];
+        let made_by = |rows: &Range<usize>| {
+            let mut gemms = providers(&self.products, rows);
+            gemms.retain(|&it| !builder.follows(sent, it));
+            gemms
         };
-        if problem.transport == Transport::Messages {
-            let receive = sum::part_of(builder, problem.behind(distance), Space::Buffer);
-            let send = builder.own(Space::Staging, rows.clone());
-            self.done[distance] = builder.exchange(&ready(&rows), distance, send, receive);
-            return;
-        }
-        let slot_start = problem.slot(problem.ahead(distance)).start;
-        let landing = |row| problem.rank * problem.block() + (row - slot_start);
-        for piece in cut(&rows, &self.schedule.gemms) {
-            let landed = landing(piece.start)..landing(piece.end);
-            let to = builder.at(distance, Space::Buffer, landed);
-            let from = builder.own(Space::Staging, piece.clone());
-            self.done[distance] = builder.copy(&ready(&piece), from, to);
-        }
+        let inner = |it: &Parcel| (2..problem.ranks - 1).contains(&it.1);
+        let together = |a: &Parcel, b: &Parcel| {
+            inner(a) && inner(b) && a.1 != b.1 && made_by(&a.0) == made_by(&b.0)
+        };
+        let runs = parcels.chunk_by(together);
+        let batches: Vec<_> = runs.flat_map(|it| it.chunks(BATCH_COPIES)).collect();
+        batches.into_iter().for_each(|it| self.copy(builder, it));
+    }
+
+    fn ready(&self, parcels: &[Parcel]) -> Vec<usize> {
+        let steps = |(rows, distance): &Parcel| {
+            [vec![self.gates[*distance]], providers(&self.products, rows)].concat()
+        };
+        parcels.iter().flat_map(steps).collect()
+    }
+
+    fn copy(&mut self, builder: &mut Builder, parcels: &[Parcel]) {
+        let problem = builder.problem;
+        let route = |(rows, distance): &Parcel| {
+            let slot_start = problem.slot(problem.ahead(*distance)).start;
+            let landing = |row| problem.rank * problem.block() + (row - slot_start);
+            let landed = landing(rows.start)..landing(rows.end);
+            let to = builder.at(*distance, Space::Buffer, landed);
+            (builder.own(Space::Staging, rows.clone()), to)
+        };
+        let copies: Vec<_> = parcels.iter().map(route).collect();
+        let action = match <[_; 1]>::try_from(copies) {
+            Ok([(from, to)]) => Action::Copy { from, to },
+            Err(copies) => Action::Batch { copies },
+        };
+        let step = builder.push(Lane::Copy, &self.ready(parcels), action);
+        parcels.iter().for_each(|it| self.done[it.1] = step);
     }
 }

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::cuts::Cuts;
-use crate::hardware::{COPY_US, HOP_US, signal_us};
+use crate::hardware::{BATCHED_US, COPY_US, HOP_US, signal_us};
 use crate::problem::common;
 use crate::schedule::Tail;
 
@@ -22,6 +22,12 @@ struct State {
 
 pub(super) fn search(cuts: &Cuts, tail: Tail, toll: f64) -> Vec<Range<usize>> {
     let sent = link_time_up_to(cuts, tail);
+    // How many of the first n pieces start the slot of neither the first peer nor the last.
+    let mut inner = vec![0_usize];
+    for piece in 0..cuts.pieces.len() {
+        let between = (2..cuts.problem.ranks - 1).contains(&cuts.distance(piece));
+        inner.push(inner[piece] + usize::from(between && cuts.starts_slot(piece)));
+    }
     let mut fronts = vec![vec![State {
         sms_idle: 0.0,
         link_idle: signal_us(1) + 2.0 * HOP_US,
@@ -31,7 +37,10 @@ pub(super) fn search(cuts: &Cuts, tail: Tail, toll: f64) -> Vec<Range<usize>> {
     for last in 0..cuts.pieces.len() {
         let mut states = Vec::new();
         for (first, gemm_us) in cuts.gemms_to(last) {
-            let sending = sent[last + 1] - sent[first];
+            // The copies that one GEMM releases go as a batch.
+            let batched = inner[last + 1] - inner[first];
+            let saving = batched.saturating_sub(1) as f64 * (COPY_US - BATCHED_US);
+            let sending = sent[last + 1] - sent[first] - saving;
             let extra_copy = if cuts.starts_slot(first) {
                 0.0
             } else {

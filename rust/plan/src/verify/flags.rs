@@ -8,6 +8,7 @@ use crate::Phase;
 
 enum State {
     Raised(Clock),
+    Passed,
     Lowered(Moment),
 }
 
@@ -36,18 +37,30 @@ impl Flags {
         matches!(state, Some(State::Raised(_)))
     }
 
-    /// Passes a raised flag and lowers it.
-    pub fn lower(&mut self, (owner, phase, distance): (usize, Phase, usize), clock: &mut Clock) {
-        let lowered = State::Lowered(clock.now());
-        if let Some(State::Raised(sender)) =
-            self.0.insert((owner, phase as usize, distance), lowered)
-        {
+    /// Ends the wait for a raised flag.
+    pub fn pass(&mut self, (owner, phase, distance): (usize, Phase, usize), clock: &mut Clock) {
+        let key = (owner, phase as usize, distance);
+        if let Some(State::Raised(sender)) = self.0.insert(key, State::Passed) {
             clock.learn(&sender);
         }
     }
 
+    pub fn lower(
+        &mut self,
+        (owner, phase, distance): (usize, Phase, usize),
+        clock: &Clock,
+    ) -> Result<(), Violation> {
+        let lowered = State::Lowered(clock.now());
+        match self.0.insert((owner, phase as usize, distance), lowered) {
+            Some(State::Passed) => Ok(()),
+            _ => Err(Violation::Race(format!(
+                "rank {owner} lowers a {phase} flag that it has not waited for"
+            ))),
+        }
+    }
+
     pub fn check_all_lowered(&self) -> Result<(), Violation> {
-        match self.0.iter().find(|it| matches!(it.1, State::Raised(_))) {
+        match self.0.iter().find(|it| !matches!(it.1, State::Lowered(_))) {
             Some(((owner, phase, _), _)) => Err(Violation::Malformed(format!(
                 "rank {owner} is left with a raised {} flag",
                 Phase::ALL[*phase]

@@ -60,6 +60,7 @@ fn rows_of(action: &Action) -> Vec<&Range<usize>> {
     let regions = match action {
         Action::Multicast { rows } => return vec![rows],
         Action::Copy { from, to } => vec![from, to],
+        Action::Batch { copies } => copies.iter().flat_map(|it| [&it.0, &it.1]).collect(),
         Action::Exchange { send, receive, .. } => vec![send, receive],
         Action::Gemm { input, output } => vec![input, output],
         Action::Sum {

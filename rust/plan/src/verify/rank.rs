@@ -4,6 +4,7 @@ use super::caller::Caller;
 use super::clock::Clock;
 use super::memory::{Memory, Value};
 use super::{Violation, World};
+use crate::problem::common;
 use crate::{Action, Lane, Plan, Problem, Region, Space, Step};
 
 pub(super) struct Rank<'a> {
@@ -116,7 +117,9 @@ impl<'a> Rank<'a> {
             }
             .conclude(),
             Action::Start | Action::SideGemm => Ok(()),
-            Action::Signal { phase, distances } => distances.clone().try_for_each(|distance| {
+            Action::Signal {
+                phase, distances, ..
+            } => distances.clone().try_for_each(|distance| {
                 let (peer, _) = phase.peers(rank, problem.ranks, distance);
                 world.flags.raise((peer, *phase, distance), clock)
             }),
@@ -124,6 +127,7 @@ impl<'a> Rank<'a> {
                 let values = memory.read(from, clock)?;
                 memory.write(to, &values, clock)
             }
+            Action::Batch { copies } => batch(copies, memory, clock),
             Action::Multicast { rows } => {
                 let at = |rank| Region {
                     rank,
@@ -178,13 +182,20 @@ impl<'a> Rank<'a> {
         let rank = problem.rank;
         let clock = &mut self.lanes[step.lane as usize];
         match &step.action {
-            Action::Signal { phase, distances } => {
+            Action::Signal {
+                phase,
+                distances,
+                lowered,
+            } => {
                 let flags = distances.clone().map(|distance| (rank, *phase, distance));
                 if !flags.clone().all(|flag| world.flags.is_raised(flag)) {
                     return Ok(false);
                 }
                 clock.tick();
-                flags.for_each(|flag| world.flags.lower(flag, clock));
+                flags.for_each(|flag| world.flags.pass(flag, clock));
+                for distance in lowered.clone() {
+                    world.flags.lower((rank, *phase, distance), clock)?;
+                }
             }
             Action::Exchange {
                 distance, receive, ..
@@ -211,6 +222,22 @@ impl<'a> Rank<'a> {
         }
         Ok(true)
     }
+}
+
+/// The copies have no order among them, so none may touch what another writes.
+fn batch(copies: &[(Region, Region)], memory: &mut Memory, clock: &Clock) -> Result<(), Violation> {
+    for (from, to) in copies {
+        let touches = |it: &&Region| {
+            (it.rank, it.space) == (to.rank, to.space) && !common(&it.rows, &to.rows).is_empty()
+        };
+        let regions = copies.iter().flat_map(|it| [&it.0, &it.1]);
+        if regions.filter(touches).count() > 1 {
+            return Err(Violation::Race(format!("{to} is used twice in a batch")));
+        }
+        let values = memory.read(from, clock)?;
+        memory.write(to, &values, clock)?;
+    }
+    Ok(())
 }
 
 fn sum(

@@ -1,5 +1,6 @@
 //! The CUDA device, on the driver API. Copy engines move the data.
 
+mod batch;
 mod context;
 mod kernels;
 mod memory;
@@ -15,9 +16,11 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self, CUdevice_attribute::*, CUstreamCaptureStatus};
 use te_overlap_plan::Hardware;
 
+use crate::device::copy_each;
 use crate::handle::Owned;
 use crate::{Address, Device, DeviceInfo, DeviceKind, Error, Event, Handle, Mapping, Memory};
-use crate::{Multicast, OwnedStream, Reach, Result, Sharing, SignalOp, Stream, Sum};
+use crate::{Multicast, OwnedStream, Reach, Result, Sharing, SignalOp, Stream, Sum, Transfer};
+use batch::BatchCopy;
 pub use context::current_context;
 use context::{Context, driver, output};
 use kernels::Kernels;
@@ -27,6 +30,7 @@ pub(crate) struct CudaDevice {
     context: Context,
     info: DeviceInfo,
     kernels: Kernels,
+    batch: Option<BatchCopy>,
 }
 
 impl CudaDevice {
@@ -60,6 +64,7 @@ impl CudaDevice {
                 top_priority,
             },
             kernels: Kernels::load(context, 10 * major + minor)?,
+            batch: BatchCopy::find(),
         })
     }
 
@@ -238,6 +243,17 @@ impl Device for CudaDevice {
         self.on(stream, |it| unsafe {
             driver!(cuMemcpyAsync(to as u64, from as u64, bytes, it))
         })
+    }
+
+    unsafe fn copy_all(&self, transfers: &[Transfer], stream: Stream) -> Result<()> {
+        let plain = stream.raw() != 0 && self.capture_of(stream)?.is_none();
+        // SAFETY: the caller vouches for the ranges, and a batch gets a stream that takes one.
+        unsafe {
+            match self.batch.filter(|_| plain) {
+                Some(batch) => self.on(stream, |it| batch.queue(transfers, it)),
+                None => copy_each(self, transfers, stream),
+            }
+        }
     }
 
     unsafe fn signal(&self, ops: &[SignalOp], stream: Stream) -> Result<()> {
