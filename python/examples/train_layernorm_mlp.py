@@ -142,11 +142,21 @@ def train(args: argparse.Namespace) -> list[str]:
     return problems
 
 
+def take_a_gpu() -> None:
+    """Ranks share GPUs if there are too few, which is slow and still checks the results."""
+    gpus = max(torch.cuda.device_count(), 1)
+    if int(os.environ["LOCAL_WORLD_SIZE"]) > gpus:
+        # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
+        os.environ.setdefault("NCCL_HOSTID", f"rank-{os.environ['RANK']}")
+        os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
+
+
 def main() -> int:
     args = parse_arguments()
     # te-overlap needs no multicast, but TE's Python refuses a GPU without it unless this is set.
     os.environ.setdefault("UB_SKIPMC", "1")
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    take_a_gpu()
     dist.init_process_group("nccl")
     modes = te.UserBufferQuantizationMode
     te.initialize_ub(
