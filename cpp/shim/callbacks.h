@@ -69,6 +69,7 @@ class AllGatherCallback : public Callback {
 class GemmCallback : public Callback {
  public:
   [[nodiscard]] virtual rust::String multiply(const Piece &piece) const = 0;
+  [[nodiscard]] virtual Matrix workspace() const = 0;
 };
 
 // A GEMM that has nothing in common with the caller's arguments.

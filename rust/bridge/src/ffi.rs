@@ -124,6 +124,7 @@ mod bridge {
 
         type GemmCallback;
         fn multiply(self: &GemmCallback, piece: &Piece) -> String;
+        fn workspace(self: &GemmCallback) -> Matrix;
 
         type AnyGemmCallback;
         fn multiply(

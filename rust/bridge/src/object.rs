@@ -1,7 +1,8 @@
 //! The Rust half of one C++ object.
 
 use te_overlap::{
-    Collective, Core, DType, Error, Gemm, Operands, PointToPoint, RawTensor, Result, Tensor,
+    Collective, Core, DType, DeviceKind, Error, Gemm, Operands, PlainGemms, PointToPoint,
+    RawTensor, Result, Tensor,
 };
 use te_overlap_userbuffers::{Event, ensure};
 
@@ -18,13 +19,19 @@ pub(crate) enum Overlap {
 pub(crate) struct Object {
     /// The event is for PyTorch, which orders its copies with it.
     parts: ProcessOwned<(Overlap, Event)>,
+    plain: Option<&'static PlainGemms>,
 }
 
 impl Object {
     pub fn new(overlap: Overlap, event: Event) -> Self {
-        Self {
+        let mut object = Self {
             parts: ProcessOwned::new((overlap, event)),
+            plain: None,
+        };
+        if object.core().group().device().info().kind == DeviceKind::Cuda {
+            object.plain = process::plain_gemms();
         }
+        object
     }
 
     fn core(&self) -> &Core {
@@ -48,7 +55,7 @@ impl Object {
         call: impl FnOnce(&dyn Gemm, &Operands) -> Result<()>,
     ) -> Result<()> {
         let device = self.core().group().device();
-        guarded(|| gemm::with_gemm(device, callback, arguments, call))
+        guarded(|| gemm::with_gemm(device, self.plain, callback, arguments, call))
             .map(|()| process::count_call())
     }
 

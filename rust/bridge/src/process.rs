@@ -5,13 +5,15 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
 use te_overlap::harness::Harness;
-use te_overlap::{Device, DeviceKind, Group, Result, Settings, open_device};
+use te_overlap::{Device, DeviceKind, Group, PlainGemms, Result, Settings, open_device};
 use te_overlap_userbuffers::{current_context, start_log};
 
 static CALLS: AtomicU64 = AtomicU64::new(0);
 static HARNESS: OnceLock<&'static dyn Harness> = OnceLock::new();
 /// By context. They are kept, as opening one compiles its kernels.
 static CUDA_DEVICES: Mutex<Vec<(usize, Arc<dyn Device>)>> = Mutex::new(Vec::new());
+/// By context too.
+static PLAIN_GEMMS: Mutex<Vec<(usize, &PlainGemms)>> = Mutex::new(Vec::new());
 static GROUPS: Mutex<Vec<(Identity, Weak<Group>)>> = Mutex::new(Vec::new());
 
 /// Objects that agree in all this share a group.
@@ -64,6 +66,19 @@ pub(crate) fn device() -> Result<(usize, Arc<dyn Device>)> {
         None => devices.push(opened.clone()),
     }
     Ok(opened)
+}
+
+/// The short cut for the current CUDA context, if the process shows its cuBLASLt.
+pub(crate) fn plain_gemms() -> Option<&'static PlainGemms> {
+    let mut all = PLAIN_GEMMS.lock().unwrap_or_else(PoisonError::into_inner);
+    let context = current_context().ok()?;
+    if let Some(known) = all.iter().find(|it| it.0 == context) {
+        return Some(known.1);
+    }
+    let new = PlainGemms::new().inspect_err(|it| log::info!("all GEMMs go through TE: {it}"));
+    let new = &*Box::leak(Box::new(new.ok()?));
+    all.push((context, new));
+    Some(new)
 }
 
 /// Reads the environment, and starts the log that it asks for.

@@ -29,6 +29,8 @@ pub use crate::core::{Core, Options};
 pub use array::Array;
 pub use cpu_gemm::CpuGemm;
 pub use cublaslt::CublasLt;
+#[doc(hidden)]
+pub use cublaslt::PlainGemms;
 pub use gemm::{Gemm, Operands, Shape};
 pub use objects::{Collective, Direction, PointToPoint};
 pub use tensor::{RawTensor, Scaling, Tensor, Usage};

@@ -100,7 +100,7 @@ pub(super) struct Object {
     destroy: unsafe extern "C" fn(Raw) -> c_int,
 }
 
-// SAFETY: a handle may be used from any thread, and the other objects stay within one call.
+// SAFETY: a handle may be used from any thread, and the other objects are only read once shared.
 unsafe impl Send for Object {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Object {}
@@ -114,12 +114,16 @@ impl Drop for Object {
 
 impl Api {
     pub fn load() -> Result<Self> {
-        let files = [
+        Self::find(&[
             "libcublasLt.so.13",
             "libcublasLt.so.12",
             "/usr/local/cuda/lib64/libcublasLt.so",
-        ];
-        let library = Library::find("cuBLASLt", "cublasLtMatmul", &files, "nvidia-cublas");
+        ])
+    }
+
+    /// The process's own cuBLASLt, or else the first of `files`.
+    pub fn find(files: &[&str]) -> Result<Self> {
+        let library = Library::find("cuBLASLt", "cublasLtMatmul", files, "nvidia-cublas");
         Self::bind(&library?)
     }
 

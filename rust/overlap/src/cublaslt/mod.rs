@@ -1,20 +1,20 @@
 //! The GEMM on CUDA for programs that have no Transformer Engine.
 
 mod api;
+mod plain;
+mod product;
 
 use std::sync::Arc;
 
-use te_overlap_userbuffers::{Address, Staging, ensure};
+use te_overlap_userbuffers::{Staging, ensure};
 
-use crate::cublas_types::cuda_type;
-use crate::gemm::Reading;
-use crate::{DType, Device, DeviceKind, Gemm, Operands, Result, Scaling, Shape, Stream};
-use api::{Api, Driver, EPILOGUE_BIAS, Heuristic, Object, operation, preference};
+use crate::{DType, Device, DeviceKind, Error, Gemm, Operands, Result, Scaling, Shape, Stream};
+use api::{Api, Driver, Object};
+pub use plain::PlainGemms;
+use product::Product;
 
 /// What NVIDIA recommends from Hopper on.
 const WORKSPACE_BYTES: usize = 32 << 20;
-/// No kernel needs more.
-const BEST_ALIGNMENT: usize = 256;
 
 /// Multiplies with cuBLASLt, which is loaded at run time. Products are accumulated in fp32, and
 /// fp32 inputs are not rounded to TF32.
@@ -49,48 +49,6 @@ impl CublasLt {
             device: device.clone(),
         })
     }
-
-    fn operation(&self, operands: &Operands, [a, b]: [Reading; 2], sms: usize) -> Result<Object> {
-        let (api, d) = (&self.api, &operands.d);
-        let object = api.operation()?;
-        // cuBLAS is column-major, so it computes D's transpose: op(A) is [m, k] and op(B) is [k, n].
-        api.describe(&object, operation::TRANSA, i32::from(a.k_inner))?;
-        api.describe(&object, operation::TRANSB, i32::from(!b.k_inner))?;
-        let sms = i32::try_from(sms).unwrap_or(0);
-        api.describe(&object, operation::SM_COUNT_TARGET, sms)?;
-        let (fp8_in, fp8_out) = (operands.a.dtype.is_fp8(), d.dtype.is_fp8());
-        let scalars = [
-            (operation::A_SCALE_POINTER, a.usage.scale_inv, fp8_in),
-            (operation::B_SCALE_POINTER, b.usage.scale_inv, fp8_in),
-            (operation::D_SCALE_POINTER, d.scale, fp8_out),
-            (operation::AMAX_D_POINTER, d.amax, fp8_out),
-        ];
-        for (attribute, address, applies) in scalars {
-            if applies && address != 0 {
-                api.describe(&object, attribute, address)?;
-            }
-        }
-        if let Some(bias) = &operands.bias {
-            api.describe(&object, operation::EPILOGUE, EPILOGUE_BIAS)?;
-            api.describe(&object, operation::BIAS_POINTER, bias.rowwise.data)?;
-            if fp8_in {
-                api.describe(&object, operation::BIAS_DATA_TYPE, cuda_type(bias.dtype))?;
-            }
-        }
-        Ok(object)
-    }
-
-    /// Limits the choice to kernels that fit the workspace and the addresses of A, B, C and D.
-    fn preference(&self, addresses: [Address; 4]) -> Result<Object> {
-        let object = self.api.preference()?;
-        let most = preference::MAX_WORKSPACE_BYTES;
-        self.api.prefer(&object, most, WORKSPACE_BYTES)?;
-        for (attribute, address) in preference::MIN_ALIGNMENT_BYTES.into_iter().zip(addresses) {
-            let alignment = 1_u32 << (address | BEST_ALIGNMENT).trailing_zeros();
-            self.api.prefer(&object, attribute, alignment)?;
-        }
-        Ok(object)
-    }
 }
 
 impl Gemm for CublasLt {
@@ -108,83 +66,30 @@ impl Gemm for CublasLt {
             "the thread's current CUDA context is not the one that the GEMM was made in"
         );
 
-        let (api, d) = (&self.api, &operands.d);
-        let a = Reading::of(&operands.a, operands.transa);
-        let b = Reading::of(&operands.b, !operands.transb);
-        let input = |dtype, reading: Reading, outer| match reading.k_inner {
-            true => api.layout(dtype, k, outer),
-            false => api.layout(dtype, outer, k),
-        };
-        // An FP8 result has no C, yet C's type must be given, and be the bias's.
-        let (c, c_type) = match d.dtype.is_fp8() {
-            true => (0, operands.bias.map_or(DType::Bf16, |it| it.dtype)),
-            false => (d.rowwise.data, d.dtype),
-        };
-        let layouts = [
-            input(operands.a.dtype, a, m)?,
-            input(operands.b.dtype, b, n)?,
-            api.layout(c_type, m, n)?,
-            api.layout(d.dtype, m, n)?,
-        ];
-        let [a_layout, b_layout, c_layout, d_layout] = layouts.each_ref().map(|it| it.raw);
-        let operation = self.operation(operands, [a, b], sms)?;
-        let preference = self.preference([a.usage.data, b.usage.data, c, d.rowwise.data])?;
-
-        let (mut best, mut found) = (Heuristic::default(), 0);
-        // SAFETY: the objects are alive, and there is room for the one result that is asked for.
-        let status = unsafe {
-            (api.cublasLtMatmulAlgoGetHeuristic)(
-                self.handle.raw,
-                operation.raw,
-                a_layout,
-                b_layout,
-                c_layout,
-                d_layout,
-                preference.raw,
-                1,
-                &mut best,
-                &mut found,
-            )
-        };
-        ensure!(
-            status == 0 && found > 0,
-            "cuBLASLt has no kernel (status {status}) on {} for A {}, B {} and D {}{}",
-            self.device.info().name,
-            *operands.a,
-            *operands.b,
-            **d,
-            match operands.a.dtype.is_fp8() {
-                true =>
-                    ". FP8 needs Ada or later, widths that are multiples of 16, at most one e5m2 \
-                         input, and before Blackwell the contracted dimension along memory",
-                false => "",
-            }
-        );
+        let library = (&self.api, &self.handle);
+        let product = Product::new(library, operands, sms, WORKSPACE_BYTES);
+        let product = product.map_err(|error| match error {
+            Error::Unavailable(cause) => Error::Invalid(format!(
+                "{cause} on {} for A {}, B {} and D {}{}",
+                self.device.info().name,
+                *operands.a,
+                *operands.b,
+                *operands.d,
+                match operands.a.dtype.is_fp8() {
+                    true =>
+                        ". FP8 needs Ada or later, widths that are multiples of 16, at most one \
+                         e5m2 input, and before Blackwell the contracted dimension along memory",
+                    false => "",
+                }
+            )),
+            other => other,
+        })?;
 
         let turn = self.workspace.take_turn(stream, capture)?;
-        // SAFETY: the layouts describe checked tensors, which last until their work has run, and the
-        // turn keeps other GEMMs out of the workspace.
-        let status = unsafe {
-            (api.cublasLtMatmul)(
-                self.handle.raw,
-                operation.raw,
-                &1.0,
-                a.usage.data,
-                a_layout,
-                b.usage.data,
-                b_layout,
-                &f32::from(operands.accumulate),
-                c,
-                c_layout,
-                d.rowwise.data,
-                d_layout,
-                &best.algorithm,
-                self.workspace.address(),
-                WORKSPACE_BYTES,
-                stream.raw(),
-            )
-        };
-        api.check("to queue a GEMM", status).and(turn.end(stream))
+        let workspace = self.workspace.address()..self.workspace.address() + WORKSPACE_BYTES;
+        // SAFETY: it was made for these operands, and the turn keeps other GEMMs out of the workspace.
+        let queued = unsafe { product.queue(library, operands, workspace, stream) };
+        queued.and(turn.end(stream))
     }
 }
 
