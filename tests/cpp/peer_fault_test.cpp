@@ -101,6 +101,8 @@ void play(Rank &rank, const Fault &fault) {
                              .replay = fault.graph ? Replay::kAll : Replay::kNone};
   if (!fault.sockets) leave_the_network();
   warm_up(rank);
+  // NCCL loads its kernels with its first communicator, which a sanitizer makes take a minute.
+  if (fault.nccl) const NcclGroup first({rank});
   Trial trial({rank}, fault.spec(), schedule);
   Trial next({rank}, {.op = Op::kRingRs}, schedule);
   for (int call = 0; call < kGoodCalls; ++call) {

@@ -7,14 +7,13 @@
 #include <array>
 #include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <string>
 #include <vector>
 
 namespace te_overlap::test {
 
 constexpr int kMaxRanks = 8;
-
-class Rank;
 
 // What a test and one of its ranks tell each other.
 struct Seat {
@@ -26,7 +25,7 @@ struct Seat {
 
   // For ranks that serve many tests: `wake` says that `body` is to run on `ranks` ranks.
   sem_t wake;
-  void (*body)(Rank &);
+  uintptr_t body;  // An offset within the program, or 0 for none.
   int ranks;
 };
 

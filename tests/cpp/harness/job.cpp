@@ -7,7 +7,6 @@
 #include <csignal>
 #include <cstdlib>
 #include <cstring>
-#include <filesystem>
 #include <set>
 #include <sstream>
 
@@ -20,31 +19,10 @@
 namespace te_overlap::test {
 namespace {
 
-// What a rank that is a program of its own is told.
-const char *const kBoardVariable = "TE_OVERLAP_TEST_BOARD";
-const char *const kLaunchVariable = "TE_OVERLAP_TEST_LAUNCH";
-const char *const kRankVariable = "TE_OVERLAP_TEST_RANK";
-
-#ifdef NVTE_UB_WITH_MPI
-constexpr bool kUnderMpirun = true;
-#else
-constexpr bool kUnderMpirun = false;
-#endif
-
-std::string variable(const char *name, const char *otherwise = "") {
-  const char *value = std::getenv(name);
-  return value != nullptr ? value : otherwise;
-}
-
 // Waiting for one job must also tell the ranks of the others when a peer has gone.
 std::set<Job *> &live_jobs() {
   static std::set<Job *> jobs;
   return jobs;
-}
-
-std::string current_test() {
-  const testing::TestInfo *test = testing::UnitTest::GetInstance()->current_test_info();
-  return std::string(test->test_suite_name()) + "." + test->name();
 }
 
 // Counts the launches of the current test.
@@ -60,7 +38,7 @@ void be_rank(const Board &board, int id, const Launch &launch, const Body &body)
 
 [[noreturn]] void be_rank_program(const Launch &launch, const Body &body) {
   leave_nothing_behind();
-  const Board board(variable(kBoardVariable));
+  const Board board(own_part().board);
 #ifdef NVTE_UB_WITH_MPI
   int id = 0;
   MPI_Init(nullptr, nullptr);
@@ -68,7 +46,7 @@ void be_rank(const Board &board, int id, const Launch &launch, const Body &body)
   be_rank(board, id, launch, body);
   MPI_Finalize();
 #else
-  const int id = std::stoi(variable(kRankVariable));
+  const int id = own_part().rank;
   static Seat *const seat = &board.seat(id);
   check_os(std::signal(SIGABRT, [](int signal) { seat->signal = signal; }) != SIG_ERR, "signal");
   be_rank(board, id, launch, body);
@@ -77,10 +55,6 @@ void be_rank(const Board &board, int id, const Launch &launch, const Body &body)
 }
 
 }  // namespace
-
-bool ranks_are_programs() { return kUnderMpirun || !variable("TE_OVERLAP_TEST_WRAPPER").empty(); }
-
-bool is_rank_program() { return !variable(kBoardVariable).empty(); }
 
 std::chrono::steady_clock::time_point launch_deadline() {
   return std::chrono::steady_clock::now() +
@@ -134,9 +108,12 @@ Job::Job(const Launch &launch, const Body &body)
     : ranks_(launch.ranks), deadline_(launch_deadline()) {
   const int number = next_launch_number();
   if (is_rank_program()) {
-    if (std::to_string(number) == variable(kLaunchVariable)) be_rank_program(launch, body);
+    if (std::to_string(number) == own_part().launch) be_rank_program(launch, body);
   } else if (ranks_are_programs()) {
-    start_programs(launch, number);
+    for (int id = 0; id < (kUnderMpirun ? 1 : ranks_); ++id) {
+      const Part part = {board_.path(), std::to_string(number), id};
+      processes_.emplace_back(launch.environment, [&] { become_program(part, ranks_); });
+    }
   } else {
     for (int id = 0; id < ranks_; ++id) {
       processes_.emplace_back(launch.environment, [&] { be_rank(board_, id, launch, body); });
@@ -146,29 +123,6 @@ Job::Job(const Launch &launch, const Body &body)
 }
 
 Job::~Job() { live_jobs().erase(this); }
-
-void Job::start_programs(const Launch &launch, int number) {
-  const std::string program = std::filesystem::read_symlink("/proc/self/exe");
-  const std::string filter = "--gtest_filter=" + current_test();
-  std::string command = "exec ";
-  Environment environment = launch.environment;
-  environment[kBoardVariable] = board_.path();
-  environment[kLaunchVariable] = std::to_string(number);
-  if (kUnderMpirun) {
-    command += "mpirun --oversubscribe --bind-to none -n " + std::to_string(ranks_) + " ";
-    // CI containers run as root.
-    environment["OMPI_ALLOW_RUN_AS_ROOT"] = environment["OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"] = "1";
-  }
-  command += variable("TE_OVERLAP_TEST_WRAPPER") + R"( "$0" "$1" --gtest_brief=1)";
-  for (int id = 0; id < (kUnderMpirun ? 1 : ranks_); ++id) {
-    environment[kRankVariable] = std::to_string(id);
-    processes_.emplace_back(environment, [&] {
-      for (const char *name : {"GTEST_TOTAL_SHARDS", "GTEST_SHARD_INDEX"}) unsetenv(name);
-      execl("/bin/sh", "sh", "-c", command.c_str(), program.c_str(), filter.c_str(), nullptr);
-      check_os(false, "execl");
-    });
-  }
-}
 
 bool Job::runs(int rank, Process &process) const {
   return process.poll() == Process::State::kRunning && board_.seat(rank).signal != SIGSTOP;

@@ -16,6 +16,7 @@
 
 #include "harness/board.h"
 #include "harness/process.h"
+#include "harness/program.h"
 #include "harness/rank.h"
 
 namespace te_overlap::test {
@@ -61,7 +62,6 @@ class Job {
   std::vector<Ending> expect_success();
 
  private:
-  void start_programs(const Launch &launch, int number);
   bool runs(int rank, Process &process) const;
   bool running();
 
@@ -81,10 +81,8 @@ void on_ranks(const std::vector<int> &sizes, void (*body)(Rank &));
 // Ends the processes of `on_ranks`, which must exit cleanly.
 void dismiss_shared_ranks();
 
-// Whether ranks are new runs of this program, under mpirun or TE_OVERLAP_TEST_WRAPPER, rather than
-// forks. Such a run repeats its test up to the launch that started it, then becomes the rank.
-bool ranks_are_programs();
-bool is_rank_program();
+// Is one of those processes, until it is dismissed.
+void serve_as_shared_rank(const Board &board, int id);
 
 // When a launch that starts now has taken too long.
 std::chrono::steady_clock::time_point launch_deadline();

@@ -35,6 +35,12 @@ extern "C" const char *__asan_default_options() { return "quarantine_size_mb=8";
 
 int main(int argc, char **argv) {
   testing::InitGoogleTest(&argc, argv);
+  using te_overlap::test::Part;
+  if (const Part part = te_overlap::test::own_part(); part.launch == Part::kShared) {
+    te_overlap::test::leave_nothing_behind();
+    te_overlap::test::serve_as_shared_rank(te_overlap::test::Board(part.board), part.rank);
+    return 0;
+  }
   testing::AddGlobalTestEnvironment(new te_overlap::test::Suite);
   const int status = RUN_ALL_TESTS();
   // The status by which ctest knows that nothing could run.

@@ -16,23 +16,34 @@ constexpr std::array<const char *, 2> kConnectionCounts = {"1", "8"};
 // Connections are CUDA's queues, so the host device needs only one of the counts.
 size_t pools_needed() { return on_gpu() ? kConnectionCounts.size() : 1; }
 
+template <typename Function>
+uintptr_t to_number(Function *function) {
+  return reinterpret_cast<uintptr_t>(function);
+}
+
+// Each run of the program has its functions at other addresses, but at the same distances.
+uintptr_t origin() { return to_number(pools_needed); }
+
 class Pool {
  public:
   explicit Pool(const char *connections) : connections_(connections) {}
 
-  // The ranks are forks of this program, so a function's address means the same to them.
   void start(int ranks, void (*body)(Rank &)) {
     ranks_ = ranks;
     deadline_ = launch_deadline();
     for (int id = 0; id < ranks; ++id) {
       Seat &seat = board_.seat(id);
       seat.finished = seat.failures = 0;
-      seat.body = body;
+      seat.body = body != nullptr ? to_number(body) - origin() : 0;
       seat.ranks = ranks;
       sem_post(&seat.wake);
     }
     for (int id = size(); id < ranks; ++id) {
-      processes_.emplace_back(Environment{{kConnections, connections_}}, [this, id] { serve(id); });
+      const Part part = {board_.path(), Part::kShared, id};
+      processes_.emplace_back(Environment{{kConnections, connections_}}, [&] {
+        if (ranks_are_programs()) become_program(part, ranks);
+        serve_as_shared_rank(board_, id);
+      });
     }
   }
 
@@ -58,15 +69,6 @@ class Pool {
 
  private:
   [[nodiscard]] int size() const { return static_cast<int>(processes_.size()); }
-
-  void serve(int id) {
-    Seat &seat = board_.seat(id);
-    for (;;) {
-      if (sem_wait(&seat.wake) != 0) continue;
-      if (seat.body == nullptr) return;
-      Rank(board_, id, seat.ranks).run(seat.body);
-    }
-  }
 
   bool busy() {
     bool any = false;
@@ -101,7 +103,7 @@ std::array<Pool *, kConnectionCounts.size()> pools;
 
 void on_ranks(const std::vector<int> &sizes, void (*body)(Rank &)) {
   for (const int ranks : sizes) {
-    if (ranks_are_programs()) {
+    if (kUnderMpirun) {
       std::list<Job> jobs;
       for (size_t i = 0; i < pools_needed(); ++i) {
         jobs.emplace_back(Launch{ranks, {{kConnections, kConnectionCounts.at(i)}}}, body);
@@ -109,6 +111,7 @@ void on_ranks(const std::vector<int> &sizes, void (*body)(Rank &)) {
       for (Job &job : jobs) job.expect_success();
       continue;
     }
+    if (is_rank_program()) return;
     for (size_t i = 0; i < pools_needed(); ++i) {
       if (pools.at(i) == nullptr) pools.at(i) = new Pool(kConnectionCounts.at(i));
       pools.at(i)->start(ranks, body);
@@ -122,6 +125,16 @@ void on_ranks(const std::vector<int> &sizes, void (*body)(Rank &)) {
     }
     // More ranks would only crash or wait out a deadline again.
     if (!sound) return;
+  }
+}
+
+void serve_as_shared_rank(const Board &board, int id) {
+  Seat &seat = board.seat(id);
+  for (;;) {
+    if (sem_wait(&seat.wake) != 0) continue;
+    if (seat.body == 0) return;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): it has come from another process
+    Rank(board, id, seat.ranks).run(reinterpret_cast<void (*)(Rank &)>(origin() + seat.body));
   }
 }
 
