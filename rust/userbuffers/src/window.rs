@@ -275,6 +275,8 @@ impl Window {
         };
         let before = [
             SignalOp::Store(ours, call.signature),
+            // An aborted communicator receives nothing, and the last call's value must not pass.
+            SignalOp::Store(theirs, 0),
             self.progress(Some(wait)),
         ];
         let after = [

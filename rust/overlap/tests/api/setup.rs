@@ -1,6 +1,7 @@
 //! Set-up takes few rounds, and succeeds or fails on all ranks together.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicIsize, Ordering};
 
 use te_overlap::{
     Backend, Device, DeviceKind, Group, Settings, SharingChoice, Stream, open_device,
@@ -133,10 +134,10 @@ fn cublaslt_refuses_the_host_device() {
     });
 }
 
-/// A device on which either copies or signals are lost.
+/// A device that loses a copy.
 struct Lossy {
     device: Arc<dyn Device>,
-    loses_copies: bool,
+    copies_before_it: AtomicIsize,
 }
 
 impl Device for Lossy {
@@ -149,13 +150,14 @@ impl Device for Lossy {
     }
 
     unsafe fn copy(&self, to: Address, from: Address, bytes: usize, stream: Stream) -> Result<()> {
-        let bytes = if self.loses_copies { 0 } else { bytes };
+        let lost = self.copies_before_it.fetch_sub(1, Ordering::Relaxed) == 0;
+        let bytes = if lost { 0 } else { bytes };
         // SAFETY: the caller's promise is passed on.
         unsafe { self.device.copy(to, from, bytes, stream) }
     }
 
     unsafe fn signal(&self, _: &[SignalOp], _: Stream) -> Result<()> {
-        Ok(())
+        unreachable!("the flags are on the board")
     }
 
     unsafe fn sum(&self, _: &Sum, _: Stream) -> Result<()> {
@@ -173,13 +175,13 @@ impl Device for Lossy {
 
 #[test]
 fn a_mapping_that_does_not_work_on_one_rank_is_declined_on_all() {
-    for (loses_copies, words) in [(true, "does not hold"), (false, "takes no signals")] {
+    for (lost, words) in [(0, "does not hold"), (2, "takes no copies")] {
         threads::run(2, |bootstrap| {
             let mut device = open_device(Some(DeviceKind::Host), 0).unwrap();
             if bootstrap.rank() == 1 {
                 device = Arc::new(Lossy {
                     device,
-                    loses_copies,
+                    copies_before_it: lost.into(),
                 });
             }
             let mut settings = Settings::default();

@@ -90,8 +90,10 @@ fn greet_all(
         let messages = [(word(to, rank), word(from, from)); 2];
         // SAFETY: the words outlive the wait, and nothing reads those that are received.
         unsafe { communicator.exchange(device, messages, stream.stream(), drop)? };
+        // While a call blocks the communicator cannot be aborted, so no kernel may be waiting then.
+        device.finish_stream(stream.stream())?;
     }
-    device.finish_stream(stream.stream())
+    Ok(())
 }
 
 /// NCCL waits for ever for a rank that has failed. So a thread does the `work`, and is left behind

@@ -30,12 +30,14 @@ pub(super) fn mark(
     device.finish_stream(stream.stream())
 }
 
-/// Reads each peer's mark, and only then signals to that peer and reads the signal back.
+/// Reads each peer's mark. Only then does it copy to that peer and, if its flags will be there, signal
+/// to it. Both are read back.
 pub(super) fn try_peers(
     device: &dyn Device,
     (buffers, layout): (&[Address], Layout),
     rank: usize,
     marks: &[u32],
+    signals: bool,
 ) -> Result<()> {
     let owner = device.create_stream(0)?;
     let stream = owner.stream();
@@ -51,9 +53,15 @@ pub(super) fn try_peers(
             if read(device, theirs, stream)? != marks[peer] {
                 return fault("does not hold what that rank wrote");
             }
-            device.signal(&[SignalOp::Store(ours, marks[rank])], stream)?;
+            device.copy(ours, entry(buffers[rank], layout, rank), 4, stream)?;
             if read(device, ours, stream)? != marks[rank] {
-                return fault("takes no signals");
+                return fault("takes no copies");
+            }
+            if signals {
+                device.signal(&[SignalOp::Store(ours, !marks[rank])], stream)?;
+                if read(device, ours, stream)? != !marks[rank] {
+                    return fault("takes no signals");
+                }
             }
         }
     }

@@ -153,10 +153,9 @@ pub(super) fn map_buffers(
             memories.push(imported);
         }
         buffers[rank] = memory.address();
-        memories.push(memory);
         if sharing.is_some() {
             let marks: Vec<_> = offers.iter().map(|it| it.mark).collect();
-            probe::try_peers(&**device, (&buffers, layout), rank, &marks)?;
+            probe::try_peers(&**device, (&buffers, layout), rank, &marks, fds.is_err())?;
         }
         // All ranks take rank 0's board, if they can get it.
         let board = match fds.as_ref().ok().and_then(|fds| fds[0].first()) {
@@ -171,8 +170,10 @@ pub(super) fn map_buffers(
             fds.is_ok(),
         ))
     };
-    let ((buffers, memory, pinned_board, mapping, _), on_board) =
+    // Peers probe this rank's buffer until the round, so it outlasts a failure here.
+    let ((buffers, mut memories, pinned_board, mapping, _), on_board) =
         rendezvous.settle(import(), |it| it.4)?;
+    memories.push(memory);
 
     let has_flags = sharing.is_some() && on_board.iter().all(|&it| it);
     let board = Board {
@@ -198,7 +199,7 @@ pub(super) fn map_buffers(
         buffers,
         board,
         pinned_board,
-        _memory: memory,
+        _memory: memories,
     };
     Ok((mapped, sockets))
 }
