@@ -1,4 +1,4 @@
-// A little of everything, in two launches: the part of the suite to run under compute-sanitizer.
+// A little of everything, in two launches: for a quick run under compute-sanitizer.
 #include <gtest/gtest.h>
 #include <te_overlap/te_overlap.h>
 

@@ -4,13 +4,10 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use te_overlap::{Bootstrap, Device, Result};
-use te_overlap_userbuffers::{Mapping, Memory, ensure};
+use te_overlap_userbuffers::{MAX_BOOTSTRAP_RANKS, Mapping, Memory, ensure};
 
 use crate::callback_result;
 use crate::ffi::{AllGatherCallback, Construction};
-
-/// Records for more ranks than this would take more memory than is reasonable.
-const MOST_RANKS: usize = 1 << 16;
 
 pub(crate) struct Callbacks<'a> {
     callback: Pin<&'a mut AllGatherCallback>,
@@ -48,8 +45,8 @@ impl<'a> Callbacks<'a> {
         );
         let (rank, ranks) = (rank.unsigned_abs() as usize, ranks.unsigned_abs() as usize);
         ensure!(
-            ranks <= MOST_RANKS,
-            "{} is {ranks}, and the limit is {MOST_RANKS}",
+            ranks <= MAX_BOOTSTRAP_RANKS,
+            "{} is {ranks}, and the limit is {MAX_BOOTSTRAP_RANKS}",
             names.1
         );
         Ok(Self {

@@ -53,7 +53,7 @@ pub struct Region {
 }
 
 /// What a signal says. Each phase has a flag for each peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Phase {
     /// "You may touch my buffer."
     Open,

@@ -144,6 +144,12 @@ impl Problem {
         self.ahead(self.ranks - distance)
     }
 
+    /// Whether pieces for the peer at `distance` may go in a batch. The first peer's gate opens
+    /// soonest, and the last peer's signal cannot be hidden, so theirs go alone.
+    pub(crate) fn may_batch(&self, distance: usize) -> bool {
+        (2..self.ranks - 1).contains(&distance)
+    }
+
     /// The row at which this rank's GEMMs start. They go on from there and wrap round.
     pub(crate) fn first_row(&self) -> usize {
         let first = self.ahead(usize::from(self.operation.sends_products()));

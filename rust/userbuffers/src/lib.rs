@@ -40,7 +40,7 @@ pub use mapping::Mapping;
 pub use nccl::{Communicator, Nccl};
 pub use progress::Call;
 pub use settings::{Backend, OnFailure, Settings, SharingChoice};
-pub use setup::{Bootstrap, Path, agree, refuse};
+pub use setup::{Bootstrap, MAX_BOOTSTRAP_RANKS, Path, agree, refuse};
 pub use staging::{Staging, Turn};
 pub use window::Window;
 

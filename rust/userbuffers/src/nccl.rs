@@ -176,8 +176,8 @@ impl Communicator {
         self.nccl.check("ncclAllGather", status)
     }
 
-    /// Queues pairs of a send and a receive that all proceed together. On the host device the library is called
-    /// in stream order, and must have finished when it returns.
+    /// Queues pairs of a send and a receive that all proceed together. On the host device the library
+    /// is called in stream order, and must have finished when it returns.
     ///
     /// # Safety
     /// All ranges are subject to the rules of [`Device`].

@@ -4,8 +4,8 @@
 //! | seen 1 | signature 24 | call 21 | phase 2 | first distance 8 | last distance 8 |
 //! ```
 //!
-//! The stream writes the word before it waits, and 0 before it lowers the flags. The watchdog sets `seen`, and so can tell
-//! one long wait from many short ones that look alike, as replays of a graph do.
+//! The stream writes the word before it waits, and 0 before it lowers the flags. The watchdog sets
+//! `seen`, and so can tell one long wait from many short ones that look alike, as replays of a graph do.
 
 use std::ops::Range;
 

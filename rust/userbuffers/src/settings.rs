@@ -6,6 +6,9 @@ use log::LevelFilter;
 
 use crate::{DeviceKind, Error, Result, Sharing};
 
+/// Far below any real rate. Near 0 the cost model's times are infinite, and no plan is best.
+pub(crate) const LEAST_RATE: f64 = 0.01;
+
 /// What moves the data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -137,7 +140,7 @@ impl Settings {
         let speed = |it: &str| {
             it.parse()
                 .ok()
-                .filter(|it| (0.01..=1e6).contains(it))
+                .filter(|it| (LEAST_RATE..=1e6).contains(it))
                 .map(Some)
         };
         let multicast = vars.choice("TE_OVERLAP_MULTICAST", SWITCHES, default.multicast)?;

@@ -72,31 +72,27 @@ impl Sender<'_> {
     /// Sends `rows(distance)` of the product to each peer, each piece as soon as it is ready.
     fn send(&mut self, builder: &mut Builder, rows: impl Fn(usize) -> Range<usize>) {
         let problem = builder.problem;
+        if problem.transport == Transport::Messages {
+            return (1..problem.ranks).for_each(|it| self.exchange(builder, (rows(it), it)));
+        }
         let mut parcels = Vec::new();
         for distance in 1..problem.ranks {
-            if problem.transport == Transport::Messages {
-                let parcel = [(rows(distance), distance)];
-                let receive = sum::part_of(builder, problem.behind(distance), Space::Buffer);
-                let send = builder.own(Space::Staging, rows(distance));
-                self.done[distance] =
-                    builder.exchange(&self.ready(&parcel), distance, send, receive);
-            } else {
-                let pieces = cut(&rows(distance), &self.schedule.gemms);
-                parcels.extend(pieces.into_iter().map(|it| (it, distance)));
-            }
+            let pieces = cut(&rows(distance), &self.schedule.gemms);
+            parcels.extend(pieces.into_iter().map(|it| (it, distance)));
         }
 
-        // The first peer's gate opens soonest, and the last peer's signal cannot be hidden. Between
-        // them, pieces go together if one GEMM makes them, or if all are made before the link is free.
+        // Pieces go together if one GEMM makes them, or if all are made before the link is free.
         let sent = self.done[problem.ranks - 1];
         let made_by = |rows: &Range<usize>| {
             let mut gemms = providers(&self.products, rows);
             gemms.retain(|&it| !builder.follows(sent, it));
             gemms
         };
-        let inner = |it: &Parcel| (2..problem.ranks - 1).contains(&it.1);
         let together = |a: &Parcel, b: &Parcel| {
-            inner(a) && inner(b) && a.1 != b.1 && made_by(&a.0) == made_by(&b.0)
+            problem.may_batch(a.1)
+                && problem.may_batch(b.1)
+                && a.1 != b.1
+                && made_by(&a.0) == made_by(&b.0)
         };
         let runs = parcels.chunk_by(together);
         let batches: Vec<_> = runs.flat_map(|it| it.chunks(BATCH_COPIES)).collect();
@@ -108,6 +104,12 @@ impl Sender<'_> {
             [vec![self.gates[*distance]], providers(&self.products, rows)].concat()
         };
         parcels.iter().flat_map(steps).collect()
+    }
+
+    fn exchange(&mut self, builder: &mut Builder, parcel: Parcel) {
+        let (send, distance) = (builder.own(Space::Staging, parcel.0.clone()), parcel.1);
+        let receive = sum::part_of(builder, builder.problem.behind(distance), Space::Buffer);
+        self.done[distance] = builder.exchange(&self.ready(&[parcel]), distance, send, receive);
     }
 
     fn copy(&mut self, builder: &mut Builder, parcels: &[Parcel]) {

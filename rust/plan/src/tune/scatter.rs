@@ -22,11 +22,11 @@ struct State {
 
 pub(super) fn search(cuts: &Cuts, tail: Tail, toll: f64) -> Vec<Range<usize>> {
     let sent = link_time_up_to(cuts, tail);
-    // How many of the first n pieces start the slot of neither the first peer nor the last.
+    // How many of the first n pieces start a slot that may go in a batch.
     let mut inner = vec![0_usize];
     for piece in 0..cuts.pieces.len() {
-        let between = (2..cuts.problem.ranks - 1).contains(&cuts.distance(piece));
-        inner.push(inner[piece] + usize::from(between && cuts.starts_slot(piece)));
+        let may_batch = cuts.problem.may_batch(cuts.distance(piece));
+        inner.push(inner[piece] + usize::from(may_batch && cuts.starts_slot(piece)));
     }
     let mut fronts = vec![vec![State {
         sms_idle: 0.0,

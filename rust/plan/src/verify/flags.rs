@@ -12,18 +12,20 @@ enum State {
     Lowered(Moment),
 }
 
-/// By owner, phase and distance.
+/// Owner, phase and distance.
+type Flag = (usize, Phase, usize);
+
 #[derive(Default)]
-pub(super) struct Flags(BTreeMap<(usize, usize, usize), State>);
+pub(super) struct Flags(BTreeMap<Flag, State>);
 
 impl Flags {
     pub fn raise(
         &mut self,
-        (owner, phase, distance): (usize, Phase, usize),
+        flag @ (owner, phase, _): Flag,
         clock: &Clock,
     ) -> Result<(), Violation> {
         let raised = State::Raised(clock.clone());
-        match self.0.insert((owner, phase as usize, distance), raised) {
+        match self.0.insert(flag, raised) {
             None => Ok(()),
             Some(State::Lowered(moment)) if clock.follows(moment) => Ok(()),
             Some(_) => Err(Violation::Race(format!(
@@ -32,26 +34,25 @@ impl Flags {
         }
     }
 
-    pub fn is_raised(&self, (owner, phase, distance): (usize, Phase, usize)) -> bool {
-        let state = self.0.get(&(owner, phase as usize, distance));
+    pub fn is_raised(&self, flag: Flag) -> bool {
+        let state = self.0.get(&flag);
         matches!(state, Some(State::Raised(_)))
     }
 
     /// Ends the wait for a raised flag.
-    pub fn pass(&mut self, (owner, phase, distance): (usize, Phase, usize), clock: &mut Clock) {
-        let key = (owner, phase as usize, distance);
-        if let Some(State::Raised(sender)) = self.0.insert(key, State::Passed) {
+    pub fn pass(&mut self, flag: Flag, clock: &mut Clock) {
+        if let Some(State::Raised(sender)) = self.0.insert(flag, State::Passed) {
             clock.learn(&sender);
         }
     }
 
     pub fn lower(
         &mut self,
-        (owner, phase, distance): (usize, Phase, usize),
+        flag @ (owner, phase, _): Flag,
         clock: &Clock,
     ) -> Result<(), Violation> {
         let lowered = State::Lowered(clock.now());
-        match self.0.insert((owner, phase as usize, distance), lowered) {
+        match self.0.insert(flag, lowered) {
             Some(State::Passed) => Ok(()),
             _ => Err(Violation::Race(format!(
                 "rank {owner} lowers a {phase} flag that it has not waited for"
@@ -62,8 +63,7 @@ impl Flags {
     pub fn check_all_lowered(&self) -> Result<(), Violation> {
         match self.0.iter().find(|it| !matches!(it.1, State::Lowered(_))) {
             Some(((owner, phase, _), _)) => Err(Violation::Malformed(format!(
-                "rank {owner} is left with a raised {} flag",
-                Phase::ALL[*phase]
+                "rank {owner} is left with a raised {phase} flag"
             ))),
             None => Ok(()),
         }

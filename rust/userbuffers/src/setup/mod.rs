@@ -17,7 +17,7 @@ use te_overlap_plan::Transport;
 
 use crate::{Backend, Communicator, Error, Group, Multicast, Result, Sharing, SharingChoice};
 pub(crate) use rendezvous::Rendezvous;
-pub use rendezvous::{Bootstrap, agree, refuse};
+pub use rendezvous::{Bootstrap, MAX_BOOTSTRAP_RANKS, agree, refuse};
 pub(crate) use sharing::{Layout, Mapped};
 
 /// How a window's ranks reach each other.

@@ -1,7 +1,7 @@
 //! Binds all buffers to one multicast object, and tries it before it is trusted.
 
 use super::sockets::{Sockets, halves, received};
-use super::{Layout, Mapped, Rendezvous};
+use super::{Layout, Mapped, Rendezvous, probe};
 use crate::{Error, Group, Multicast, Result, Sharing};
 
 /// Takes five rounds.
@@ -37,40 +37,22 @@ pub(super) fn bind(
     let mut object = rendezvous.confirm(join())?;
     rendezvous.confirm(object.bind(rank, &mapped.buffers))?;
 
-    // Each rank sends a word from its entry in the table of scales, which no call has used yet.
-    let entry = |rank: usize| layout.scales + 4 * rank;
-    let word = |rank: usize| (mapped.group_ids[rank] | 1).to_le_bytes();
-    let (own, mine) = (mapped.buffers[rank], word(rank));
+    // Each rank sends a word from its entry in the table of scales.
+    let word = |rank: usize| (mapped.group_ids[rank] & 0xffff_ffff) as u32 | 1;
+    let own = mapped.buffers[rank];
     let send = || {
+        probe::mark(&**device, (own, layout), rank, word(rank))?;
         let stream = device.create_stream(0)?;
-        // SAFETY: the word outlives the wait, and only this rank writes its entry.
-        unsafe {
-            device.copy(
-                own + entry(rank),
-                mine.as_ptr() as usize,
-                4,
-                stream.stream(),
-            )?;
-            object.send(entry(rank), 4, stream.stream())?;
-        }
+        // SAFETY: only this rank writes its entry.
+        unsafe { object.send(probe::entry(0, layout, rank), 4, stream.stream())? };
         device.finish_stream(stream.stream()).map(|()| stream)
     };
     let stream = rendezvous.confirm(send())?;
     let compare = |peer: usize| {
-        let mut words = [[0_u8; 4]; 2];
-        for (word, buffer) in words.iter_mut().zip([own, mapped.buffers[peer]]) {
-            // SAFETY: the word outlives the wait, and all writes to the entries have ended.
-            unsafe {
-                device.copy(
-                    word.as_mut_ptr() as usize,
-                    buffer + entry(peer),
-                    4,
-                    stream.stream(),
-                )?
-            };
-            device.finish_stream(stream.stream())?;
-        }
-        match words[0] == words[1] && words[0] == word(peer)[..4] {
+        // SAFETY: all writes to the entries have ended.
+        let read =
+            |it| unsafe { probe::read(&**device, probe::entry(it, layout, peer), stream.stream()) };
+        match [read(own)?, read(mapped.buffers[peer])?] == [word(peer); 2] {
             true => Ok(()),
             false => Err(Error::System(format!(
                 "rank {peer}'s multicast differs from a plain copy"

@@ -4,20 +4,20 @@ use super::Layout;
 use crate::{Address, Device, Error, Result, SignalOp, Stream};
 
 /// Each rank has an entry in each table of scales, which no call has used yet.
-fn entry(buffer: Address, layout: Layout, rank: usize) -> Address {
+pub(super) fn entry(buffer: Address, layout: Layout, rank: usize) -> Address {
     buffer + layout.scales + 4 * rank
 }
 
 /// # Safety
 /// `address` must be a word of the device's that nothing else writes meanwhile.
-unsafe fn read(device: &dyn Device, address: Address, stream: Stream) -> Result<u32> {
+pub(super) unsafe fn read(device: &dyn Device, address: Address, stream: Stream) -> Result<u32> {
     let mut word = 0_u32;
     // SAFETY: the word outlives the wait, and the caller vouches for the address.
     unsafe { device.copy(&raw mut word as Address, address, 4, stream)? };
     device.finish_stream(stream).map(|()| word)
 }
 
-/// Marks this rank's new `buffer`, so that its peers can tell it from any other memory.
+/// Writes `mark` to this rank's entry in its own `buffer`, while no peer is reading it.
 pub(super) fn mark(
     device: &dyn Device,
     (buffer, layout): (Address, Layout),
@@ -25,7 +25,7 @@ pub(super) fn mark(
     mark: u32,
 ) -> Result<()> {
     let (stream, at) = (device.create_stream(0)?, entry(buffer, layout, rank));
-    // SAFETY: the mark outlives the wait, and no peer knows of the buffer yet.
+    // SAFETY: the mark outlives the wait, and no call has used the entry yet.
     unsafe { device.copy(at, &raw const mark as Address, 4, stream.stream())? };
     device.finish_stream(stream.stream())
 }

@@ -32,7 +32,7 @@ pub trait Bootstrap {
 /// gets a clear error.
 const RECORD_BYTES: usize = 4096;
 /// Records for more ranks than this would take more memory than is reasonable.
-const MOST_RANKS: usize = 1 << 16;
+pub const MAX_BOOTSTRAP_RANKS: usize = 1 << 16;
 const REASON_CHARS: usize = 400;
 
 type Terms = Vec<(String, String)>;
@@ -139,8 +139,8 @@ impl<'a> Rendezvous<'a> {
         self.all_alive()?;
         let ranks = self.bootstrap.ranks();
         ensure!(
-            ranks <= MOST_RANKS,
-            "the all-gather has {ranks} ranks, and the limit is {MOST_RANKS}"
+            ranks <= MAX_BOOTSTRAP_RANKS,
+            "the all-gather has {ranks} ranks, and the limit is {MAX_BOOTSTRAP_RANKS}"
         );
         let record = Record {
             position: self.bootstrap.rank(),
@@ -287,7 +287,7 @@ mod tests {
             }
         }
 
-        for ranks in [MOST_RANKS + 1, 1 << 40, usize::MAX] {
+        for ranks in [MAX_BOOTSTRAP_RANKS + 1, 1 << 40, usize::MAX] {
             let error = agree(&mut Crowd(ranks), Ok(()), &[]).unwrap_err();
             assert!(error.to_string().ends_with("the limit is 65536"), "{error}");
         }

@@ -13,10 +13,8 @@ use super::sockets::{Sockets, halves, received};
 use super::{Rendezvous, probe};
 use crate::board::{Board, flags_bytes};
 use crate::process::Process;
+use crate::settings::LEAST_RATE;
 use crate::{Address, Error, Group, Mapping, Memory, Result, Sharing, ensure};
-
-/// Far below any real rate. Near 0 the cost model's times are infinite, and no plan is best.
-const LEAST_RATE: f64 = 0.01;
 
 /// How long after closing its sockets a dying process may still seem alive.
 const DYING: Duration = Duration::from_secs(2);
