@@ -1,6 +1,8 @@
 // The NCCL functions that te-overlap calls, for the host device: messages over Unix sockets, which
 // have arrived when the call returns. The test program exports them, and on a GPU they lead to the
 // real library.
+#include "host_nccl.h"
+
 #include <dlfcn.h>
 #include <poll.h>
 #include <sys/socket.h>
@@ -71,7 +73,13 @@ std::vector<Transfer> &group() {
   return transfers;
 }
 
+std::atomic<bool> &loses_messages() {
+  static std::atomic<bool> loses = false;
+  return loses;
+}
+
 Status complete(std::vector<Transfer> transfers) {
+  if (loses_messages()) return kSuccess;
   while (!transfers.empty()) {
     std::vector<pollfd> waits;
     waits.reserve(transfers.size());
@@ -147,6 +155,8 @@ Result real(const char *name, Parameters... parameters) {
 }
 
 }  // namespace
+
+void te_overlap::test::lose_nccl_messages() { loses_messages() = true; }
 
 // NOLINTBEGIN(readability-identifier-naming): NCCL's names
 extern "C" {

@@ -8,6 +8,7 @@
 #include "harness/job.h"
 #include "harness/nccl_group.h"
 #include "harness/trial.h"
+#include "host_nccl.h"
 
 namespace te_overlap::test {
 namespace {
@@ -61,6 +62,22 @@ TEST(NcclBackend, ARankThatSkipsToAnotherObjectGetsAnErrorAndNoWrongResult) {
     mine.collect();
     EXPECT_GT(mine.expect_right_or_nan(), 0U);
     EXPECT_TRUE(mentions(error + error_of([&] { mine.invoke(); }), {"is in a different call"}));
+    rank.barrier();
+  });
+}
+
+// Both calls have the same signature, so the one that the first received must not be left in place.
+TEST(NcclBackend, ACallThatReceivesNothingGetsAnErrorAndNoStaleResult) {
+  if (on_gpu()) GTEST_SKIP() << "only the stand-in for NCCL can be made to lose messages";
+  launch({2, {{"TE_OVERLAP_BACKEND", "nccl"}, {"UB_TIMEOUT", short_timeout()}}}, [](Rank &rank) {
+    Trial trial({rank}, {.op = Op::kRingAg});
+    trial.step();
+    rank.barrier();
+    lose_nccl_messages();
+    trial.fill();
+    EXPECT_TRUE(refused([&] { trial.invoke(); }, {"has not answered"}));
+    trial.collect();
+    EXPECT_GT(trial.expect_right_or_nan(), 0U);
     rank.barrier();
   });
 }

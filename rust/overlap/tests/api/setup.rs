@@ -1,7 +1,9 @@
 //! Set-up takes few rounds, and succeeds or fails on all ranks together.
 
-use std::sync::Arc;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicIsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use te_overlap::{
     Backend, Device, DeviceKind, Group, Settings, SharingChoice, Stream, open_device,
@@ -11,9 +13,10 @@ use te_overlap_userbuffers::{Address, Event, Reach, SignalOp, Sum, forward, forw
 
 use crate::{Rank, threads};
 
-struct Counting<'a>(&'a mut dyn Bootstrap, usize);
+/// Calls a function before each round.
+struct Watched<'a, F>(&'a mut dyn Bootstrap, F);
 
-impl Bootstrap for Counting<'_> {
+impl<F: FnMut()> Bootstrap for Watched<'_, F> {
     fn rank(&self) -> usize {
         self.0.rank()
     }
@@ -23,7 +26,7 @@ impl Bootstrap for Counting<'_> {
     }
 
     fn all_gather(&mut self, mine: &[u8], all: &mut [u8]) -> Result<()> {
-        self.1 += 1;
+        self.1();
         self.0.all_gather(mine, all)
     }
 }
@@ -34,11 +37,11 @@ fn the_number_of_rounds_does_not_grow_with_the_group() {
         for ranks in [2, 3, 8, 16] {
             let rounds = threads::run(ranks, |bootstrap| {
                 let rank = Rank::new(bootstrap, |it| it.multicast = multicast);
-                let (mut counting, options) =
-                    (Counting(bootstrap, 0), Options::new(48, 8, DType::Bf16));
+                let (mut rounds, options) = (0, Options::new(48, 8, DType::Bf16));
+                let mut counting = Watched(bootstrap, || rounds += 1);
                 let object = Collective::new(&rank.group, &mut counting, &options).unwrap();
                 assert_eq!(object.path().declined, []);
-                counting.1
+                rounds
             });
             assert_eq!(rounds, vec![expected; ranks]);
         }
@@ -138,6 +141,25 @@ fn cublaslt_refuses_the_host_device() {
 struct Lossy {
     device: Arc<dyn Device>,
     copies_before_it: AtomicIsize,
+    /// Where the first copy went, which marks the rank's own buffer.
+    mark: OnceLock<Address>,
+}
+
+impl Lossy {
+    fn new(copies_before_it: isize) -> Arc<Self> {
+        Arc::new(Self {
+            device: open_device(Some(DeviceKind::Host), 0).unwrap(),
+            copies_before_it: copies_before_it.into(),
+            mark: OnceLock::new(),
+        })
+    }
+
+    /// The mark, or `None` if its memory is not mapped.
+    fn read_mark(&self) -> Option<[u8; 4]> {
+        let (memory, mut word) = (File::open("/proc/self/mem").unwrap(), [0; 4]);
+        let read = memory.read_exact_at(&mut word, *self.mark.get()? as u64);
+        read.ok().map(|()| word)
+    }
 }
 
 impl Device for Lossy {
@@ -150,6 +172,7 @@ impl Device for Lossy {
     }
 
     unsafe fn copy(&self, to: Address, from: Address, bytes: usize, stream: Stream) -> Result<()> {
+        self.mark.get_or_init(|| to);
         let lost = self.copies_before_it.fetch_sub(1, Ordering::Relaxed) == 0;
         let bytes = if lost { 0 } else { bytes };
         // SAFETY: the caller's promise is passed on.
@@ -173,23 +196,38 @@ impl Device for Lossy {
     }
 }
 
+fn failed_set_up(device: Arc<dyn Device>, bootstrap: &mut dyn Bootstrap) -> String {
+    let mut settings = Settings::default();
+    settings.backend = Backend::Userbuffers;
+    let group = Group::new(device, settings, bootstrap.rank(), 2).unwrap();
+    let object = Collective::new(&group, bootstrap, &Options::new(2, 2, DType::F32));
+    object.err().unwrap().to_string()
+}
+
 #[test]
 fn a_mapping_that_does_not_work_on_one_rank_is_declined_on_all() {
     for (lost, words) in [(0, "does not hold"), (2, "takes no copies")] {
         threads::run(2, |bootstrap| {
-            let mut device = open_device(Some(DeviceKind::Host), 0).unwrap();
-            if bootstrap.rank() == 1 {
-                device = Arc::new(Lossy {
-                    device,
-                    copies_before_it: lost.into(),
-                });
-            }
-            let mut settings = Settings::default();
-            settings.backend = Backend::Userbuffers;
-            let group = Group::new(device, settings, bootstrap.rank(), 2).unwrap();
-            let object = Collective::new(&group, bootstrap, &Options::new(2, 2, DType::F32));
-            let error = object.err().unwrap().to_string();
+            let device = match bootstrap.rank() {
+                0 => open_device(Some(DeviceKind::Host), 0).unwrap(),
+                _ => Lossy::new(lost),
+            };
+            let error = failed_set_up(device, bootstrap);
             assert!(error.contains(words), "{error}");
         });
+    }
+}
+
+/// Peers may be probing the buffer until they enter the second round.
+#[test]
+fn a_rank_whose_probe_fails_keeps_its_buffer_until_the_round() {
+    let marks = threads::run(2, |bootstrap| {
+        let (device, mut marks) = (Lossy::new(2), Vec::new());
+        let mut watched = Watched(bootstrap, || marks.push(device.read_mark()));
+        failed_set_up(device.clone(), &mut watched);
+        marks
+    });
+    for marks in marks {
+        assert!(marks[0].is_some() && marks[1] == marks[0], "{marks:?}");
     }
 }
