@@ -67,3 +67,27 @@ pub(super) fn try_peers(
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{DeviceKind, open_device};
+
+    /// Set-up on the host device never asks for signals, as its flags are always on the board.
+    #[test]
+    fn a_signal_follows_the_copy_only_when_asked_for() {
+        let device = &*open_device(Some(DeviceKind::Host), 0).unwrap();
+        let (layout, marks) = (Layout::new(16, 2).unwrap(), [5, 9]);
+        for (signals, expected) in [(false, marks[0]), (true, !marks[0])] {
+            let memories = [(); 2].map(|()| device.allocate(layout.bytes).unwrap());
+            let buffers = memories.each_ref().map(|it| it.address());
+            for rank in 0..2 {
+                mark(device, (buffers[rank], layout), rank, marks[rank]).unwrap();
+            }
+            try_peers(device, (&buffers, layout), 0, &marks, signals).unwrap();
+            // SAFETY: the memory is alive, and all work has ended.
+            let left = unsafe { read(device, entry(buffers[1], layout, 0), Stream::NULL) };
+            assert_eq!(left, Ok(expected));
+        }
+    }
+}
