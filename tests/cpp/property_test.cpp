@@ -70,8 +70,7 @@ Case draw_case(Dice &dice) {
 
 TEST(Property, DrawnCasesAreExact) {
   on_ranks({1, 2, 3, 4, 5, 6, 7, 8}, [](Rank &rank) {
-    const char *seed = std::getenv("TE_OVERLAP_TEST_SEED");
-    Dice dice((seed != nullptr ? std::stoi(seed) : 0) * kMaxRanks + rank.size());
+    Dice dice(std::stoi(variable("TE_OVERLAP_TEST_SEED", "0")) * kMaxRanks + rank.size());
     for (int round = 0; round < 12; ++round) {
       // A job of 4, 6 or 8 ranks is sometimes two groups.
       const bool halves = rank.size() > 2 && rank.size() % 2 == 0 && dice.one_in(3);

@@ -219,8 +219,7 @@ TEST(SetUp, TwoJobsOfTwoGroupsStartTogether) {
 TEST(SetUp, OneVisibleGpuAProcessInAnotherOrder) {
   if (!on_gpu()) GTEST_SKIP() << "needs a GPU";
   std::vector<std::string> gpus;
-  const char *visible = std::getenv("CUDA_VISIBLE_DEVICES");
-  std::istringstream list(visible != nullptr ? visible : "");
+  std::istringstream list(variable("CUDA_VISIBLE_DEVICES"));
   for (std::string gpu; std::getline(list, gpu, ',');) gpus.push_back(gpu);
   for (int i = 0, count = gpus.empty() ? count_gpus() : 0; i < count; ++i)
     gpus.push_back(std::to_string(i));

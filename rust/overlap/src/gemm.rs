@@ -93,6 +93,14 @@ impl<'a> Operands<'a> {
         }
     }
 
+    /// Of A and B.
+    pub(crate) fn readings(&self) -> [Reading; 2] {
+        [
+            Reading::of(&self.a, self.transa),
+            Reading::of(&self.b, !self.transb),
+        ]
+    }
+
     /// The sizes that A and B give.
     pub(crate) fn shape(&self) -> Result<Shape> {
         let (a, b) = (&self.a, &self.b);

@@ -13,8 +13,7 @@ namespace {
 class Suite : public testing::Environment {
  public:
   void SetUp() override {
-    const char *asked = std::getenv("TE_OVERLAP_DEVICE");
-    if (asked == nullptr || std::string(asked) == "auto") {
+    if (variable("TE_OVERLAP_DEVICE", "auto") == "auto") {
       setenv("TE_OVERLAP_DEVICE", count_gpus() > 0 ? "cuda" : "host", 1);
     }
     // Shorter than a launch's deadline, so that a hang ends in te-overlap's own report.

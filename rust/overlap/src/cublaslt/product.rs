@@ -19,16 +19,9 @@ pub(super) struct Product {
     algorithm: [u64; 8],
 }
 
-fn readings(operands: &Operands) -> [Reading; 2] {
-    [
-        Reading::of(&operands.a, operands.transa),
-        Reading::of(&operands.b, !operands.transb),
-    ]
-}
-
 /// Of A, B, C and D. An FP8 result has no C.
 fn addresses(operands: &Operands) -> [Address; 4] {
-    let ([a, b], d) = (readings(operands), operands.d.rowwise.data);
+    let ([a, b], d) = (operands.readings(), operands.d.rowwise.data);
     let c = if operands.d.dtype.is_fp8() { 0 } else { d };
     [a.usage.data, b.usage.data, c, d]
 }
@@ -46,7 +39,7 @@ impl Product {
         sms: usize,
         workspace_bytes: usize,
     ) -> Result<Self> {
-        let (Shape { m, n, k }, [a, b], d) = (operands.shape()?, readings(operands), &operands.d);
+        let (Shape { m, n, k }, [a, b], d) = (operands.shape()?, operands.readings(), &operands.d);
         let input = |dtype, reading: Reading, outer| match reading.k_inner {
             true => api.layout(dtype, k, outer),
             false => api.layout(dtype, outer, k),

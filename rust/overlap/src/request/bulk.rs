@@ -6,7 +6,6 @@ use te_overlap_plan::Operation;
 use te_overlap_userbuffers::{Address, ensure};
 
 use super::{Chunks, Job, Setting, overlap};
-use crate::gemm::Reading;
 use crate::{DType, Operands, Result, Shape, Tensor};
 
 impl<'a> Setting<'a> {
@@ -96,11 +95,11 @@ impl<'a> Setting<'a> {
 
 /// Refuses a GEMM that reads what the collective beside it writes.
 fn check_unread(operands: &Operands, written: &Range<Address>) -> Result<()> {
-    let factor = |it: Tensor, k_last| Some(it.extent(Reading::of(&it, k_last).usage));
+    let [a, b] = operands.readings();
     let plain = |it: Option<Tensor>| it.map(|it| it.extent(it.rowwise));
     for (name, read) in [
-        ("A", factor(operands.a, operands.transa)),
-        ("B", factor(operands.b, !operands.transb)),
+        ("A", Some(operands.a.extent(a.usage))),
+        ("B", Some(operands.b.extent(b.usage))),
         ("bias", plain(operands.bias)),
         ("pre_gelu_out", plain(operands.gelu)),
     ] {

@@ -72,10 +72,7 @@ impl<'a> Matmul<'a> {
         local: Operands,
     ) -> Result<Self> {
         // FP8 that is read column-wise is stored as the transpose.
-        let (a, b) = (
-            Reading::of(&local.a, local.transa),
-            Reading::of(&local.b, !local.transb),
-        );
+        let [a, b] = local.readings();
         ensure!(
             call.pattern != Pattern::AllReduce || (a.k_inner && b.k_inner),
             "cuBLASMp's all-reduce needs transa and not transb"
