@@ -64,6 +64,7 @@ double Link::model(Stopwatch &stopwatch, const LinkModel &model) {
   }
   source_.reserve(kSinkBytes);
   pace_ = {};
+  pace_.spare_source = source_.data();
   const Copy to_host = [this](size_t bytes, cudaStream_t stream) {
     return send(source_.data(), bytes, {}, stream);
   };
@@ -128,6 +129,10 @@ cudaError_t Link::copy_to_sink(const void *source, size_t source_bytes, double b
                                cudaStream_t stream) const {
   // Whole lines: the copy that this one stands for has no ragged end either.
   size_t left = static_cast<size_t>(std::max(bytes / kLineBytes, 1.0)) * kLineBytes;
+  if (left > source_bytes) {
+    source = source_.data();
+    source_bytes = kSinkBytes;
+  }
   cudaError_t status = cudaSuccess;
   while (left > 0 && status == cudaSuccess) {
     const size_t piece = std::min({left, source_bytes, kSinkBytes});

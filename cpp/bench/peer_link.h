@@ -38,6 +38,8 @@ struct Pace {
   // Each of these is null if the model has none, and returns a cudaError_t.
   int (*queue_traffic)(size_t bytes, cudaStream_t stream) = nullptr;
   int (*queue_skew)(cudaStream_t stream) = nullptr;
+  // As large as the sink. A copy that outgrows its own source reads this, so that it starts once.
+  const void *spare_source = nullptr;
 };
 
 // One copy's way over the link.

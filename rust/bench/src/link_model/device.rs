@@ -40,17 +40,25 @@ pub struct LinkedDevice {
 }
 
 impl LinkedDevice {
-    /// Copies `host_bytes` to the sink, from the local side of `transfer`.
+    /// Copies `host_bytes` to the sink, from the local side of `transfer`. On a link slower than
+    /// PCIe that side is too short, and repeating it would pay for a copy's start each time.
     ///
     /// # Safety
     /// As [`Device::copy`].
     unsafe fn stand_in(&self, transfer: Transfer, host_bytes: usize, stream: Stream) -> Result<()> {
-        let (sink, local) = (self.sink.0.address(), transfer.to.min(transfer.from));
+        let source = match host_bytes > transfer.bytes {
+            true => pacer().pace.spare_source,
+            false => transfer.to.min(transfer.from),
+        };
         let mut left = host_bytes;
         while left > 0 {
-            let part = left.min(transfer.bytes).min(Sink::BYTES);
-            // SAFETY: it reads within the local side of the copy, and writes within the sink.
-            unsafe { self.device.copy(sink, local, part, stream)? };
+            let part = left.min(Sink::BYTES);
+            // SAFETY: it reads within the local side of the copy or the spare source, and writes
+            // within the sink.
+            unsafe {
+                self.device
+                    .copy(self.sink.0.address(), source, part, stream)?
+            };
             left -= part;
         }
         Ok(())

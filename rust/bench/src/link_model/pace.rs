@@ -17,6 +17,8 @@ pub struct Pace {
     shared: bool,
     pub queue_traffic: Option<unsafe extern "C" fn(bytes: usize, stream: usize) -> c_int>,
     pub queue_skew: Option<unsafe extern "C" fn(stream: usize) -> c_int>,
+    /// Device memory as large as the sink.
+    pub spare_source: usize,
 }
 
 /// A shorter copy, such as that of a scale, takes only the time to start it.
