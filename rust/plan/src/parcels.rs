@@ -9,12 +9,12 @@ use crate::cost::Hardware;
 use crate::problem::{Operation, Problem, Transport};
 use crate::slots::common;
 
-/// A parcel takes at least this long on the link, so that its copy's start and its signals are a
-/// small share.
-const LEAST_US: f64 = 50.0;
+/// A parcel takes at least this long on the link. That hides the announcement of the one before,
+/// which takes about 10 µs, and outlasts the CPU's queueing of its copy and signals.
+const LEAST_US: f64 = 25.0;
 /// With two parcels to a slot, one is on the link while the other is being announced.
 const PER_SLOT: usize = 2;
-/// Nothing hides the GEMM on the very last parcel, so the last slot is cut finer.
+/// Nothing hides the GEMM on the very last parcel, so the last slot is cut finer, if the GEMM can be.
 const IN_LAST_SLOT: usize = 4;
 /// Larger parcels end where a GEMM may: on multiples of the usual tile's height.
 const TILE_ROWS: usize = 128;
@@ -80,7 +80,9 @@ impl<'a> Parcels<'a> {
         let ends_gemm = problem.operation == Operation::GatherGemm && hop + 2 == problem.ranks;
         let most = match problem.transport {
             Transport::Messages => 1,
-            Transport::Copies | Transport::Multicast if ends_gemm => IN_LAST_SLOT,
+            Transport::Copies | Transport::Multicast if ends_gemm && block > TILE_ROWS => {
+                IN_LAST_SLOT
+            }
             Transport::Copies | Transport::Multicast => PER_SLOT,
         };
         let slot_us = self.link_us(block * problem.row_bytes);
