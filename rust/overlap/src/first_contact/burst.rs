@@ -53,9 +53,13 @@ impl Kind {
 
 const CALLS: usize = Kind::ALL.len() * REPEATS;
 
-/// An element of a rank's input. It is an integer of 16 bits, so sums over 256 ranks are exact.
-fn input(rank: usize, call: usize, index: usize) -> f32 {
-    let key = ((rank * CALLS + call) << 24 | index) as u64;
+/// A rank has one array of noise, and each call's input starts this many rows further into it. So
+/// every place has other data in every call, for a twelfth of the work.
+const ROWS_BETWEEN_INPUTS: usize = 7;
+
+/// An element of a rank's noise. It is an integer of 16 bits, so sums over 256 ranks are exact.
+fn noise(rank: usize, index: usize) -> f32 {
+    let key = (rank << 24 | index) as u64;
     let mixed = key.wrapping_mul(0x9e37_79b9_7f4a_7c15);
     f32::from(((mixed ^ mixed >> 32).wrapping_mul(0xd6e8_feb8_6659_fd93) >> 48) as u16)
 }
@@ -94,8 +98,8 @@ pub(super) struct Burst {
 
 struct Data {
     rows: usize,
-    /// Both have `rows` for each call.
-    inputs: Array,
+    noise: Array,
+    /// It has `rows` for each call.
     results: Array,
     /// Rows that nothing checks: the weight, and the products of bulk calls.
     spare: Array,
@@ -105,12 +109,11 @@ struct Data {
 impl Data {
     fn new(group: &Group, rows: usize) -> Result<Self> {
         let device = group.device();
-        let of_call = |call| (0..rows * COLS).map(move |index| input(group.rank(), call, index));
-        let mut values = Vec::with_capacity(CALLS * rows * COLS);
-        (0..CALLS).for_each(|call| values.extend(of_call(call)));
+        let noise_rows = rows + CALLS * ROWS_BETWEEN_INPUTS;
+        let values = Vec::from_iter((0..noise_rows * COLS).map(|index| noise(group.rank(), index)));
         Ok(Self {
             rows,
-            inputs: Array::new(device, CALLS * rows, COLS, DTYPE, &values)?,
+            noise: Array::new(device, noise_rows, COLS, DTYPE, &values)?,
             results: Array::zeros(device, CALLS * rows, COLS, DTYPE)?,
             spare: Array::zeros(device, COLS + rows, COLS, DTYPE)?,
             stream: device.create_stream(0)?,
@@ -130,17 +133,26 @@ impl Burst {
         })
     }
 
-    /// Makes all calls, which must take `path`, and then checks every element.
+    /// Makes all calls, which must take `path`, and waits for them.
     pub fn run_on(&self, path: &Path) -> Result<()> {
         for taken in [self.ring.path(), self.collective.path()].map(Path::to_string) {
             ensure!(taken == path.to_string(), "a second set-up gave {taken}");
         }
         let queued = (0..CALLS).try_for_each(|call| self.queue(call));
-        let results = self.data.results.read();
+        let finished = self.ring.group().device().finish_all();
         queued.and(self.ring.check()).and(self.collective.check())?;
-        let results = results?;
-        let mut calls = results.chunks(self.data.rows * COLS).enumerate();
-        calls.try_for_each(|(call, result)| self.compare(call, result))
+        finished
+    }
+
+    /// Checks every element of every call's result.
+    pub fn compare(&self) -> Result<()> {
+        (0..CALLS).try_for_each(|call| self.compare_call(call))
+    }
+
+    fn result(&self, call: usize) -> Result<Tensor<'_>> {
+        let rows = self.data.rows;
+        let all = self.data.results.tensor();
+        all.slice(call * rows..(call + 1) * rows)
     }
 
     fn slots(&self) -> Slots {
@@ -150,12 +162,10 @@ impl Burst {
     fn queue(&self, call: usize) -> Result<()> {
         let (group, data, stream) = (self.ring.group(), &self.data, self.data.stream.stream());
         let (device, rank) = (&**group.device(), group.rank());
-        let (calls_rows, own) = (
-            call * data.rows..(call + 1) * data.rows,
-            self.slots().of(rank),
-        );
-        let input = data.inputs.tensor().slice(calls_rows.clone())?;
-        let result = data.results.tensor().slice(calls_rows)?;
+        let (first_row, own) = (call * ROWS_BETWEEN_INPUTS, self.slots().of(rank));
+        let input = data.noise.tensor();
+        let input = input.slice(first_row..first_row + data.rows)?;
+        let result = self.result(call)?;
         let (own_input, own_result) = (input.slice(own.clone())?, result.slice(own)?);
         let weight = data.spare.tensor().slice(0..COLS)?;
         let unchecked = Operands::new(
@@ -220,16 +230,16 @@ impl Burst {
         }
     }
 
-    fn compare(&self, call: usize, result: &[f32]) -> Result<()> {
-        let kind = Kind::of(call);
+    /// It reads one part at a time. The host's memory is then used again, and a first touch of
+    /// fresh pages would cost more than the comparison.
+    fn compare_call(&self, call: usize) -> Result<()> {
+        let (kind, device) = (Kind::of(call), &**self.ring.group().device());
+        let input_start = call * ROWS_BETWEEN_INPUTS * COLS;
         for Summed { rows, ranks } in self.expected(kind) {
-            let elements = result
-                .iter()
-                .enumerate()
-                .take(rows.end * COLS)
-                .skip(rows.start * COLS);
-            for (index, &found) in elements {
-                let right: f32 = ranks.clone().map(|rank| input(rank, call, index)).sum();
+            let values = self.result(call)?.slice(rows.clone())?.read(device)?;
+            for (index, found) in (rows.start * COLS..).zip(values) {
+                let of_rank = |rank| noise(rank, input_start + index);
+                let right: f32 = ranks.clone().map(of_rank).sum();
                 let is_right = found == right;
                 ensure!(
                     is_right,

@@ -50,10 +50,19 @@ pub(crate) fn connect(
 
 /// What has gone wrong on the window's path, if anything. All ranks get the same answer.
 fn find_fault(window: &Window, bootstrap: &mut dyn Bootstrap) -> Result<Option<String>> {
+    let start = Instant::now();
+    let log_time = |stage| {
+        let (name, time) = (window.name(), start.elapsed());
+        log::debug!("{name}: the first-contact check has {stage} after {time:.0?}");
+    };
     let trial = window.group().for_trial();
     let trial = trial.map_err(|error| refuse(bootstrap, error))?;
     let burst = Burst::new(&trial, bootstrap)?;
+    log_time("its objects");
     let outcome = burst.run_on(window.path());
+    log_time("made its calls");
+    let outcome = outcome.and_then(|()| burst.compare());
+    log_time("compared their results");
     match agree(bootstrap, outcome, &[]) {
         Ok(()) => Ok(None),
         Err(Error::Setup(fault)) => Ok(Some(fault)),
