@@ -57,11 +57,23 @@ impl Object {
         self.parts.overlap.core()
     }
 
+    /// For the checks that come before the core's, whose refusals count like its own.
+    fn accept<T>(&self, checked: Result<T>) -> Result<T> {
+        checked.map_err(|error| self.core().refuse(error))
+    }
+
     fn collective(&self) -> Result<&Collective> {
-        match &self.parts.overlap {
+        self.accept(match &self.parts.overlap {
             Overlap::Collective(it) => Ok(it),
             Overlap::Ring(_) => Err(Error::Invalid("this needs a CommOverlapBase".into())),
-        }
+        })
+    }
+
+    fn ring(&self) -> Result<&PointToPoint> {
+        self.accept(match &self.parts.overlap {
+            Overlap::Ring(it) => Ok(it),
+            Overlap::Collective(_) => Err(Error::Invalid("this needs a CommOverlapP2PBase".into())),
+        })
     }
 
     fn counted(&self, operation: impl FnOnce() -> Result<()>) -> Result<()> {
@@ -77,7 +89,7 @@ impl Object {
         call: impl FnOnce(&dyn Gemm, &Operands) -> Result<()>,
     ) -> Result<()> {
         self.counted(|| {
-            let operands = &arguments.operands()?;
+            let operands = &self.accept(arguments.operands())?;
             let te_gemm = TeGemm {
                 callback,
                 callers: Some(operands),
@@ -113,7 +125,8 @@ impl Object {
         scale_bytes: usize,
     ) -> Result<()> {
         guarded(|| {
-            let mut shape = BufferShape::new(rows, cols, matrix::dtype("the shape", dtype)?);
+            let dtype = self.accept(matrix::dtype("the shape", dtype))?;
+            let mut shape = BufferShape::new(rows, cols, dtype);
             shape.scale_bytes = scale_bytes;
             self.core().set_shape(shape)
         })
@@ -127,14 +140,8 @@ impl Object {
         main: usize,
     ) -> Result<()> {
         self.call(gemm, arguments, |gemm, operands| {
-            match &self.parts.overlap {
-                Overlap::Ring(ring) => {
-                    ring.all_gather_gemm(gemm, operands, copy.optional("B_copy")?, stream(main))
-                }
-                Overlap::Collective(_) => {
-                    Err(Error::Invalid("this needs a CommOverlapP2PBase".into()))
-                }
-            }
+            let (ring, copy) = (self.ring()?, self.accept(copy.optional("B_copy"))?);
+            ring.all_gather_gemm(gemm, operands, copy, stream(main))
         })
     }
 
@@ -149,7 +156,7 @@ impl Object {
             self.core().gemm_reduce_scatter(
                 gemm,
                 operands,
-                output.tensor("rs_output")?,
+                self.accept(output.tensor("rs_output"))?,
                 stream(main),
             )
         })
@@ -191,7 +198,7 @@ impl Object {
                 gemm,
                 operands,
                 parts,
-                output.tensor("rs_output")?,
+                self.accept(output.tensor("rs_output"))?,
                 stream(main),
             )
         })
@@ -212,8 +219,9 @@ impl Object {
         on: usize,
     ) -> Result<()> {
         guarded(|| {
+            let source = self.accept(source.tensor("the source"))?;
             self.core()
-                .copy_into_buffer(source.tensor("the source")?, local, rowwise, stream(on))
+                .copy_into_buffer(source, local, rowwise, stream(on))
         })
     }
 

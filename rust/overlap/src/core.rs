@@ -2,10 +2,9 @@
 
 mod buffer;
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use te_overlap_device::{DType, DeviceKind, Result, Stream};
+use te_overlap_device::{DType, DeviceKind, Error, Result, Stream};
 use te_overlap_plan::{Hardware, Problem, Transport};
 use te_overlap_userbuffers::{Bootstrap, Group, Path, StagingBorrower, Window, refuse};
 
@@ -81,8 +80,6 @@ pub struct Core {
     window: Window,
     capacity: Capacity,
     shape: Mutex<BufferShape>,
-    /// Whether the latest call was refused.
-    refused: AtomicBool,
     hardware: Hardware,
 }
 
@@ -136,7 +133,6 @@ impl Core {
             staging,
             capacity,
             shape: Mutex::new(shape),
-            refused: AtomicBool::new(false),
             window,
             hardware,
         })
@@ -152,7 +148,7 @@ impl Core {
         self.window.path()
     }
 
-    /// [`Error::Failed`](crate::Error::Failed) once a peer has failed. Results are then NaN, not wrong.
+    /// [`Error::Failed`] once a peer has failed. Results are then NaN, not wrong.
     pub fn check(&self) -> Result<()> {
         self.window.check()
     }
@@ -193,23 +189,17 @@ impl Core {
     }
 
     /// The call that `check` makes of a request.
-    ///
-    /// A rank may repeat a call that was refused. If it goes on to its next instead, that looks just
-    /// the same, and pairs with the call that its peers are in. So all that can be done is to warn.
     pub(crate) fn accept<'a>(
         &'a self,
         check: impl FnOnce(CallContext<'a>) -> Result<CheckedCall<'a>>,
     ) -> Result<CheckedCall<'a>> {
-        let checked = check(self.call_context());
-        let follows_refusal = self.refused.swap(checked.is_err(), Relaxed);
-        if follows_refusal && checked.is_ok() && self.group().ranks() > 1 {
-            log::warn!(
-                "{}: this call follows one that was refused. If the other ranks made that one and \
-                 this is not the same call again, this rank is a call behind and results are wrong",
-                self.window.name()
-            );
-        }
-        checked
+        check(self.call_context()).map_err(|error| self.refuse(error))
+    }
+
+    /// Applies [`OnRefusal`](crate::OnRefusal) to a request that has failed a check.
+    #[doc(hidden)]
+    pub fn refuse(&self, error: Error) -> Error {
+        self.window.refuse(error)
     }
 
     /// Gives a sum of products the depth by which all ranks plan it. An object nearly always serves

@@ -25,7 +25,9 @@ mod tensor;
 
 pub use te_overlap_device::{DType, Device, DeviceKind, Error, OwnedStream, Result, Sharing};
 pub use te_overlap_device::{Stream, open_device};
-pub use te_overlap_userbuffers::{Backend, Bootstrap, FirstContact, Group, OnFailure, Path};
+pub use te_overlap_userbuffers::{
+    Backend, Bootstrap, FirstContact, Group, OnFailure, OnRefusal, Path,
+};
 pub use te_overlap_userbuffers::{Settings, SharingChoice};
 
 pub use crate::core::{Core, Options};

@@ -52,6 +52,17 @@ pub enum OnFailure {
     Restart,
 }
 
+/// What follows when an object refuses a call. Its rank may then repeat the call, or go on to its
+/// next and be a call behind its peers, and the two look alike.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OnRefusal {
+    /// The object stays usable, and its next call warns.
+    Warn,
+    /// The group fails.
+    Fail,
+}
+
 /// When a group tries its path with real calls before it trusts it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -78,6 +89,8 @@ pub struct Settings {
     pub multicast: bool,
     /// `TE_OVERLAP_ON_FAILURE`.
     pub on_failure: OnFailure,
+    /// `TE_OVERLAP_ON_REFUSAL`.
+    pub on_refusal: OnRefusal,
     /// `TE_OVERLAP_FIRST_CONTACT`.
     pub first_contact: FirstContact,
     /// `UB_TIMEOUT`; `None` waits for ever.
@@ -114,6 +127,7 @@ impl Default for Settings {
             sharing: SharingChoice::Auto,
             multicast: false,
             on_failure: OnFailure::Abort,
+            on_refusal: OnRefusal::Warn,
             first_contact: FirstContact::Auto,
             timeout: Some(DEFAULT_TIMEOUT),
             link_gbps: None,
@@ -156,6 +170,7 @@ const FAILURES: &[(&str, OnFailure)] = &[
     ("nan", OnFailure::Nan),
     ("restart", OnFailure::Restart),
 ];
+const REFUSALS: &[(&str, OnRefusal)] = &[("warn", OnRefusal::Warn), ("fail", OnRefusal::Fail)];
 const FIRST_CONTACTS: &[(&str, FirstContact)] = &[
     ("auto", FirstContact::Auto),
     ("always", FirstContact::Always),
@@ -207,6 +222,7 @@ impl Settings {
             sharing: vars.choice("TE_OVERLAP_SHARING", SHARINGS, default.sharing)?,
             multicast: multicast && !forbidden,
             on_failure: vars.choice("TE_OVERLAP_ON_FAILURE", FAILURES, on_failure)?,
+            on_refusal: vars.choice("TE_OVERLAP_ON_REFUSAL", REFUSALS, default.on_refusal)?,
             first_contact: vars.choice(
                 "TE_OVERLAP_FIRST_CONTACT",
                 FIRST_CONTACTS,

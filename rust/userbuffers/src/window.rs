@@ -1,7 +1,7 @@
 //! One buffer on every rank, and the signals between the ranks.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use te_overlap_device::{Address, Error, Result, SignalOp, Stream};
@@ -9,7 +9,7 @@ use te_overlap_plan::{Hardware, Operation, Phase, Ring, Transport};
 
 use crate::group::Group;
 use crate::nccl::{Message, SendReceive};
-use crate::settings::OnFailure;
+use crate::settings::{OnFailure, OnRefusal};
 use crate::setup::Link;
 use crate::setup::bootstrap::Bootstrap;
 use crate::setup::path::Path;
@@ -30,6 +30,8 @@ pub struct Window {
     link: Link,
     /// The number of the latest call that has signalled, where flags are in device memory.
     latest_signalled: AtomicU64,
+    /// Whether a call has been refused since the last one began.
+    follows_refusal: AtomicBool,
     group: Arc<Group>,
 }
 
@@ -90,6 +92,7 @@ impl Window {
             monitor,
             link,
             latest_signalled: AtomicU64::new(0),
+            follows_refusal: AtomicBool::new(false),
             group: group.clone(),
         }
     }
@@ -179,10 +182,40 @@ impl Window {
         Error::Failed(self.group.watchdog.fail(report).into())
     }
 
+    /// Records that a call, or what prepares one, was refused for `error`. Returns the error for the
+    /// caller.
+    ///
+    /// A rank that then repeats the call is right. One that goes on to its next makes the same
+    /// requests in the same order, and only its data is another call's. So no check can stop the
+    /// second alone, and [`OnRefusal`] chooses between stopping both and warning both.
+    pub fn refuse(&self, error: Error) -> Error {
+        if self.group.ranks() == 1 || !matches!(error, Error::Invalid(_)) {
+            return error;
+        }
+        let page = &self.monitor.page;
+        page.refusals(self.group.rank()).fetch_add(1, SeqCst);
+        self.follows_refusal.store(true, SeqCst);
+        match self.group.settings().on_refusal {
+            OnRefusal::Warn => error,
+            OnRefusal::Fail => self.fail(format!(
+                "{error}. That call was refused on {}, and TE_OVERLAP_ON_REFUSAL is fail",
+                self.name()
+            )),
+        }
+    }
+
     /// Counts a call. Ranks pass each other's waits only if their window, operation and `details`
     /// are equal.
     pub fn begin(&self, operation: Operation, details: &[usize]) -> CallId {
         let number = self.monitor.calls.fetch_add(1, SeqCst) + 1;
+        if self.follows_refusal.swap(false, SeqCst) {
+            log::warn!(
+                "{}: call {number} follows one that was refused. If the other ranks made that one \
+                 and this is not the same call again, this rank is a call behind and results are \
+                 wrong. TE_OVERLAP_ON_REFUSAL=fail stops the group at a refusal",
+                self.name()
+            );
+        }
         let call = CallId::new(self.link.mapped.id, number, operation, details);
         self.group.call_sum.fetch_add(call.signature.into(), SeqCst);
         call

@@ -22,7 +22,8 @@ impl Core {
     /// All ranks must have set the same by their next call. It queues nothing, and work that is
     /// queued or captured keeps its shape.
     pub fn set_shape(&self, shape: BufferShape) -> Result<()> {
-        self.capacity.check("the shape", &shape)?;
+        let fits = self.capacity.check("the shape", &shape);
+        fits.map_err(|error| self.refuse(error))?;
         *self.shape.lock().unwrap_or_else(PoisonError::into_inner) = shape;
         Ok(())
     }
@@ -70,6 +71,17 @@ impl Core {
     /// A source of another length, but the buffer's width, gives the buffer that length. Where
     /// the shape has scales, a local source's block scales go to this rank's row of them.
     pub fn copy_into_buffer(
+        &self,
+        source: Tensor,
+        local: bool,
+        rowwise: bool,
+        stream: Stream,
+    ) -> Result<()> {
+        self.check_and_copy(source, local, rowwise, stream)
+            .map_err(|error| self.refuse(error))
+    }
+
+    fn check_and_copy(
         &self,
         source: Tensor,
         local: bool,

@@ -5,6 +5,7 @@ mod drawn;
 mod failures;
 mod neighbour_ring;
 mod own_facts;
+mod refusals;
 mod results;
 mod setup;
 mod soundness;

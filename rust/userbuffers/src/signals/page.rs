@@ -4,7 +4,7 @@
 //! ```text
 //! | alarm 4 | report length 4 | report ... | row of rank 0 | row of rank 1 | ...
 //!
-//! row:  | wait word 8 | closed 4 | far alarm 4 | probe 8 | proposal 8 | ... | Open, Head, Close flags |
+//! row:  | wait word 8 | closed 4 | far alarm 4 | probe 8 | proposal 8 | refusals 8 | ... | Open, Head, Close flags |
 //! ```
 //!
 //! Ranks on one host share one page. A CPU can then release a waiting stream, which no other stream
@@ -30,6 +30,7 @@ const CLOSED: usize = 8;
 const FAR_ALARM: usize = 12;
 const PROBE: usize = 16;
 const PROPOSAL: usize = 24;
+const REFUSALS: usize = 32;
 const FLAGS: usize = 128;
 
 /// What the CPU stores in the alarm word. A report follows it.
@@ -85,6 +86,11 @@ impl Page {
     /// The first value that any rank has proposed, or 0. Only rank 0's row has it.
     pub fn proposal(&self) -> &AtomicU64 {
         self.mapping.word(self.wait_word_offset(0) + PROPOSAL)
+    }
+
+    /// How many calls the rank's window has refused.
+    pub fn refusals(&self, rank: usize) -> &AtomicU64 {
+        self.mapping.word(self.wait_word_offset(rank) + REFUSALS)
     }
 
     /// Not 0 once the rank has finished its work and destroyed its window.

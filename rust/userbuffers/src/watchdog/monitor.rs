@@ -134,6 +134,7 @@ impl Monitor {
         let certain = distances.find_map(|distance| self.certain_cause(&wait, distance, *waited));
         let expired = deadline.filter(|deadline| *waited >= deadline.timeout);
         let cause = certain.or_else(|| self.blame(expired?))?;
+        let cause = cause + &self.refusal_at_a_peer().unwrap_or_default();
         // The flags that were read belong to this wait only if the stream is still in it.
         (wait_word.load(SeqCst) == word)
             .then(|| format!("{cause}. Seen by {}", self.position(Some(&wait))))
@@ -261,6 +262,18 @@ impl Monitor {
         let late = ends.iter().map(|&rank| &self.peers[rank].identity);
         let cause = Identity::each_who(late, &format!("has not answered within {timeout:?}"));
         (!ends.is_empty()).then(|| format!("{cause}. {advice}"))
+    }
+
+    /// A peer that has skipped a refused call is found only when this rank waits for a call too
+    /// many. The harm may be far older than that, and the report must say so.
+    fn refusal_at_a_peer(&self) -> Option<String> {
+        let refusals = |rank| self.page.refusals(rank).load(SeqCst);
+        let peer = (0..self.page.ranks).find(|&peer| refusals(peer) > refusals(self.rank))?;
+        Some(format!(
+            ". Before that, rank {} had a call on this object refused. If it went on without \
+             repeating the call, the object's results since then are wrong",
+            self.peers[peer].identity.rank
+        ))
     }
 
     /// Why the peer at `distance` will never answer, if that is certain.
