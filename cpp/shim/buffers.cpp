@@ -1,7 +1,6 @@
 // The functions of te_overlap.h that name an object by its buffer.
 #include <te_overlap/te_overlap.h>
 
-#include <array>
 #include <exception>
 #include <string>
 
@@ -18,41 +17,47 @@ struct Protected : CommOverlapP2PBase {
   static constexpr auto kSlots = &Protected::_ubufs;
 };
 
-void reshape(TensorWrapper &tensor, const Matrix &matrix) {
-  const std::array<size_t, 2> shape{matrix.rows, matrix.cols};
-  tensor.set_rowwise_data(to_pointer(matrix.rowwise.data),
-                          static_cast<transformer_engine::DType>(matrix.dtype),
-                          nvte_make_shape(shape.data(), shape.size()));
+NVTEShape shape_of(size_t rows, size_t cols) {
+  NVTEShape shape{};
+  shape.data[0] = rows;
+  shape.data[1] = cols;
+  shape.ndim = 2;
+  return shape;
 }
 
 }  // namespace
 
-void show_shape(CommOverlapCore *self) {
-  const Members members = rust_half(self).members();
-  reshape(self->*Protected::kBuffer, members.buffer);
-  auto *ring = dynamic_cast<CommOverlapP2PBase *>(self);
-  if (ring == nullptr) return;
-  auto &slots = ring->*Protected::kSlots;
-  Matrix slot = members.buffer;
-  slot.rows /= slots.size();
-  for (TensorWrapper &tensor : slots) {
-    reshape(tensor, slot);
-    slot.rowwise.data += members.slot_bytes;
+// The Python layer comes here whenever a length changes, so nothing is looked up or made twice.
+void show_shape(const Halves &object) {
+  const Members members = object.rust->members();
+  const Matrix &buffer = members.buffer;
+  const auto dtype = static_cast<transformer_engine::DType>(buffer.dtype);
+  size_t data = buffer.rowwise.data;
+  (object.self->*Protected::kBuffer)
+      .set_rowwise_data(to_pointer(data), dtype, shape_of(buffer.rows, buffer.cols));
+  if (!object.self->is_p2p_overlap()) return;
+
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-static-cast-downcast): only that class says yes above
+  auto &slots = static_cast<CommOverlapP2PBase *>(object.self)->*Protected::kSlots;
+  const NVTEShape slot_shape = shape_of(buffer.rows / slots.size(), buffer.cols);
+  for (TensorWrapper &slot : slots) {
+    slot.set_rowwise_data(to_pointer(data), dtype, slot_shape);
+    data += members.slot_bytes;
   }
 }
 
 }  // namespace te_overlap
 
 using te_overlap::owner_of;
-using te_overlap::rust_half;
 
 const char *nvte_overlap_set_shape(const void *buffer, size_t rows, size_t cols, int dtype,
                                    size_t scale_bytes) {
-  auto *object = owner_of(buffer);
-  if (object == nullptr) return "te-overlap: nvte_overlap_set_shape: no object has this buffer";
+  const auto object = owner_of(buffer);
+  if (object.rust == nullptr)
+    return "te-overlap: nvte_overlap_set_shape: no object has this buffer";
   try {
     te_overlap::call_rust("nvte_overlap_set_shape",
-                          [&] { rust_half(object).set_shape(rows, cols, dtype, scale_bytes); });
+                          [&] { object.rust->set_shape(rows, cols, dtype, scale_bytes); });
     te_overlap::show_shape(object);
     return nullptr;
   } catch (const std::exception &error) {
@@ -63,11 +68,11 @@ const char *nvte_overlap_set_shape(const void *buffer, size_t rows, size_t cols,
 }
 
 void *nvte_overlap_scales(const void *buffer) {
-  const auto *object = owner_of(buffer);
-  return object == nullptr ? nullptr : te_overlap::to_pointer(rust_half(object).members().scales);
+  const auto *object = owner_of(buffer).rust;
+  return object == nullptr ? nullptr : te_overlap::to_pointer(object->members().scales);
 }
 
 uint64_t nvte_overlap_calls_on(const void *buffer) {
-  const auto *object = owner_of(buffer);
-  return object == nullptr ? 0 : rust_half(object).members().calls;
+  const auto *object = owner_of(buffer).rust;
+  return object == nullptr ? 0 : object->members().calls;
 }

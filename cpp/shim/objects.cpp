@@ -21,7 +21,7 @@ struct Table {
   // With TE's class in its name, the map's code would match TE's version script and be exported.
   std::unordered_map<const void *, rust::Box<Object>> halves;
   // The objects, by the addresses of their buffers.
-  std::unordered_map<size_t, void *> owners;
+  std::unordered_map<size_t, Halves> owners;
 };
 
 // Never destroyed: objects may outlive this library's statics.
@@ -101,8 +101,8 @@ Members attach(CommOverlapCore *self, Construction &arguments,
   rust::Box<Object> half = call_rust("constructor", build, gatherer.caught());
   const Members members = half->members();
   const std::lock_guard lock(table().mutex);
+  table().owners.insert_or_assign(members.buffer.rowwise.data, Halves{self, &*half});
   table().halves.insert_or_assign(self, std::move(half));
-  table().owners.insert_or_assign(members.buffer.rowwise.data, self);
   return members;
 }
 
@@ -121,10 +121,10 @@ const Object &rust_half(const CommOverlapCore *self) {
   throw std::runtime_error("te-overlap: the object was not constructed with a buffer");
 }
 
-CommOverlapCore *owner_of(const void *buffer) {
+Halves owner_of(const void *buffer) {
   const std::lock_guard lock(table().mutex);
   const auto entry = table().owners.find(to_integer(buffer));
-  return entry == table().owners.end() ? nullptr : static_cast<CommOverlapCore *>(entry->second);
+  return entry == table().owners.end() ? Halves{} : entry->second;
 }
 
 void gather_gemm(const CommOverlapCore *self, const GemmCall &call, const TensorWrapper &copy,
@@ -150,7 +150,7 @@ void detach(const CommOverlapCore *self) noexcept {
   if (entry) {
     // After a device reset, a newer object may have its buffer at the same address.
     const auto owner = table().owners.find(entry.mapped()->members().buffer.rowwise.data);
-    if (owner != table().owners.end() && owner->second == self) table().owners.erase(owner);
+    if (owner != table().owners.end() && owner->second.self == self) table().owners.erase(owner);
   }
   // Destroying the entry waits for the device, which must not hold up other threads' calls.
   lock.unlock();

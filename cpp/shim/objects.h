@@ -21,11 +21,16 @@ Members attach(CommOverlapCore *self, Construction &arguments,
 // Throws for an object that was not attached.
 const Object &rust_half(const CommOverlapCore *self);
 
-// The attached object whose buffer starts there, or null.
-CommOverlapCore *owner_of(const void *buffer);
+struct Halves {
+  CommOverlapCore *self = nullptr;
+  const Object *rust = nullptr;
+};
+
+// The attached object whose buffer starts there. Both are null if there is none.
+Halves owner_of(const void *buffer);
 
 // Brings _ubuf and _ubufs up to date with the buffer's shape.
-void show_shape(CommOverlapCore *self);
+void show_shape(const Halves &object);
 
 // Does nothing for an object that was not attached.
 void detach(const CommOverlapCore *self) noexcept;

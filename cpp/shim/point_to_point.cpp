@@ -74,10 +74,11 @@ void CommOverlapP2PBase::copy_into_buffer(cudaStream_t stream, const TensorWrapp
                                           bool local_chunk, bool rowwise) {
   // Such an object takes its part of B from the call.
   if (te_overlap::is_on_communicator(this)) return;
+  const auto &half = rust_half(this);
   call_rust("copy_into_buffer", [&] {
-    rust_half(this).copy_into_buffer(describe(source), local_chunk, rowwise, to_integer(stream));
+    half.copy_into_buffer(describe(source), local_chunk, rowwise, to_integer(stream));
   });
-  te_overlap::show_shape(this);
+  te_overlap::show_shape({this, &half});
 }
 
 TensorWrapper CommOverlapP2PBase::get_buffer_chunk_by_id(const TensorWrapper &source,

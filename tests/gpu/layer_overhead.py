@@ -79,8 +79,13 @@ def calls_through(forward, fill, preprocess, buffer, lengths, is_fp8):
     }
 
 
-def microseconds(call):
-    return statistics.median(timeit.repeat(call, number=CALLS, repeat=REPEATS)) / CALLS * 1e6
+def added_microseconds(call, bare_call):
+    """The two take turns, so that a busy moment of the machine falls on both."""
+    turns = (
+        timeit.timeit(call, number=CALLS) - timeit.timeit(bare_call, number=CALLS)
+        for _ in range(REPEATS)
+    )
+    return statistics.median(turns) / CALLS * 1e6
 
 
 def main():
@@ -105,16 +110,18 @@ def main():
     bare = (dict.fromkeys(classes, returns_at_once), returns_at_once, returns_at_once, Idle())
 
     for is_fp8, lengths in itertools.product((False, True), ([TOKENS], [512, TOKENS])):
-        buffer.shape = base.get_ub("fc1_wgrad", is_fp8).shape
         with_layer, without = (calls_through(*parts, lengths, is_fp8) for parts in (layer, bare))
         with te.autocast(enabled=is_fp8, recipe=Float8CurrentScaling()):
-            added = {
-                kind: microseconds(with_layer[kind]) - microseconds(without[kind])
-                for kind in with_layer
-            }
+            added = {}
+            for kind in with_layer:
+                # A ring has a tensor for each slot, and those change shape too.
+                is_ring = kind == "all-gather + GEMM"
+                ring_or_bulk = ("fc1_fprop", False) if is_ring else ("fc1_wgrad", is_fp8)
+                buffer.shape = base.get_ub(*ring_or_bulk).shape
+                added[kind] = added_microseconds(with_layer[kind], without[kind])
         if dist.get_rank() == 0:
             case = f"{'FP8' if is_fp8 else 'bf16'}, {'new' if lengths[1:] else 'same'} length"
-            print(f"{case}: " + ", ".join(f"{kind} {us:.1f} us" for kind, us in added.items()))
+            print(f"{case}: " + ", ".join(f"{kind} {us:.2f} us" for kind, us in added.items()))
     dist.barrier()
 
 

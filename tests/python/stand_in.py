@@ -9,6 +9,7 @@ attributes that their forward sees. tests/gpu/training_suite.py runs the real th
 import __future__
 
 import ast
+import ctypes
 import enum
 import functools
 import math
@@ -108,15 +109,22 @@ class Buffer:
         return replace(self.whole, shape=tuple(shape or (rows, width)))
 
 
-def set_shape(address, rows, columns, number, scale_bytes):
-    address, rows, columns, scale_bytes = (c.value for c in (address, rows, columns, scale_bytes))
+_REFUSAL = ctypes.create_string_buffer(b"te-overlap: that shape does not fit")
+
+
+@ctypes.PYFUNCTYPE(ctypes.c_void_p, *[ctypes.c_size_t] * 3, ctypes.c_int, ctypes.c_size_t)
+def _set_shape(address, rows, columns, number, scale_bytes):
     buffer, (dtype,) = state.buffers[address], [d for d in DTYPES if d.number == number]
     state.shapes_set += 1
-    if rows % RANKS or rows * columns * dtype.itemsize > buffer.size_in_bytes:
-        return b"te-overlap: that shape does not fit"
-    assert RANKS * scale_bytes <= buffer.size_in_bytes // 32
+    size_in_bytes = max(rows * columns * dtype.itemsize, 32 * RANKS * scale_bytes)
+    if rows % RANKS or size_in_bytes > buffer.size_in_bytes:
+        return ctypes.addressof(_REFUSAL)
     buffer.whole, buffer.scale_bytes = Tensor((rows, columns), dtype, address=address), scale_bytes
     return None
+
+
+# As the layer gets it: with no parameters declared, so that its own conversions are tested.
+set_shape = ctypes.PYFUNCTYPE(ctypes.c_char_p)(ctypes.cast(_set_shape, ctypes.c_void_p).value)
 
 
 class Recipe:

@@ -4,6 +4,7 @@ import os
 import random
 import sys
 from types import SimpleNamespace
+from unittest.mock import ANY
 
 import pytest
 
@@ -101,13 +102,16 @@ def test_a_buffer_refuses_what_does_not_fit_and_stays_usable(job):
     buffer = job.base.get_ub("fc1_fprop", False)
     for tensor, message in [
         (Tensor((TOKENS, WIDTH)), "^te-overlap: that shape does not fit"),
+        (Tensor((TOKENS, WIDTH), FP16), "^te-overlap: that shape does not fit"),
         (Tensor((3, 5)), "not rows of 256"),
         (shard(TOKENS, UINT8), "TE: another size of element"),
     ]:
         with pytest.raises(RuntimeError, match=message):
             buffer.copy_into_buffer(tensor, local_chunk=True)
     assert buffer.get_buffer().shape == (TOKENS, WIDTH)
-    assert buffer.get_buffer(True, (8, WIDTH)).shape == (8, WIDTH)
+    assert buffer.get_buffer(True, (8, WIDTH)) == Tensor((8, WIDTH), BF16, address=ANY)
+    with pytest.raises(RuntimeError, match="that shape does not fit"):
+        buffer.get_buffer(shape=(2 * TOKENS, WIDTH))
 
 
 @pytest.mark.parametrize("has_multicast", [False, True])

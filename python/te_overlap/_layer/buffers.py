@@ -29,7 +29,8 @@ _WIDE_TYPES = {torch.float32: 4, torch.float16: 5, torch.bfloat16: 6}
 _TYPES = _WIDE_TYPES | {torch.uint8: 0}
 
 _size, _address = ctypes.c_size_t, ctypes.c_void_p
-# Its parameters are not declared, as converting them would double its cost. Each Shape keeps them.
+# Its parameters are not declared, as converting them would double its cost. Each Shape keeps those
+# that seldom change in the form that ctypes passes as it is, which is what from_param returns.
 _set_shape = _library.function("set_shape", ctypes.c_char_p)
 _scales = _library.function("scales", _address, _address)
 
@@ -44,23 +45,39 @@ class Shape:
         self.address, self.facts, self.ranks, self.width = address, facts, facts.ranks, facts.width
         self.elements = facts.size_in_bytes // dtype.itemsize
         self.dtype, self.scale_bytes = dtype, 0
-        self._c_address, self._c_width = _address(address), _size(facts.width)
-        self._c_rows, self._c_scale_bytes = _size(), _size()
+        self._c_address, self._c_width = _address.from_param(address), _size.from_param(facts.width)
+        self._c_dtype, self._c_scale_bytes = _TYPES[dtype], _size.from_param(0)
+        self._c_rows = _size()
 
     def fit(self, elements: int, dtype: torch.dtype, scale_bytes: int = 0) -> None:
         """Hold this many elements from all ranks together, with `scale_bytes` from each."""
-        if dtype is not self.dtype:
-            if dtype not in _WIDE_TYPES or self.dtype not in _WIDE_TYPES:
-                dtype = self.dtype  # TE's own check of the element size then has the last word.
-        elif elements == self.elements and scale_bytes == self.scale_bytes:
+        if dtype is self.dtype and scale_bytes == self.scale_bytes:
+            if elements != self.elements:
+                self.resize(elements)
             return
+        if dtype not in _WIDE_TYPES or self.dtype not in _WIDE_TYPES:
+            dtype = self.dtype  # TE's own check of the element size then has the last word.
+        before = self._c_dtype, self._c_scale_bytes
+        self._c_dtype, self._c_scale_bytes = _TYPES[dtype], _size.from_param(scale_bytes)
+        try:
+            self.resize(elements)
+        except RuntimeError:
+            self._c_dtype, self._c_scale_bytes = before
+            raise
+        self.dtype, self.scale_bytes = dtype, scale_bytes
+
+    def resize(self, elements: int) -> None:
+        """As `fit`, with the same type and scales. Lengths can change at every call."""
         if elements % self.width:
             raise RuntimeError(f"te-overlap: {elements} elements are not rows of {self.width}")
-        rows, scales = self._c_rows, self._c_scale_bytes
-        rows.value, scales.value = elements // self.width, scale_bytes
-        if reason := _set_shape(self._c_address, rows, self._c_width, _TYPES[dtype], scales):
-            raise RuntimeError(f"te-overlap: {reason.decode().removeprefix('te-overlap: ')}")
-        self.elements, self.dtype, self.scale_bytes = elements, dtype, scale_bytes
+        rows = self._c_rows
+        rows.value = elements // self.width
+        refusal = _set_shape(
+            self._c_address, rows, self._c_width, self._c_dtype, self._c_scale_bytes
+        )
+        if refusal:
+            raise RuntimeError(f"te-overlap: {refusal.decode().removeprefix('te-overlap: ')}")
+        self.elements = elements
 
     @functools.cached_property
     def scales(self) -> torch.Tensor:
@@ -105,16 +122,23 @@ def _with_capacity(te_class: Any) -> type:
 
         def copy_into_buffer(self, input: torch.Tensor, local_chunk: bool = False) -> None:
             if shape := self.shape:
-                shape.fit(input.numel() * (shape.ranks if local_chunk else 1), input.dtype)
+                elements = input.numel() * shape.ranks if local_chunk else input.numel()
+                if input.dtype is not shape.dtype or shape.scale_bytes:
+                    shape.fit(elements, input.dtype)
+                elif elements != shape.elements:
+                    shape.resize(elements)
             copy_into_buffer(self, input, local_chunk)
 
         def get_buffer(
             self, local_chunk: bool = False, shape: Sequence[int] | None = None
         ) -> torch.Tensor:
-            if shape is not None and (present := self.shape):
-                elements = math.prod(shape) * (present.ranks if local_chunk else 1)
-                if elements != present.elements:
-                    present.fit(elements, present.dtype)
+            # In TE's modules a copy or the start of backward has set the shape, so ask first.
+            try:
+                return get_buffer(self, local_chunk, shape)
+            except RuntimeError:
+                if shape is None or not (present := self.shape):
+                    raise
+            present.fit(math.prod(shape) * (present.ranks if local_chunk else 1), present.dtype)
             return get_buffer(self, local_chunk, shape)
 
         copy_without_fitting = te_class.copy_into_buffer

@@ -29,13 +29,16 @@ _REFUSALS = {
 _UNCHANGED = rules.Rule("", 0, 1, (), (), ())
 
 _warned: set[str] = set()
+# Every forward call asks these, and binding a class method takes as long as running it.
+_is_fp8_enabled = FP8GlobalStateManager.is_fp8_enabled
+_get_fp8_recipe = FP8GlobalStateManager.get_fp8_recipe
 
 
 def recipe_name() -> str:
     """What kind of recipe is in force."""
-    if not FP8GlobalStateManager.is_fp8_enabled():
+    if not _is_fp8_enabled():
         return "plain"
-    recipe = FP8GlobalStateManager.get_fp8_recipe()
+    recipe = _get_fp8_recipe()
     if isinstance(recipe, _PER_TENSOR):
         return "fp8"
     if recipe.float8_block_scaling():
