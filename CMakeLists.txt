@@ -104,7 +104,7 @@ endif()
 
 if(TE_OVERLAP_TESTS)
   enable_testing()
-  foreach(directory tests/cpp tests/swap)
+  foreach(directory tests/c tests/cpp tests/swap)
     if(EXISTS "${PROJECT_SOURCE_DIR}/${directory}/CMakeLists.txt")
       add_subdirectory(${directory})
     endif()

@@ -53,10 +53,6 @@ const char *find_mismatch() {
 
 }  // namespace
 
-const char *nvte_overlap_version() { return te_overlap::version().data(); }
-
-uint64_t nvte_overlap_calls() { return te_overlap::calls(); }
-
 // For the Python package alone: has reports use `name` for the object whose buffer is at `address`.
 extern "C" void nvte_overlap_private_name_buffer(const void *address, const char *name) {
   if (name == nullptr) return;

@@ -4,7 +4,7 @@
 
 pub(crate) use bridge::*;
 
-use te_overlap::process::{calls, name_buffer, version};
+use te_overlap::process::name_buffer;
 
 use crate::comm_gemm::{CommGemm, create_comm_gemm};
 use crate::construct::construct;
@@ -218,9 +218,6 @@ mod bridge {
         ) -> Result<Matrix>;
         fn slot_chunk(self: &Object, source: &Matrix, slot: usize) -> Result<Matrix>;
 
-        /// Ends in a NUL.
-        fn version() -> &'static str;
-        fn calls() -> u64;
         fn name_buffer(address: usize, name: &[u8]);
     }
 

@@ -8,3 +8,6 @@ mod ffi;
 mod gemm;
 mod matrix;
 mod object;
+
+// The plain C entry goes into the same libraries.
+use te_overlap_c as _;

@@ -128,6 +128,12 @@ impl Problem {
         Some(GemmSpaces { input, output })
     }
 
+    /// Whether an all-gather may leave the peers' rows in [`Space::Copy`] alone. A caller that does
+    /// not fill the buffer does not read it either.
+    pub(crate) fn may_bypass_buffer(&self) -> bool {
+        self.operation == Operation::GatherGemm && self.keep_copy && self.local.fill_slot
+    }
+
     /// Where the sum of the ranks' products lands.
     pub(crate) fn sum_space(&self) -> Space {
         match self.operation.sends_products() && self.local.accumulate {

@@ -33,6 +33,8 @@ pub struct Call<'a> {
     pub algorithm: i32,
     /// A hint for cuBLASMp: the SMs for communication, or 0.
     pub comm_sms: i32,
+    /// Where an all-gather leaves all of B, on the project's own back ends.
+    pub(super) gathered: Option<Tensor<'a>>,
 }
 
 /// A rank and the size of its group.
@@ -75,6 +77,7 @@ impl<'a> Call<'a> {
             operands,
             algorithm: 0,
             comm_sms: 0,
+            gathered: None,
         }
     }
 

@@ -12,6 +12,7 @@ use super::grow_only::{GrowOnly, STEP};
 use crate::capacity::BufferShape;
 use crate::core::{Core, ObjectKind, Options};
 use crate::gemm::{Gemm, Operands, Shape};
+use crate::process::bench_hooks;
 use crate::request::{CheckedCall, SpreadSum};
 use crate::tensor::{RawTensor, Tensor};
 
@@ -47,15 +48,14 @@ impl Engine {
     /// Sets up a first small buffer, so that the ranks know at once how they reach each other.
     pub fn new(
         device: &Arc<dyn Device>,
-        settings: Settings,
+        mut settings: Settings,
         bootstrap: &mut dyn Bootstrap,
     ) -> Result<Self> {
-        let group = Group::new(
-            device.clone(),
-            settings,
-            bootstrap.rank(),
-            bootstrap.ranks(),
-        );
+        let device = match bench_hooks() {
+            Some(hooks) => hooks.surround(device.clone(), &mut settings)?,
+            None => device.clone(),
+        };
+        let group = Group::new(device, settings, bootstrap.rank(), bootstrap.ranks());
         let group = group.map_err(|error| refuse(bootstrap, error))?;
         let mut gathers = GrowOnly::default();
         let first = |bytes| connect(&group, bootstrap, bytes, None);
@@ -76,6 +76,11 @@ impl Engine {
             Transport::Messages => Backend::Nccl,
             _ => Backend::Userbuffers,
         }
+    }
+
+    /// An error once the group has failed.
+    pub fn check(&self) -> Result<()> {
+        self.group.check()
     }
 
     pub fn count_refusal(&mut self) {
@@ -129,7 +134,9 @@ impl Engine {
 
         let (context, local) = (core.call_context_as(&travels), &prepared.local);
         let operation = match call.pattern {
-            Pattern::AllGather => return queue(core, &context.spread_gather(local, &terms)?),
+            Pattern::AllGather => {
+                return queue(core, &context.spread_gather(local, call.gathered, &terms)?);
+            }
             Pattern::ReduceScatter => Operation::GemmScatter,
             Pattern::AllReduce => Operation::GemmAllReduce,
         };
@@ -216,7 +223,8 @@ fn connect(
     bytes: usize,
     call: Option<&Call>,
 ) -> Result<Core> {
-    let options = Options::new(group.ranks(), bytes.div_ceil(group.ranks()), DType::Byte);
+    let mut options = Options::new(group.ranks(), bytes.div_ceil(group.ranks()), DType::Byte);
+    options.bench_hooks = bench_hooks();
     let kind = ObjectKind {
         name: &call.map_or("comm_gemm context".into(), Call::to_string),
         sums_over_ranks: call.is_some_and(|call| call.pattern != Pattern::AllGather),

@@ -8,6 +8,8 @@ mod call;
 mod cublasmp;
 mod engine;
 mod grow_only;
+#[doc(hidden)]
+pub mod plain;
 
 use std::sync::{Arc, Mutex, PoisonError};
 

@@ -254,6 +254,7 @@ impl<'a> StepQueue<'a> {
     }
 
     /// The request has D in the pool's first staging space, and the call may have been lent another.
+    /// It has a gathered B in the buffer, and the plan may have gathered into the caller's copy.
     fn piece(
         &mut self,
         step: StepId,
@@ -263,8 +264,17 @@ impl<'a> StepQueue<'a> {
     ) -> Result<()> {
         let staged = (output.space == Space::Staging).then(|| self.execution.locate(output));
         let staged = staged.transpose()?;
+        let copied = (input.space == Space::Copy).then(|| self.execution.locate(input));
+        let copied = copied.transpose()?;
         let cut = |all: &Chunks<'a>| {
             let mut chunk = all.rows(&input.rows);
+            if let Some(addresses) = copied {
+                let b = &mut chunk.operands.b.raw;
+                match b.rowwise.data {
+                    0 => b.columnwise.data = addresses.start,
+                    _ => b.rowwise.data = addresses.start,
+                }
+            }
             if let Some(addresses) = staged {
                 chunk.operands.d.raw.rowwise.data = addresses.start;
             }

@@ -30,7 +30,12 @@ impl CurrentDevice {
     /// The device that the environment asks for. It never falls back to the host: TE's tensors are
     /// on a GPU unless the user says otherwise.
     pub fn open() -> Result<Self> {
-        if Settings::device_from_env()? == Some(DeviceKind::Host) {
+        Self::of_kind(Settings::device_from_env()?.unwrap_or(DeviceKind::Cuda))
+    }
+
+    /// The host device, or the thread's current CUDA context.
+    pub fn of_kind(kind: DeviceKind) -> Result<Self> {
+        if kind == DeviceKind::Host {
             // A bad variable is reported later, when the other ranks can be told of it.
             let device = match Settings::from_env().is_ok_and(|settings| settings.host_as_gpu) {
                 true => open_host(SMS_OF_HOST_AS_GPU),

@@ -27,10 +27,11 @@ pub(crate) struct SpreadSum<'a> {
 
 impl<'a> CallContext<'a> {
     /// An all-gather that starts from this rank's rows and block scales in B, rather than in its slot.
-    /// `terms` are what else the ranks must agree on.
+    /// All rows also go to `copy`, if D has columns. `terms` are what else the ranks must agree on.
     pub fn spread_gather(
         &self,
         operands: &Operands<'a>,
+        copy: Option<Tensor>,
         terms: &[usize],
     ) -> Result<CheckedCall<'a>> {
         let (b, k_last) = (&operands.b, !operands.transb);
@@ -42,7 +43,7 @@ impl<'a> CallContext<'a> {
                 usage.scale_inv = self.scales.rowwise.data;
             }
             let b = b.with(b.only(reading.form(), usage));
-            self.gather_gemm(&Operands { b, ..*operands }, None)?
+            self.gather_gemm(&Operands { b, ..*operands }, copy)?
         } else {
             // With no columns of D there is nothing to multiply, but the peers need the rows.
             let nothing = Shape { m: 0, n: 0, k: 0 };

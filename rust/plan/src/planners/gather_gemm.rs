@@ -11,7 +11,9 @@ use super::pieces::providers;
 use super::{equal_scales, gather};
 use crate::builder::{Builder, START};
 use crate::handshake::{Handshake, Pace};
+use crate::parcels::Parcels;
 use crate::plan::{Action, Lane, StepId};
+use crate::problem::{Problem, Transport};
 use crate::schedule::Schedule;
 use crate::spaces::{Region, Space};
 
@@ -20,20 +22,37 @@ pub(super) fn plan(builder: &mut Builder, handshake: &Handshake, schedule: &Sche
     let filled = fill_slot(builder);
     let rows_per_peer = problem.slots().block();
     let pace = Pace::Urgent { rows_per_peer };
-    let arrivals = gather::plan(builder, handshake, filled, Space::Buffer, gemms, pace);
+    let target = target(problem, handshake);
+    let arrivals = gather::plan(builder, handshake, filled, target, gemms, pace);
+    if target != Space::Buffer {
+        let from = problem.own(Space::Input, 0..problem.own_slot().len());
+        let to = problem.own(target, problem.own_slot());
+        builder.push(Lane::Main, &[], Action::Copy { from, to });
+    }
     equal_scales::compare(builder);
     for rows in gemms {
         let gemm = Action::Gemm {
-            input: problem.own(Space::Buffer, rows.clone()),
+            input: problem.own(target, rows.clone()),
             output: problem.own(Space::Output, rows.clone()),
         };
         builder.push(Lane::Main, &providers(&arrivals, rows), gemm);
     }
-    if problem.keep_copy {
+    if problem.keep_copy && target == Space::Buffer {
         let all = 0..problem.rows;
         let after = [vec![filled], providers(&arrivals, &all)].concat();
         let from = problem.own(Space::Buffer, all.clone());
         builder.copy(&after, from, problem.own(Space::Copy, all));
+    }
+}
+
+/// Where the peers' rows land, and the GEMMs read them. Rows that this rank fetches can go straight
+/// to the caller's copy. Those that peers write reach only the buffer.
+fn target(problem: &Problem, handshake: &Handshake) -> Space {
+    let fetches = problem.transport != Transport::Multicast
+        && Parcels::of(problem, handshake.hardware).is_none();
+    match problem.may_bypass_buffer() && fetches {
+        true => Space::Copy,
+        false => Space::Buffer,
     }
 }
 

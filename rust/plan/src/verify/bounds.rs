@@ -142,9 +142,10 @@ fn check_form(id: StepId, step: &Step, problem: &Problem) -> Result<(), Violatio
 fn check_gemm(input: &Region, output: &Region, problem: &Problem) -> Result<(), Violation> {
     let (rows, slots) = (&input.rows, problem.slots());
     let own = |space| problem.own(space, rows.clone());
-    let is_operands = problem
-        .gemm_spaces()
-        .is_some_and(|spaces| *input == own(spaces.input) && *output == own(spaces.output));
+    let reads_copy = problem.may_bypass_buffer() && *input == own(Space::Copy);
+    let is_operands = problem.gemm_spaces().is_some_and(|spaces| {
+        (reads_copy || *input == own(spaces.input)) && *output == own(spaces.output)
+    });
     require!(
         is_operands,
         Malformed,

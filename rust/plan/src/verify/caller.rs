@@ -61,7 +61,9 @@ impl Caller<'_> {
         };
         match problem.operation {
             Operation::GatherGemm => {
-                self.expect(Space::Buffer, 0, all.clone(), source)?;
+                if !problem.may_bypass_buffer() {
+                    self.expect(Space::Buffer, 0, all.clone(), source)?;
+                }
                 if problem.keep_copy {
                     self.expect(Space::Copy, 0, all.clone(), source)?;
                 }

@@ -4,15 +4,16 @@ mod api;
 mod plain;
 mod product;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
+use lru::LruCache;
 use te_overlap_device::{ensure, thread_context};
 use te_overlap_userbuffers::Staging;
 
 use crate::{DType, Device, DeviceKind, Error, Gemm, Operands, Result, Scaling, Shape, Stream};
 use api::{Api, Object};
 pub use plain::PlainGemms;
-use product::Product;
+use product::{Key, MOST_PRODUCTS, Product};
 
 /// What NVIDIA recommends from Hopper on.
 const WORKSPACE_BYTES: usize = 32 << 20;
@@ -28,6 +29,7 @@ const WORKSPACE_BYTES: usize = 32 << 20;
 pub struct CublasLt {
     api: Api,
     handle: Object,
+    products: Mutex<LruCache<Key, Product>>,
     workspace: Staging,
     context: usize,
     device: Arc<dyn Device>,
@@ -44,30 +46,32 @@ impl CublasLt {
             workspace: Staging::new(device.clone(), WORKSPACE_BYTES)?,
             context: thread_context(),
             handle: api.handle()?,
+            products: Mutex::new(LruCache::new(MOST_PRODUCTS)),
             api,
             device: device.clone(),
         })
     }
-}
 
-impl Gemm for CublasLt {
-    fn run(&self, operands: &Operands, sms: usize, stream: Stream) -> Result<()> {
-        let Shape { m, n, k } = operands.check_for(self.device.info().id)?;
-        check_supported(operands)?;
-        if m * n == 0 {
-            return Ok(());
-        }
-        ensure!(k > 0, "the contracted width is 0");
+    /// Runs `call` in one turn on `stream`, after the calls before it. Its GEMMs must follow each
+    /// other, and have joined `stream` at its end. They then need no turns of their own.
+    pub(crate) fn in_one_turn(
+        &self,
+        stream: Stream,
+        call: impl FnOnce(&dyn Gemm) -> Result<()>,
+    ) -> Result<()> {
         // This also gives the device's context to a thread that has none.
         let capture = self.device.capture_of(stream)?;
         ensure!(
             thread_context() == self.context,
             "the thread's current CUDA context is not the one that the GEMM was made in"
         );
+        let turn = self.workspace.take_turn(stream, capture)?;
+        call(&InTurn(self)).and(turn.end(stream))
+    }
 
-        let library = (&self.api, &self.handle);
-        let product = Product::new(library, operands, sms, WORKSPACE_BYTES);
-        let product = product.map_err(|error| match error {
+    fn new_product(&self, operands: &Operands, sms: usize) -> Result<Product> {
+        let product = Product::new((&self.api, &self.handle), operands, sms, WORKSPACE_BYTES);
+        product.map_err(|error| match error {
             Error::Unavailable(cause) => Error::Invalid(format!(
                 "{cause} on {} for A {}, B {} and D {}{}",
                 self.device.info().name,
@@ -82,13 +86,37 @@ impl Gemm for CublasLt {
                 }
             )),
             other => other,
-        })?;
+        })
+    }
+}
 
-        let turn = self.workspace.take_turn(stream, capture)?;
-        let workspace = self.workspace.address()..self.workspace.address() + WORKSPACE_BYTES;
-        // SAFETY: it was made for these operands, and the turn keeps other GEMMs out of the workspace.
-        let queued = unsafe { product.queue(library, operands, workspace, stream) };
-        queued.and(turn.end(stream))
+impl Gemm for CublasLt {
+    fn run(&self, operands: &Operands, sms: usize, stream: Stream) -> Result<()> {
+        self.in_one_turn(stream, |gemm| gemm.run(operands, sms, stream))
+    }
+}
+
+/// The GEMM while its workspace is reserved.
+struct InTurn<'a>(&'a CublasLt);
+
+impl Gemm for InTurn<'_> {
+    fn run(&self, operands: &Operands, sms: usize, stream: Stream) -> Result<()> {
+        let Self(gemm) = self;
+        let Shape { m, n, k } = operands.check_for(gemm.device.info().id)?;
+        check_supported(operands)?;
+        if m * n == 0 {
+            return Ok(());
+        }
+        ensure!(k > 0, "the contracted width is 0");
+
+        let mut products = gemm.products.lock().unwrap_or_else(PoisonError::into_inner);
+        let key = Key::of(operands, sms, WORKSPACE_BYTES)?;
+        let product = products.try_get_or_insert_mut(key, || gemm.new_product(operands, sms))?;
+        product.aim_at(&gemm.api, operands)?;
+        let workspace = gemm.workspace.address()..gemm.workspace.address() + WORKSPACE_BYTES;
+        // SAFETY: it was made for operands with this key and has their scales and bias. The turn
+        // keeps other GEMMs out of the workspace.
+        unsafe { product.queue((&gemm.api, &gemm.handle), operands, workspace, stream) }
     }
 }
 

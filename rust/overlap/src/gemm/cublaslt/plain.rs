@@ -1,7 +1,6 @@
 //! A short cut past TE's GEMM, which builds its descriptors and asks for a kernel on every call.
 //! That takes more CPU time than all the rest of an overlapped call.
 
-use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -9,44 +8,21 @@ use lru::LruCache;
 use te_overlap_device::{Address, thread_context};
 
 use super::api::{Api, Object};
-use super::product::{BEST_ALIGNMENT, Product, alignments};
+use super::product::{BEST_ALIGNMENT, Key, MOST_PRODUCTS, Product};
 use crate::{DType, Operands, Result, Scaling, Shape, Stream};
 
-/// A caller whose shapes never repeat must not fill memory with descriptors.
-const MOST_PRODUCTS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
-
-/// All that the choice of a kernel depends on.
-#[derive(PartialEq, Eq, Hash)]
-struct Key {
-    dtype: DType,
-    transposed: [bool; 2],
-    sizes: [usize; 3],
-    alignments: [u32; 4],
-    sms: usize,
-    workspace_bytes: usize,
-}
-
-impl Key {
-    /// `None` unless the GEMM is in bf16 or fp16 throughout and has no epilogue. TE adds nothing to
-    /// such a GEMM.
-    fn of(operands: &Operands, sms: usize, workspace_bytes: usize) -> Option<Self> {
-        let (Shape { m, n, k }, dtype) = (operands.shape().ok()?, operands.d.dtype);
-        let plain = matches!(dtype, DType::Bf16 | DType::F16)
-            && [operands.a, operands.b, operands.d]
-                .iter()
-                .all(|it| it.dtype == dtype && it.scaling == Scaling::PerTensor)
-            && operands.bias.is_none()
-            && operands.gelu.is_none()
-            && m.min(n).min(k) > 0;
-        plain.then(|| Self {
-            dtype,
-            transposed: [operands.transa, operands.transb],
-            sizes: [m, n, k],
-            alignments: alignments(operands),
-            sms,
-            workspace_bytes,
-        })
-    }
+/// `None` unless the GEMM is in bf16 or fp16 throughout and has no epilogue. TE adds nothing to such
+/// a GEMM.
+fn key_if_plain(operands: &Operands, sms: usize, workspace_bytes: usize) -> Option<Key> {
+    let (Shape { m, n, k }, dtype) = (operands.shape().ok()?, operands.d.dtype);
+    let plain = matches!(dtype, DType::Bf16 | DType::F16)
+        && [operands.a, operands.b, operands.d]
+            .iter()
+            .all(|it| it.dtype == dtype && it.scaling == Scaling::PerTensor)
+        && operands.bias.is_none()
+        && operands.gelu.is_none()
+        && m.min(n).min(k) > 0;
+    plain.then(|| Key::of(operands, sms, workspace_bytes).ok())?
 }
 
 /// Runs plain GEMMs on the cuBLASLt that the process already has, and remembers their kernels.
@@ -83,7 +59,7 @@ impl PlainGemms {
     ) -> Option<()> {
         let workspace = workspace.start.next_multiple_of(BEST_ALIGNMENT)..workspace.end;
         let usable = workspace.start != 0 && thread_context() == self.context;
-        let key = Key::of(operands, sms, workspace.len()).filter(|_| usable)?;
+        let key = key_if_plain(operands, sms, workspace.len()).filter(|_| usable)?;
         let library = (&self.api, &self.handle);
         let mut products = self.products.lock().unwrap_or_else(PoisonError::into_inner);
         let new = || Product::new(library, operands, sms, workspace.len()).map(Arc::new);
@@ -108,7 +84,7 @@ mod tests {
         let key = |change: &dyn Fn(&mut Operands)| {
             let mut operands = Operands::new(bf16, bf16, bf16);
             change(&mut operands);
-            Key::of(&operands, 0, 1024)
+            key_if_plain(&operands, 0, 1024)
         };
         let usual = key(&|_| ());
         assert!(usual.is_some() && usual == key(&|it| it.b = at(4096, DType::Bf16)));

@@ -1,5 +1,6 @@
 //! One GEMM as cuBLASLt knows it: its descriptors, and the kernel chosen for them.
 
+use std::num::NonZeroUsize;
 use std::ops::Range;
 
 use te_overlap_device::Address;
@@ -11,6 +12,43 @@ use crate::{DType, Error, Operands, Result, Shape, Stream};
 
 /// No kernel needs more.
 pub(super) const BEST_ALIGNMENT: usize = 256;
+
+/// A caller whose shapes never repeat must not fill memory with descriptors.
+pub(super) const MOST_PRODUCTS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+
+/// All that the choice of a kernel depends on.
+#[derive(PartialEq, Eq, Hash)]
+pub(super) struct Key {
+    /// Of A, B and D.
+    dtypes: [DType; 3],
+    bias: Option<DType>,
+    /// Of A and B.
+    k_inner: [bool; 2],
+    sizes: [usize; 3],
+    alignments: [u32; 4],
+    /// Of each of the [`extras`] that is there.
+    extra_alignments: [Option<u32>; 5],
+    sms: usize,
+    workspace_bytes: usize,
+}
+
+impl Key {
+    pub fn of(operands: &Operands, sms: usize, workspace_bytes: usize) -> Result<Self> {
+        let Shape { m, n, k } = operands.shape()?;
+        Ok(Self {
+            dtypes: [operands.a.dtype, operands.b.dtype, operands.d.dtype],
+            bias: operands.bias.map(|bias| bias.dtype),
+            k_inner: operands.readings().map(|reading| reading.k_inner),
+            sizes: [m, n, k],
+            alignments: alignments(operands),
+            // No kernel loads more than 16 bytes of these at once.
+            extra_alignments: extras(operands)
+                .map(|(_, address)| address.map(|address| alignment(address).min(16))),
+            sms,
+            workspace_bytes,
+        })
+    }
+}
 
 pub(super) struct Product {
     operation: Object,
@@ -27,8 +65,36 @@ fn addresses(operands: &Operands) -> [Address; 4] {
 }
 
 /// Of A, B, C and D.
-pub(super) fn alignments(operands: &Operands) -> [u32; 4] {
-    addresses(operands).map(|it| 1 << (it | BEST_ALIGNMENT).trailing_zeros())
+fn alignments(operands: &Operands) -> [u32; 4] {
+    addresses(operands).map(alignment)
+}
+
+fn alignment(address: Address) -> u32 {
+    1 << (address | BEST_ALIGNMENT).trailing_zeros()
+}
+
+/// The attributes that hold an address, each with the one that these operands give it.
+fn extras(operands: &Operands) -> [(i32, Option<Address>); 5] {
+    let ([a, b], d) = (operands.readings(), &operands.d);
+    let (fp8_in, fp8_out) = (operands.a.dtype.is_fp8(), d.dtype.is_fp8());
+    let bias = operands.bias.map_or(0, |bias| bias.rowwise.data);
+    [
+        (operation::A_SCALE_POINTER, a.usage.scale_inv, fp8_in),
+        (operation::B_SCALE_POINTER, b.usage.scale_inv, fp8_in),
+        (operation::D_SCALE_POINTER, d.scale, fp8_out),
+        (operation::AMAX_D_POINTER, d.amax, fp8_out),
+        (operation::BIAS_POINTER, bias, true),
+    ]
+    .map(|(attribute, address, applies)| (attribute, (applies && address != 0).then_some(address)))
+}
+
+fn set_extras(api: &Api, operation: &Object, operands: &Operands) -> Result<()> {
+    for (attribute, address) in extras(operands) {
+        if let Some(address) = address {
+            api.describe(operation, attribute, address)?;
+        }
+    }
+    Ok(())
 }
 
 impl Product {
@@ -94,10 +160,15 @@ impl Product {
         })
     }
 
+    /// Gives it the scales and the bias of other `operands` with the same [`Key`].
+    pub fn aim_at(&mut self, api: &Api, operands: &Operands) -> Result<()> {
+        set_extras(api, &self.operation, operands)
+    }
+
     /// # Safety
-    /// The `operands` must be checked, and differ from those that it was made for only in
-    /// `accumulate` and in the addresses of equally aligned matrices. The `workspace` must have the
-    /// size given then and the best alignment, and be free until the work has run.
+    /// The `operands` must be checked, and have the [`Key`] of those that it was made for, and the
+    /// scales and bias that it was last given. The `workspace` must have the size in the key and
+    /// the best alignment, and be free until the work has run.
     pub unsafe fn queue(
         &self,
         (api, handle): (&Api, &Object),
@@ -133,29 +204,16 @@ impl Product {
 }
 
 fn describe(api: &Api, operands: &Operands, [a, b]: [Reading; 2], sms: usize) -> Result<Object> {
-    let d = &operands.d;
     let object = api.operation()?;
     // cuBLAS is column-major, so it computes D's transpose: op(A) is [m, k] and op(B) is [k, n].
     api.describe(&object, operation::TRANSA, i32::from(a.k_inner))?;
     api.describe(&object, operation::TRANSB, i32::from(!b.k_inner))?;
     let sms = i32::try_from(sms).unwrap_or(0);
     api.describe(&object, operation::SM_COUNT_TARGET, sms)?;
-    let (fp8_in, fp8_out) = (operands.a.dtype.is_fp8(), d.dtype.is_fp8());
-    let scalars = [
-        (operation::A_SCALE_POINTER, a.usage.scale_inv, fp8_in),
-        (operation::B_SCALE_POINTER, b.usage.scale_inv, fp8_in),
-        (operation::D_SCALE_POINTER, d.scale, fp8_out),
-        (operation::AMAX_D_POINTER, d.amax, fp8_out),
-    ];
-    for (attribute, address, applies) in scalars {
-        if applies && address != 0 {
-            api.describe(&object, attribute, address)?;
-        }
-    }
+    set_extras(api, &object, operands)?;
     if let Some(bias) = &operands.bias {
         api.describe(&object, operation::EPILOGUE, EPILOGUE_BIAS)?;
-        api.describe(&object, operation::BIAS_POINTER, bias.rowwise.data)?;
-        if fp8_in {
+        if operands.a.dtype.is_fp8() {
             api.describe(&object, operation::BIAS_DATA_TYPE, cuda_type(bias.dtype))?;
         }
     }

@@ -1,0 +1,68 @@
+//! The caller's all-gather as a [`Bootstrap`].
+
+use std::ffi::{c_int, c_void};
+
+use te_overlap::{Bootstrap, Error, Result};
+use te_overlap_device::ensure;
+use te_overlap_userbuffers::MAX_RANKS;
+
+/// `NVTEOverlapAllGather`.
+pub type AllGather = unsafe extern "C" fn(
+    user: *mut c_void,
+    mine: *const c_void,
+    all: *mut c_void,
+    bytes: usize,
+) -> c_int;
+
+pub struct Callback {
+    rank: usize,
+    ranks: usize,
+    function: AllGather,
+    user: *mut c_void,
+}
+
+impl Callback {
+    /// # Safety
+    /// For as long as the result lasts, `function` must take `user` and write at most `ranks` records.
+    pub unsafe fn new(
+        rank: c_int,
+        ranks: c_int,
+        function: AllGather,
+        user: *mut c_void,
+    ) -> Result<Self> {
+        ensure!(
+            (0..ranks).contains(&rank),
+            "rank is {rank}, and ranks is {ranks}"
+        );
+        let (rank, ranks) = (rank.unsigned_abs() as usize, ranks.unsigned_abs() as usize);
+        ensure!(
+            ranks <= MAX_RANKS,
+            "ranks is {ranks}, and the limit is {MAX_RANKS}"
+        );
+        Ok(Self {
+            rank,
+            ranks,
+            function,
+            user,
+        })
+    }
+}
+
+impl Bootstrap for Callback {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn ranks(&self) -> usize {
+        self.ranks
+    }
+
+    fn all_gather(&mut self, mine: &[u8], all: &mut [u8]) -> Result<()> {
+        let (sent, received) = (mine.as_ptr().cast(), all.as_mut_ptr().cast());
+        // SAFETY: `all` has room for a record from each rank, and the maker vouched for the rest.
+        match unsafe { (self.function)(self.user, sent, received, mine.len()) } {
+            0 => Ok(()),
+            code => Err(Error::System(format!("all_gather returned {code}"))),
+        }
+    }
+}

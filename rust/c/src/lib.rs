@@ -1,0 +1,170 @@
+//! The functions of `include/te_overlap/matmul.h`, which documents them, and the two of
+//! `te_overlap.h` that need no TE.
+//!
+//! It only translates. The checks and the work are in `te_overlap::comm_gemm::plain`.
+
+mod bootstrap;
+mod matrix;
+mod status;
+
+use std::ffi::{c_char, c_int, c_void};
+
+use te_overlap::comm_gemm::Pattern;
+use te_overlap::comm_gemm::plain::{Context, Matmul};
+use te_overlap::process::{self, ProcessOwned};
+use te_overlap::{DeviceKind, Error, Result, Stream};
+
+use bootstrap::{AllGather, Callback};
+use matrix::CMatrix;
+use status::{Status, entry};
+
+/// `NVTEOverlapGroup`.
+pub struct Group(ProcessOwned<Context<Callback>>);
+
+fn required<T>(name: &str, pointer: Option<T>) -> Result<T> {
+    pointer.ok_or_else(|| Error::Invalid(format!("{name} is null")))
+}
+
+/// te-overlap's version.
+#[unsafe(no_mangle)]
+pub extern "C" fn nvte_overlap_version() -> *const c_char {
+    process::version().as_ptr().cast()
+}
+
+/// How many overlapped operations this library has queued.
+#[unsafe(no_mangle)]
+pub extern "C" fn nvte_overlap_calls() -> u64 {
+    process::calls()
+}
+
+/// Makes a group on all ranks, or on none.
+///
+/// # Safety
+/// `group` must be null or writable, and `all_gather` behave as the header says.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nvte_overlap_group_create(
+    group: *mut *mut Group,
+    rank: c_int,
+    ranks: c_int,
+    device: c_int,
+    all_gather: Option<AllGather>,
+    user: *mut c_void,
+) -> Status {
+    let mut created = None;
+    let status = entry("nvte_overlap_group_create", || {
+        // SAFETY: the caller vouches for the callback.
+        let callback =
+            unsafe { Callback::new(rank, ranks, required("all_gather", all_gather)?, user)? };
+        // From here on the other ranks hear of any error.
+        let kind = match device {
+            _ if group.is_null() => Err(Error::Invalid("group is null".into())),
+            0 => Ok(DeviceKind::Cuda),
+            1 => Ok(DeviceKind::Host),
+            _ => Err(Error::Invalid(format!(
+                "there is no device number {device}"
+            ))),
+        };
+        created = Some(Group(ProcessOwned::new(Context::new(kind, callback)?)));
+        Ok(())
+    });
+    if !group.is_null() {
+        let created = created.map_or(std::ptr::null_mut(), |it| Box::into_raw(Box::new(it)));
+        // SAFETY: the caller vouches that it can be written.
+        unsafe { group.write(created) };
+    }
+    status
+}
+
+/// Whether a peer has failed.
+#[unsafe(no_mangle)]
+pub extern "C" fn nvte_overlap_group_check(group: Option<&Group>) -> Status {
+    entry("nvte_overlap_group_check", || {
+        required("group", group)?.0.check()
+    })
+}
+
+/// Waits for the device, and frees the group.
+#[unsafe(no_mangle)]
+pub extern "C" fn nvte_overlap_group_destroy(group: Option<Box<Group>>) {
+    drop(group);
+}
+
+/// All-gather, then the product.
+///
+/// # Safety
+/// The matrices' memory and the stream must be valid on the group's device until the work has run.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nvte_overlap_all_gather_matmul(
+    group: Option<&Group>,
+    a: Option<&CMatrix>,
+    b: Option<&CMatrix>,
+    d: Option<&CMatrix>,
+    gathered: Option<&CMatrix>,
+    stream: *mut c_void,
+) -> Status {
+    // SAFETY: the caller's promise is passed on.
+    entry("nvte_overlap_all_gather_matmul", || unsafe {
+        run(group, Pattern::AllGather, [a, b, d, gathered], stream)
+    })
+}
+
+/// The product, then reduce-scatter.
+///
+/// # Safety
+/// As [`nvte_overlap_all_gather_matmul`].
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nvte_overlap_matmul_reduce_scatter(
+    group: Option<&Group>,
+    a: Option<&CMatrix>,
+    b: Option<&CMatrix>,
+    d: Option<&CMatrix>,
+    stream: *mut c_void,
+) -> Status {
+    // SAFETY: the caller's promise is passed on.
+    entry("nvte_overlap_matmul_reduce_scatter", || unsafe {
+        run(group, Pattern::ReduceScatter, [a, b, d, None], stream)
+    })
+}
+
+/// The product, then all-reduce.
+///
+/// # Safety
+/// As [`nvte_overlap_all_gather_matmul`].
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nvte_overlap_matmul_all_reduce(
+    group: Option<&Group>,
+    a: Option<&CMatrix>,
+    b: Option<&CMatrix>,
+    d: Option<&CMatrix>,
+    stream: *mut c_void,
+) -> Status {
+    // SAFETY: the caller's promise is passed on.
+    entry("nvte_overlap_matmul_all_reduce", || unsafe {
+        run(group, Pattern::AllReduce, [a, b, d, None], stream)
+    })
+}
+
+/// # Safety
+/// As [`nvte_overlap_all_gather_matmul`].
+unsafe fn run(
+    group: Option<&Group>,
+    pattern: Pattern,
+    [a, b, d, gathered]: [Option<&CMatrix>; 4],
+    stream: *mut c_void,
+) -> Result<()> {
+    let Group(context) = required("group", group)?;
+    // SAFETY: the caller vouches for the memory.
+    let read = |name, matrix: Option<&CMatrix>| unsafe { required(name, matrix)?.read(name) };
+    let matmul = || {
+        Ok(Matmul {
+            pattern,
+            a: read("a", a)?,
+            b: read("b", b)?,
+            d: read("d", d)?,
+            gathered: gathered.map(|_| read("gathered", gathered)).transpose()?,
+        })
+    };
+    // SAFETY: the caller vouches for the stream.
+    let stream = unsafe { Stream::from_raw(stream as usize) };
+    process::counted(|| context.run(matmul(), stream))
+}

@@ -1,0 +1,54 @@
+//! `NVTEOverlapMatrix`.
+
+use std::ffi::{c_int, c_void};
+
+use te_overlap::comm_gemm::plain::{Layout, Matrix};
+use te_overlap::{DType, Error, RawTensor, Result, Tensor};
+
+/// Its enums are integers here, as C lets them have any value.
+#[repr(C)]
+pub struct CMatrix {
+    data: *mut c_void,
+    rows: i64,
+    cols: i64,
+    dtype: c_int,
+    layout: c_int,
+    scale: *const f32,
+}
+
+impl CMatrix {
+    /// # Safety
+    /// As [`Tensor::from_raw`].
+    pub unsafe fn read<'a>(&self, name: &str) -> Result<Matrix<'a>> {
+        let invalid = |problem: String| Error::Invalid(format!("{name} has {problem}"));
+        let dtype = match self.dtype {
+            1 => DType::F32,
+            2 => DType::F16,
+            3 => DType::Bf16,
+            4 => DType::E4M3,
+            5 => DType::E5M2,
+            other => return Err(invalid(format!("the unknown type {other}"))),
+        };
+        let layout = match self.layout {
+            0 => Layout::RowMajor,
+            1 => Layout::ColumnMajor,
+            other => return Err(invalid(format!("the unknown layout {other}"))),
+        };
+        let size = |size: i64| {
+            usize::try_from(size).map_err(|_| invalid(format!("the negative size {size}")))
+        };
+        let mut raw = RawTensor::new(
+            self.data as usize,
+            size(self.rows)?,
+            size(self.cols)?,
+            dtype,
+        );
+        raw.rowwise.scale_inv = self.scale as usize;
+        raw.rowwise.scales = usize::from(!self.scale.is_null());
+        Ok(Matrix {
+            // SAFETY: the caller's promise is passed on.
+            tensor: unsafe { Tensor::from_raw(raw) },
+            layout,
+        })
+    }
+}
