@@ -14,6 +14,8 @@ namespace {
 constexpr size_t kSinkBytes = size_t{64} << 20U;
 constexpr size_t kLineBytes = 256;
 constexpr size_t kMiB = size_t{1} << 20U;
+// Starting a copy of this size takes 2% of its time. On a busy host larger ones are slower.
+constexpr size_t kSpareBytes = 8 * kMiB;
 
 using Copy = std::function<cudaError_t(size_t bytes, cudaStream_t)>;
 
@@ -65,6 +67,7 @@ double Link::model(Stopwatch &stopwatch, const LinkModel &model) {
   source_.reserve(kSinkBytes);
   pace_ = {};
   pace_.spare_source = source_.data();
+  pace_.spare_bytes = kSpareBytes;
   const Copy to_host = [this](size_t bytes, cudaStream_t stream) {
     return send(source_.data(), bytes, {}, stream);
   };
@@ -131,7 +134,7 @@ cudaError_t Link::copy_to_sink(const void *source, size_t source_bytes, double b
   size_t left = static_cast<size_t>(std::max(bytes / kLineBytes, 1.0)) * kLineBytes;
   if (left > source_bytes) {
     source = source_.data();
-    source_bytes = kSinkBytes;
+    source_bytes = kSpareBytes;
   }
   cudaError_t status = cudaSuccess;
   while (left > 0 && status == cudaSuccess) {

@@ -38,8 +38,10 @@ struct Pace {
   // Each of these is null if the model has none, and returns a cudaError_t.
   int (*queue_traffic)(size_t bytes, cudaStream_t stream) = nullptr;
   int (*queue_skew)(cudaStream_t stream) = nullptr;
-  // As large as the sink. A copy that outgrows its own source reads this, so that it starts once.
+  // A copy that outgrows its own source reads this, as often as it must. Parts of one size cost all
+  // contenders alike for each byte, however they cut their copies.
   const void *spare_source = nullptr;
+  size_t spare_bytes = 0;
 };
 
 // One copy's way over the link.

@@ -41,18 +41,21 @@ pub struct LinkedDevice {
 
 impl LinkedDevice {
     /// Copies `host_bytes` to the sink, from the local side of `transfer`. On a link slower than
-    /// PCIe that side is too short, and repeating it would pay for a copy's start each time.
+    /// PCIe that side is too short, and the spare source takes its place.
     ///
     /// # Safety
     /// As [`Device::copy`].
     unsafe fn stand_in(&self, transfer: Transfer, host_bytes: usize, stream: Stream) -> Result<()> {
-        let source = match host_bytes > transfer.bytes {
-            true => pacer().pace.spare_source,
-            false => transfer.to.min(transfer.from),
+        let (source, source_bytes) = match host_bytes > transfer.bytes {
+            true => {
+                let pace = pacer().pace;
+                (pace.spare_source, pace.spare_bytes)
+            }
+            false => (transfer.to.min(transfer.from), transfer.bytes),
         };
         let mut left = host_bytes;
         while left > 0 {
-            let part = left.min(Sink::BYTES);
+            let part = left.min(source_bytes).min(Sink::BYTES);
             // SAFETY: it reads within the local side of the copy or the spare source, and writes
             // within the sink.
             unsafe {

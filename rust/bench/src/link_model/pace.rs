@@ -17,8 +17,9 @@ pub struct Pace {
     shared: bool,
     pub queue_traffic: Option<unsafe extern "C" fn(bytes: usize, stream: usize) -> c_int>,
     pub queue_skew: Option<unsafe extern "C" fn(stream: usize) -> c_int>,
-    /// Device memory as large as the sink.
+    /// Device memory for a copy that outgrows its own source, and its size.
     pub spare_source: usize,
+    pub spare_bytes: usize,
 }
 
 /// A shorter copy, such as that of a scale, takes only the time to start it.
