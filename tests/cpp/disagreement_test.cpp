@@ -84,9 +84,17 @@ TEST(Disagreement, ARankThatGoesOnAfterARefusalOnAnObjectWarns) {
       EXPECT_TRUE(refused([&] { bad.invoke(); }, {"must match the buffer"}));
     }
     good.finish();
+    // This one is refused before it reaches the Rust API.
+    Trial sum({rank}, {.op = Op::kRingRs});
+    if (rank.id() == 0) {
+      Trial bad({rank}, {.op = Op::kRingRs}, {}, sum.object());
+      bad.arguments().extra = no_tensor();
+      EXPECT_TRUE(refused([&] { bad.invoke(); }, {"rs_output"}));
+    }
+    sum.finish();
   });
   if (is_rank_program()) return;
-  EXPECT_EQ(occurrences(endings.front().log, "follows one that was refused"), 1U);
+  EXPECT_EQ(occurrences(endings.front().log, "follows one that was refused"), 2U);
   EXPECT_EQ(occurrences(endings.back().log, "follows one that was refused"), 0U);
 }
 
