@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What tests/run and .ci/run share. Both work from the repository's root.
+# What tests/run, .ci/run and python/build-wheel share. All work from the repository's root.
 
 PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
 
@@ -28,6 +28,19 @@ need_python_packages() {
   .deps/venv/bin/pip install --quiet --disable-pip-version-check "$@"
 }
 
+# Installs from conda-forge into the directory $1, unless that has been done.
+need_conda_packages() {
+  [[ -e $1/.installed ]] && return
+  micromamba create --yes --quiet --prefix "$PWD/$1" --override-channels --channel conda-forge "${@:2}"
+  touch "$1/.installed"
+}
+
+# Ends a step that cannot run here, with the reason.
+skip() {
+  echo "Skipped: $1"
+  exit 77
+}
+
 # Calls the function step_NAME for each argument, going on after a failure, and prints the results.
 run_steps() {
   local name start status results=() failed=0
@@ -48,7 +61,11 @@ run_steps() {
     )
     status=$?
     set -e
-    if ((status == 0)); then status=passed; else status=FAILED failed=1; fi
+    case $status in
+      0) status=passed ;;
+      77) status=skipped ;;
+      *) status=FAILED failed=1 ;;
+    esac
     results+=("$(printf '%-14s %-7s %4d s' "$name" $status $((SECONDS - start)))")
   done
   printf '%s\n' '' "${results[@]}"

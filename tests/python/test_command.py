@@ -1,5 +1,6 @@
 """The `te-overlap` command that pip installs."""
 
+import re
 import shutil
 import signal
 import subprocess
@@ -31,6 +32,15 @@ def test_only_the_interface_is_exported(with_te):
     symbols = subprocess.check_output(listing, text=True).splitlines()
     assert 0 < len(symbols) < 200
     assert not [s for s in symbols if not any(n in s for n in ("CommOverlap", "nvte_", "ubuf_"))]
+
+
+def test_the_package_is_self_contained(with_te):
+    package = with_te.library.parents[2]
+    assert (package / "include/te_overlap/te_overlap.h").is_file()
+    for binary in (with_te.library, package / "bin/te-overlap"):
+        entries = subprocess.check_output(["readelf", "--dynamic", binary], text=True)
+        assert "libc.so.6" in entries
+        assert not re.findall(r"RPATH|RUNPATH|lib(?:cu|nv|nccl|transformer)\S*", entries)
 
 
 def test_a_process_without_te_is_unharmed(without_te):
