@@ -1,7 +1,9 @@
 """The functions of te_overlap.h, and which file TE's overlap classes bind to."""
 
 import ctypes
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from te_overlap import _linker
@@ -13,6 +15,9 @@ _CLASS_SYMBOLS = (
     "_ZN18transformer_engine18CommOverlapP2PBaseD2Ev",
 )
 _TE_SYMBOL = "nvte_create_tensor"
+_PLAIN_SYMBOL = "nvte_overlap_group_create"
+# What `without_te` has loaded. The global scope does not show it.
+_private: list[ctypes.CDLL] = []
 
 
 def function(name: str, result: Any, *parameters: Any) -> Callable[..., Any]:
@@ -53,8 +58,31 @@ def mismatch() -> str | None:
     return reason.decode() if reason else None
 
 
-def calls() -> int:
+def without_te() -> ctypes.CDLL:
+    """A library with the functions of matmul.h: the one in the process, or else one of its own.
+
+    That stays out of the global scope, where it would also replace the classes of a later TE.
+    """
+    if _linker.address_of(_PLAIN_SYMBOL) is not None:
+        return ctypes.CDLL(None)
+    # These functions are the same in the libraries for all layouts of TE.
+    packaged = max((Path(__file__).parent / "lib").glob("*/libte_overlap.so"), default=None)
+    named = os.environ.get("TE_OVERLAP_LIBRARY")
+    path = os.path.abspath(named) if named else packaged
+    if path is None:
+        raise RuntimeError("te-overlap's library is missing. Install te-overlap with pip.")
     try:
-        return int(function("calls", ctypes.c_uint64)())
-    except LookupError:
-        return 0
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise RuntimeError(f"cannot load te-overlap's library: {error}") from None
+    if not hasattr(library, _PLAIN_SYMBOL):
+        raise RuntimeError(f"{path} is not te-overlap's library, or is older than this package")
+    _private.append(library)
+    return library
+
+
+def calls() -> int:
+    """Of every copy of the library in the process."""
+    counters = {_linker.address_of("nvte_overlap_calls")}
+    counters |= {ctypes.cast(it.nvte_overlap_calls, ctypes.c_void_p).value for it in _private}
+    return sum(ctypes.PYFUNCTYPE(ctypes.c_uint64)(address)() for address in counters if address)

@@ -1,0 +1,142 @@
+"""The library's group for each process group, made at its first call and ending with it."""
+
+import contextlib
+import ctypes
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+
+from te_overlap.torch import _native
+
+
+class Group:
+    """Owns an `NVTEOverlapGroup`. It must not keep its process group alive."""
+
+    def __init__(self, process_group: dist.ProcessGroup, device: torch.device) -> None:
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "te-overlap: a group cannot be set up while a CUDA graph is being captured. Make "
+                "the same call once before the capture"
+            )
+        self._device, self._handle = device, ctypes.c_void_p()
+        self._bootstrap = _Bootstrap(weakref.ref(process_group), device)
+        self._callback = _native.AllGather(self._bootstrap.all_gather)
+        library = _native.library()
+        with self._current():
+            status = library.nvte_overlap_group_create(
+                self._handle,
+                process_group.rank(),
+                process_group.size(),
+                _native.DEVICES[device.type],
+                self._callback,
+                None,
+            )
+        self._check(status)
+        # At exit the library itself waits for queued work.
+        weakref.finalize(self, _destroy, self._handle).atexit = False
+
+    def queue(self, operation: Callable[..., int], *matrices: _native.Matrix | None) -> None:
+        """Queues one of the library's three operations on the device's current stream."""
+        with self._current():
+            on_gpu = self._device.type == "cuda"
+            stream = torch.cuda.current_stream().cuda_stream if on_gpu else None
+            self._check(operation(self._handle, *matrices, stream))
+
+    def count_refusal(self) -> None:
+        """The library counts the calls that it refuses, so it gets one."""
+        _native.library().nvte_overlap_matmul_all_reduce(self._handle, None, None, None, None)
+
+    def _current(self) -> contextlib.AbstractContextManager[object]:
+        if self._device.type == "cuda":
+            guard: contextlib.AbstractContextManager[object] = torch.cuda.device(self._device)
+            return guard
+        return contextlib.nullcontext()
+
+    def _check(self, status: int) -> None:
+        if error := _native.error_of(status):
+            cause, self._bootstrap.error = self._bootstrap.error, None
+            raise cause or error
+
+
+_UNWANTED: list[ctypes.c_void_p] = []
+
+
+def _destroy(handle: ctypes.c_void_p) -> None:
+    """Destroying waits for the GPU, which would spoil a capture, and garbage is collected at any
+    time. So during one it is left until the next group goes."""
+    _UNWANTED.append(handle)
+    if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        while _UNWANTED:
+            _native.library().nvte_overlap_group_destroy(_UNWANTED.pop())
+
+
+@dataclass
+class _Bootstrap:
+    process_group: Callable[[], dist.ProcessGroup]
+    device: torch.device
+    # An exception cannot pass through the library, so it waits here.
+    error: BaseException | None = None
+
+    def all_gather(self, _user: None, mine: int, everyones: int, size: int) -> int:
+        try:
+            group = self.process_group()
+            where = "cpu" if "cpu:" in dist.get_backend_config(group) else self.device
+            # Gloo's threads could not write to an inference tensor.
+            with torch.inference_mode(False):
+                sent = _bytes_at(mine, size).to(where, copy=True)
+                received = sent.new_empty(group.size() * size)
+                dist.all_gather_into_tensor(received, sent, group)
+                _bytes_at(everyones, len(received)).copy_(received)
+        except BaseException as error:
+            self.error = error
+            return 1
+        return 0
+
+
+def _bytes_at(address: int, size: int) -> torch.Tensor:
+    return torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=torch.uint8)
+
+
+@dataclass
+class _Groups:
+    """Those of one process group."""
+
+    by_device: dict[torch.device, Group] = field(default_factory=dict)
+    # How many calls this rank has refused before they reached the library.
+    refusals: int = 0
+
+
+_GROUPS: "weakref.WeakKeyDictionary[dist.ProcessGroup, _Groups]" = weakref.WeakKeyDictionary()
+
+
+def named(name: str) -> dist.ProcessGroup:
+    return dist.distributed_c10d._resolve_process_group(name)
+
+
+def of(process_group: dist.ProcessGroup, device: torch.device) -> Group:
+    """All ranks must make their first call for a device together."""
+    groups = _GROUPS.setdefault(process_group, _Groups())
+    if device not in groups.by_device:
+        group = Group(process_group, device)
+        for _ in range(groups.refusals):
+            group.count_refusal()
+        groups.by_device[device] = group
+    return groups.by_device[device]
+
+
+def count_refusal(process_group: dist.ProcessGroup) -> None:
+    """A rank that alone has refused a call is one behind. Its next must not pass for the call that
+    its peers are in, so ranks that differ in this count get a report."""
+    groups = _GROUPS.setdefault(process_group, _Groups())
+    groups.refusals += 1
+    for group in groups.by_device.values():
+        group.count_refusal()
+
+
+def refusal(process_group: dist.ProcessGroup, fault: str) -> ValueError:
+    """Counts a refusal, and returns the error to raise."""
+    torch._disable_dynamo(count_refusal)(process_group)
+    return ValueError(f"te-overlap: {fault}")

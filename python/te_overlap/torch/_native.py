@@ -1,0 +1,66 @@
+"""The functions and types of matmul.h, for ctypes."""
+
+import ctypes
+import functools
+from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_void_p
+
+import torch
+
+from te_overlap import _library
+
+DEVICES = {"cuda": 0, "cpu": 1}
+_TYPES = {
+    torch.float32: 1,
+    torch.float16: 2,
+    torch.bfloat16: 3,
+    torch.float8_e4m3fn: 4,
+    torch.float8_e5m2: 5,
+}
+_ROW_MAJOR, _COLUMN_MAJOR = 0, 1
+_SUCCESS, _INVALID = 0, 1
+
+AllGather = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p, c_size_t)
+
+
+class Matrix(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("rows", c_int64),
+        ("cols", c_int64),
+        ("type", c_int),
+        ("layout", c_int),
+        ("scale", c_void_p),
+    )
+
+
+def matrix(tensor: torch.Tensor, scale: torch.Tensor | None = None) -> Matrix:
+    """`tensor` must be contiguous, or the transpose of one that is."""
+    layout = _ROW_MAJOR if tensor.is_contiguous() else _COLUMN_MAJOR
+    scale_address = None if scale is None else scale.data_ptr()
+    return Matrix(tensor.data_ptr(), *tensor.shape, _TYPES[tensor.dtype], layout, scale_address)
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    """Its functions release the GIL, since some wait for other ranks."""
+    loaded, given = _library.without_te(), POINTER(Matrix)
+    signatures: dict[str, list[type]] = {
+        "group_create": [POINTER(c_void_p), c_int, c_int, c_int, AllGather, c_void_p],
+        "group_destroy": [c_void_p],
+        "all_gather_matmul": [c_void_p, given, given, given, given, c_void_p],
+        "matmul_reduce_scatter": [c_void_p, given, given, given, c_void_p],
+        "matmul_all_reduce": [c_void_p, given, given, given, c_void_p],
+    }
+    for name, parameters in signatures.items():
+        getattr(loaded, f"nvte_overlap_{name}").argtypes = parameters
+    loaded.nvte_overlap_last_error.restype = c_char_p
+    loaded.nvte_overlap_group_destroy.restype = None
+    return loaded
+
+
+def error_of(status: int) -> Exception | None:
+    """The exception for a status that this thread has just been given."""
+    if status == _SUCCESS:
+        return None
+    text = library().nvte_overlap_last_error().decode(errors="replace")
+    return ValueError(text) if status == _INVALID else RuntimeError(text)

@@ -1,0 +1,150 @@
+"""The operands of a product: which are served, and how they become the library's matrices."""
+
+from typing import NamedTuple
+
+import torch
+
+WIDE_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+# What FP8 kernels need of widths and addresses.
+FP8_MULTIPLE = 16
+_E4M3_MAX = 448.0
+
+
+class Operands(NamedTuple):
+    """The first arguments of every op."""
+
+    a: torch.Tensor
+    b: torch.Tensor
+    a_scale: torch.Tensor | None = None
+    b_scale: torch.Tensor | None = None
+    out_dtype: torch.dtype | None = None
+
+    def wide_type(self) -> torch.dtype:
+        """The type of the backward pass, and by default that of the result."""
+        if self.a.dtype in WIDE_TYPES:
+            return self.a.dtype
+        return self.b.dtype if self.b.dtype in WIDE_TYPES else torch.bfloat16
+
+    def result_type(self) -> torch.dtype:
+        return self.wide_type() if self.out_dtype is None else self.out_dtype
+
+    def fault_in_kinds(self) -> str | None:
+        """Which argument is not even the right kind of object, if any."""
+        for name, value in (("a", self.a), ("b", self.b)):
+            if not isinstance(value, torch.Tensor):
+                return f"{name} must be a tensor, not {type(value).__name__}"
+        for name, value in (("a_scale", self.a_scale), ("b_scale", self.b_scale)):
+            if value is not None and not isinstance(value, torch.Tensor):
+                return f"{name} must be a tensor, not {type(value).__name__}"
+        return None
+
+    def fault(self, dim: int = 0) -> str | None:
+        """Why they cannot be multiplied with a collective along `dim`, if they cannot.
+
+        It looks at no address or stride, so all ranks come to the same answer.
+        """
+        a, b = self.a, self.b
+        if a.dim() < 2 or b.dim() != 2 or a.shape[-1] != b.shape[0]:
+            return f"a is {list(a.shape)} and b is {list(b.shape)}, not [..., n, k] and [k, m]"
+        if a.numel() == 0 or b.numel() == 0:
+            return f"a is {list(a.shape)} and b is {list(b.shape)}, and neither may be empty"
+        if not isinstance(dim, int) or not (0 <= dim < a.dim() - 1 or -a.dim() <= dim < -1):
+            return f"dim is {dim}, and must be one of a's {a.dim()} dimensions other than the last"
+        if a.device.type not in ("cuda", "cpu"):
+            return f"a is on {a.device}, and must be on a CUDA device or the CPU"
+        for name, tensor in (("b", b), ("a_scale", self.a_scale), ("b_scale", self.b_scale)):
+            if tensor is not None and tensor.device != a.device:
+                return f"a is on {a.device}, and {name} is on {tensor.device}"
+        for name, tensor in (("a", a), ("b", b)):
+            if tensor.layout != torch.strided:
+                return f"{name} is {tensor.layout}, and must be dense"
+            if tensor.dtype not in WIDE_TYPES + FP8_TYPES:
+                return f"{name} is {tensor.dtype}, and must be bf16, fp16, fp32, E4M3 or E5M2"
+        if self.result_type() not in WIDE_TYPES:
+            return f"out_dtype is {self.out_dtype}, and must be bf16, fp16 or fp32"
+        unscaled = self.a_scale is None and self.b_scale is None
+        return self._fault_without_scales() if unscaled else self._fault_in_fp8()
+
+    def _fault_without_scales(self) -> str | None:
+        a, b = self.a, self.b
+        if a.dtype in FP8_TYPES or b.dtype in FP8_TYPES:
+            return "an FP8 operand needs a_scale and b_scale"
+        if a.dtype != b.dtype:
+            return f"a is {a.dtype} and b is {b.dtype}, and they must have one type"
+        if self.result_type() not in (a.dtype, torch.float32):
+            return f"out_dtype is {self.out_dtype}, and must be fp32 or the operands' {a.dtype}"
+        return None
+
+    def _fault_in_fp8(self) -> str | None:
+        for name, scale in (("a_scale", self.a_scale), ("b_scale", self.b_scale)):
+            if scale is None:
+                return f"{name} is missing, and FP8 needs both scales"
+            if scale.dtype != torch.float32 or scale.numel() != 1:
+                return f"{name} is {list(scale.shape)} {scale.dtype}, and must hold one fp32"
+        if self.a.dtype == self.b.dtype == torch.float8_e5m2:
+            return "a and b are both E5M2, and at most one may be"
+        k, m = self.b.shape
+        if k % FP8_MULTIPLE != 0 or m % FP8_MULTIPLE != 0:
+            return f"b is [{k}, {m}], and in FP8 both sizes must be multiples of {FP8_MULTIPLE}"
+        return None
+
+    def fault_for_autograd(self) -> str | None:
+        """Autograd would round the gradient of an FP8 tensor to FP8, with no scale."""
+        for name, operand, scale in (("a", self.a, self.a_scale), ("b", self.b, self.b_scale)):
+            wanted = operand.requires_grad or (scale is not None and scale.requires_grad)
+            if torch.is_grad_enabled() and operand.dtype in FP8_TYPES and wanted:
+                return (
+                    f"{name} is FP8, so neither it nor its scale can have a gradient. Pass the "
+                    "tensor that it was made from, with the same scale, or detach both"
+                )
+        return None
+
+    def under_autocast(self) -> "Operands":
+        """As `torch.matmul` would cast them."""
+        device = self.a.device.type
+        if device not in ("cuda", "cpu") or not torch.is_autocast_enabled(device):
+            return self
+        dtype = torch.get_autocast_dtype(device)
+        a, b = (it.to(dtype) if it.dtype in WIDE_TYPES else it for it in (self.a, self.b))
+        return Operands(a, b, self.a_scale, self.b_scale, self.out_dtype)
+
+    def as_matrices(self, dim: int) -> "Operands":
+        """With `a` as rows, of which those with one index in `dim` are neighbours."""
+        rows = self.a.movedim(dim, 0).flatten(0, -2)
+        return Operands(rows, self.b, self.a_scale, self.b_scale, self.out_dtype)
+
+    def as_stored(self) -> "Operands":
+        """In the types and layouts that the library takes. Most are so already, and not copied."""
+        a, b, a_scale, b_scale, _ = self
+        if a_scale is None or b_scale is None:
+            b = b if b.T.is_contiguous() else b.contiguous()
+            return Operands(a.contiguous(), b, out_dtype=self.result_type())
+        a, b = _aligned(_in_fp8(a, a_scale)), _aligned(_in_fp8(b, b_scale).T).T
+        return Operands(a, b, _aligned(a_scale), _aligned(b_scale), self.result_type())
+
+
+def from_rows(rows: torch.Tensor, a: torch.Tensor, dim: int) -> torch.Tensor:
+    """Undoes `as_matrices` for a result, whose size in `dim` may differ from that of `a`."""
+    others = a.movedim(dim, 0).shape[1:-1]
+    return rows.unflatten(0, (-1, *others)).movedim(0, dim)
+
+
+def widened(operand: torch.Tensor, scale: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+    """The values that an operand stands for."""
+    if scale is not None and operand.dtype in FP8_TYPES:
+        operand = operand.float() * scale.reshape(())
+    return operand.to(dtype)
+
+
+def _in_fp8(operand: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    if operand.dtype in FP8_TYPES:
+        return operand
+    scaled = operand.float() / scale.reshape(())
+    return scaled.clamp_(-_E4M3_MAX, _E4M3_MAX).to(torch.float8_e4m3fn)
+
+
+def _aligned(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_contiguous() and tensor.data_ptr() % FP8_MULTIPLE == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)

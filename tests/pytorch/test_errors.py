@@ -1,0 +1,132 @@
+"""Bad input raises before anything is queued, and ranks that disagree get a report."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from numbers_for_tests import (
+    DEVICE,
+    E4M3,
+    E5M2,
+    GATHER,
+    ON_GPU,
+    RANK,
+    RANKS,
+    REDUCE,
+    SCATTER,
+    Problem,
+    each_function,
+    needs_gpu,
+    scale,
+)
+
+
+def ones(*shape, dtype=torch.bfloat16):
+    return torch.ones(shape, device=DEVICE).to(dtype)
+
+
+def good():
+    return {"a": ones(2 * RANKS, 16), "b": ones(16, 32)}
+
+
+def in_fp8(**changes):
+    operands = {name: tensor.to(E4M3) for name, tensor in good().items()}
+    return operands | {"a_scale": scale(1), "b_scale": scale(1)} | changes
+
+
+BAD = {
+    "a must be a tensor, not list": lambda: {"a": [1.0]},
+    "b must be a tensor, not NoneType": lambda: {"b": None},
+    "a_scale must be a tensor, not float": lambda: in_fp8(a_scale=1.0),
+    r"a is \[16\] and b is \[16, 32\], not": lambda: {"a": ones(16)},
+    r"b is \[32, 16\], not": lambda: {"b": ones(32, 16)},
+    r"b is \[16, 16, 32\], not": lambda: {"b": ones(16, 16, 32)},
+    "neither may be empty": lambda: {"a": ones(0, 16)},
+    "a is on meta, and must be": lambda: {"a": good()["a"].to("meta")},
+    "and b is on meta": lambda: {"b": good()["b"].to("meta")},
+    "must be dense": lambda: {"b": good()["b"].to_sparse()},
+    "a is torch.float64, and must be": lambda: {"a": good()["a"].double()},
+    "must have one type": lambda: {"b": good()["b"].half()},
+    "out_dtype is torch.int8": lambda: {"out_dtype": torch.int8},
+    "must be fp32 or the operands'": lambda: {"out_dtype": torch.float16},
+    "an FP8 operand needs a_scale": lambda: in_fp8(a_scale=None, b_scale=None),
+    "b_scale is missing": lambda: in_fp8(b_scale=None),
+    "a_scale is .* must hold one fp32": lambda: in_fp8(a_scale=ones(2 * RANKS, 1).float()),
+    "b_scale is .* must hold one fp32": lambda: in_fp8(b_scale=scale(1).half()),
+    "out_dtype is torch.float8_e4m3fn": lambda: in_fp8(out_dtype=E4M3),
+    "both E5M2": lambda: in_fp8(a=good()["a"].to(E5M2), b=good()["b"].to(E5M2)),
+    "multiples of 16": lambda: in_fp8(b=ones(16, 8, dtype=E4M3)),
+    "b is FP8, so neither": lambda: in_fp8(b=ones(16, 32, dtype=E4M3).requires_grad_()),
+    "a is FP8, so neither": lambda: in_fp8(a_scale=scale(1).requires_grad_()),
+    "group must be a ProcessGroup": lambda: {"group": "0"},
+}
+
+
+@each_function
+def test_bad_input_queues_nothing_and_the_group_goes_on(function, calls):
+    for words, changes in BAD.items():
+        with pytest.raises(ValueError, match=f"^te-overlap: .*{words}"):
+            function(**good() | changes())
+    assert calls() == 0
+    Problem(function).check()
+
+
+@pytest.mark.parametrize("function", [GATHER, SCATTER])
+@pytest.mark.parametrize("dim", [1, -1, 2, -3, None])
+def test_a_bad_dimension(function, dim):
+    with pytest.raises(ValueError, match="other than the last"):
+        function(**good(), dim=dim)
+
+
+def test_rows_that_cannot_be_shared_out():
+    with pytest.raises(ValueError, match=f"{RANKS} ranks cannot share out dim 0"):
+        SCATTER(ones(RANKS + 1, RANKS, 16), ones(16, 32))
+
+
+def test_an_op_that_is_called_directly_checks_too():
+    a, b, name = ones(4, 16, dtype=E4M3), ones(16, 16, dtype=E4M3), dist.group.WORLD.group_name
+    with pytest.raises(ValueError, match="must hold one fp32"):
+        torch.ops.te_overlap.matmul_all_reduce(a, b, ones(1), ones(1), None, RANKS, name)
+
+
+@needs_gpu
+def test_operands_on_the_gpu_and_the_cpu():
+    with pytest.raises(ValueError, match="a_scale is on cpu"):
+        GATHER(**in_fp8(a_scale=torch.tensor(1.0)))
+
+
+@each_function
+def test_a_second_derivative_is_refused(function):
+    a, b = (tensor.requires_grad_() for tensor in good().values())
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(function(a, b).sum(), (a, b), create_graph=True)
+
+
+def test_an_exception_in_set_up_reaches_the_caller(own_group):
+    broken = mock.patch.object(dist, "all_gather_into_tensor", side_effect=KeyboardInterrupt)
+    with broken, pytest.raises(KeyboardInterrupt):
+        GATHER(**good(), group=own_group)
+    Problem(GATHER).check(own_group)
+
+
+def expect_report(words, call):
+    """On a GPU a call only queues work, so its result is NaN and the next call has the report."""
+    with pytest.raises(RuntimeError, match=words):
+        for _ in range(2 if ON_GPU else 1):
+            assert call().isnan().all().item()
+
+
+@pytest.mark.parametrize("is_set_up", [False, True])
+def test_a_rank_that_alone_was_refused_is_reported(own_group, is_set_up):
+    if is_set_up:
+        Problem(GATHER).check(own_group)
+    if RANK == 0:
+        with pytest.raises(ValueError):
+            GATHER(ones(4, 3), ones(16, 32), own_group)
+    expect_report("different call", lambda: GATHER(**good(), group=own_group))
+
+
+def test_ranks_of_different_shapes_are_reported(own_group):
+    Problem(REDUCE).check(own_group)
+    expect_report("different call", lambda: REDUCE(ones(4 + RANK, 16), ones(16, 32), own_group))

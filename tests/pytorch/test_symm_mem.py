@@ -1,0 +1,189 @@
+"""PyTorch's fused ops after `route_symm_mem`. Here its own kernels only say that they ran."""
+
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._symmetric_memory as symm_mem
+from numbers_for_tests import (
+    DEVICE,
+    E4M3,
+    GATHER,
+    RANKS,
+    SCATTER,
+    Problem,
+    assert_same,
+    scale,
+)
+
+import te_overlap.torch as overlap
+
+OPS = torch.ops.symm_mem
+LEADING = (2 * RANKS, 3 * RANKS)
+BF16 = torch.bfloat16
+
+
+class ReachedPyTorch(Exception):
+    pass
+
+
+@pytest.fixture(scope="module", autouse=True)
+def routed():
+    def pytorchs_kernel(*arguments, **options):
+        raise ReachedPyTorch(arguments, options)
+
+    library = torch.library.Library("symm_mem", "IMPL")
+    for name in ("all_gather_{}matmul", "{}matmul_reduce_scatter"):
+        for scaled in ("", "scaled_"):
+            op = f"fused_{name.format(scaled)}"
+            library.impl(op, pytorchs_kernel, DEVICE.type.upper(), allow_override=True)
+    overlap.route_symm_mem()
+    overlap.route_symm_mem()
+    return library
+
+
+def world():
+    return dist.group.WORLD.group_name
+
+
+def on_meta(value):
+    if isinstance(value, list):
+        return [on_meta(it) for it in value]
+    return value.to("meta") if isinstance(value, torch.Tensor) else value
+
+
+def layouts(value):
+    if isinstance(value, list | tuple):
+        return [layouts(it) for it in value]
+    return None if value is None else (value.shape, value.stride(), value.dtype)
+
+
+def call(op, *arguments, **options):
+    """Compiled code takes the result to be laid out as the op's meta kernel says."""
+    result = op(*arguments, **options)
+    assert layouts(result) == layouts(op(*on_meta(list(arguments)), **options))
+    return result
+
+
+def gather_scaled(a, bs, a_scale, dim, dtypes, biases=None):
+    nothing, scales = [None] * len(bs), [scale(0.5)] * len(bs)
+    options = biases or nothing, nothing, dtypes, [False] * len(bs)
+    return call(OPS.fused_all_gather_scaled_matmul, a, bs, a_scale, scales, dim, world(), *options)
+
+
+def scatter_scaled(a, b, dims, shape, a_scale=None, bias=None, out_dtype=BF16):
+    scales = scale(4) if a_scale is None else a_scale, scale(0.5)
+    op = OPS.fused_scaled_matmul_reduce_scatter
+    return call(op, a, b, *scales, "sum", *dims, world(), list(shape), bias, None, out_dtype)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("return_a", [False, True])
+@pytest.mark.parametrize("widths", [[16], [16, 48, 32]])
+def test_all_gather(dim, return_a, widths, calls):
+    problems = [Problem(GATHER, LEADING, m=m, dim=dim) for m in widths]
+    a, bs = problems[0].a(), [problem.b() for problem in problems]
+    gathered, results = call(OPS.fused_all_gather_matmul, a, bs, dim, world(), return_A=return_a)
+    if return_a:
+        assert_same(gathered, torch.cat(problems[0].all_a, dim))
+    for result, problem in zip(results, problems, strict=True):
+        assert_same(result, problem.wanted)
+    assert calls() == 1
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_scaled_all_gather(dim, calls):
+    problems = [Problem(GATHER, LEADING, m=m, dim=dim) for m in (48, 32, 16)]
+    bs, bias = [problem.b(E4M3) for problem in problems], torch.ones(48, device=DEVICE, dtype=BF16)
+    dtypes = [BF16, torch.float32, torch.float16]
+    a = problems[0].a(E4M3)
+    gathered, results = gather_scaled(a, bs, scale(4), dim, dtypes, [bias, None, None])
+    assert_same(gathered.float(), torch.cat(problems[0].all_a, dim))
+    for result, problem, added in zip(results, problems, (1, 0, 0), strict=True):
+        assert_same(result, 2 * problem.wanted + added)
+    assert calls() == 1
+
+
+@pytest.mark.parametrize("leading, dim", [(LEADING, 0), (LEADING, 1), ((1, 2 * RANKS), 1)])
+@pytest.mark.parametrize("reduce_op", ["sum", "avg"])
+def test_reduce_scatter(leading, dim, reduce_op, calls):
+    problem, factor = Problem(SCATTER, leading, dim=dim), RANKS if reduce_op == "avg" else 1
+    a, b = factor * problem.a(), problem.b()
+    result = call(OPS.fused_matmul_reduce_scatter, a, b, reduce_op, dim, world())
+    assert_same(result, problem.wanted)
+    assert calls() == 1
+
+
+@pytest.mark.parametrize(
+    "leading, dim, is_flat",
+    [(LEADING, 0, False), (LEADING, 1, False), (LEADING, 0, True), ((1, 2 * RANKS), 1, True)],
+)
+def test_scaled_reduce_scatter(leading, dim, is_flat, calls):
+    problem = Problem(SCATTER, leading, dim=dim)
+    a = problem.a(E4M3).flatten(0, -2) if is_flat else problem.a(E4M3)
+    result = scatter_scaled(a, problem.b(E4M3), (dim, 0 if is_flat else dim), (*leading, 48))
+    assert_same(result, 2 * problem.wanted)
+    assert calls() == 1
+
+
+def test_what_is_not_served_is_left_to_pytorch(calls):
+    problem = Problem(SCATTER, LEADING)
+    a, b, a8, b8 = problem.a(), problem.b(), problem.a(E4M3), problem.b(E4M3)
+    by_row, shape = torch.ones(*LEADING, 1, device=DEVICE), (*LEADING, 48)
+    gather, scatter = OPS.fused_all_gather_matmul, OPS.fused_matmul_reduce_scatter
+    flat = a8.view(math.prod(LEADING), -1)
+    for unserved in [
+        lambda: gather(a, [b.repeat(RANKS, 1)], 2, world()),
+        lambda: gather(a, [b], -2, world()),
+        lambda: gather(a, [], 0, world()),
+        lambda: gather(a, [b, b.T], 0, world()),
+        lambda: gather(a.double(), [b.double()], 0, world()),
+        lambda: gather_scaled(a8, [b8], by_row, 0, [BF16]),
+        lambda: gather_scaled(a8, [b8], scale(1), 0, [None]),
+        lambda: gather_scaled(a, [b8], scale(1), 0, [BF16]),
+        lambda: scatter(a, b, "sum", 2, world()),
+        lambda: scatter(a, b, "max", 0, world()),
+        lambda: scatter(a[1:], b, "sum", 0, world()),
+        lambda: scatter(a.half(), b.half(), "avg", 0, world()),
+        lambda: scatter_scaled(a8, b8, (0, 0), shape, a_scale=by_row),
+        lambda: scatter_scaled(a8, b8, (0, 0), shape, bias=b[0]),
+        lambda: scatter_scaled(a8, b8, (0, 0), shape, out_dtype=None),
+        lambda: scatter_scaled(flat, b8, (1, 0), shape),
+    ]:
+        with pytest.raises(ReachedPyTorch):
+            unserved()
+    with symm_mem._test_mode(), pytest.raises(ReachedPyTorch) as reached:
+        gather(a, [b], 1, world(), return_A=False)
+    (given_a, _, dim, name), options = reached.value.args
+    assert (given_a is a, dim, name, options) == (True, 1, world(), {"return_A": False})
+    assert calls() == 0
+    problem.check()
+
+
+def test_tf32_is_left_to_pytorch(monkeypatch):
+    problem = Problem(SCATTER)
+    arguments = problem.a(torch.float32), problem.b(torch.float32), "sum", 0, world()
+    assert_same(OPS.fused_matmul_reduce_scatter(*arguments), problem.wanted)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    with pytest.raises(ReachedPyTorch):
+        OPS.fused_matmul_reduce_scatter(*arguments)
+
+
+def test_async_tp_that_inductor_has_made(calls, monkeypatch):
+    """The program has plain collectives, and never names a fused op."""
+    collectives, group = torch.distributed._functional_collectives, dist.group.WORLD
+
+    def mlp(a, b):
+        hidden = (collectives.all_gather_tensor(a, 0, group) @ b).relu()
+        return collectives.reduce_scatter_tensor(hidden @ b.T, "sum", 0, group)
+
+    problem = Problem(GATHER, k=16, m=16)
+    whole = torch.cat(problem.all_a)
+    wanted = sum((whole @ b).relu() @ b.T for b in problem.all_b).chunk(RANKS)[problem.own]
+    # Inductor's pass asks for both, and te-overlap needs neither.
+    monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
+    monkeypatch.setattr(symm_mem, "is_symm_mem_enabled_for_group", lambda name: True)
+    compiled = torch.compile(mlp, fullgraph=True, options={"_micro_pipeline_tp": True})
+    assert_same(compiled(problem.a(), problem.b()), wanted)
+    assert calls() == 2
