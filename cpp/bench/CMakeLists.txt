@@ -18,13 +18,17 @@ set_target_properties(te-overlap-bench-worker PROPERTIES
   ENABLE_EXPORTS ON
   RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 
-# Whole layers, through TE's PyTorch modules: a Python program, and the library that it preloads.
+# Whole layers in TE's PyTorch modules, and PyTorch's async-TP: a Python program, and the library
+# that it preloads.
 add_library(te_overlap_bench_peers MODULE for_pytorch.cpp)
 target_link_libraries(te_overlap_bench_peers
   PRIVATE te_overlap_bench_link "${TE_OVERLAP_CUDA_RUNTIME}")
 set_target_properties(te_overlap_bench_peers PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
-foreach(name __main__ layer peers)
+foreach(name __main__ async_tp layer link peers symmetric_memory)
   configure_file(pytorch/${name}.py "${PROJECT_BINARY_DIR}/te-overlap-bench-pytorch/${name}.py"
                  COPYONLY)
 endforeach()
+# The package that belongs to these libraries, whichever is installed.
+file(CREATE_LINK "${PROJECT_SOURCE_DIR}/python/te_overlap"
+     "${PROJECT_BINARY_DIR}/te-overlap-bench-pytorch/te_overlap" SYMBOLIC)

@@ -1,8 +1,11 @@
-// The modelled link and stock TE's peers as C functions, for pytorch/peers.py.
+// The modelled link and stock TE's peers as C functions, for the worker in pytorch/.
 //
 // Those that can fail return null, or the cause.
+#include <algorithm>
+#include <chrono>
 #include <exception>
 #include <sstream>
+#include <stdexcept>
 #include <string>
 
 #include "peer_link.h"
@@ -23,6 +26,11 @@ const char *failure_of(const Work &work) {
   }
 }
 
+bench::Stopwatch &stopwatch() {
+  static bench::Stopwatch stopwatch;
+  return stopwatch;
+}
+
 }  // namespace
 
 extern "C" {
@@ -30,15 +38,29 @@ extern "C" {
 // `words` are those of a `model-link` request.
 const char *bench_model_link(const char *words, double *pcie_gbps) {
   return failure_of([&] {
-    static bench::Stopwatch stopwatch;
     std::istringstream request(words);
-    *pcie_gbps = bench::Link::get().model(stopwatch, bench::LinkModel::read(request));
+    *pcie_gbps = bench::Link::get().model(stopwatch(), bench::LinkModel::read(request));
   });
 }
 
 // Queues a collective that brings `bytes` from the peers.
 const char *bench_collective(size_t bytes, cudaStream_t stream) {
   return failure_of([&] { bench::Link::get().send_chunks(1, bytes, {1, /*late=*/true}, stream); });
+}
+
+// Times `queue`, which says whether it has succeeded, as Stopwatch::time does. Each array has room
+// for `count` samples.
+const char *bench_time(bool (*queue)(cudaStream_t), size_t count, size_t idle_us, double *gpu_us,
+                       double *cpu_us) {
+  return failure_of([&] {
+    const bench::Work work = [queue](cudaStream_t stream) {
+      if (!queue(stream)) throw std::runtime_error("the work could not be queued");
+    };
+    const bench::Samples samples =
+        stopwatch().time(work, count, std::chrono::microseconds(idle_us));
+    std::copy(samples.gpu_us.begin(), samples.gpu_us.end(), gpu_us);
+    std::copy(samples.cpu_us.begin(), samples.cpu_us.end(), cpu_us);
+  });
 }
 
 void bench_make_up(size_t ranks) { bench::stock_peers::make_up(ranks); }

@@ -4,6 +4,8 @@ start RANK WORKERS   first
 model-link WORDS     second; the words are those of `LinkModel` in peer_link.h
 layer JSON           builds a layer in place of the last; `Request` in layer.py has the keys
 steps WARM COUNT     runs WARM + COUNT steps with no pause, and times the last COUNT
+
+With the argument `async-tp` it serves the requests in async_tp.py instead.
 """
 
 import ctypes
@@ -23,13 +25,20 @@ class Worker:
 
     def serve(self, verb: str, words: str) -> dict[str, Any]:
         # Not at the top, so that a missing PyTorch or TE becomes the reply to `start`.
+        import link
+
+        if verb == "model-link":
+            return {"copy_gbps": link.model(words)}
+        if sys.argv[1:] == ["async-tp"]:
+            import async_tp
+
+            return async_tp.WORKER.serve(verb, words.split())
+
         import layer
         import peers
 
         if verb == "start":
             return peers.start()
-        if verb == "model-link":
-            return {"copy_gbps": peers.model_link(words)}
         if verb == "layer":
             if self.layer is not None:
                 self.layer.close()

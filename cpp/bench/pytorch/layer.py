@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+import link
 import peers
 import torch
 import transformer_engine.pytorch as te
@@ -96,7 +97,7 @@ class Layer:
     def time(self, warm: int, count: int) -> dict[str, Any]:
         """One sample: the mean of `count` steps. Where the GPU waits for the CPU, that counts."""
         start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        calls, copies = peers.calls_of_ours(), peers.paced_copies_of_stock()
+        calls, copies = link.calls_of_ours(), peers.paced_copies_of_stock()
         collectives = self.group.collectives
         # Only the first step finds the GPU's queue empty, and so is never held up by it.
         before = time.perf_counter()
@@ -111,7 +112,7 @@ class Layer:
         return {
             "gpu_us": [1e3 * start.elapsed_time(stop) / count],
             "cpu_us": [1e6 * cpu_seconds],
-            "counted": peers.calls_of_ours() - calls,
+            "counted": link.calls_of_ours() - calls,
             "paced": peers.paced_copies_of_stock() - copies,
             "collectives": self.group.collectives - collectives,
         }

@@ -6,15 +6,12 @@ from functools import cache
 from typing import Any
 from unittest import mock
 
+import link
 import torch
 import torch.distributed as dist
 import transformer_engine.pytorch as te
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformer_engine.pytorch.module.base import get_ub
-
-# What is preloaded: for_pytorch.cpp, and perhaps te-overlap.
-_process = ctypes.CDLL(None)
-_OURS = hasattr(_process, "nvte_overlap_version")
 
 # The values of `Ring` in stock_peers.h.
 _GATHER, _AGGREGATED_GATHER, _SCATTER = range(3)
@@ -25,39 +22,14 @@ _GATHERING = [
 ]
 
 
-def _call(name: str, returns: Any, *arguments: Any) -> Any:
-    function = getattr(_process, name)
-    function.restype = returns
-    return function(*arguments)
-
-
-def _try(name: str, *arguments: Any) -> None:
-    if cause := _call(name, ctypes.c_char_p, *arguments):
-        raise RuntimeError(cause.decode())
-
-
 def start() -> dict[str, Any]:
     # The link's batches of copies cannot go on the default stream.
     torch.cuda.set_stream(torch.cuda.Stream())
-    return {
-        "card": torch.cuda.get_device_name(),
-        "library": te.__file__,
-        "version": _call("nvte_overlap_version", ctypes.c_char_p).decode() if _OURS else None,
-    }
-
-
-def model_link(words: str) -> float:
-    pcie_gbps = ctypes.c_double()
-    _try("bench_model_link", words.encode(), ctypes.byref(pcie_gbps))
-    return pcie_gbps.value
-
-
-def calls_of_ours() -> int:
-    return int(_call("nvte_overlap_calls", ctypes.c_uint64)) if _OURS else 0
+    return link.describe(te.__file__)
 
 
 def paced_copies_of_stock() -> int:
-    return int(_call("bench_paced_copies", ctypes.c_size_t))
+    return int(link.call("bench_paced_copies", ctypes.c_size_t))
 
 
 @cache
@@ -106,8 +78,8 @@ class Group:
 
     def initialize_ub(self, shape: list[int], options: dict[str, Any], *, fp8: bool) -> None:
         """Constructs TE's objects with `options` as their `ub_cfgs`, and gives them peers."""
-        if not _OURS:
-            _call("bench_make_up", None, ctypes.c_size_t(self._ranks))
+        if not link.OURS:
+            link.call("bench_make_up", None, ctypes.c_size_t(self._ranks))
         modes = te.UserBufferQuantizationMode
         # TE would make a group of its own for the bootstrap, with real peers.
         with mock.patch.object(dist, "new_group", return_value=self.process_group):
@@ -120,14 +92,14 @@ class Group:
             )
         # TE's all-gather kernel writes to the peers, perhaps in FP8, and its sums read from them.
         for names in (_GATHERING, _SCATTERING):
-            if not _OURS:
+            if not link.OURS:
                 self._scratch.append(_noise(tuple(shape), torch.bfloat16).repeat(self._ranks, 1))
             for name in names:
                 buffer = get_ub(name, fp8).get_buffer()
                 buffer.copy_(_noise(tuple(buffer.shape), buffer.dtype))
-                if not _OURS:
+                if not link.OURS:
                     gather = _AGGREGATED_GATHER if options[name]["aggregate"] else _GATHER
-                    _try(
+                    link.attempt(
                         "bench_adopt",
                         ctypes.c_void_p(buffer.data_ptr()),
                         ctypes.c_size_t(shape[0] * shape[1] * buffer.element_size()),
@@ -157,6 +129,5 @@ class Group:
         if async_op:
             self._side_stream.wait_stream(stream)
             stream = self._side_stream
-        size = ctypes.c_size_t((self._ranks - 1) * part.nbytes)
-        _try("bench_collective", size, ctypes.c_void_p(stream.cuda_stream))
+        link.transfer((self._ranks - 1) * part.nbytes, stream)
         return _Pending(stream.record_event()) if async_op else None

@@ -32,6 +32,12 @@ pub struct Args {
     ])]
     pub(crate) whole_layers: bool,
 
+    /// Time PyTorch's fused async-TP ops, as they are and routed to te-overlap; needs no TE
+    #[arg(long, help_heading = ROWS, conflicts_with_all = [
+        "all", "whole_layers", "fit", "suite", "memory", "real", "link_model", "mode", "search", "svg",
+    ])]
+    pub(crate) async_tp: bool,
+
     /// Fit the cost model to this GPU, and print a value for TE_OVERLAP_COST_MODEL
     #[arg(long, help_heading = ROWS, conflicts_with_all = [
         "suite", "set", "layer", "only", "ranks", "tokens", "dtype", "memory", "real", "link_model",
@@ -119,7 +125,7 @@ pub struct Args {
     #[arg(long, value_name = "DIR", help_heading = METHOD)]
     pub(crate) build_dir: Option<PathBuf>,
 
-    /// The interpreter for whole layers, which must have PyTorch and a stock TE
+    /// The interpreter with PyTorch, for --async-tp, and with a stock TE too, for whole layers
     #[arg(long, value_name = "PROGRAM", default_value = "python3", help_heading = METHOD)]
     pub(crate) python: PathBuf,
 
@@ -147,7 +153,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE", help_heading = OUTPUT, conflicts_with_all = [
         "suite", "set", "layer", "only", "ranks", "tokens", "dtype", "memory", "real", "link_gbps",
         "connections", "mode", "search", "samples", "rest", "timeout", "build_dir", "save",
-        "all", "whole_layers", "fit", "link_model", "python",
+        "all", "whole_layers", "fit", "link_model", "python", "async_tp",
     ])]
     pub(crate) from: Option<PathBuf>,
 
@@ -159,6 +165,14 @@ pub struct Args {
 impl Args {
     /// The runs that these options stand for, which are several with `--all`.
     pub(crate) fn parts(&self) -> Vec<Self> {
+        if self.async_tp {
+            // Its two ops are those of TE's ring.
+            let suite = vec![Suite::Ring];
+            return vec![Self {
+                suite,
+                ..self.clone()
+            }];
+        }
         if !self.all {
             return vec![self.clone()];
         }

@@ -1,6 +1,7 @@
 //! Gives each object modelled peers in place of set-up, and lets the benchmark try other schedules.
 
 use std::ffi::CString;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use te_overlap::bench_hooks::BenchHooks;
@@ -18,6 +19,7 @@ pub static LINK_MODEL: LinkModel = LinkModel(Mutex::new(State {
     planned: Vec::new(),
     schedule_text: None,
     sink: None,
+    latest_buffer: 0..0,
 }));
 
 pub struct LinkModel(Mutex<State>);
@@ -30,6 +32,8 @@ pub struct State {
     /// Keeps alive the string that the worker was last given.
     pub schedule_text: Option<CString>,
     sink: Option<Arc<Sink>>,
+    /// That of the latest object, for a worker that has no other way to fill it.
+    pub latest_buffer: Range<usize>,
 }
 
 /// The plans for one problem. The first is the planner's choice.
@@ -81,7 +85,10 @@ unsafe impl BenchHooks for LinkModel {
 
     fn window(&self, group: &Arc<Group>, bytes: usize) -> Result<Window> {
         // SAFETY: `surround` has given the group a device that intercepts these addresses.
-        unsafe { Window::mirrored(group, bytes, PEERS) }
+        let window = unsafe { Window::mirrored(group, bytes, PEERS)? };
+        let start = window.buffer(group.rank());
+        self.state().latest_buffer = start..start + bytes;
+        Ok(window)
     }
 
     fn plan(&self, problem: &Problem, hardware: &Hardware) -> Arc<Plan> {

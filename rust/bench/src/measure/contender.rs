@@ -34,6 +34,8 @@ pub enum Workers {
     Real(u32),
     /// One for whole layers, on a modelled link.
     PyTorch,
+    /// One for PyTorch's fused ops, on a modelled link.
+    AsyncTp,
 }
 
 /// What to time.
@@ -129,9 +131,12 @@ impl<'a> Contender<'a> {
         if self.role != Role::Stock {
             preloads.push(programs.library.clone().into());
         }
-        if let (Workers::PyTorch, Some(pytorch)) = (self.workers, &programs.pytorch) {
+        if let (Workers::PyTorch | Workers::AsyncTp, Some(pytorch)) =
+            (self.workers, &programs.pytorch)
+        {
             command = Command::new(&pytorch.python);
             command.arg(&pytorch.worker);
+            command.args((self.workers == Workers::AsyncTp).then_some("async-tp"));
             preloads.push(pytorch.peers.clone().into());
         }
         preloads.extend(env::var_os("LD_PRELOAD"));
@@ -189,7 +194,7 @@ impl<'a> Contender<'a> {
         }
         let size = match self.workers {
             Workers::Real(ranks) => ranks,
-            Workers::Modelled | Workers::PyTorch => 1,
+            Workers::Modelled | Workers::PyTorch | Workers::AsyncTp => 1,
         };
         (self.asked, self.link, self.forced) = ("start".to_owned(), None, None);
         match Team::start((0..size).map(|_| self.command()), self.programs.output) {
@@ -245,8 +250,8 @@ impl<'a> Contender<'a> {
     }
 
     /// Waits for the replies to a request that loads as much as a start does.
-    pub fn await_loading(&mut self) {
-        self.receive(self.programs.start_patience());
+    pub fn await_loading(&mut self) -> Option<Vec<Reply>> {
+        self.receive(self.programs.start_patience())
     }
 
     /// Has the workers construct one more object for the row.
@@ -271,7 +276,7 @@ impl<'a> Contender<'a> {
     pub fn use_link(&mut self, link: Link) {
         let traffic = match self.workers {
             Workers::PyTorch => Traffic::TooCostly,
-            Workers::Modelled | Workers::Real(_) => Traffic::Affordable,
+            Workers::Modelled | Workers::Real(_) | Workers::AsyncTp => Traffic::Affordable,
         };
         if self.link.replace(link) != Some(link) {
             let replies = self.ask(&match link {

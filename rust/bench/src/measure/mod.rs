@@ -2,9 +2,10 @@
 //!
 //! ```text
 //! sweep (select, programs) -> row (search, tune, check, pace), memory -> contender -> team of workers
-//!                             whole_layer (layer_options), for_fit
+//!                             whole_layer (layer_options), async_tp, for_fit
 //! ```
 
+mod async_tp;
 mod check;
 mod contender;
 mod for_fit;

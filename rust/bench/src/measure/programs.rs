@@ -20,14 +20,14 @@ pub struct Programs {
     pub worker: PathBuf,
     /// The library that replaces TE's classes.
     pub library: PathBuf,
-    /// Only for whole layers.
+    /// Only for whole layers and async-TP.
     pub pytorch: Option<PyTorch>,
     /// How long a worker may take over a request.
     pub patience: Duration,
     pub output: WorkerOutput,
 }
 
-/// The worker for whole layers.
+/// The worker for whole layers and async-TP.
 pub struct PyTorch {
     pub python: PathBuf,
     pub worker: PathBuf,
@@ -52,7 +52,9 @@ impl Programs {
         Ok(Self {
             worker: find(WORKER, args)?,
             library: find(library, args)?,
-            pytorch: args.whole_layers.then(pytorch).transpose()?,
+            pytorch: (args.whole_layers || args.async_tp)
+                .then(pytorch)
+                .transpose()?,
             patience: Duration::from_secs_f64(args.timeout),
             output: if args.verbose {
                 WorkerOutput::Shown

@@ -12,7 +12,7 @@ use crate::record::{Figures, Link, Timing, Trial};
 use crate::stats::median;
 use crate::te_options::{Method, TeOptions};
 
-const SAMPLES_A_TURN: u32 = 3;
+pub const SAMPLES_A_TURN: u32 = 3;
 
 /// The samples of one subject on one contender.
 struct Series {
@@ -118,7 +118,7 @@ pub fn order(round: usize, count: usize) -> impl Iterator<Item = usize> {
 }
 
 /// Times something that is the same for all on the first contender that still can.
-fn time_on_any(
+pub fn time_on_any(
     contenders: &mut [Contender],
     subject: Subject,
     count: u32,

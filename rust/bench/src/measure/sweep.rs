@@ -6,7 +6,7 @@ use super::contender::{self, Contender, Role, Workers};
 use super::programs::Programs;
 use super::select::{self, pairs};
 use super::team::Failure;
-use super::{for_fit, memory, row, whole_layer};
+use super::{async_tp, for_fit, memory, row, whole_layer};
 use crate::args::Args;
 use crate::case::{Case, Mode, Suite};
 use crate::error::Error;
@@ -67,10 +67,10 @@ impl<'a> Sweep<'a> {
         let Args {
             connections, mode, ..
         } = self.args;
-        let rows = self
-            .groups
-            .iter()
-            .map(|group| group.links.len() * group.cases.len());
+        let rows = self.groups.iter().map(|group| match self.args.async_tp {
+            true => group.links.len() * async_tp::calls(&group.cases).count(),
+            false => group.links.len() * group.cases.len(),
+        });
         let rows = rows.sum::<usize>() * connections.len() * mode.len();
         let rows = rows + self.layers.len() * self.args.modelled_links().len();
         // It draws only on a terminal.
@@ -81,12 +81,21 @@ impl<'a> Sweep<'a> {
         let mut sink = |record: Record| {
             progress.inc(u64::from(matches!(
                 record,
-                Record::Row(_) | Record::Layer(_)
+                Record::Row(_) | Record::Layer(_) | Record::AsyncTp(_)
             )));
             progress.suspend(|| sink(record))
         };
         let result = pairs(&self.groups, connections).try_for_each(|(group, &connections)| {
             progress.set_message("starting workers");
+            if self.args.async_tp {
+                return async_tp::run(
+                    self.args,
+                    &self.programs,
+                    &group.cases,
+                    connections,
+                    &mut sink,
+                );
+            }
             let roles: &[Role] = match group.real_ranks {
                 Some(_) => &[Role::Ours, Role::Stock],
                 None => &[Role::Ours, Role::OursWrapped, Role::Stock],

@@ -113,7 +113,9 @@ fn build(contenders: &mut [Contender], share: &Share, settings: &[Setting]) {
         });
         contender.send(format!("layer {request}"));
     }
-    contenders.iter_mut().for_each(Contender::await_loading);
+    for contender in contenders {
+        contender.await_loading();
+    }
 }
 
 fn measure(

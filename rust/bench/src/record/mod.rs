@@ -2,6 +2,7 @@
 //!
 //! Saved files must keep opening, so no key may change, and a new one needs a default.
 
+mod async_tp;
 mod whole_layer;
 
 use std::cmp::Ordering;
@@ -14,6 +15,7 @@ use serde_json::Value;
 use crate::case::{Case, Mode, Suite};
 use crate::fit::Timings;
 use crate::te_options::TeOptions;
+pub use async_tp::AsyncTp;
 pub use whole_layer::{Bracket, Setting, SettingName, WholeLayer};
 
 /// What a modelled link does, apart from taking time for each byte.
@@ -164,6 +166,7 @@ pub enum Record {
     Memory(Memory),
     Layer(Box<WholeLayer>),
     Fit(Timings),
+    AsyncTp(Box<AsyncTp>),
 }
 
 impl Row {
@@ -226,6 +229,7 @@ impl Record {
             Self::Memory(memory) => &memory.errors,
             Self::Layer(layer) => &layer.errors,
             Self::Fit(timings) => &timings.errors,
+            Self::AsyncTp(row) => &row.errors,
         }
     }
 
@@ -237,6 +241,7 @@ impl Record {
         match value["suite"].as_str() {
             Some("memory") => serde_json::from_value(value).map(Self::Memory),
             Some("layer") => serde_json::from_value(value).map(Self::Layer),
+            Some("async-tp") => serde_json::from_value(value).map(Self::AsyncTp),
             Some("fit") => serde_json::from_value(value).map(Self::Fit),
             _ => serde_json::from_value(value).map(Self::Row),
         }

@@ -1,5 +1,6 @@
 //! Presents records, whether just measured or saved earlier. Nothing here needs a GPU.
 
+mod async_tp;
 pub mod chart;
 mod escape;
 mod fit;

@@ -2,7 +2,7 @@
 
 use super::summary::{self, Summary, group_by, speed_up, tuned_speed_up};
 use super::table::{Style, Table};
-use super::{fit, layers};
+use super::{async_tp, fit, layers};
 use crate::record::{Memory, Record, Row};
 use crate::stats::{mean, ratio};
 
@@ -29,6 +29,7 @@ pub fn render(records: &[Record], style: Style) -> String {
         blocks.push(means(&summaries, style));
         blocks.extend(search_error(&rows));
     }
+    blocks.extend(async_tp::blocks(records, style));
     let mut memories = Vec::new();
     let mut failures = String::new();
     for record in records {
@@ -46,6 +47,7 @@ pub fn render(records: &[Record], style: Style) -> String {
                 "memory".to_owned()
             }
             Record::Layer(layer) => format!("whole layer {layer}"),
+            Record::AsyncTp(row) => format!("async-TP {row}; {}", row.conditions.launch()),
             Record::Fit(timings) => {
                 blocks.extend(fit::blocks(timings, style));
                 "fit".to_owned()

@@ -1,5 +1,6 @@
 //! Runs the command against `fake-worker`, whose times are known.
 
+mod async_tp;
 mod calls;
 mod tuned;
 mod whole_layers;

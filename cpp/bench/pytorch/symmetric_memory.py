@@ -1,0 +1,58 @@
+"""Stands in for the symmetric memory under PyTorch's async-TP, whose own code runs unchanged.
+
+That code reaches its peers in two ways: it copies from their buffers, and it waits at barriers.
+"""
+
+import math
+from typing import Any
+
+import link
+import torch
+import torch.distributed._symmetric_memory as symm_mem
+
+
+class Workspace:
+    """What `get_symm_mem_workspace` returns. It counts the copies that cross the link."""
+
+    copies = 0
+
+    def __init__(self, rank: int, world_size: int) -> None:
+        self.rank, self.world_size = rank, world_size
+        self._memory = torch.empty(0, dtype=torch.uint8, device="cuda")
+        symm_mem.get_symm_mem_workspace = self._of_size
+        # The input is never in symmetric memory already, as in code that Inductor has compiled.
+        symm_mem.rendezvous = lambda tensor, group: None
+
+    def _of_size(self, group_name: str, min_size: int) -> "Workspace":
+        if len(self._memory) < min_size:
+            self._memory = self._memory.new_empty(min_size)
+        return self
+
+    def barrier(self, channel: int = 0) -> None:
+        """PyTorch's is a kernel of one block. Peers at the same pace have reached theirs."""
+        torch.cuda._sleep(0)
+
+    def get_buffer(
+        self, rank: int, sizes: torch.Size, dtype: torch.dtype, storage_offset: int = 0
+    ) -> torch.Tensor:
+        end = storage_offset + math.prod(sizes)
+        buffer = self._memory.view(dtype)[storage_offset:end].view(sizes)
+        return buffer if rank == self.rank else buffer.as_subclass(_AtPeer)
+
+
+class _AtPeer(torch.Tensor):  # type: ignore[misc]
+    """A peer's buffer. A copy from it takes the link's time, and writes nothing."""
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, arguments: Any = (), options: Any = None
+    ) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if function in (torch.Tensor.numel, torch.Tensor.element_size):
+                return function(*arguments)
+            target = arguments[0]
+            if function is not torch.Tensor.copy_ or isinstance(target, cls):
+                raise NotImplementedError(f"the link's model has no {function} on a peer's memory")
+            link.transfer(target.nbytes, torch.cuda.current_stream())
+        Workspace.copies += 1
+        return target
