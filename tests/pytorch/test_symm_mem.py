@@ -161,11 +161,12 @@ def test_what_is_not_served_is_left_to_pytorch(calls):
     problem.check()
 
 
-def test_tf32_is_left_to_pytorch(monkeypatch):
+def test_tf32_is_left_to_pytorch(request):
     problem = Problem(SCATTER)
     arguments = problem.a(torch.float32), problem.b(torch.float32), "sum", 0, world()
     assert_same(OPS.fused_matmul_reduce_scatter(*arguments), problem.wanted)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("high")
     with pytest.raises(ReachedPyTorch):
         OPS.fused_matmul_reduce_scatter(*arguments)
 
