@@ -15,6 +15,10 @@ use crate::te_options::{Method, TeOptions};
 
 /// After this many failed rows running, a contender sits the rest of the suite out.
 const FAILURES_RUNNING: u32 = 3;
+/// A contender that found copies slower than this share of the best rate times them again, before
+/// each of at most so many rows.
+const LEVEL_RATE: f64 = 0.98;
+const MOST_RETIMINGS: u32 = 5;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -64,6 +68,8 @@ pub struct Contender<'a> {
     /// The request that awaits its replies.
     asked: String,
     link: Option<Link>,
+    /// How often it has timed that link's copies again.
+    retimings: u32,
     /// The options of the current row's objects.
     objects: Vec<TeOptions>,
     /// The candidate that the workers use.
@@ -96,6 +102,7 @@ impl<'a> Contender<'a> {
             team: None,
             asked: String::new(),
             link: None,
+            retimings: 0,
             forced: None,
             suite: None,
             failures_running: 0,
@@ -274,19 +281,35 @@ impl<'a> Contender<'a> {
     }
 
     pub fn use_link(&mut self, link: Link) {
+        if self.link.replace(link) != Some(link) {
+            self.retimings = 0;
+            self.make_link(link);
+        }
+    }
+
+    fn make_link(&mut self, link: Link) {
         let traffic = match self.workers {
             Workers::PyTorch => Traffic::TooCostly,
             Workers::Modelled | Workers::Real(_) | Workers::AsyncTp => Traffic::Affordable,
         };
-        if self.link.replace(link) != Some(link) {
-            let replies = self.ask(&match link {
-                Link::Modelled {
-                    link_gbps,
-                    link_model,
-                } => format!("model-link {link_gbps} {}", link_model.words(traffic)),
-                Link::Real | Link::SharedGpu => "real-link".to_owned(),
-            });
-            self.copy_gbps = replies.and_then(|replies| replies[0].copy_gbps);
+        let replies = self.ask(&match link {
+            Link::Modelled {
+                link_gbps,
+                link_model,
+            } => format!("model-link {link_gbps} {}", link_model.words(traffic)),
+            Link::Real | Link::SharedGpu => "real-link".to_owned(),
+        });
+        self.copy_gbps = replies.and_then(|replies| replies[0].copy_gbps);
+    }
+
+    /// A worker that timed its copies at a busy moment has made them too short, and would keep a
+    /// faster link than the others for the whole run.
+    fn level_link(&mut self, link: Link, best_gbps: f64) {
+        let is_low = |gbps| gbps < LEVEL_RATE * best_gbps;
+        let may_retime = self.is_modelled() && self.retimings < MOST_RETIMINGS;
+        if may_retime && self.copy_gbps.is_some_and(is_low) {
+            self.retimings += 1;
+            self.make_link(link);
         }
     }
 
@@ -369,9 +392,14 @@ pub fn enter(contenders: &mut [Contender], suite: Suite, link: Link) {
         contender.finish_start();
     }
     // One at a time, as each times copies.
-    for contender in contenders {
+    for contender in &mut *contenders {
         contender.use_link(link);
         contender.force(None);
+    }
+    let rates = contenders.iter().filter_map(|one| one.copy_gbps);
+    let best_gbps = rates.fold(0.0, f64::max);
+    for contender in contenders {
+        contender.level_link(link, best_gbps);
     }
 }
 

@@ -106,6 +106,20 @@ fn each_link_speed_reaches_the_workers() {
 }
 
 #[test]
+fn a_contender_that_finds_copies_slower_times_them_again_but_not_for_ever() {
+    let build = Build::with_faults(&[r#"stock*model-link*={"copy_gbps":46}"#]);
+    let many_rows = format!("{ONE_ROW} --tokens 800,1600,2400,3200,4000,4800");
+    let rows = build.run(&many_rows, ExitCode::SUCCESS);
+    assert_contains(rows[0]["notes"].to_string(), "did not keep");
+    let log = build.read("log");
+    let timings = |kind| {
+        let requests = log.lines().filter(|line| line.contains("model-link"));
+        requests.filter(|line| line.contains(kind)).count()
+    };
+    assert_eq!((timings("ours"), timings("stock")), (2, 1 + 5));
+}
+
+#[test]
 fn memory_is_the_growth_over_twelve_objects() {
     assert_has(
         &succeed(&format!("{ONE_ROW} --memory"))[0],
