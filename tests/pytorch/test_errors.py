@@ -1,5 +1,6 @@
 """Bad input raises before anything is queued, and ranks that disagree get a report."""
 
+import time
 from unittest import mock
 
 import pytest
@@ -130,3 +131,10 @@ def test_a_rank_that_alone_was_refused_is_reported(own_group, is_set_up):
 def test_ranks_of_different_shapes_are_reported(own_group):
     Problem(REDUCE).check(own_group)
     expect_report("different call", lambda: REDUCE(ones(4 + RANK, 16), ones(16, 32), own_group))
+
+
+def test_ranks_that_gather_with_different_scales_are_reported(own_group):
+    with pytest.raises(RuntimeError, match="different values of B's scale_inv"):
+        for _ in range(100):  # The watchdog finds it, soon after the call.
+            GATHER(**in_fp8(a_scale=scale(1 + RANK)), group=own_group)
+            time.sleep(0.1)

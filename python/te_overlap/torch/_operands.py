@@ -111,6 +111,8 @@ class Operands(NamedTuple):
 
     def as_matrices(self, dim: int) -> "Operands":
         """With `a` as rows, of which those with one index in `dim` are neighbours."""
+        if self.a.dim() == 2:
+            return self
         rows = self.a.movedim(dim, 0).flatten(0, -2)
         return Operands(rows, self.b, self.a_scale, self.b_scale, self.out_dtype)
 
@@ -126,6 +128,8 @@ class Operands(NamedTuple):
 
 def from_rows(rows: torch.Tensor, a: torch.Tensor, dim: int) -> torch.Tensor:
     """Undoes `as_matrices` for a result, whose size in `dim` may differ from that of `a`."""
+    if a.dim() == 2:
+        return rows
     others = a.movedim(dim, 0).shape[1:-1]
     return rows.unflatten(0, (-1, *others)).movedim(0, dim)
 

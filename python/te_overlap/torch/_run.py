@@ -27,7 +27,7 @@ def all_gather_matmul(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The product, and all ranks' `a`, which has no rows unless it is to be kept."""
     with _refusing(operands, group):
-        rows, stored = len(operands.a) * group.size(), operands.as_stored()
+        rows, stored = operands.a.shape[0] * group.size(), operands.as_stored()
         product = new_product(stored, rows)
         gathered = new_gathered(stored, rows if keep_gathered else 0)
     outputs = matrix(product), matrix(gathered) if keep_gathered else None
@@ -38,7 +38,7 @@ def all_gather_matmul(
 def matmul_reduce_scatter(operands: Operands, group: dist.ProcessGroup) -> torch.Tensor:
     with _refusing(operands, group):
         stored = operands.as_stored()
-        product = new_product(stored, len(stored.a) // group.size())
+        product = new_product(stored, stored.a.shape[0] // group.size())
     _queue("matmul_reduce_scatter", stored, group, matrix(product))
     return product
 
@@ -46,7 +46,7 @@ def matmul_reduce_scatter(operands: Operands, group: dist.ProcessGroup) -> torch
 def matmul_all_reduce(operands: Operands, group: dist.ProcessGroup) -> torch.Tensor:
     with _refusing(operands, group):
         stored = operands.as_stored()
-        product = new_product(stored, len(stored.a))
+        product = new_product(stored, stored.a.shape[0])
     _queue("matmul_all_reduce", stored, group, matrix(product))
     return product
 

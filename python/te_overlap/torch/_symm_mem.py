@@ -38,9 +38,9 @@ def _gather(
     *,
     return_a: bool,
 ) -> Gathered | None:
-    """The widest of the products that are served overlaps with the all-gather. `multiply` then
-    makes each of the others from the gathered rows."""
-    served = {i: it for i, it in enumerate(products) if it is not None and _is_served(it, dim)}
+    """`products` has None for each that is not served. The widest of the rest overlaps with the
+    all-gather, and `multiply` then makes all others from the gathered rows."""
+    served = {index: product for index, product in enumerate(products) if product is not None}
     if not served:
         return None
     widest = max(served, key=lambda index: served[index].b.shape[1])
@@ -103,17 +103,17 @@ def _all_gather_scaled_matmul(
         return None
     dtypes = symm_mem._maybe_convert_scalar_types_to_dtypes(out_dtypes)
     dtypes = [dtype or b.dtype for dtype, b in zip(dtypes, bs, strict=True)]
-    products = [
-        Operands(a, bs[i], a_scale, b_scales[i], dtypes[i])
-        if biases[i] is None and result_scales[i] is None
-        else None
-        for i in range(len(bs))
-    ]
+
+    def if_served(i: int) -> Operands | None:
+        product = Operands(a, bs[i], a_scale, b_scales[i], dtypes[i])
+        is_plain = biases[i] is None and result_scales[i] is None
+        return product if is_plain and _is_served(product, gather_dim) else None
 
     def multiply(rows: torch.Tensor, i: int) -> torch.Tensor:
         options = biases[i], result_scales[i], dtypes[i], use_fast_accum[i]
         return torch._scaled_mm(rows, bs[i], a_scale, b_scales[i], *options)
 
+    products = [if_served(i) for i in range(len(bs))]
     return _gather(products, multiply, gather_dim, group_name, return_a=True)
 
 
