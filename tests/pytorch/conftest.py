@@ -15,8 +15,8 @@ TIMEOUT = datetime.timedelta(seconds=120)
 
 def pytest_sessionstart():
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_RAS_ENABLE": "0"}
-    # The planner would not cut products this small, and tests outlive the failures that they cause.
-    os.environ |= {"TE_OVERLAP_CUTS": "finest", "TE_OVERLAP_ON_FAILURE": "nan"}
+    os.environ.setdefault("TE_OVERLAP_CUTS", "finest")  # The planner would not cut these products.
+    os.environ["TE_OVERLAP_ON_FAILURE"] = "nan"  # Tests outlive the failures that they cause.
     if DEVICE.type == "cuda":
         torch.cuda.set_device(DEVICE)
         if torch.cuda.device_count() < RANKS:  # NCCL refuses ranks that it sees share a GPU.
