@@ -68,6 +68,8 @@ class GemmCallback : public Callback {
  public:
   // Queues one of a call's GEMMs.
   [[nodiscard]] virtual rust::String multiply(const Piece &piece) const = 0;
+  // Whether the call asks for FP8 products to be added up in fp32.
+  [[nodiscard]] virtual bool splits_accumulator() const = 0;
 };
 
 }  // namespace te_overlap

@@ -27,6 +27,7 @@ class TeGemm final : public GemmCallback {
   explicit TeGemm(const GemmCall &call) : call_(call) {}
 
   [[nodiscard]] rust::String multiply(const Piece &piece) const override;
+  [[nodiscard]] bool splits_accumulator() const override { return call_.split_accumulator; }
 
   // Runs `work(*this, arguments)`, a call into Rust, as the operation `name`.
   template <typename Work>

@@ -151,6 +151,7 @@ mod bridge {
 
         type GemmCallback;
         fn multiply(self: &GemmCallback, piece: &Piece) -> String;
+        fn splits_accumulator(self: &GemmCallback) -> bool;
     }
 
     extern "Rust" {

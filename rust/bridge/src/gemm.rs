@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use te_overlap::{CpuGemm, Device, DeviceKind, Gemm, Operands, PlainGemms, Result};
+use te_overlap::{Accumulation, CpuGemm, Device, DeviceKind, Gemm, Operands, PlainGemms, Result};
 use te_overlap::{Settings, Stream, Tensor};
 
 use crate::ffi::{GemmArguments, GemmCallback, Matrix, Operand, Piece, callback_result};
@@ -84,6 +84,13 @@ impl TeGemm<'_> {
 }
 
 impl Gemm for TeGemm<'_> {
+    fn fused_accumulation(&self) -> Option<Accumulation> {
+        Some(match self.callback.splits_accumulator() {
+            true => Accumulation::Split,
+            false => Accumulation::Fast,
+        })
+    }
+
     fn run(&self, operands: &Operands, sms: usize, stream: Stream) -> Result<()> {
         if let Some(short_cut) = self.short_cut {
             let Matrix {

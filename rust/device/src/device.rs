@@ -32,6 +32,9 @@ pub struct DeviceInfo {
     /// Which GPU it is; `None` on the host.
     #[doc(hidden)]
     pub gpu: Option<GpuIdentity>,
+    /// Whether it runs Hopper's own instructions.
+    #[doc(hidden)]
+    pub has_sm_90a: bool,
     /// Whether it takes the [`SignalOp`]s of 64 bits.
     #[doc(hidden)]
     pub wide_signals: bool,
@@ -69,6 +72,23 @@ pub struct Transfer {
     pub from: Address,
     /// More than 0.
     pub bytes: usize,
+}
+
+/// A copy of the same bytes from each of several rows.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PitchedTransfer {
+    /// Where the first row goes.
+    pub to: Address,
+    /// Bytes from there to where the next goes.
+    pub to_pitch: usize,
+    /// Where the first row comes from.
+    pub from: Address,
+    /// Bytes from there to the next.
+    pub from_pitch: usize,
+    /// Bytes of each row: more than 0, and at most either pitch.
+    pub width: usize,
+    /// More than 0.
+    pub rows: usize,
 }
 
 /// Streams, memory and kernels. All methods work from any thread.
@@ -164,10 +184,25 @@ pub unsafe trait Device: Send + Sync {
         // SAFETY: the caller's promise is passed on.
         unsafe { copy_each(self, transfers, stream) }
     }
+    /// The same for copies of parts of rows.
+    #[doc(hidden)]
+    unsafe fn copy_pitched(&self, transfers: &[PitchedTransfer], stream: Stream) -> Result<()> {
+        for copy in transfers {
+            for row in 0..copy.rows {
+                let (to, from) = (
+                    copy.to + row * copy.to_pitch,
+                    copy.from + row * copy.from_pitch,
+                );
+                // SAFETY: the caller's promise is passed on.
+                unsafe { self.copy(to, from, copy.width, stream)? };
+            }
+        }
+        Ok(())
+    }
     /// Queues operations on words, in order.
     unsafe fn signal(&self, ops: &[SignalOp], stream: Stream) -> Result<()>;
-    /// Compiles and loads kernels that are not built in; on the host there is nothing to do. Call
-    /// it during set-up: loading can wait for all streams, and so for any peer that they wait for.
+    /// Compiles and loads kernels that are not built in; on the host there is nothing to do.
+    /// Loading can wait for all streams, and so for any peer that they wait for.
     #[doc(hidden)]
     fn load(&self, variant: Variant) -> Result<()>;
     /// Queues a kernel, or on the host its twin.

@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use std::ptr::from_ref;
 
 use crate::error::Result;
+use crate::memory::Address;
 
 /// A file of CUDA C++, built into the library by [`source!`](crate::source).
 #[derive(Clone, Copy)]
@@ -115,8 +116,28 @@ impl Grid {
     }
 }
 
+/// A row-major tensor that a kernel moves in tiles, with the tensor memory accelerator.
+#[derive(Clone, Copy, Debug)]
+pub struct TiledTensor {
+    /// A multiple of 16, as are the bytes in a row.
+    pub address: Address,
+    /// 1 or 2.
+    pub element_bytes: usize,
+    /// Planes, rows and columns.
+    pub shape: [usize; 3],
+    /// Rows and columns. A tile's rows have 64 or 128 bytes, and are swizzled at that width.
+    pub tile: [usize; 2],
+}
+
+/// A `CUtensorMap`, which describes a [`TiledTensor`] to a kernel.
+#[repr(C, align(128))]
+pub struct TensorMap(pub(crate) [u64; 16]);
+
 /// Launches loaded code on one stream of a GPU.
 pub trait Launcher {
+    /// The map for a kernel's arguments.
+    fn tensor_map(&self, tensor: &TiledTensor) -> Result<TensorMap>;
+
     /// Queues the function `entry` of a variant that is built in or has been
     /// [loaded](crate::Device::load).
     ///

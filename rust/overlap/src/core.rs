@@ -10,7 +10,7 @@ use te_overlap_userbuffers::{Bootstrap, Group, Path, StagingBorrower, Window, re
 
 use crate::bench_hooks::BenchHooks;
 use crate::capacity::{BufferShape, Capacity};
-use crate::executor::{Execution, Executor, Lanes, Plans};
+use crate::executor::{Execution, Executor, Fusion, Lanes, Planned, Plans};
 use crate::first_contact;
 use crate::gemm::Gemm;
 use crate::request::{CallContext, CheckedCall};
@@ -66,6 +66,7 @@ pub(crate) struct ObjectKind<'a> {
 
 struct State {
     plans: Plans,
+    fusion: Fusion,
     executor: Executor,
 }
 
@@ -127,6 +128,7 @@ impl Core {
         Ok(Self {
             state: Mutex::new(State {
                 plans: Plans::new(hardware, options.bench_hooks),
+                fusion: Fusion::new(&window),
                 executor,
             }),
             lanes,
@@ -223,8 +225,13 @@ impl Core {
     ) -> Result<()> {
         self.check()?;
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        let State { plans, executor } = &mut *state;
-        let plan = plans.get(&self.agreed(*call.problem()), &self.window)?;
+        let State {
+            plans,
+            fusion,
+            executor,
+        } = &mut *state;
+        let agreed = (call, self.agreed(*call.problem()));
+        let Planned { plan, fused } = fusion.plan(plans, agreed, gemm, &self.window, stream)?;
         let reduces = call.problem().operation.reduces();
         let staging = self.staging.as_ref().filter(|_| reduces);
         let staging = staging.map(|staging| staging.borrow(stream)).transpose()?;
@@ -232,6 +239,7 @@ impl Core {
             call,
             plan: &plan,
             gemm,
+            fused,
             sms: self.gemm_sms(),
             lanes: &self.lanes,
             window: &self.window,

@@ -26,7 +26,7 @@ mod tensor;
 pub use te_overlap_device::{DType, Device, DeviceKind, Error, OwnedStream, Result, Sharing};
 pub use te_overlap_device::{Stream, open_device};
 pub use te_overlap_userbuffers::{
-    Backend, Bootstrap, FirstContact, Group, OnFailure, OnRefusal, Path,
+    Backend, Bootstrap, FirstContact, GemmChoice, Group, OnFailure, OnRefusal, Path,
 };
 pub use te_overlap_userbuffers::{Settings, SharingChoice};
 
@@ -35,7 +35,7 @@ pub use array::Array;
 pub use capacity::BufferShape;
 pub use format::Scaling;
 #[doc(hidden)]
-pub use gemm::PlainGemms;
+pub use gemm::{Accumulation, PlainGemms};
 pub use gemm::{CpuGemm, CublasLt, Gemm, Operands, Shape};
 pub use objects::{Collective, Direction, PointToPoint};
 pub use tensor::{RawTensor, Tensor, Usage};

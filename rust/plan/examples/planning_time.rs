@@ -10,7 +10,9 @@
 
 use std::time::{Duration, Instant};
 
-use te_overlap_plan::{Hardware, Operation, Plan, Problem, Violation, check_bounds};
+use te_overlap_plan::{
+    Fusable, FusedForm, Hardware, Operation, Plan, Problem, Violation, check_bounds,
+};
 
 const RANKS: usize = 8;
 const HIDDEN: usize = 8192;
@@ -36,7 +38,10 @@ fn main() -> Result<(), Violation> {
         let mut times = Vec::new();
         for (index, rows) in (1024..=32768).step_by(136).enumerate() {
             let rank = index % RANKS;
-            times.push(time(&Problem::bf16(operation, rank, RANKS, rows, m, k))?);
+            let mut problem = Problem::bf16(operation, rank, RANKS, rows, m, k);
+            let (form, forced) = (FusedForm::Along, false);
+            problem.fusable = Some(Fusable { form, forced });
+            times.push(time(&problem)?);
         }
         times.sort();
         let (median, worst) = (times[times.len() / 2], times[times.len() - 1]);

@@ -65,6 +65,15 @@ impl<'a> Builder<'a> {
         self.push(Lane::Copy, after, Action::Copy { from, to })
     }
 
+    /// Adds one copy, or a batch of several, on the copy lane.
+    pub fn copy_all(&mut self, after: &[StepId], copies: Vec<RowCopy>) -> StepId {
+        let action = match <[_; 1]>::try_from(copies) {
+            Ok([RowCopy { from, to }]) => Action::Copy { from, to },
+            Err(copies) => Action::Batch { copies },
+        };
+        self.push(Lane::Copy, after, action)
+    }
+
     /// As [`copy`](Self::copy) for the first rows of the slot of `owner`. Any block scales of that
     /// slot go in the same batch, and so are there for all its rows.
     pub fn copy_with_scales(

@@ -2,6 +2,8 @@
 
 use std::fmt::{self, Display, Formatter};
 
+use crate::effects::Word;
+use crate::fused::{Arrival, FusedGemm};
 use crate::plan::{Action, Lane, Phase, Plan, RowCopy};
 use crate::problem::Operation;
 use crate::schedule::Schedule;
@@ -38,13 +40,40 @@ impl Display for Phase {
 
 impl Display for Region {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
-        write!(
-            f,
-            "{}@{}[{:?}]",
-            lower_case(self.space),
-            self.rank,
-            self.rows
-        )
+        let (space, Self { rank, rows, .. }) = (lower_case(self.space), self);
+        match &self.columns {
+            Some(bytes) => write!(f, "{space}@{rank}[{rows:?}, bytes {bytes:?}]"),
+            None => write!(f, "{space}@{rank}[{rows:?}]"),
+        }
+    }
+}
+
+impl Display for Word {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        match self {
+            Self::Arrived(arrival) => write!(f, "the word of arrival {arrival}"),
+            Self::Stored(sweep) => write!(f, "the count of sweep {sweep}"),
+        }
+    }
+}
+
+/// The tiles' width and the clusters, then the row blocks and columns of each sweep, with `!` if it
+/// is urgent, then the row blocks and k blocks of each arrival:
+/// `fused 256 x 64: 8x32 8x16! 8x16; arrivals 4x8 4x56`.
+impl Display for FusedGemm {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        write!(f, "fused {} x {}:", self.width, self.clusters)?;
+        for sweep in &self.sweeps {
+            let mark = if sweep.urgent { "!" } else { "" };
+            write!(f, " {}x{}{mark}", sweep.blocks.len(), sweep.columns.len())?;
+        }
+        if !self.arrivals.is_empty() {
+            write!(f, "; arrivals")?;
+        }
+        for Arrival { blocks, k_blocks } in &self.arrivals {
+            write!(f, " {}x{}", blocks.len(), k_blocks.len())?;
+        }
+        f.write_str(if self.sums { " summed" } else { "" })
     }
 }
 
@@ -75,6 +104,14 @@ impl Display for Action {
                 receive,
             } => write!(f, "send {send}, receive {receive}, at distance {distance}"),
             Self::Gemm { input, output } => write!(f, "gemm {input} -> {output}"),
+            Self::Fused { gemm, sum: None } => write!(f, "{gemm}"),
+            Self::Fused {
+                gemm,
+                sum: Some(output),
+            } => write!(f, "{gemm} -> {output}"),
+            Self::Announce { arrival } => write!(f, "announce arrival {arrival}"),
+            Self::AwaitTiles { sweep, tiles } => write!(f, "await {tiles} tiles of sweep {sweep}"),
+            Self::Resume { .. } => write!(f, "resume"),
             Self::SideGemm => write!(f, "gemm"),
             Self::Sum {
                 own,
@@ -88,18 +125,16 @@ impl Display for Action {
     }
 }
 
-/// The rows of each GEMM, then the tail: `256 768 1024, tail 64 x 4`.
+/// The rows of each GEMM or the fused one, then the tail: `256 768 1024, tail 64 x 4`.
 impl Display for Schedule {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
-        if self.gemms.is_empty() {
-            return write!(f, "-");
+        let sizes = Vec::from_iter(self.gemms.iter().map(|rows| rows.len().to_string()));
+        match &self.fused {
+            Some(fused) if fused.beside_copies => write!(f, "{}, beside", fused.gemm)?,
+            Some(fused) => write!(f, "{}", fused.gemm)?,
+            None if sizes.is_empty() => return write!(f, "-"),
+            None => write!(f, "{}", sizes.join(" "))?,
         }
-        let sizes: Vec<_> = self
-            .gemms
-            .iter()
-            .map(|rows| rows.len().to_string())
-            .collect();
-        write!(f, "{}", sizes.join(" "))?;
         if self.tail.rows > 0 {
             write!(f, ", tail {} x {}", self.tail.rows, self.tail.peers)?;
         }

@@ -7,10 +7,13 @@
 //! A GEMM's other operands (the weight, the bias, the amax and GELU's input) are no part of this.
 //! Only GEMMs touch them, and those all run on the main lane.
 
+use std::ops::Range;
+
+use crate::fused::{FusedGemm, K_BLOCK_BYTES};
 use crate::plan::{Action, Phase};
 use crate::problem::Problem;
 use crate::slots::common;
-use crate::spaces::{Region, Space};
+use crate::spaces::{GemmSpaces, Region, Space};
 
 /// The word on which `owner` awaits one phase's signal from one peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,6 +24,15 @@ pub struct Flag {
     pub phase: Phase,
     /// How far away the rank that raises it is.
     pub distance: usize,
+}
+
+/// A word through which the fused GEMM and its rank's streams see each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Word {
+    /// A stream sets it when this arrival is complete.
+    Arrived(usize),
+    /// The kernel counts this sweep's tiles in it.
+    Stored(usize),
 }
 
 /// The two peers of an exchange of messages.
@@ -62,6 +74,12 @@ pub enum Effect {
     Await(Flag),
     /// Lowers a flag for which this rank has waited.
     Lower(Flag),
+    /// Sets one of this rank's words.
+    Set(Word),
+    /// Waits until it is set.
+    AwaitSet(Word),
+    /// Clears it, once that wait is over.
+    Clear(Word),
     /// Posts a send of the one operand, and a receive.
     Post(Route),
     /// Waits for both. What was received becomes the one operand.
@@ -73,6 +91,7 @@ impl Effect {
     pub fn synchronises(&self) -> bool {
         match self {
             Self::Read(_) | Self::Write(..) => false,
+            Self::Set(_) | Self::AwaitSet(_) | Self::Clear(_) => false,
             Self::Raise(_) | Self::Await(_) | Self::Lower(_) => true,
             Self::Post(_) | Self::Complete(_) => true,
         }
@@ -83,6 +102,7 @@ impl Effect {
         match self {
             Self::Read(region) | Self::Write(region, _) => Some(region),
             Self::Raise(_) | Self::Await(_) | Self::Lower(_) => None,
+            Self::Set(_) | Self::AwaitSet(_) | Self::Clear(_) => None,
             Self::Post(_) | Self::Complete(_) => None,
         }
     }
@@ -91,7 +111,7 @@ impl Effect {
 impl Action {
     /// What it does in a plan for `problem`, in order. The copies of a batch have no order.
     pub fn effects(&self, problem: &Problem) -> Vec<Effect> {
-        use Effect::{Await, Complete, Lower, Post, Raise, Read, Write};
+        use Effect::{Await, AwaitSet, Clear, Complete, Lower, Post, Raise, Read, Set, Write};
 
         let ring = problem.ring();
         let unary =
@@ -158,20 +178,16 @@ impl Action {
                 own,
                 others,
                 output,
-            } => {
-                let part = |rank| match rank == ring.rank {
-                    true => own.clone(),
-                    false => Region {
-                        rows: problem.slots().in_block(rank, &others.rows),
-                        ..*others
-                    },
-                };
-                let scale = |rank| problem.own(Space::Scales, rank..rank + 1);
-                let scales = (0..ring.ranks).filter(|_| problem.scaled).map(scale);
-                let operands = (0..ring.ranks).map(part).chain(scales).map(Read);
-                operands
-                    .chain([Write(output.clone(), Formula::Sum)])
-                    .collect()
+            } => sum_effects(problem, own, others, output).collect(),
+            Self::Fused { gemm, sum } => match problem.operation.sends_products() {
+                true => fused_scatter_effects(problem, gemm, sum.as_ref()),
+                false => fused_gather_effects(problem, gemm),
+            },
+            Self::Announce { arrival } => vec![Set(Word::Arrived(*arrival))],
+            Self::AwaitTiles { sweep, .. } => vec![AwaitSet(Word::Stored(*sweep))],
+            Self::Resume { arrivals, sweeps } => {
+                let words = (0..*arrivals).map(Word::Arrived);
+                (words.chain((0..*sweeps).map(Word::Stored)).map(Clear)).collect()
             }
             Self::CompareScales { own, peers } => vec![
                 Read(own.clone()),
@@ -186,4 +202,66 @@ impl Action {
             Self::Activate { output } => unary(output, Formula::Activation, output).into(),
         }
     }
+}
+
+fn sum_effects(
+    problem: &Problem,
+    own: &Region,
+    others: &Region,
+    output: &Region,
+) -> impl Iterator<Item = Effect> {
+    let part = |rank| match rank == problem.rank {
+        true => own.clone(),
+        false => others.with_rows(problem.slots().in_block(rank, &others.rows)),
+    };
+    let scale = |rank| problem.own(Space::Scales, rank..rank + 1);
+    let scales = (0..problem.ranks).filter(|_| problem.scaled).map(scale);
+    let operands = (0..problem.ranks).map(part).chain(scales).map(Effect::Read);
+    operands.chain([Effect::Write(output.clone(), Formula::Sum)])
+}
+
+/// The products of some row blocks. Only one of the two spaces has the rows that travel, and so the
+/// `columns`. In the other they stand for whatever goes into or comes from those.
+fn products(
+    problem: &Problem,
+    blocks: &Range<usize>,
+    columns: Option<Range<usize>>,
+) -> impl Iterator<Item = Effect> {
+    let spaces = problem.gemm_spaces();
+    problem.rows_of(blocks).flat_map(move |slot| {
+        let part = |space| problem.own(space, slot.rows.clone()).only(columns.clone());
+        let product = |spaces: &GemmSpaces| {
+            let write = Effect::Write(part(spaces.output), Formula::Product);
+            [Effect::Read(part(spaces.input)), write]
+        };
+        spaces.as_ref().map(product).into_iter().flatten()
+    })
+}
+
+/// The kernel reads the rank's own rows at once, and each arrival's after a wait for that.
+fn fused_gather_effects(problem: &Problem, gemm: &FusedGemm) -> Vec<Effect> {
+    let mut effects = Vec::from_iter(products(problem, &problem.own_blocks(), None));
+    for (index, arrival) in gemm.arrivals.iter().enumerate() {
+        let columns = problem.bytes_of(&arrival.k_blocks, K_BLOCK_BYTES);
+        effects.push(Effect::AwaitSet(Word::Arrived(index)));
+        effects.extend(products(problem, &arrival.blocks, columns));
+    }
+    effects
+}
+
+/// A tile that is summed stays in registers, for which its place in the staging space stands.
+fn fused_scatter_effects(problem: &Problem, gemm: &FusedGemm, sum: Option<&Region>) -> Vec<Effect> {
+    let (mut effects, counted) = (Vec::new(), gemm.counted_sweeps(problem));
+    for (index, sweep) in gemm.sweeps.iter().enumerate() {
+        let columns = problem.bytes_of(&sweep.columns, gemm.tile_row_bytes());
+        effects.extend(products(problem, &sweep.blocks, columns));
+        effects.extend((index < counted).then_some(Effect::Set(Word::Stored(index))));
+    }
+    if let Some(output) = sum {
+        let own = problem.own(Space::Staging, problem.own_slot());
+        let others = problem.own(Space::Buffer, 0..own.rows.len());
+        effects.push(Effect::AwaitSet(Word::Arrived(0)));
+        effects.extend(sum_effects(problem, &own, &others, output));
+    }
+    effects
 }

@@ -29,6 +29,8 @@ pub(crate) enum Pace {
     /// A GEMM or a sum is waiting. The peer on the critical path gets a step of its own, and the
     /// other steps run beside the transfers.
     Urgent { rows_per_peer: usize },
+    /// A step for so many peers on the critical path, and one for the rest.
+    Split { urgent_peers: usize },
 }
 
 /// Which step lowers a phase's flags, which takes time.
@@ -38,6 +40,8 @@ pub(crate) enum Lowering {
     InLastSignal,
     /// A separate step, off the critical path: for when other work waits on the last signal.
     InOwnStep,
+    /// That separate step, when the planner [asks for it](Handshake::lower).
+    ByCaller,
 }
 
 /// The steps after which peers' buffers may be touched.
@@ -91,8 +95,8 @@ impl Handshake<'_> {
         let pace = self.pace_of(Phase::Open, pace);
         let sizes = self.peers_per_step(pace, |_| true);
         let lowering = match (pace, sizes.len()) {
-            (Pace::Urgent { .. }, 1) => Lowering::InOwnStep,
-            (Pace::Urgent { .. } | Pace::Relaxed, _) => Lowering::InLastSignal,
+            (Pace::Urgent { .. } | Pace::Split { .. }, 1) => Lowering::InOwnStep,
+            (Pace::Urgent { .. } | Pace::Split { .. } | Pace::Relaxed, _) => Lowering::InLastSignal,
         };
         let (mut peers, mut all) = (Vec::new(), after);
         for size in sizes {
@@ -132,6 +136,18 @@ impl Handshake<'_> {
         last
     }
 
+    /// Lowers the flags of a phase that was reported with [`Lowering::ByCaller`].
+    pub fn lower(&self, builder: &mut Builder, phase: Phase) {
+        if !self.hidden.contains(&phase) {
+            let lower = Action::Signal {
+                phase,
+                distances: 0..0,
+                lowered: self.problem.ring().distances(),
+            };
+            builder.push(Lane::Signal, &[], lower);
+        }
+    }
+
     /// Messages synchronise the ranks by themselves.
     fn signalled_peers(&self) -> usize {
         match self.problem.transport {
@@ -156,7 +172,8 @@ impl Handshake<'_> {
         let (mut left, mut sizes) = (self.signalled_peers(), Vec::new());
         while left > 0 {
             let wanted = match (pace, sizes.last()) {
-                (Pace::Relaxed, _) => left,
+                (Pace::Relaxed, _) | (Pace::Split { .. }, Some(_)) => left,
+                (Pace::Split { urgent_peers }, None) => urgent_peers.min(left),
                 (Pace::Urgent { .. }, None) => 1,
                 (Pace::Urgent { rows_per_peer }, Some(&previous)) => {
                     let bytes = rows_per_peer * self.problem.row_bytes;
@@ -195,7 +212,7 @@ impl Handshake<'_> {
             return builder.push(Lane::Signal, after, signal(distances, all));
         }
         let step = builder.push(Lane::Signal, after, signal(distances, 0..0));
-        if ends_phase {
+        if ends_phase && lowering == Lowering::InOwnStep {
             builder.push(Lane::Signal, &[], signal(0..0, all));
         }
         step

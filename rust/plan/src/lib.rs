@@ -29,10 +29,11 @@ mod slots;
 
 mod problem;
 
-mod schedule;
+mod fused;
 mod spaces;
 
 mod plan;
+mod schedule;
 
 mod display;
 mod effects;
@@ -55,9 +56,11 @@ mod tune;
 mod verify;
 
 pub use cost::{Fit, Hardware, Overheads, Timeline};
-pub use effects::{Effect, Flag, Formula, Route};
+pub use effects::{Effect, Flag, Formula, Route, Word};
+pub use fused::{Arrival, FusedGemm, Sweep};
+pub use fused::{K_BLOCK_BYTES, MOST_PIECES, TILE_ROWS};
 pub use plan::{Action, BATCH_COPIES, Lane, Phase, Plan, RowCopy, Step, StepId};
-pub use problem::{Grain, LocalWork, Operation, Problem, Transport};
+pub use problem::{Fusable, FusedForm, Grain, LocalWork, Operation, Problem, Transport};
 pub use schedule::Schedule;
 pub use slots::{Ring, Slots};
 pub use spaces::{Region, Space};

@@ -1,7 +1,9 @@
 //! A plan: the steps that one rank queues for one call.
 
 use std::ops::Range;
+use std::sync::Arc;
 
+use crate::fused::FusedGemm;
 use crate::problem::Problem;
 use crate::schedule::Schedule;
 use crate::slots::Ring;
@@ -60,8 +62,8 @@ impl Phase {
     }
 }
 
-/// The most copies in a batch. No peer hears of a batch until all of it has gone, so it is short.
-pub const BATCH_COPIES: usize = 4;
+/// The most copies in a batch.
+pub const BATCH_COPIES: usize = 8;
 
 /// One copy of a batch.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -101,6 +103,20 @@ pub enum Action {
     },
     /// Multiplies rows by the weight.
     Gemm { input: Region, output: Region },
+    /// Launches the fused GEMM, which runs beside later steps of other lanes. `sum` is where it
+    /// leaves the sum of this rank's slot, if it makes that.
+    Fused {
+        gemm: Arc<FusedGemm>,
+        sum: Option<Region>,
+    },
+    /// Tells the fused GEMM that an arrival is complete.
+    Announce { arrival: usize },
+    /// Waits until the fused GEMM has stored all `tiles` of a sweep.
+    AwaitTiles { sweep: usize, tiles: usize },
+    /// Launches the fused GEMM again, once so many `arrivals` have been announced and `sweeps`
+    /// awaited. It clears their words. If the first launch gave up a wait, it also makes the tiles
+    /// that wait again.
+    Resume { arrivals: usize, sweeps: usize },
     /// The whole GEMM of a bulk operation, which touches none of the plan's spaces.
     SideGemm,
     /// Adds one part for each rank, in rank order, in fp32. This rank's part is `own`. Rank `j`'s
@@ -119,6 +135,13 @@ pub enum Action {
 }
 
 impl Action {
+    pub(crate) fn resume(gemm: &FusedGemm, problem: &Problem) -> Self {
+        Self::Resume {
+            arrivals: gemm.awaited_arrivals(),
+            sweeps: gemm.counted_sweeps(problem),
+        }
+    }
+
     /// Whether it is a signal step that signals nobody.
     pub fn only_lowers_flags(&self) -> bool {
         matches!(self, Self::Signal { distances, .. } if distances.is_empty())

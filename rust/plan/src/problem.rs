@@ -70,6 +70,37 @@ pub enum Grain {
     Whole,
 }
 
+/// What a call's GEMM asks of the [fused one](crate::FusedGemm).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum FusedForm {
+    /// The weight has the contracted dimension along memory (TN).
+    Along,
+    /// The weight has it across memory (NN).
+    Across,
+    /// As `Along` in FP8, with each k block's products added to the total in fp32.
+    SplitAccumulation,
+}
+
+impl FusedForm {
+    /// The widths of tile that the kernel has for it, the widest first.
+    pub fn widths(self) -> &'static [usize] {
+        match self {
+            Self::Along => &[256, 224, 192, 160, 128],
+            Self::Across => &[256, 192, 128],
+            Self::SplitAccumulation => &[192, 160, 128],
+        }
+    }
+}
+
+/// That a call's GEMM can be the fused one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Fusable {
+    /// How.
+    pub form: FusedForm,
+    /// It is to be, even where library GEMMs are expected to be faster.
+    pub forced: bool,
+}
+
 /// Work before and after the collective that no peer takes part in, nor needs to know of.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct LocalWork {
@@ -110,6 +141,8 @@ pub struct Problem {
     pub agreed_depth: Option<usize>,
     /// Where the GEMM may be cut.
     pub grain: Grain,
+    /// `None` if only a library can run the GEMM.
+    pub fusable: Option<Fusable>,
     /// Each rank's partial sums come with a scale of their own. Or a gathered B has one scale, which
     /// the ranks compare.
     pub scaled: bool,
@@ -146,6 +179,7 @@ impl Problem {
             operand_bytes: 2,
             agreed_depth: None,
             grain: Grain::Rows(1),
+            fusable: None,
             scaled: false,
             scale_bytes: 0,
             keep_copy: false,

@@ -1,18 +1,74 @@
 //! How a call's work is cut into pieces.
 
 use std::ops::Range;
+use std::sync::Arc;
 
+use crate::fused::FusedGemm;
+use crate::plan::{Lane, Phase};
 use crate::problem::Problem;
 
 /// The choices that a planner leaves to the cost model.
 #[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Schedule {
-    /// The rows of each GEMM, in the order in which they run.
+    /// The rows of each library GEMM, in the order in which they run.
     pub(crate) gemms: Vec<Range<usize>>,
     pub(crate) tail: Tail,
+    /// What takes the place of those GEMMs. The cost model is fitted on them alone, so it is not saved.
+    #[serde(skip)]
+    pub(crate) fused: Option<FusedSchedule>,
+}
+
+/// The choices for a call with the fused GEMM.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct FusedSchedule {
+    pub gemm: Arc<FusedGemm>,
+    /// Streams talk to the kernel beside the copies, and not between them. That keeps the link busy,
+    /// and takes more CPU time.
+    pub beside_copies: bool,
+    /// The phases of the handshake that the kernel is not expected to wait for.
+    pub hidden: &'static [Phase],
+}
+
+impl FusedSchedule {
+    /// Where a stream talks to the kernel.
+    pub fn progress_lane(&self) -> Lane {
+        match self.beside_copies {
+            true => Lane::Signal,
+            false => Lane::Copy,
+        }
+    }
+
+    /// Hides each phase that has time to spare.
+    pub fn hide(&mut self, open_slack_us: f64, close_slack_us: f64) {
+        const ENOUGH_US: f64 = 15.0;
+        self.hidden = match (open_slack_us > ENOUGH_US, close_slack_us > ENOUGH_US) {
+            (true, true) => &[Phase::Open, Phase::Close],
+            (true, false) => &[Phase::Open],
+            (false, true) => &[Phase::Close],
+            (false, false) => &[],
+        };
+    }
+
+    pub fn with_tail(self, tail: Tail) -> Schedule {
+        Schedule {
+            gemms: Vec::new(),
+            tail,
+            fused: Some(self),
+        }
+    }
 }
 
 impl Schedule {
+    pub(crate) fn of_library(gemms: Vec<Range<usize>>, tail: Tail) -> Self {
+        let fused = None;
+        Self { gemms, tail, fused }
+    }
+
+    /// The fused GEMM, if the call has it.
+    pub fn fused_gemm(&self) -> Option<&Arc<FusedGemm>> {
+        self.fused.as_ref().map(|fused| &fused.gemm)
+    }
+
     /// How many rows of each slot a reduce-scatter sends last. All ranks must have the same.
     pub fn tail_rows(&self) -> usize {
         self.tail.rows

@@ -58,13 +58,35 @@ pub struct Region {
     pub space: Space,
     /// Which rows.
     pub rows: Range<usize>,
+    /// Which bytes of each row; `None` for all. Only the fused GEMM's plans cut rows up.
+    pub columns: Option<Range<usize>>,
 }
 
 impl Region {
+    /// Whole rows.
+    pub fn new(rank: usize, space: Space, rows: Range<usize>) -> Self {
+        let columns = None;
+        Self {
+            rank,
+            space,
+            rows,
+            columns,
+        }
+    }
+
+    /// The same columns of other rows.
+    pub fn with_rows(&self, rows: Range<usize>) -> Self {
+        Self::new(self.rank, self.space, rows).only(self.columns.clone())
+    }
+
+    /// Some columns of the same rows.
+    pub(crate) fn only(self, columns: Option<Range<usize>>) -> Self {
+        Self { columns, ..self }
+    }
+
     /// The scales of rank `owner`, in the memory of `rank`.
     pub(crate) fn scales(rank: usize, owner: usize) -> Self {
-        let (space, rows) = (Space::Scales, owner..owner + 1);
-        Self { rank, space, rows }
+        Self::new(rank, Space::Scales, owner..owner + 1)
     }
 }
 
@@ -144,13 +166,11 @@ impl Problem {
 
     /// Rows of this rank's memory.
     pub(crate) fn own(&self, space: Space, rows: Range<usize>) -> Region {
-        let rank = self.rank;
-        Region { rank, space, rows }
+        Region::new(self.rank, space, rows)
     }
 
     /// Rows of the memory of the rank `distance` ahead.
     pub(crate) fn at(&self, distance: usize, space: Space, rows: Range<usize>) -> Region {
-        let rank = self.ring().ahead(distance);
-        Region { rank, space, rows }
+        Region::new(self.ring().ahead(distance), space, rows)
     }
 }

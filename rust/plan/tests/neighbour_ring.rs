@@ -169,7 +169,7 @@ proptest! {
         let problem = Problem { scale_bytes, ..problem };
         let hardware = ring_at(link_gbps);
         let best = plans(problem, &hardware);
-        let finest = |plan: &Plan| Plan::new(&plan.problem, Schedule::finest(&plan.problem), &hardware);
+        let finest = |plan: &Plan| Plan::new(&plan.problem, Schedule::finest(&plan.problem, &Hardware::H100), &hardware);
         let finest: Vec<_> = best.iter().map(finest).collect();
         prop_assert_eq!(verify(&[&best, &best, &finest, &finest, &best]), Ok(()));
         prop_assert_eq!(verify_alone(&best[problem.ranks / 2], &hardware), Ok(()));

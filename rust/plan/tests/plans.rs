@@ -203,7 +203,7 @@ fn a_row_past_the_end_of_any_space_is_out_of_bounds() {
         let with_copy_of = |rows: std::ops::Range<usize>| {
             let mut plans = plans(problem, &Hardware::H100);
             let (rank, steps) = (1, &mut plans[1].steps);
-            let from = Region { rank, space, rows };
+            let from = Region::new(rank, space, rows);
             let to = from.clone();
             steps.push(steps[steps.len() - 1].clone());
             let before_finish = steps.len() - 2;
@@ -286,7 +286,7 @@ fn a_flag_or_a_message_for_no_peer_is_out_of_bounds() {
 fn a_gemm_that_is_cut_against_the_grain_is_malformed() {
     for grain in [Grain::Rows(1024), Grain::Slots, Grain::Whole] {
         let problem = layer(Operation::GatherGemm, 3);
-        let halves = Schedule::finest(&problem);
+        let halves = Schedule::finest(&problem, &Hardware::H100);
         let plan = Plan::new(&Problem { grain, ..problem }, halves, &Hardware::H100);
         let verdict = verify_alone(&plan, &Hardware::H100);
         let caught = matches!(&verdict, Err(Violation::Malformed(text)) if text.contains("cut"));
@@ -446,7 +446,7 @@ proptest! {
     #[test]
     fn drawn_problems_pass(problem in problems(), link_gbps in 20.0..900.0) {
         let plans = plans(problem, &Hardware::H100.with_link_gbps(link_gbps));
-        let finest = |it: &Plan| Plan::new(&it.problem, Schedule::finest(&it.problem), &Hardware::H100);
+        let finest = |it: &Plan| Plan::new(&it.problem, Schedule::finest(&it.problem, &Hardware::H100), &Hardware::H100);
         let finest: Vec<_> = plans.iter().map(finest).collect();
         prop_assert_eq!(verify(&[&plans, &plans, &finest, &finest, &plans]), Ok(()));
         for plan in [&plans[0], &finest[problem.ranks / 2]] {

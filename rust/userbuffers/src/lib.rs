@@ -31,7 +31,9 @@ pub use identity::Identity;
 pub use logging::start_log;
 pub use nccl::{Communicator, Nccl};
 pub use registry::name_buffer;
-pub use settings::{Backend, FirstContact, OnFailure, OnRefusal, Settings, SharingChoice};
+pub use settings::{
+    Backend, FirstContact, GemmChoice, OnFailure, OnRefusal, Settings, SharingChoice,
+};
 pub use setup::bootstrap::{Bootstrap, MAX_BOOTSTRAP_RANKS};
 pub use setup::path::Path;
 pub use setup::rendezvous::{agree, refuse};

@@ -75,6 +75,18 @@ pub enum FirstContact {
     Off,
 }
 
+/// What runs the GEMM of an all-gather + GEMM or a GEMM + sum.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum GemmChoice {
+    /// Whichever the cost model expects to be faster.
+    Auto,
+    /// The caller's GEMM, in pieces.
+    Library,
+    /// te-overlap's own kernel wherever it applies.
+    Fused,
+}
+
 /// The settings of a group. `docs/configuration.md` describes the variables.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -102,6 +114,8 @@ pub struct Settings {
     pub cost_model: Option<te_overlap_plan::Fit>,
     /// `TE_OVERLAP_ALL_GATHER`.
     pub all_gather: AllGather,
+    /// `TE_OVERLAP_GEMM`.
+    pub gemm: GemmChoice,
     /// `TE_OVERLAP_CUTS=finest`: cut every GEMM into many pieces, whatever that costs.
     pub finest_cuts: bool,
     /// `NVTE_EXT_MARGIN_SM`: SMs that GEMMs leave to others.
@@ -133,6 +147,7 @@ impl Default for Settings {
             link_gbps: None,
             cost_model: None,
             all_gather: AllGather::Auto,
+            gemm: GemmChoice::Auto,
             finest_cuts: false,
             margin_sms: 0,
             log: LevelFilter::Warn,
@@ -175,6 +190,11 @@ const FIRST_CONTACTS: &[(&str, FirstContact)] = &[
     ("auto", FirstContact::Auto),
     ("always", FirstContact::Always),
     ("off", FirstContact::Off),
+];
+const GEMMS: &[(&str, GemmChoice)] = &[
+    ("auto", GemmChoice::Auto),
+    ("library", GemmChoice::Library),
+    ("fused", GemmChoice::Fused),
 ];
 const CUTS: &[(&str, bool)] = &[("auto", false), ("finest", true)];
 const SWITCHES: &[(&str, bool)] = &[
@@ -237,6 +257,7 @@ impl Settings {
             link_gbps: vars.value("TE_OVERLAP_LINK_GBPS", "a speed in GB/s", speed, None)?,
             cost_model: vars.cost_model()?,
             all_gather: vars.choice("TE_OVERLAP_ALL_GATHER", ALL_GATHERS, default.all_gather)?,
+            gemm: vars.choice("TE_OVERLAP_GEMM", GEMMS, default.gemm)?,
             finest_cuts: vars.choice("TE_OVERLAP_CUTS", CUTS, default.finest_cuts)?,
             margin_sms: vars.value(
                 "NVTE_EXT_MARGIN_SM",

@@ -4,12 +4,12 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
-use te_overlap_device::{Address, Error, Result, SignalOp, Stream};
+use te_overlap_device::{Address, Error, ProgressWords, Result, SignalOp, Stream};
 use te_overlap_plan::{Hardware, Operation, Phase, Ring, Transport};
 
 use crate::group::Group;
 use crate::nccl::{Message, SendReceive};
-use crate::settings::{OnFailure, OnRefusal};
+use crate::settings::{GemmChoice, OnFailure, OnRefusal};
 use crate::setup::Link;
 use crate::setup::bootstrap::Bootstrap;
 use crate::setup::path::Path;
@@ -167,6 +167,16 @@ impl Window {
     /// An `f32` of this rank's, at first 0.
     pub fn scratch(&self) -> Address {
         self.buffer(self.group.rank()) + self.link.mapped.layout.scratch
+    }
+
+    /// The words through which this rank's fused GEMM and streams see each other.
+    pub fn progress_words(&self) -> ProgressWords {
+        ProgressWords(self.buffer(self.group.rank()) + self.link.mapped.layout.progress)
+    }
+
+    /// What may run the GEMMs.
+    pub fn gemm_choice(&self) -> GemmChoice {
+        self.group.settings().gemm
     }
 
     /// As [`Group::check`], and it sees a peer's alarm before the watchdog does.

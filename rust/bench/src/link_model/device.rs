@@ -7,7 +7,9 @@ use std::ffi::c_int;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use te_overlap_device::{Address, Device, Event, Mapping, Memory, Reach, Result, SignalOp};
-use te_overlap_device::{Error, Kernel, Stream, Transfer, forward, forward_all_but_work};
+use te_overlap_device::{
+    Error, Kernel, PitchedTransfer, Stream, Transfer, forward, forward_all_but_work,
+};
 use te_overlap_plan::BATCH_COPIES;
 
 use super::pace::{LEAST_PACED_BYTES, Pacer, Place};
@@ -110,15 +112,17 @@ unsafe impl Device for LinkedDevice {
         unsafe { self.stand_in(Transfer { to, from, bytes }, host_bytes, stream) }
     }
 
-    /// Sends to peers stay one batch while the sink has room for them. The rest go one by one.
+    /// Copies to and from peers stay one batch while the sink has room for them. The rest go one by one.
     unsafe fn copy_all(&self, transfers: &[Transfer], stream: Stream) -> Result<()> {
         let mut batch = [Transfer::default(); BATCH_COPIES];
         let (mut count, mut used) = (0, 0);
-        let sends = transfers.iter().filter(|transfer| transfer.to >= PEERS);
-        queue_traffic(sends.map(|send| send.bytes).sum(), stream)?;
+        let remote = transfers
+            .iter()
+            .filter(|copy| copy.to.max(copy.from) >= PEERS);
+        queue_traffic(remote.map(|copy| copy.bytes).sum(), stream)?;
         for &transfer in transfers {
             let Transfer { to, from, bytes } = transfer;
-            if to < PEERS {
+            if to.max(from) < PEERS {
                 // SAFETY: the caller's promise is passed on.
                 unsafe { self.copy(to, from, bytes, stream)? };
                 continue;
@@ -136,13 +140,59 @@ unsafe impl Device for LinkedDevice {
             }
             batch[count] = Transfer {
                 to: self.sink.0.address() + used,
-                from,
+                from: to.min(from),
                 bytes: short,
             };
             (count, used) = (count + 1, (used + short).next_multiple_of(4096));
         }
-        // SAFETY: each reads within its source, and writes a part of the sink of its own.
+        // SAFETY: each reads within its local side, and writes a part of the sink of its own.
         unsafe { self.device.copy_all(&batch[..count], stream) }
+    }
+
+    /// Each keeps its width and the pitch of its local side, and has fewer rows.
+    unsafe fn copy_pitched(&self, transfers: &[PitchedTransfer], stream: Stream) -> Result<()> {
+        let bytes = |transfer: &PitchedTransfer| transfer.width * transfer.rows;
+        queue_traffic(transfers.iter().map(bytes).sum(), stream)?;
+        let mut batch = [PitchedTransfer::default(); BATCH_COPIES];
+        let (mut count, mut used, mut owed) = (0, 0, 0);
+        for (index, transfer) in transfers.iter().enumerate() {
+            let place = if index == 0 {
+                Place::First
+            } else {
+                Place::Batched
+            };
+            // What rounding to whole rows takes from one copy is added to the next.
+            owed += pacer().next_copy(bytes(transfer), place).cast_signed();
+            let width = transfer.width.cast_signed();
+            let rows = ((owed + width / 2) / width).max(1);
+            owed -= rows * width;
+            let (from, from_pitch) = match transfer.from < PEERS {
+                true => (transfer.from, transfer.from_pitch),
+                false => (transfer.to, transfer.to_pitch),
+            };
+            let short = PitchedTransfer {
+                to: self.sink.0.address() + used,
+                to_pitch: transfer.width,
+                from,
+                from_pitch,
+                rows: rows.cast_unsigned(),
+                ..*transfer
+            };
+            if short.rows > transfer.rows || bytes(&short) > Sink::BYTES - used {
+                let row = Transfer {
+                    to: PEERS,
+                    from,
+                    bytes: (transfer.rows - 1) * from_pitch + transfer.width,
+                };
+                // SAFETY: it reads from the first to the last of the local side's bytes.
+                unsafe { self.stand_in(row, bytes(&short), stream)? };
+                continue;
+            }
+            batch[count] = short;
+            (count, used) = (count + 1, (used + bytes(&short)).next_multiple_of(4096));
+        }
+        // SAFETY: each reads within its local side, and writes a part of the sink of its own.
+        unsafe { self.device.copy_pitched(&batch[..count], stream) }
     }
 
     /// Late peers answer a call's first signal late.

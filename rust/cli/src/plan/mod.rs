@@ -140,7 +140,7 @@ impl Model {
 pub fn plan_for(problem: &Problem, cuts: Cuts, hardware: &Hardware) -> Plan {
     match cuts {
         Cuts::Auto => Plan::best(problem, hardware),
-        Cuts::Finest => Plan::new(problem, Schedule::finest(problem), hardware),
+        Cuts::Finest => Plan::new(problem, Schedule::finest(problem, hardware), hardware),
     }
 }
 

@@ -19,6 +19,7 @@ const FAINT: &str = r##"fill="#59636e""##;
 const GEMM: &str = "#0b62b8";
 const TRANSFER: &str = "#b85c00";
 const SIGNAL: &str = "#59636e";
+const PROGRESS: &str = "#1a7f37";
 const SUM: &str = "#8250df";
 
 /// How a step is drawn.
@@ -47,6 +48,10 @@ fn look(action: &Action, plan: &Plan) -> Option<Look> {
             let rows = input.rows.len().to_string();
             bar(GEMM, &format!("GEMM, {rows} rows"), &rows)
         }
+        Action::Fused { .. } => bar(GEMM, "fused GEMM", "GEMM"),
+        Action::Resume { .. } => bar(GEMM, "resume", ""),
+        Action::Announce { .. } => bar(PROGRESS, "announce", ""),
+        Action::AwaitTiles { .. } => bar(PROGRESS, "await tiles", ""),
         Action::SideGemm => bar(GEMM, "unrelated GEMM", "GEMM"),
         Action::CompareScales { .. } => bar(SUM, "compare scales", ""),
         Action::Activate { .. } => bar(GEMM, "GELU", ""),

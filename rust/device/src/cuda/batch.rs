@@ -13,7 +13,7 @@ const CU_MEMCPY_SRC_ACCESS_ORDER_STREAM: u32 = 1;
 const CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE: u32 = 1;
 
 /// The sources are read in stream order, and the copies keep off the SMs.
-const ATTRIBUTES: CUmemcpyAttributes = CUmemcpyAttributes {
+pub(super) const ATTRIBUTES: CUmemcpyAttributes = CUmemcpyAttributes {
     source_access_order: CU_MEMCPY_SRC_ACCESS_ORDER_STREAM,
     location_hints: [0; 4],
     flags: CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE,

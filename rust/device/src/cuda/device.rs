@@ -14,9 +14,10 @@ use super::graph::{self, CudaGraph};
 use super::jit::Jit;
 use super::multicast::CudaMulticast;
 use super::side_channel::SecondContext;
-use super::{batch, inventory, memory, signals};
+use super::{batch, inventory, memory, pitched, signals};
 use crate::device::{
-    Device, DeviceInfo, Graph, Multicast, Reach, SideChannel, SignalOp, Transfer, copy_each,
+    Device, DeviceInfo, Graph, Multicast, PitchedTransfer, Reach, SideChannel, SignalOp, Transfer,
+    copy_each,
 };
 use crate::ensure;
 use crate::error::{Error, Result};
@@ -68,6 +69,7 @@ impl CudaDevice {
                 links,
                 top_priority,
                 gpu: Some(inventory::identity(context.device)?),
+                has_sm_90a: (major, minor) == (9, 0),
                 wide_signals: attribute(CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS)? != 0,
             },
             jit,
@@ -78,6 +80,10 @@ impl CudaDevice {
     fn on<T>(&self, stream: Stream, work: impl FnOnce(CUstream) -> Result<T>) -> Result<T> {
         let stream = stream.raw_on(self.info.id)?;
         self.context.run(|| work(stream))
+    }
+
+    fn takes_batches(&self, stream: Stream) -> Result<bool> {
+        Ok(batch::is_available() && stream.raw() != 0 && self.capture_of(stream)?.is_none())
     }
 
     fn own(&self, raw: usize, destroy: fn(usize) -> Result<()>) -> Owned {
@@ -271,14 +277,24 @@ unsafe impl Device for CudaDevice {
     }
 
     unsafe fn copy_all(&self, transfers: &[Transfer], stream: Stream) -> Result<()> {
-        let takes_batches = stream.raw() != 0 && self.capture_of(stream)?.is_none();
         // SAFETY: the caller vouches for the ranges, and a batch gets a stream that takes one.
         unsafe {
-            match takes_batches && batch::is_available() {
+            match self.takes_batches(stream)? {
                 true => self.on(stream, |stream| batch::queue(transfers, stream)),
                 false => copy_each(self, transfers, stream),
             }
         }
+    }
+
+    unsafe fn copy_pitched(&self, transfers: &[PitchedTransfer], stream: Stream) -> Result<()> {
+        let is_batch = transfers.len() > 1 && self.takes_batches(stream)?;
+        // SAFETY: the caller vouches for the ranges, and a batch gets a stream that takes one.
+        self.on(stream, |stream| unsafe {
+            match is_batch {
+                true => pitched::queue_batch(transfers, stream),
+                false => (transfers.iter()).try_for_each(|one| pitched::queue_one(one, stream)),
+            }
+        })
     }
 
     unsafe fn signal(&self, ops: &[SignalOp], stream: Stream) -> Result<()> {

@@ -9,13 +9,14 @@ use std::sync::LazyLock;
 
 pub(super) use cudarc::driver::sys::{
     CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CU_MEMHOSTREGISTER_DEVICEMAP,
-    CU_MEMHOSTREGISTER_PORTABLE, CUdevice, CUdevice_attribute, CUevent_flags, CUfunction_attribute,
-    CUipcMem_flags, CUipcMemHandle, CUlaunchAttribute, CUlaunchAttributeID, CUlaunchAttributeValue,
-    CUlaunchConfig, CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationGranularity_flags,
-    CUmemAllocationHandleType, CUmemAllocationProp, CUmemAllocationType,
-    CUmemGenericAllocationHandle, CUmemLocation, CUmemLocationType, CUmulticastGranularity_flags,
-    CUmulticastObjectProp, CUstream_flags, CUstreamBatchMemOpParams, CUstreamBatchMemOpType,
-    CUstreamCaptureMode, CUstreamCaptureStatus, CUstreamWaitValue_flags,
+    CU_MEMHOSTREGISTER_PORTABLE, CUDA_MEMCPY2D, CUdevice, CUdevice_attribute, CUevent_flags,
+    CUfunction_attribute, CUipcMem_flags, CUipcMemHandle, CUlaunchAttribute, CUlaunchAttributeID,
+    CUlaunchAttributeValue, CUlaunchConfig, CUmemAccess_flags, CUmemAccessDesc,
+    CUmemAllocationGranularity_flags, CUmemAllocationHandleType, CUmemAllocationProp,
+    CUmemAllocationType, CUmemGenericAllocationHandle, CUmemLocation, CUmemLocationType,
+    CUmemorytype, CUmulticastGranularity_flags, CUmulticastObjectProp, CUstream_flags,
+    CUstreamBatchMemOpParams, CUstreamBatchMemOpType, CUstreamCaptureMode, CUstreamCaptureStatus,
+    CUstreamWaitValue_flags,
 };
 
 use crate::error::{Error, Result};
@@ -92,6 +93,7 @@ functions! {
         fn cuMemGetInfo_v2(*mut usize, *mut usize) -> Status;
         fn cuMemsetD8Async(Address, u8, usize, CUstream) -> Status;
         fn cuMemcpyAsync(Address, Address, usize, CUstream) -> Status;
+        fn cuMemcpy2DAsync_v2(*const CUDA_MEMCPY2D, CUstream) -> Status;
         fn cuMemHostAlloc(*mut Address, usize, c_uint) -> Status;
         fn cuMemFreeHost(Address) -> Status;
         fn cuMemHostRegister_v2(Address, usize, c_uint) -> Status;
@@ -134,6 +136,10 @@ functions! {
         fn cuModuleUnload(CUmodule) -> Status;
         fn cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char) -> Status;
         fn cuFuncSetAttribute(CUfunction, CUfunction_attribute, c_int) -> Status;
+        fn cuTensorMapEncodeTiled(
+            *mut c_void, c_uint, c_uint, Address, *const usize, *const usize, *const u32, *const u32,
+            c_uint, c_uint, c_uint, c_uint,
+        ) -> Status;
         fn cuLaunchKernelEx(
             *const CUlaunchConfig, CUfunction, *mut *mut c_void, *mut *mut c_void,
         ) -> Status;
@@ -164,6 +170,7 @@ functions! {
             *const Address, *const Address, *const usize, usize,
             *const CUmemcpyAttributes, *const usize, usize, *mut usize, CUstream,
         ) -> Status;
+        fn cuMemcpy3DBatchAsync(usize, *mut c_void, *mut usize, u64, CUstream) -> Status;
     }
 }
 

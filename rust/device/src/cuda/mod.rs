@@ -10,8 +10,10 @@ mod jit;
 mod memory;
 mod multicast;
 mod nvml;
+mod pitched;
 mod side_channel;
 mod signals;
+mod tensor_map;
 
 pub use context::{current_context, thread_context};
 pub(crate) use device::CudaDevice;

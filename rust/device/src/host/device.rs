@@ -45,6 +45,7 @@ impl HostDevice {
                 links: None,
                 top_priority: 0,
                 gpu: None,
+                has_sm_90a: false,
                 wide_signals: true,
             },
             workers: Workers::default(),

@@ -3,6 +3,7 @@
 mod compare_scales;
 mod copy_columns;
 mod fold_max;
+pub(crate) mod fused;
 mod host_only;
 mod poison;
 mod sum;
@@ -15,6 +16,7 @@ use crate::stream::Stream;
 pub use compare_scales::CompareScales;
 pub use copy_columns::CopyColumns;
 pub use fold_max::FoldMax;
+pub use fused::{FusedLaunch, FusedPass, FusedVariant, ProgressWords};
 pub use host_only::HostOnly;
 pub use poison::Poison;
 pub use sum::Sum;

@@ -79,7 +79,7 @@ struct SumArguments {
     output_type: u32,
 }
 
-fn type_index(dtype: DType) -> Result<usize> {
+pub(super) fn type_index(dtype: DType) -> Result<usize> {
     let index = TYPES.iter().position(|&known| known == dtype);
     index.ok_or_else(|| Error::Invalid(format!("{dtype} cannot be summed")))
 }

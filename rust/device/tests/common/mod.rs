@@ -1,5 +1,6 @@
 //! What the tests of both devices share.
 
+pub mod fused;
 pub mod graphs;
 
 use std::sync::Arc;

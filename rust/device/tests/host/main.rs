@@ -2,6 +2,7 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod fused;
 mod graphs;
 mod streams;
 

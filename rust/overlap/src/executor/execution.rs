@@ -7,7 +7,7 @@ use te_overlap_userbuffers::{StagingLoan, Window};
 use super::lanes::Lanes;
 use crate::capacity::Capacity;
 use crate::gemm::Gemm;
-use crate::request::CheckedCall;
+use crate::request::{CheckedCall, FusedOperands};
 
 /// A checked call, its plan, and the object that it runs on.
 pub(crate) struct Execution<'a> {
@@ -15,6 +15,8 @@ pub(crate) struct Execution<'a> {
     /// From [`Plans`](super::Plans), for the call's problem.
     pub plan: &'a Plan,
     pub gemm: Option<&'a dyn Gemm>,
+    /// What takes its place, if the plan has the fused GEMM.
+    pub fused: Option<FusedOperands>,
     /// The SMs that a GEMM may use, or 0 for all.
     pub sms: usize,
     pub lanes: &'a Lanes,

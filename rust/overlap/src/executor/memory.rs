@@ -8,7 +8,7 @@ use te_overlap_plan::{Region, Space};
 use super::execution::Execution;
 
 impl Execution<'_> {
-    /// The addresses of a region.
+    /// The addresses of a region's whole rows.
     pub(super) fn locate(&self, region: &Region) -> Result<Range<Address>> {
         let (memory, row_bytes) = (self.extent(region), self.row_bytes(region.space));
         let Range { start, end } = region.rows;

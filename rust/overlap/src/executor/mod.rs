@@ -22,6 +22,8 @@
 
 mod events;
 mod execution;
+mod fused_steps;
+mod fusion;
 mod lanes;
 mod memory;
 mod plans;
@@ -31,6 +33,7 @@ use te_overlap_device::{Device, Event, Reach, Result, SignalOp, Stream};
 
 use events::StepEvents;
 pub(crate) use execution::Execution;
+pub(crate) use fusion::{Fusion, Planned};
 pub(crate) use lanes::Lanes;
 pub(crate) use plans::Plans;
 use steps::StepQueue;

@@ -53,7 +53,11 @@ impl Plans {
         }
 
         let plan = Arc::new(match window.group().settings().finest_cuts {
-            true => Plan::new(problem, Schedule::finest(problem), &self.hardware),
+            true => Plan::new(
+                problem,
+                Schedule::finest(problem, &self.hardware),
+                &self.hardware,
+            ),
             false => Plan::best(problem, &self.hardware),
         });
         log::debug!("{}: {plan}", window.name());

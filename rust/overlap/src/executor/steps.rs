@@ -5,7 +5,8 @@
 
 use std::ops::Range;
 
-use te_overlap_device::{CompareScales, Error, Result, SignalOp, Stream, Sum, Transfer};
+use te_overlap_device::{CompareScales, Error, FusedLaunch, FusedPass, PitchedTransfer, Result};
+use te_overlap_device::{SignalOp, Stream, Sum, Transfer, ensure};
 use te_overlap_plan::{Action, BATCH_COPIES, Effect, Phase, Region, RowCopy};
 use te_overlap_plan::{Problem, Space, StepId, Transport};
 use te_overlap_userbuffers::{CallId, UNEQUAL_SCALES};
@@ -27,6 +28,8 @@ pub(super) struct StepQueue<'a> {
     id: CallId,
     signal_ops: &'a mut Vec<SignalOp>,
     gemms_queued: usize,
+    /// The fused GEMM, between its two launches.
+    launched: Option<FusedLaunch>,
     refusal: Option<Error>,
 }
 
@@ -42,6 +45,7 @@ impl<'a> StepQueue<'a> {
             id: execution.window.begin(problem.operation, &agreed),
             signal_ops,
             gemms_queued: 0,
+            launched: None,
             refusal: None,
         }
     }
@@ -72,6 +76,21 @@ impl<'a> StepQueue<'a> {
                 receive,
             } => self.exchange(*distance, send, receive, stream),
             Action::Gemm { input, output } => self.piece(step, input, output, stream),
+            Action::Fused { sum, .. } => {
+                let launch = self
+                    .launched
+                    .insert(self.execution.fused_launch(sum.as_ref())?);
+                self.execution.queue_fused(launch, stream)
+            }
+            Action::Announce { arrival } => self.execution.announce(*arrival, stream),
+            Action::AwaitTiles { sweep, tiles } => {
+                self.execution.await_tiles(*sweep, *tiles, stream)
+            }
+            Action::Resume { .. } => {
+                let (pass, first) = (FusedPass::Resume, self.launched.take().ok_or_else(no_gemm)?);
+                self.execution
+                    .queue_fused(&FusedLaunch { pass, ..first }, stream)
+            }
             Action::SideGemm => self.gemm(step, Chunks::whole, stream),
             Action::Sum {
                 own,
@@ -139,6 +158,10 @@ impl<'a> StepQueue<'a> {
         if from.rows.is_empty() {
             return Ok(());
         }
+        if from.columns.is_some() {
+            let (from, to) = (from.clone(), to.clone());
+            return self.pitched(&[RowCopy { from, to }], stream);
+        }
         self.guard_forwarded(from, to, stream)?;
         let Transfer { to, from, bytes } = self.transfer(from, to)?;
         // SAFETY: both sides have been located, with this size.
@@ -146,6 +169,9 @@ impl<'a> StepQueue<'a> {
     }
 
     fn batch(&self, copies: &[RowCopy], stream: Stream) -> Result<()> {
+        if copies.iter().any(|copy| copy.from.columns.is_some()) {
+            return self.pitched(copies, stream);
+        }
         let transfers = &mut [Transfer::default(); BATCH_COPIES][..copies.len()];
         for (transfer, copy) in transfers.iter_mut().zip(copies) {
             self.guard_forwarded(&copy.from, &copy.to, stream)?;
@@ -155,12 +181,37 @@ impl<'a> StepQueue<'a> {
         unsafe { self.execution.device().copy_all(transfers, stream) }
     }
 
+    /// Copies of which some take only part of each row.
+    fn pitched(&self, copies: &[RowCopy], stream: Stream) -> Result<()> {
+        let transfers = &mut [PitchedTransfer::default(); BATCH_COPIES][..copies.len()];
+        for (transfer, RowCopy { from, to }) in transfers.iter_mut().zip(copies) {
+            self.guard_forwarded(from, to, stream)?;
+            let (whole, rows) = (self.transfer(from, to)?, from.rows.len());
+            let pitch = whole.bytes / rows;
+            let columns = from.columns.clone().unwrap_or(0..pitch);
+            ensure!(
+                columns.end <= pitch,
+                "the plan's {from} is not within its rows"
+            );
+            *transfer = PitchedTransfer {
+                to: whole.to + columns.start,
+                to_pitch: pitch,
+                from: whole.from + columns.start,
+                from_pitch: pitch,
+                width: columns.len(),
+                rows,
+            };
+        }
+        // SAFETY: both sides' whole rows have been located, and the columns lie within them.
+        unsafe { self.execution.device().copy_pitched(transfers, stream) }
+    }
+
     fn multicast(&self, rows: Range<usize>, stream: Stream) -> Result<()> {
         if rows.is_empty() {
             return Ok(());
         }
         let (window, rank, space) = (self.execution.window, self.problem.rank, Space::Buffer);
-        let own = self.execution.locate(&Region { rank, space, rows })?;
+        let own = self.execution.locate(&Region::new(rank, space, rows))?;
         let offset = own.start - window.buffer(rank);
         // SAFETY: the rows lie in this rank's buffer, and all ranks' buffers have one size.
         unsafe { window.multicast(offset..offset + own.len(), stream) }
@@ -190,10 +241,7 @@ impl<'a> StepQueue<'a> {
         let (call, slots) = (execution.call, problem.slots());
         let bytes = own.rows.len() * problem.row_bytes;
         let count = bytes / call.dtype().size();
-        let last_part = Region {
-            rows: slots.in_block(problem.ranks - 1, &others.rows),
-            ..*others
-        };
+        let last_part = others.with_rows(slots.in_block(problem.ranks - 1, &others.rows));
         execution.locate_sized(&last_part, bytes)?;
         let sum = Sum {
             ranks: problem.ranks,

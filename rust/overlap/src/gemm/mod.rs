@@ -7,5 +7,5 @@ mod operands;
 
 pub use cpu::CpuGemm;
 pub use cublaslt::{CublasLt, PlainGemms};
-pub use operands::{Gemm, Operands, Shape};
+pub use operands::{Accumulation, Gemm, Operands, Shape};
 pub(crate) use operands::{Reading, check_input, check_plain};

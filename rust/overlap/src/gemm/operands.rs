@@ -9,6 +9,21 @@ use crate::{DType, DeviceKind, Error, RawTensor, Result, Stream, Tensor, Usage};
 pub trait Gemm {
     /// Queues the GEMM on at most `sms` SMs, or on all if that is 0.
     fn run(&self, operands: &Operands, sms: usize, stream: Stream) -> Result<()>;
+
+    /// `Some` if te-overlap's fused GEMM may take its place, as it does nothing but multiply.
+    #[doc(hidden)]
+    fn fused_accumulation(&self) -> Option<Accumulation> {
+        None
+    }
+}
+
+/// How a GEMM adds up FP8 products.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Accumulation {
+    /// In the tensor cores alone, which keep fewer bits than fp32.
+    Fast,
+    /// Every 128 products are added to a total in fp32.
+    Split,
 }
 
 /// `D = op(B) x op(A)`, with the names and flags of TE's `nvte_cublas_gemm`.

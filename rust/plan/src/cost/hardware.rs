@@ -39,7 +39,7 @@ const TILES: [(usize, &[usize]); 6] = [
 const PAIR_ROWS: usize = 256;
 
 /// A tile's work in output elements, at the pace of the usual tile.
-fn tile_work(height: usize, width: usize, edge_cost: f64) -> f64 {
+pub(super) fn tile_work(height: usize, width: usize, edge_cost: f64) -> f64 {
     let cost = |height, width| (height * width) as f64 + edge_cost * (height + width) as f64;
     cost(height, width) * (128.0 * 256.0) / cost(128, 256)
 }
@@ -160,7 +160,7 @@ impl Hardware {
         self.overheads.kernel_us + self.memory_us(bytes as f64 * (inputs + 1) as f64)
     }
 
-    fn memory_us(&self, bytes: f64) -> f64 {
+    pub(super) fn memory_us(&self, bytes: f64) -> f64 {
         bytes / (self.memory_gbps * 1e3)
     }
 }

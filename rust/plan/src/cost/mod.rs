@@ -1,9 +1,12 @@
 //! The cost model: how long steps take, and so when each step of a plan runs. All in microseconds.
 
 mod fitted;
+mod fused;
 mod hardware;
 mod timeline;
 
 pub use fitted::{Fit, Overheads};
 pub use hardware::Hardware;
 pub use timeline::Timeline;
+
+pub(crate) use fused::{PITCHED_US, PROGRESS_US, RESUME_US, TileCost};

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
+use super::fused::{PITCHED_US, PROGRESS_US, RESUME_US, TileCost};
 use super::hardware::Hardware;
 use crate::parcels::Parcels;
-use crate::plan::{Action, Lane, Plan, RowCopy};
+use crate::plan::{Action, Lane, Plan, RowCopy, StepId};
 use crate::problem::{Operation, Problem};
 use crate::spaces::{Region, Space};
 
@@ -28,12 +29,14 @@ impl Timeline {
         let mut spans: Vec<Range<f64>> = Vec::with_capacity(plan.steps.len());
         let mut free = [0.0_f64; Lane::ALL.len()];
         let mut crowding = 0.0;
+        let mut kernel = FusedRun::default();
         for step in &plan.steps {
             let waits = step
                 .after
                 .iter()
                 .map(|&earlier| spans[earlier].end + hardware.overheads.hop_us);
-            let start = waits.fold(free[step.lane as usize], f64::max);
+            let ready = waits.fold(free[step.lane as usize], f64::max);
+            let start = kernel.hold(&step.action, ready, &mut spans, plan, hardware);
             let duration = duration(&step.action, problem, hardware);
             // A sum beside a GEMM takes its SMs, and so lengthens it.
             if step.lane == Lane::Sum {
@@ -56,7 +59,10 @@ impl Timeline {
         };
         Self {
             spans,
-            total_us: free[Lane::Main as usize].max(gemm_us + crowding),
+            total_us: match plan.schedule.fused_gemm() {
+                Some(_) => free[Lane::Main as usize],
+                None => free[Lane::Main as usize].max(gemm_us + crowding),
+            },
             gemm_us,
             link_us,
         }
@@ -65,6 +71,54 @@ impl Timeline {
     /// Perfect overlap: the longer of the GEMM and the link.
     pub fn floor_us(&self) -> f64 {
         self.gemm_us.max(self.link_us)
+    }
+}
+
+/// What is known of the fused GEMM, whose end depends on later steps.
+#[derive(Default)]
+struct FusedRun {
+    step: StepId,
+    launched_us: f64,
+    /// From its launch on, when each sweep has been counted and each arrival announced.
+    counted_us: Vec<f64>,
+    announced_us: Vec<f64>,
+}
+
+impl FusedRun {
+    /// When an action starts that would be ready at `ready_us` but for the kernel.
+    fn hold(
+        &mut self,
+        action: &Action,
+        ready_us: f64,
+        spans: &mut [Range<f64>],
+        plan: &Plan,
+        hardware: &Hardware,
+    ) -> f64 {
+        let Some(gemm) = plan.schedule.fused_gemm() else {
+            return ready_us;
+        };
+        let cost = || TileCost::of(&plan.problem, hardware, gemm);
+        if let Action::Fused { .. } = action {
+            (self.step, self.launched_us) = (spans.len(), ready_us);
+            self.announced_us = vec![0.0; gemm.awaited_arrivals()];
+            if plan.problem.operation.sends_products() {
+                let mut stores_us = gemm.sweeps.iter().map(TileCost::store_us);
+                let count = |end_us| {
+                    self.counted_us
+                        .extend(stores_us.next().map(|us| end_us + us))
+                };
+                cost().end_us(gemm, &[], count);
+            }
+        } else if let Action::Announce { arrival } = action {
+            self.announced_us[*arrival] = ready_us + PROGRESS_US - self.launched_us;
+        } else if let Action::AwaitTiles { sweep, .. } = action {
+            return ready_us.max(self.launched_us + self.counted_us[*sweep]);
+        } else if let Action::Resume { .. } = action {
+            let end_us = self.launched_us + cost().end_us(gemm, &self.announced_us, |_| ());
+            spans[self.step].end = end_us;
+            return ready_us.max(end_us);
+        }
+        ready_us
     }
 }
 
@@ -77,7 +131,13 @@ fn duration(action: &Action, problem: &Problem, hardware: &Hardware) -> f64 {
     let bytes = |region: &Region| match region.space.holds_scales() {
         true if problem.gathers_scales() => region.rows.len() * problem.scale_bytes,
         true => 0,
-        false => region.rows.len() * problem.row_bytes,
+        false => {
+            region.rows.len()
+                * region
+                    .columns
+                    .as_ref()
+                    .map_or(problem.row_bytes, Range::len)
+        }
     };
     let gemm = |rows| hardware.gemm_us(rows, problem.m, problem.k, problem.operand_bytes);
     match action {
@@ -89,11 +149,12 @@ fn duration(action: &Action, problem: &Problem, hardware: &Hardware) -> f64 {
                 + hardware.overheads.lower_us * lowered.len() as f64
         }
         Action::Batch { copies } => {
-            let each = |copy: &RowCopy| {
-                hardware.overheads.batched_us + hardware.link_us(bytes(&copy.from))
+            let further_us = match copies.iter().any(|copy| copy.from.columns.is_some()) {
+                true => PITCHED_US,
+                false => hardware.overheads.batched_us,
             };
-            hardware.overheads.copy_us - hardware.overheads.batched_us
-                + copies.iter().map(each).sum::<f64>()
+            let each = |copy: &RowCopy| further_us + hardware.link_us(bytes(&copy.from));
+            hardware.overheads.copy_us - further_us + copies.iter().map(each).sum::<f64>()
         }
         Action::Copy { from, to } if from.rank == to.rank => hardware.sum_us(bytes(from), 1),
         Action::Copy { from, .. } | Action::Exchange { send: from, .. } => {
@@ -111,6 +172,10 @@ fn duration(action: &Action, problem: &Problem, hardware: &Hardware) -> f64 {
                 + hardware.link_us((problem.rows - rows.len()) * problem.row_bytes)
         }
         Action::Gemm { input, .. } => gemm(input.rows.len()),
+        // Its span is known once all its arrivals are.
+        Action::Fused { .. } => 0.0,
+        Action::Announce { .. } | Action::AwaitTiles { .. } => PROGRESS_US,
+        Action::Resume { .. } => RESUME_US,
         Action::SideGemm => gemm(problem.rows),
         Action::Sum { own, .. } => hardware.sum_us(bytes(own), problem.ranks),
         Action::CompareScales { .. } => hardware.overheads.kernel_us,

@@ -3,43 +3,33 @@
 //! ```text
 //! main    | GEMM                                                |
 //! signal  open |                                       | close
-//! copy         | from r+1 | from r+2 | ... | from r+P-1 |
-//! sum                                                   | sum
+//! copy         | heads from r+1 ... r+P-1      | tails  |
+//! sum                                          | heads  | tails
 //! ```
 //!
 //! Every slot of every buffer is taken, so each rank fetches its slot from all others into its
-//! staging space. No peer reads the slot in which the sum lands.
+//! staging space. No peer reads the slot in which the sum lands. Where the GEMM ends before the link does,
+//! the tails come last, so that the rest is summed meanwhile. No peer needs to know of that.
+
+use std::ops::Range;
 
 use super::sum::{self, Sum, Target};
 use crate::builder::{Builder, START};
-use crate::handshake::{Handshake, LatestTransfers, Lowering, Pace};
-use crate::plan::{Lane, Phase};
-use crate::problem::Transport;
+use crate::cost::Hardware;
+use crate::handshake::{Gates, Handshake, LatestTransfers, Lowering, Pace};
+use crate::plan::{BATCH_COPIES, Lane, Phase, RowCopy};
+use crate::problem::{Problem, Transport};
+use crate::slots::shifted;
 use crate::spaces::Space;
 
 pub(super) fn plan(builder: &mut Builder, handshake: &Handshake) {
-    let (problem, ring) = (builder.problem, builder.problem.ring());
+    let problem = builder.problem;
+    let (rows, tail_rows) = (
+        problem.own_slot().len(),
+        tail_rows(problem, handshake.hardware),
+    );
     let gates = handshake.open(builder, START, Pace::Relaxed);
     let mut transfers = LatestTransfers::new(problem, sum::share_scale(builder, &gates));
-    for distance in ring.distances() {
-        let step = if problem.transport == Transport::Messages {
-            let send = problem.own(Space::Buffer, problem.slot_at(distance));
-            let receive = sum::part_from(problem, ring.behind(distance), Space::Staging);
-            builder.exchange(&[gates.all], distance, send, receive)
-        } else {
-            let from = problem.at(distance, Space::Buffer, problem.own_slot());
-            let to = sum::part_from(problem, ring.ahead(distance), Space::Staging);
-            builder.copy(&[gates.all], from, to)
-        };
-        transfers.set(distance, step);
-    }
-    let (pace, lowering) = (Pace::Relaxed, Lowering::InLastSignal);
-    let closed = handshake.report(builder, Phase::Close, &transfers, pace, lowering);
-    // Scales are sent, not fetched, so only a peer's signal tells that its scale is here.
-    let arrived = match problem.scaled {
-        true => closed,
-        false => transfers.last(),
-    };
     let sum = Sum {
         lane: Lane::Sum,
         own_part: Space::Buffer,
@@ -49,5 +39,87 @@ pub(super) fn plan(builder: &mut Builder, handshake: &Handshake) {
             false => Target::start_of(Space::Output),
         },
     };
-    sum.plan(builder, arrived, 0..problem.own_slot().len());
+    let mut unsummed = 0..rows;
+    if tail_rows > 0 {
+        unsummed.start = rows - tail_rows;
+        fetch(builder, &gates, &mut transfers, 0..unsummed.start);
+        sum.plan(builder, transfers.last(), 0..unsummed.start);
+    }
+    match problem.transport {
+        Transport::Messages => exchange(builder, &gates, &mut transfers),
+        Transport::Copies | Transport::Multicast => {
+            fetch(builder, &gates, &mut transfers, unsummed.clone());
+        }
+    }
+    let (pace, lowering) = (Pace::Relaxed, Lowering::InLastSignal);
+    let closed = handshake.report(builder, Phase::Close, &transfers, pace, lowering);
+    // Scales are sent, not fetched, so only a peer's signal tells that its scale is here.
+    let arrived = match problem.scaled {
+        true => closed,
+        false => transfers.last(),
+    };
+    sum.plan(builder, arrived, unsummed);
+}
+
+/// Fetches `rows` of this rank's slot, counted from its start, from all peers.
+fn fetch(
+    builder: &mut Builder,
+    gates: &Gates,
+    transfers: &mut LatestTransfers,
+    rows: Range<usize>,
+) {
+    let (problem, ring) = (builder.problem, builder.problem.ring());
+    let copy_of = |&distance: &usize| RowCopy {
+        from: problem.at(
+            distance,
+            Space::Buffer,
+            shifted(&rows, problem.own_slot().start),
+        ),
+        to: problem.own(
+            Space::Staging,
+            problem.slots().in_block(ring.ahead(distance), &rows),
+        ),
+    };
+    let batch_size = if rows.is_empty() { 1 } else { BATCH_COPIES };
+    for distances in Vec::from_iter(ring.distances()).chunks(batch_size) {
+        let step = builder.copy_all(&[gates.all], distances.iter().map(copy_of).collect());
+        distances
+            .iter()
+            .for_each(|&distance| transfers.set(distance, step));
+    }
+}
+
+fn exchange(builder: &mut Builder, gates: &Gates, transfers: &mut LatestTransfers) {
+    let (problem, ring) = (builder.problem, builder.problem.ring());
+    for distance in ring.distances() {
+        let send = problem.own(Space::Buffer, problem.slot_at(distance));
+        let receive = sum::part_from(problem, ring.behind(distance), Space::Staging);
+        transfers.set(
+            distance,
+            builder.exchange(&[gates.all], distance, send, receive),
+        );
+    }
+}
+
+/// The least tail whose transfers hide the sum of the rest, or 0 if that would not pay.
+fn tail_rows(problem: &Problem, hardware: &Hardware) -> usize {
+    let (rows, peers, overheads) = (
+        problem.own_slot().len(),
+        problem.ranks - 1,
+        &hardware.overheads,
+    );
+    if problem.scaled || problem.transport == Transport::Messages || peers == 0 {
+        return 0;
+    }
+    let link_us = |rows: usize| hardware.link_us(peers * rows * problem.row_bytes);
+    let sum_us = |rows: usize| hardware.sum_us(rows * problem.row_bytes, problem.ranks);
+    let mut tails = [16, 12, 8, 6, 4].into_iter().map(|share| rows / share);
+    let tail = tails
+        .find(|&tail| link_us(tail) >= sum_us(rows - tail))
+        .unwrap_or(rows / 4);
+    // A sum takes a running GEMM's SMs, and so is hidden only once that has ended.
+    let gemm_us = hardware.gemm_us(problem.rows, problem.m, problem.k, problem.operand_bytes);
+    let hidden_us = (link_us(rows) - gemm_us).min(sum_us(rows - tail));
+    let further_us = overheads.kernel_us + peers as f64 * overheads.copy_us;
+    if hidden_us > further_us { tail } else { 0 }
 }

@@ -8,7 +8,7 @@
 //! The GEMMs follow the arrivals. Each takes as many neighbouring rows as the schedule says.
 
 use super::pieces::providers;
-use super::{equal_scales, gather};
+use super::{equal_scales, fused_gather, gather};
 use crate::builder::{Builder, START};
 use crate::handshake::{Handshake, Pace};
 use crate::parcels::Parcels;
@@ -20,6 +20,9 @@ use crate::spaces::{Region, Space};
 pub(super) fn plan(builder: &mut Builder, handshake: &Handshake, schedule: &Schedule) {
     let (problem, gemms) = (builder.problem, &schedule.gemms);
     let filled = fill_slot(builder);
+    if let Some(fused) = &schedule.fused {
+        return fused_gather::plan(builder, handshake, fused, filled);
+    }
     let rows_per_peer = problem.slots().block();
     let pace = Pace::Urgent { rows_per_peer };
     let target = target(problem, handshake);

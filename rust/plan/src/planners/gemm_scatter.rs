@@ -12,14 +12,18 @@
 
 use std::ops::Range;
 
+use super::fused_scatter;
 use super::pieces::{Piece, cut, providers};
 use super::sum::{self, Sum, Target};
 use crate::builder::{Builder, START};
 use crate::handshake::{Gates, Handshake, LatestTransfers, Lowering, Pace};
-use crate::plan::{Action, BATCH_COPIES, Lane, Phase, RowCopy, StepId};
+use crate::plan::{Action, Lane, Phase, RowCopy, StepId};
 use crate::problem::Transport;
 use crate::schedule::Schedule;
 use crate::spaces::Space;
+
+/// In one batch. No peer hears of a batch until all of it has gone, so it is short.
+const MOST_PARCELS: usize = 4;
 
 /// Returns the last sum.
 pub(super) fn plan(
@@ -29,6 +33,9 @@ pub(super) fn plan(
     target: Target,
 ) -> StepId {
     let (problem, tail) = (builder.problem, schedule.tail);
+    if let Some(fused) = &schedule.fused {
+        return fused_scatter::plan(builder, handshake, (fused, tail), target);
+    }
     let rows_per_peer = problem.slots().block();
     let gates = handshake.open(builder, START, Pace::Urgent { rows_per_peer });
     let mut products = Vec::new();
@@ -113,7 +120,7 @@ impl Sender<'_> {
                 && awaited_gemms(a) == awaited_gemms(b)
         };
         let runs = parcels.chunk_by(together);
-        let batches: Vec<_> = runs.flat_map(|run| run.chunks(BATCH_COPIES)).collect();
+        let batches: Vec<_> = runs.flat_map(|run| run.chunks(MOST_PARCELS)).collect();
         for batch in batches {
             self.copy(builder, batch);
         }
@@ -146,12 +153,7 @@ impl Sender<'_> {
                 to: problem.at(*distance, Space::Buffer, landing),
             }
         };
-        let copies: Vec<_> = parcels.iter().map(copy_of).collect();
-        let action = match <[_; 1]>::try_from(copies) {
-            Ok([RowCopy { from, to }]) => Action::Copy { from, to },
-            Err(copies) => Action::Batch { copies },
-        };
-        let step = builder.push(Lane::Copy, &self.ready(parcels), action);
+        let step = builder.copy_all(&self.ready(parcels), parcels.iter().map(copy_of).collect());
         for parcel in parcels {
             self.transfers.set(parcel.distance, step);
         }

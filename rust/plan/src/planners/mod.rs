@@ -4,6 +4,8 @@ mod all_reduce;
 mod bulk_scatter;
 mod epilogue;
 mod equal_scales;
+mod fused_gather;
+mod fused_scatter;
 mod gather;
 mod gather_gemm;
 mod gemm_scatter;
@@ -26,6 +28,9 @@ const SLACK_US: f64 = 10.0;
 impl Plan {
     /// The plan for a schedule that was made for the same problem.
     pub fn new(problem: &Problem, schedule: Schedule, hardware: &Hardware) -> Self {
+        if let Some(hidden) = schedule.fused.as_ref().map(|fused| fused.hidden) {
+            return build(problem, schedule, hardware, hidden);
+        }
         // One signal step for each phase costs the least CPU time. So plan as if a GEMM hid every
         // phase that it might, and plan again if the timeline says that it does not.
         let hoped: &[Phase] = match problem.operation {

@@ -28,6 +28,11 @@ impl Target {
             row: problem.own_slot().start,
         }
     }
+
+    /// Where the sum of `rows` of the slot goes.
+    pub fn region(self, problem: &Problem, rows: &Range<usize>) -> Region {
+        problem.own(self.space, shifted(rows, self.row))
+    }
 }
 
 /// The sum of this rank's slot over all ranks.
@@ -46,7 +51,7 @@ impl Sum {
         let problem = builder.problem;
         let sum = Action::Sum {
             own: problem.own(self.own_part, shifted(&rows, problem.own_slot().start)),
-            output: problem.own(self.target.space, shifted(&rows, self.target.row)),
+            output: self.target.region(problem, &rows),
             others: problem.own(self.other_parts, rows),
         };
         builder.push(self.lane, &[after], sum)

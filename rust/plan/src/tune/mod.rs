@@ -4,6 +4,7 @@
 //! A dynamic programme over the places where the GEMM may be cut finds the best compromise.
 
 mod cuts;
+mod fused;
 mod gather;
 mod price;
 mod scatter;
@@ -18,7 +19,8 @@ use crate::plan::Plan;
 use crate::problem::{Grain, Problem};
 use crate::schedule::{Schedule, Tail};
 use cuts::Cuts;
-use price::{cheapest, ranked};
+use fused::Effort;
+use price::{cheapest, price_of, ranked};
 use tail::{agreed_tails, every_tail};
 
 /// What one more GEMM or tail must save to be worth its CPU time and the model's error.
@@ -28,18 +30,28 @@ impl Plan {
     /// The plan that the cost model expects to be fastest.
     pub fn best(problem: &Problem, hardware: &Hardware) -> Self {
         let tails = agreed_tails(problem, hardware);
-        let cuts = match freedom(problem) {
-            Freedom::CutOn(align) => Cuts::new(problem, hardware, align),
-            Freedom::Fixed(gemms) => {
-                let with_tail = |tail| Schedule {
-                    gemms: gemms.clone(),
-                    tail,
-                };
-                return cheapest(problem, hardware, tails.into_iter().map(with_tail));
-            }
+        let fused = fused::proposals(problem, hardware, &tails, Effort::Quick);
+        let Some(fused) = fused.into_iter().next() else {
+            return best_of_library(problem, hardware, &tails);
         };
-        cheapest(problem, hardware, proposals(&cuts, &tails, TOLL_US))
+        let is_forced = problem.fusable.is_some_and(|fusable| fusable.forced);
+        let library = (!is_forced).then(|| best_of_library(problem, hardware, &tails));
+        let is_cheaper = |library: &Self| price_of(library, hardware) < fused.price_us;
+        library
+            .filter(is_cheaper)
+            .unwrap_or_else(|| Self::new(problem, fused.schedule, hardware))
     }
+}
+
+fn best_of_library(problem: &Problem, hardware: &Hardware, tails: &[Tail]) -> Plan {
+    let schedules = match freedom(problem) {
+        Freedom::CutOn(align) => proposals(&Cuts::new(problem, hardware, align), tails, TOLL_US),
+        Freedom::Fixed(gemms) => {
+            let with_tail = |&tail| Schedule::of_library(gemms.clone(), tail);
+            tails.iter().map(with_tail).collect()
+        }
+    };
+    cheapest(problem, hardware, schedules)
 }
 
 impl Schedule {
@@ -50,7 +62,11 @@ impl Schedule {
 
     /// A schedule that cuts each slot in two and has a tail, where the problem allows. It takes a
     /// small test through every kind of step that a large problem needs.
-    pub fn finest(problem: &Problem) -> Self {
+    pub fn finest(problem: &Problem, hardware: &Hardware) -> Self {
+        let tail = every_tail(problem).get(1).copied().unwrap_or_default();
+        if let Some(fused) = fused::finest(problem, hardware, tail) {
+            return fused;
+        }
         let gemms = match freedom(problem) {
             Freedom::Fixed(gemms) => gemms,
             Freedom::CutOn(align) => {
@@ -62,8 +78,7 @@ impl Schedule {
                 halves.filter(|half| !half.is_empty()).collect()
             }
         };
-        let tail = every_tail(problem).get(1).copied().unwrap_or_default();
-        Self { gemms, tail }
+        Self::of_library(gemms, tail)
     }
 
     /// Schedules worth timing, the best first. For benchmarks: unlike [`best`](Self::best), ranks
@@ -84,8 +99,18 @@ impl Schedule {
                 found.extend(proposals(&other, &[chosen.tail], toll));
             }
         }
+        // The two kinds take turns, so that a short search tries both.
+        let tails = agreed_tails(problem, hardware);
+        let fused = fused::proposals(problem, hardware, &tails, Effort::Thorough);
+        let is_forced = problem.fusable.is_some_and(|fusable| fusable.forced) && !fused.is_empty();
+        found.retain(|_| !is_forced);
+        let mut library = ranked(problem, hardware, found).into_iter();
+        let mut both = Vec::new();
+        for priced in fused {
+            both.extend(library.next().into_iter().chain([priced.schedule]));
+        }
         let mut distinct = vec![chosen];
-        for schedule in ranked(problem, hardware, found) {
+        for schedule in both.into_iter().chain(library) {
             if !distinct.contains(&schedule) {
                 distinct.push(schedule);
             }
@@ -130,14 +155,15 @@ fn whole(problem: &Problem) -> Vec<Range<usize>> {
 /// The searched schedule for each of `tails`, and then the two plain ones.
 fn proposals(cuts: &Cuts, tails: &[Tail], toll: f64) -> Vec<Schedule> {
     let problem = cuts.problem;
-    let searched = |&tail| Schedule {
-        gemms: match problem.operation.sends_products() {
+    let searched = |&tail| {
+        let gemms = match problem.operation.sends_products() {
             true => scatter::search(cuts, tail, toll),
             false => gather::search(cuts, toll),
-        },
-        tail,
+        };
+        Schedule::of_library(gemms, tail)
     };
-    let plain = |&tail| [whole(problem), by_slot(problem)].map(|gemms| Schedule { gemms, tail });
+    let plain =
+        |&tail| [whole(problem), by_slot(problem)].map(|gemms| Schedule::of_library(gemms, tail));
     let all = tails
         .iter()
         .map(searched)

@@ -14,7 +14,7 @@ fn tolls_us(schedule: &Schedule) -> f64 {
 }
 
 /// A plan's predicted time and its tolls.
-fn price_of(plan: &Plan, hardware: &Hardware) -> f64 {
+pub(super) fn price_of(plan: &Plan, hardware: &Hardware) -> f64 {
     Timeline::of(plan, hardware).total_us + tolls_us(&plan.schedule)
 }
 

@@ -46,8 +46,8 @@ fn the_chosen_schedule_is_nearly_the_best_of_all() {
                             let gemms = std::iter::repeat(gemms.clone());
                             gemms.zip(every_tail(&problem))
                         });
-                        let prices =
-                            with_tails.map(|(gemms, tail)| price(&Schedule { gemms, tail }));
+                        let prices = with_tails
+                            .map(|(gemms, tail)| price(&Schedule::of_library(gemms, tail)));
                         prices.fold(f64::INFINITY, f64::min)
                     };
 

@@ -1,11 +1,15 @@
 //! What can be checked of one plan without running it.
 
-use crate::effects::{Effect, Flag};
+use std::ops::Range;
+
+use crate::effects::{Effect, Flag, Word};
+use crate::fused::MOST_PIECES;
 use crate::plan::{Action, BATCH_COPIES, Lane, Plan, RowCopy, Step, StepId};
 use crate::problem::{Grain, Problem, Transport};
 use crate::slots::common;
 use crate::spaces::{Region, Space};
 
+use super::fused_bounds;
 use super::violation::Violation;
 
 /// Returns a `Violation::$kind` unless the condition holds.
@@ -16,6 +20,7 @@ macro_rules! require {
         }
     };
 }
+pub(super) use require;
 
 /// Checks that a plan touches nothing but what its problem provides:
 ///
@@ -35,9 +40,12 @@ pub fn check_bounds(plan: &Plan) -> Result<(), Violation> {
         Malformed,
         "rank {rank}: the plan does not go from the main lane's start to its finish"
     );
+    fused_bounds::check(plan).map_err(|violation| violation.at(&format!("rank {rank}")))?;
     for (id, step) in plan.steps.iter().enumerate() {
         let place = || format!("rank {rank}, step {id} ({})", step.action);
-        check_effects(&step.action.effects(problem), problem)
+        let effects = step.action.effects(problem);
+        check_effects(&effects, problem)
+            .and_then(|()| check_whole_rows(&step.action, &effects))
             .and_then(|()| check_form(id, step, problem))
             .map_err(|violation| violation.at(&place()))?;
     }
@@ -57,7 +65,8 @@ fn check_effects(effects: &[Effect], problem: &Problem) -> Result<(), Violation>
                 check_region(region, problem)?;
                 // Scales that follow the first operand only say how to read the others.
                 for (index, operand) in operands.drain(..).enumerate() {
-                    let shape = |of: &Region| (of.rows.len(), of.space.holds_scales());
+                    let shape =
+                        |of: &Region| (of.rows.len(), of.columns.clone(), of.space.holds_scales());
                     let is_factor = index > 0 && operand.space.holds_scales();
                     require!(
                         is_factor || shape(operand) == shape(region),
@@ -74,12 +83,30 @@ fn check_effects(effects: &[Effect], problem: &Problem) -> Result<(), Violation>
                     "there is no flag at distance {distance}"
                 );
             }
+            Effect::Set(word) | Effect::AwaitSet(word) | Effect::Clear(word) => {
+                let (Word::Arrived(index) | Word::Stored(index)) = word;
+                require!(*index < MOST_PIECES, OutOfBounds, "{word} is not there");
+            }
             Effect::Post(_) | Effect::Complete(_) => {
                 require!(sends_messages, Malformed, "the transport has no messages");
                 operands.clear();
             }
         }
     }
+    Ok(())
+}
+
+/// Only copies and the fused GEMM can take some columns alone.
+fn check_whole_rows(action: &Action, effects: &[Effect]) -> Result<(), Violation> {
+    let mut regions = effects.iter().filter_map(Effect::region);
+    require!(
+        matches!(
+            action,
+            Action::Copy { .. } | Action::Batch { .. } | Action::Fused { .. }
+        ) || regions.all(|region| region.columns.is_none()),
+        Malformed,
+        "it takes only whole rows"
+    );
     Ok(())
 }
 
@@ -96,6 +123,14 @@ fn check_region(region: &Region, problem: &Problem) -> Result<(), Violation> {
         OutOfBounds,
         "{region} is not within the {size} rows of its space"
     );
+    let is_inside = |bytes: &Range<usize>| {
+        !bytes.is_empty() && bytes.end <= problem.row_bytes && !region.space.holds_scales()
+    };
+    require!(
+        region.columns.as_ref().is_none_or(is_inside),
+        OutOfBounds,
+        "{region} is not within its rows"
+    );
     Ok(())
 }
 
@@ -107,6 +142,9 @@ fn check_form(id: StepId, step: &Step, problem: &Problem) -> Result<(), Violatio
     let on_main = step.lane == Lane::Main;
     match &step.action {
         Action::Start | Action::Finish | Action::Signal { .. } => {}
+        // These have been checked together.
+        Action::Fused { .. } | Action::Resume { .. } => {}
+        Action::Announce { .. } | Action::AwaitTiles { .. } => {}
         Action::Copy { .. } | Action::Sum { .. } | Action::Add { .. } => {}
         Action::CompareScales { .. } => {}
         Action::Batch { copies } => check_batch(copies)?,

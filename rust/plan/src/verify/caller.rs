@@ -107,7 +107,7 @@ impl Caller<'_> {
         value: impl Fn(usize) -> Value,
     ) -> Result<(), Violation> {
         let region = self.problem.own(space, start..start + rows.len());
-        let values = self.memory.values(rows, value);
+        let values = self.memory.values(space, rows, value);
         self.memory.write(&region, &values, self.clock)
     }
 
@@ -121,7 +121,7 @@ impl Caller<'_> {
     ) -> Result<(), Violation> {
         let region = self.problem.own(space, start..start + rows.len());
         let found = self.memory.read(&region, self.clock)?;
-        let wanted = self.memory.values(rows, value);
+        let wanted = self.memory.values(space, rows, value);
         match found
             .iter()
             .zip(&wanted)

@@ -52,6 +52,13 @@ impl Clock {
         }
     }
 
+    /// Forgets what it has learnt of other lanes since `earlier`.
+    pub fn forget_since(&mut self, earlier: &Self) {
+        let now = self.now();
+        self.ticks.clone_from(&earlier.ticks);
+        self.ticks[now.lane] = now.tick;
+    }
+
     pub fn follows(&self, moment: Moment) -> bool {
         self.ticks[moment.lane] >= moment.tick
     }

@@ -1,6 +1,6 @@
 //! All ranks' memory, holding names of values in place of numbers.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
 use super::clock::{Clock, Moment};
@@ -20,6 +20,10 @@ struct Cell {
 pub(super) struct Memory {
     /// No step starts or ends inside a run of this many rows, so one cell stands for them all.
     cell_rows: usize,
+    /// The same for columns: the bytes, in order, at which some region starts or ends within a row.
+    column_edges: Vec<usize>,
+    /// That of the call whose step is running. A region that ends with its row takes all later cells.
+    pub row_bytes: usize,
     spaces: HashMap<(usize, Space), Vec<Cell>>,
 }
 
@@ -29,26 +33,38 @@ fn gcd(a: usize, b: usize) -> usize {
 
 impl Memory {
     pub fn new(calls: &[&[Plan]]) -> Self {
-        let mut cell_rows = 0;
+        let (mut cell_rows, mut column_edges) = (0, BTreeSet::new());
         for Plan { problem, steps, .. } in calls.iter().copied().flatten() {
             cell_rows = gcd(cell_rows, gcd(problem.rows, problem.slots().block()));
             let effects = steps.iter().flat_map(|step| step.action.effects(problem));
             for effect in effects {
                 let region = effect.region();
-                if let Some(Region { rows, .. }) = region.filter(|at| !at.space.holds_scales()) {
+                if let Some(Region { rows, columns, .. }) =
+                    region.filter(|at| !at.space.holds_scales())
+                {
+                    let edges = columns.iter().flat_map(|bytes| [bytes.start, bytes.end]);
+                    column_edges.extend(edges.filter(|edge| (1..problem.row_bytes).contains(edge)));
                     cell_rows = gcd(gcd(cell_rows, rows.start), rows.end);
                 }
             }
         }
         Self {
             cell_rows: cell_rows.max(1),
+            column_edges: column_edges.into_iter().collect(),
+            row_bytes: 0,
             spaces: HashMap::new(),
         }
     }
 
-    /// A value for each cell of `rows`.
-    pub fn values(&self, rows: Range<usize>, value: impl Fn(usize) -> Value) -> Vec<Value> {
-        rows.step_by(self.cell_rows).map(value).collect()
+    /// A value for each cell of whole `rows` of `space`.
+    pub fn values(
+        &self,
+        space: Space,
+        rows: Range<usize>,
+        value: impl Fn(usize) -> Value,
+    ) -> Vec<Value> {
+        let each = |row| std::iter::repeat_n(value(row), self.cells_in_row(space));
+        rows.step_by(self.cell_rows).flat_map(each).collect()
     }
 
     pub fn read(&mut self, region: &Region, clock: &Clock) -> Result<Vec<Value>, Violation> {
@@ -68,11 +84,11 @@ impl Memory {
         values: &[Value],
         clock: &Clock,
     ) -> Result<(), Violation> {
-        let cells = self.cells(region);
+        let cells = Vec::from_iter(self.cells(region));
         if cells.len() != values.len() {
             return Err(Violation::Malformed(format!("{region} has the wrong size")));
         }
-        for (cell, value) in cells.iter_mut().zip(values) {
+        for (cell, value) in cells.into_iter().zip(values) {
             ordered(
                 region,
                 clock,
@@ -86,22 +102,39 @@ impl Memory {
 
     /// Overwrites a region with junk.
     pub fn spoil(&mut self, region: &Region, clock: &Clock) -> Result<(), Violation> {
-        let junk = vec![Value::Junk; self.cells(region).len()];
+        let junk = vec![Value::Junk; self.cells(region).count()];
         self.write(region, &junk, clock)
     }
 
-    fn cells(&mut self, region: &Region) -> &mut [Cell] {
+    fn cells_in_row(&self, space: Space) -> usize {
+        match space.holds_scales() {
+            true => 1,
+            false => self.column_edges.len() + 1,
+        }
+    }
+
+    fn cells(&mut self, region: &Region) -> impl Iterator<Item = &mut Cell> {
         let size = if region.space.holds_scales() {
             1
         } else {
             self.cell_rows
         };
-        let range = region.rows.start / size..region.rows.end / size;
+        let (width, edges) = (self.cells_in_row(region.space), &self.column_edges);
+        let columns = region.columns.as_ref().map_or(0..width, |bytes| {
+            let first = edges.partition_point(|&edge| edge <= bytes.start);
+            let last = match bytes.end < self.row_bytes {
+                true => edges.partition_point(|&edge| edge < bytes.end),
+                false => width - 1,
+            };
+            first..last + 1
+        });
+        let range = region.rows.start / size * width..region.rows.end / size * width;
         let cells = self.spaces.entry((region.rank, region.space)).or_default();
         if cells.len() < range.end {
             cells.resize(range.end, Cell::default());
         }
-        &mut cells[range]
+        let rows = cells[range].chunks_mut(width);
+        rows.flat_map(move |row| &mut row[columns.clone()])
     }
 }
 

@@ -4,13 +4,18 @@
 //! order, as with one hardware queue. If that ends, no freer order can deadlock. Each flag has one
 //! sender, so which raise a wait sees is fixed, and with it what happens before what. Vector clocks
 //! then find every race of any order, and without races the data of this one run is the data of all.
+//!
+//! The fused GEMM is the one step that does not hold up those behind it on other lanes. It is checked
+//! as if it never gave up a wait, but no later step learns anything from its waits.
 
 mod bounds;
 mod caller;
 mod clock;
 mod flags;
+mod fused_bounds;
 mod memory;
 mod messages;
+mod progress;
 mod rank;
 mod values;
 mod violation;
@@ -63,11 +68,12 @@ pub fn verify_alone(plan: &Plan, hardware: &Hardware) -> Result<(), Violation> {
         let problem = Problem {
             rank,
             grain: Grain::Whole,
+            fusable: None,
             ..plan.problem
         };
         let schedule = Schedule {
             tail: plan.schedule.tail,
-            ..Schedule::finest(&problem)
+            ..Schedule::finest(&problem, hardware)
         };
         Plan::new(&problem, schedule, hardware)
     };

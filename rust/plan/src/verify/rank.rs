@@ -7,9 +7,10 @@ use super::clock::Clock;
 use super::flags::Flags;
 use super::memory::Memory;
 use super::messages::Messages;
+use super::progress::Progress;
 use super::values::{Value, evaluate};
 use super::violation::Violation;
-use crate::effects::Effect;
+use crate::effects::{Effect, Word};
 use crate::plan::{Action, Lane, Plan, Step};
 use crate::problem::Problem;
 
@@ -17,6 +18,8 @@ use crate::problem::Problem;
 pub(super) struct World {
     memory: Memory,
     messages: Messages,
+    /// For each rank.
+    progress: Vec<Progress>,
     pub flags: Flags,
 }
 
@@ -25,6 +28,9 @@ impl World {
         Self {
             memory: Memory::new(calls),
             messages: Messages::default(),
+            progress: (calls.iter().take(1).copied().flatten())
+                .map(|_| Progress::default())
+                .collect(),
             flags: Flags::default(),
         }
     }
@@ -37,6 +43,13 @@ struct Running {
     operands: Vec<Vec<Value>>,
 }
 
+/// The fused GEMM, while it runs beside later steps.
+struct Launched {
+    running: Running,
+    /// The main lane's clock at its launch.
+    launch: Clock,
+}
+
 pub(super) struct Rank<'a> {
     /// For each call.
     plans: Vec<&'a Plan>,
@@ -46,6 +59,7 @@ pub(super) struct Rank<'a> {
     ended: Vec<Clock>,
     /// The next step, if it is waiting for a peer.
     waiting: Option<Running>,
+    launched: Option<Launched>,
     /// How many steps have begun and how many effects have happened, in all.
     progress: usize,
 }
@@ -58,6 +72,7 @@ impl<'a> Rank<'a> {
             lanes: Lane::ALL.map(|lane| Clock::new(rank, ranks, lane)),
             ended: Vec::new(),
             waiting: None,
+            launched: None,
             progress: 0,
         }
     }
@@ -78,10 +93,21 @@ impl<'a> Rank<'a> {
         while let Some(&plan) = self.plans.get(self.call) {
             let Some(step) = plan.steps.get(self.ended.len()) else {
                 self.check_joined(plan)?;
+                world.progress[plan.problem.rank].check_all_clear()?;
                 self.call += 1;
                 self.ended.clear();
                 continue;
             };
+            self.run_launched(&plan.problem, world)
+                .map_err(|violation| {
+                    violation.at(&format!(
+                        "call {}: rank {}, the fused GEMM",
+                        self.call, plan.problem.rank
+                    ))
+                })?;
+            if self.launched.is_some() && step.lane == Lane::Main {
+                break;
+            }
             self.run(&plan.problem, step, world)
                 .map_err(|violation| violation.at(&self.place().unwrap_or_default()))?;
             if self.waiting.is_some() {
@@ -111,6 +137,12 @@ impl<'a> Rank<'a> {
             None => self.begin(problem, step, world)?,
         };
         let clock = &mut self.lanes[step.lane as usize];
+        if let Action::Fused { .. } = step.action {
+            let launch = clock.clone();
+            self.ended.push(launch.clone());
+            self.launched = Some(Launched { running, launch });
+            return Ok(());
+        }
         while let Some(effect) = running.to_do.front() {
             let operands = &mut running.operands;
             if !apply(effect, operands, problem, self.call, clock, world)? {
@@ -121,6 +153,34 @@ impl<'a> Rank<'a> {
             self.progress += 1;
         }
         self.ended.push(clock.clone());
+        Ok(())
+    }
+
+    /// Takes the fused GEMM as far as it gets. A tile knows only what its own wait has told it.
+    fn run_launched(&mut self, problem: &Problem, world: &mut World) -> Result<(), Violation> {
+        let Some(Launched { running, launch }) = &mut self.launched else {
+            return Ok(());
+        };
+        let clock = &mut self.lanes[Lane::Main as usize];
+        while let Some(effect) = running.to_do.front() {
+            if let Effect::AwaitSet(Word::Arrived(_)) = effect {
+                clock.forget_since(launch);
+            }
+            if !apply(
+                effect,
+                &mut running.operands,
+                problem,
+                self.call,
+                clock,
+                world,
+            )? {
+                return Ok(());
+            }
+            running.to_do.pop_front();
+            self.progress += 1;
+        }
+        clock.forget_since(launch);
+        self.launched = None;
         Ok(())
     }
 
@@ -163,6 +223,7 @@ fn apply(
     clock: &mut Clock,
     world: &mut World,
 ) -> Result<bool, Violation> {
+    world.memory.row_bytes = problem.row_bytes;
     match effect {
         Effect::Read(region) => operands.push(world.memory.read(region, clock)?),
         Effect::Write(region, formula) => {
@@ -172,6 +233,9 @@ fn apply(
         Effect::Raise(flag) => world.flags.raise(*flag, clock)?,
         Effect::Await(flag) => return Ok(world.flags.pass(*flag, clock)),
         Effect::Lower(flag) => world.flags.lower(*flag, clock)?,
+        Effect::Set(word) => world.progress[problem.rank].set(*word, clock)?,
+        Effect::AwaitSet(word) => return world.progress[problem.rank].pass(*word, clock),
+        Effect::Clear(word) => world.progress[problem.rank].clear(*word, clock)?,
         Effect::Post(route) => {
             let values = operands.pop().unwrap_or_default();
             world.messages.post(problem.rank, *route, values, clock);

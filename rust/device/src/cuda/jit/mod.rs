@@ -12,7 +12,7 @@ use std::sync::{PoisonError, RwLock};
 use super::context::Context;
 use super::driver::CUstream;
 use crate::error::{Error, Result};
-use crate::kernel::{Argument, Grid, Launcher, Variant};
+use crate::kernel::{Argument, Grid, Launcher, TensorMap, TiledTensor, Variant};
 use cache::Cache;
 use compiler::Compiler;
 use module::Module;
@@ -67,6 +67,10 @@ struct StreamLauncher<'a> {
 }
 
 impl Launcher for StreamLauncher<'_> {
+    fn tensor_map(&self, tensor: &TiledTensor) -> Result<TensorMap> {
+        super::tensor_map::encode(tensor)
+    }
+
     unsafe fn launch(
         &self,
         variant: Variant,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use te_overlap_device::host_memory::{read_f32, write_f32};
 use te_overlap_device::{HostOnly, ensure};
 
-use crate::{Device, DeviceKind, Gemm, Operands, RawTensor, Result, Shape, Stream};
+use crate::{Accumulation, Device, DeviceKind, Gemm, Operands, RawTensor, Result, Shape, Stream};
 use matrix::{Input, load, store};
 
 /// Multiplies on the CPU in fp32, with the types, scaling and epilogues of TE's GEMM.
@@ -25,6 +25,10 @@ impl CpuGemm {
 }
 
 impl Gemm for CpuGemm {
+    fn fused_accumulation(&self) -> Option<Accumulation> {
+        Some(Accumulation::Split)
+    }
+
     fn run(&self, operands: &Operands, _sms: usize, stream: Stream) -> Result<()> {
         operands.a.format().check_cuttable("A")?;
         operands.b.format().check_cuttable("B")?;

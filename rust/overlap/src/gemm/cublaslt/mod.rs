@@ -10,7 +10,9 @@ use lru::LruCache;
 use te_overlap_device::{ensure, thread_context};
 use te_overlap_userbuffers::Staging;
 
-use crate::{DType, Device, DeviceKind, Error, Gemm, Operands, Result, Scaling, Shape, Stream};
+use crate::{
+    Accumulation, DType, Device, DeviceKind, Error, Gemm, Operands, Result, Scaling, Shape, Stream,
+};
 use api::{Api, Object};
 pub use plain::PlainGemms;
 use product::{Key, MOST_PRODUCTS, Product};
@@ -91,6 +93,10 @@ impl CublasLt {
 }
 
 impl Gemm for CublasLt {
+    fn fused_accumulation(&self) -> Option<Accumulation> {
+        Some(Accumulation::Split)
+    }
+
     fn run(&self, operands: &Operands, sms: usize, stream: Stream) -> Result<()> {
         self.in_one_turn(stream, |gemm| gemm.run(operands, sms, stream))
     }
@@ -100,6 +106,10 @@ impl Gemm for CublasLt {
 struct InTurn<'a>(&'a CublasLt);
 
 impl Gemm for InTurn<'_> {
+    fn fused_accumulation(&self) -> Option<Accumulation> {
+        Some(Accumulation::Split)
+    }
+
     fn run(&self, operands: &Operands, sms: usize, stream: Stream) -> Result<()> {
         let Self(gemm) = self;
         let Shape { m, n, k } = operands.check_for(gemm.device.info().id)?;

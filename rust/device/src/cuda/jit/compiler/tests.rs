@@ -3,9 +3,12 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
+use te_overlap_plan::FusedForm;
+
 use super::*;
+use crate::dtype::DType;
 use crate::kernel::{InstructionSet, Program};
-use crate::kernels::BUILT_IN;
+use crate::kernels::{BUILT_IN, FusedVariant, fused};
 
 const ELF_MAGIC: &[u8] = b"\x7fELF";
 
@@ -77,6 +80,31 @@ fn every_built_in_kernel_compiles_to_machine_code() {
             assert!(image.starts_with(ELF_MAGIC));
             assert_has_entries(&image, program);
         }
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn each_form_of_the_fused_gemm_compiles() {
+    use DType::{Bf16, E4M3, E5M2, F16};
+    let compiler = Compiler::new(90, None).unwrap();
+    for (form, [x_type, w_type, d_type], has_bias) in [
+        (FusedForm::Along, [Bf16; 3], false),
+        (FusedForm::Across, [F16; 3], true),
+        (FusedForm::SplitAccumulation, [E5M2, E4M3, Bf16], true),
+    ] {
+        let width = form.widths()[0];
+        let variant = FusedVariant {
+            form,
+            width,
+            x_type,
+            w_type,
+            d_type,
+            has_bias,
+        };
+        let defines = variant.defines().unwrap();
+        let image = compiler.image(fused::PROGRAM.variant(&defines)).unwrap();
+        assert_has_entries(&image, &fused::PROGRAM);
     }
 }
 

@@ -1,0 +1,86 @@
+// The fused GEMM, D = X W^T: one persistent kernel whose tiles wait for rows that an all-gather
+// brings, or count what a reduce-scatter may send and sum what it has brought.
+
+#include "loader.cuh"
+#include "product.cuh"
+#include "sum.cuh"
+
+// The stores of a tile are this many k blocks apart, which is how long each takes.
+constexpr u32 kStoreSpacing = 3;
+
+DEVICE void multiply_tiles(const Arguments &arguments, Shared &shared, u32 warp) {
+  const u32 boxes = shared_address(shared.boxes[warp]);
+  const float scale = kIsFp8 ? __ldg(arguments.x_scale) * __ldg(arguments.w_scale) : 1.0f;
+  bool has_parts = arrived_at_launch(arguments) != 0;
+  Multiplier multiplier(shared, warp);
+  TileQueue queue;
+  Outgoing outgoing;
+  while (const Tile *const tile = queue.next(shared)) {
+    Accumulators sums;
+    multiplier.begin(sums, arguments.k_blocks);
+    outgoing.store_early(arguments, boxes);
+    multiplier.add(sums, kStoreSpacing);
+    outgoing.store_late(arguments, boxes);
+    multiplier.add(sums, kStoreSpacing);
+    outgoing.count(arguments);
+    multiplier.end(sums);
+
+    EarlyHalf early;
+    Corner at = {tile->column, tile->row + kWarpRows * warp, tile->slot};
+    round_tile(arguments, sums, scale, at.column, early, outgoing.late);
+    if (tile->block < arguments.first_summed_block) {
+      fill_boxes(boxes, early);
+      outgoing.at = at, outgoing.counter = tile->counter;
+      if (tile->urgent) outgoing.flush(arguments, boxes);
+    } else if (at.plane == arguments.rank) {
+      if (!has_parts) has_parts = await_arrival(arguments, 0) != 0;
+      sum_half(arguments, boxes, early, at);
+      at.column += kEarlyBoxes * kBoxColumns;
+      sum_half(arguments, boxes, outgoing.late, at);
+    }
+  }
+  outgoing.flush(arguments, boxes);
+  await_stores_read();
+}
+
+// The second launch follows all of the call's arrivals, and every wait for its stores.
+// Tells whether it has tiles to make again.
+DEVICE bool resume(Progress *progress) {
+  if (blockIdx.x == 0 && threadIdx.x < kMostPieces) {
+    progress->arrived[threadIdx.x] = progress->stored[threadIdx.x] = 0;
+  }
+  return progress->gave_up != 0;
+}
+
+extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(kThreads, 1)
+    te_overlap_fused_gemm(const __grid_constant__ Arguments arguments) {
+  extern __shared__ __align__(1024) char memory[];
+  Shared &shared = *reinterpret_cast<Shared *>(memory);
+  if (arguments.resumes && !resume(arguments.progress)) return;
+
+  const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  const bool schedules = warp == kSchedulerWarp && cluster_rank() == 0;
+  // A draw of the second launch can clear `gave_up`, so the whole cluster reads that word first.
+  u32 ticket = schedules && !arguments.resumes ? draw_ticket(arguments) : 0;
+  if (warp == kLoaderWarp && lane_id() < 3) prefetch_map((&arguments.x)[lane_id()]);
+  if (warp == kFirstMathWarp) {
+    if (lane_id() < kStages) init_barrier(&shared.stage_full[lane_id()], 1);
+    if (lane_id() < kStages) init_barrier(&shared.stage_empty[lane_id()], 2 * kMathWarps);
+    if (lane_id() < kQueuedTiles) init_barrier(&shared.tile_ready[lane_id()], 1);
+    if (lane_id() == 0) init_barrier(&shared.tile_wanted, 1);
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+  __syncthreads();
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+
+  if (warp < kFirstMathWarp) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (warp == kLoaderWarp) load_tiles(arguments, shared);
+    if (schedules) {
+      schedule_tiles(arguments, shared, arguments.resumes ? draw_ticket(arguments) : ticket);
+    }
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    multiply_tiles(arguments, shared, warp - kFirstMathWarp);
+  }
+}

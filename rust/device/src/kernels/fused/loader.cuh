@@ -1,0 +1,66 @@
+// The warp that fills the stages. In an all-gather it is the one that waits for rows of X.
+#pragma once
+
+#include "progress.cuh"
+#include "scheduler.cuh"
+#include "tma.cuh"
+
+// The next ticket is drawn this many k blocks before it is needed, which hides the round trip.
+constexpr u32 kDrawAhead = 4;
+
+// The two tiles of a cluster have the same columns, so each CTA loads half of W for both.
+DEVICE void load_block(const Arguments &arguments, const Tile &tile, u32 k, u32 stage, u32 full) {
+  const u32 w = stage + kXBytes;
+  expect_bytes(full, kStageBytes);
+  if (W_ACROSS) {
+    const u32 half = cluster_rank() * (kBlockDepth / 2);
+#pragma unroll
+    for (u32 column = 0; column < WIDTH; column += kBlockDepth) {
+      const u32 to = w + (column + half) * kBlockBytes;
+      multicast_box(to, arguments.w, {tile.column + column, k + half, 0}, full);
+    }
+  } else {
+    const u32 half = cluster_rank() * (WIDTH / 2);
+    multicast_box(w + half * kBlockBytes, arguments.w, {k, tile.column + half, 0}, full);
+  }
+  load_box(stage, arguments.x, {k, tile.row, tile.slot}, full);
+}
+
+// The first of the arrivals in `pending` that has rows of `block`, or kNone.
+DEVICE u32 next_arrival(const Arguments &arguments, u32 pending, u32 block) {
+  for (; pending != 0; pending &= pending - 1) {
+    const u32 index = __ffs(pending) - 1;
+    const Arrival &arrival = arguments.arrivals[index];
+    if (arrival.first_block <= block && block < arrival.end_block) return index;
+  }
+  return kNone;
+}
+
+DEVICE void load_tiles(const Arguments &arguments, Shared &shared) {
+  Cursor<kStages> at;
+  TileQueue queue;
+  u32 pending = arguments.arrival_mask & ~arrived_at_launch(arguments);
+  const u32 draw_at = arguments.k_blocks - min(arguments.k_blocks, kDrawAhead);
+  while (const Tile *const next = queue.next(shared)) {
+    const Tile tile = *next;
+    u32 arrival = next_arrival(arguments, pending, tile.block);
+    for (u32 block = 0; block < arguments.k_blocks; block++) {
+      while (arrival != kNone && block >= arguments.arrivals[arrival].first_k_block) {
+        pending &= ~await_arrival(arguments, arrival);
+        asm volatile("fence.proxy.async.global;" ::: "memory");
+        arrival = next_arrival(arguments, pending, tile.block);
+      }
+      await_barrier(&shared.stage_empty[at.index], at.parity ^ 1);
+      if (elect()) {
+        load_block(arguments, tile, block * kBlockDepth, shared_address(shared.stages[at.index]),
+                   shared_address(&shared.stage_full[at.index]));
+        if (block == draw_at && cluster_rank() == 0) arrive(shared_address(&shared.tile_wanted));
+      }
+      at.advance();
+    }
+  }
+  // The other CTA arrives on this one's barriers, so this one must outlast those arrivals.
+  for (int i = 0; i < kStages; i++, at.advance()) {
+    await_barrier(&shared.stage_empty[at.index], at.parity ^ 1);
+  }
+}

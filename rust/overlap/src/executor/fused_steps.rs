@@ -1,0 +1,71 @@
+//! Queues the steps of the fused GEMM, as [`steps`](super::steps) does the others.
+
+use std::time::Duration;
+
+use te_overlap_device::{Error, FusedLaunch, FusedPass, Result, SignalOp, Stream};
+use te_overlap_plan::{Region, Space};
+
+use super::execution::Execution;
+
+/// A wait in the kernel holds its SMs, which whoever it waits for may need. It gives up after so
+/// long, and leaves the waiting to a stream. That costs the call its overlap, which is little beside
+/// such a delay.
+const PATIENCE: Duration = Duration::from_millis(10);
+
+impl Execution<'_> {
+    /// The first launch, which leaves any sum in `sum`.
+    pub(super) fn fused_launch(&self, sum: Option<&Region>) -> Result<FusedLaunch> {
+        let problem = self.plan.problem;
+        let both = self.fused.zip(self.plan.schedule.fused_gemm());
+        let (operands, gemm) =
+            both.ok_or_else(|| Error::Invalid("the call has no fused GEMM".into()))?;
+        let all = |space| self.locate(&Region::new(problem.rank, space, 0..problem.rows));
+        let mut launch = FusedLaunch {
+            problem,
+            gemm: gemm.clone(),
+            variant: operands.variant(gemm.width),
+            pass: FusedPass::First,
+            patience: PATIENCE,
+            progress: self.window.progress_words(),
+            x: operands.x,
+            w: operands.w,
+            d: operands.d,
+            bias: operands.bias,
+            scales: operands.scales,
+            parts: 0,
+            total: 0,
+        };
+        if problem.operation.sends_products() {
+            // The request has D in the pool's first staging space, and the call may have another.
+            launch.d = all(Space::Staging)?.start;
+        }
+        if let Some(sum) = sum {
+            launch.parts = all(Space::Buffer)?.start;
+            launch.total = self.locate_sized(sum, problem.own_slot().len() * problem.row_bytes)?;
+        }
+        Ok(launch)
+    }
+
+    pub(super) fn queue_fused(&self, launch: &FusedLaunch, stream: Stream) -> Result<()> {
+        // SAFETY: the request has checked X, W, D, the bias and the scales for the problem's sizes,
+        // and the rest has been located. `check_bounds` has found the schedule to be within them. An
+        // object's calls follow each other, so only this one uses the words.
+        unsafe { self.device().launch(launch, stream) }
+    }
+
+    pub(super) fn announce(&self, arrival: usize, stream: Stream) -> Result<()> {
+        self.tell_kernel(self.window.progress_words().announce(arrival), stream)
+    }
+
+    pub(super) fn await_tiles(&self, sweep: usize, tiles: usize, stream: Stream) -> Result<()> {
+        self.tell_kernel(
+            self.window.progress_words().await_tiles(sweep, tiles)?,
+            stream,
+        )
+    }
+
+    fn tell_kernel(&self, op: SignalOp, stream: Stream) -> Result<()> {
+        // SAFETY: `check_bounds` has found the word to be one of the window's.
+        unsafe { self.device().signal(&[op], stream) }
+    }
+}

@@ -1,0 +1,91 @@
+//! Decides whether a call may have the fused GEMM, and loads its kernels.
+
+use std::sync::Arc;
+
+use te_overlap_device::{DeviceKind, FusedVariant, Result, Stream};
+use te_overlap_plan::{Fusable, Plan, Problem};
+use te_overlap_userbuffers::{GemmChoice, Window};
+
+use super::plans::Plans;
+use crate::gemm::Gemm;
+use crate::request::{CheckedCall, FusedOperands};
+
+/// A call's plan, and its operands if that has the fused GEMM.
+pub(crate) struct Planned {
+    pub plan: Arc<Plan>,
+    pub fused: Option<FusedOperands>,
+}
+
+/// One object's use of the fused GEMM.
+pub(crate) struct Fusion {
+    choice: GemmChoice,
+    loaded: Vec<FusedVariant>,
+}
+
+impl Fusion {
+    pub fn new(window: &Window) -> Self {
+        let (info, wanted) = (window.group().device().info(), window.gemm_choice());
+        let choice = match (info.kind, wanted) {
+            // The twin is there for tests, and is no faster than the CPU's GEMM.
+            (DeviceKind::Host, GemmChoice::Fused) => wanted,
+            _ if info.has_sm_90a => wanted,
+            _ => GemmChoice::Library,
+        };
+        let loaded = Vec::new();
+        Self { choice, loaded }
+    }
+
+    /// The plan for `call`, whose problem is `problem` once the ranks' agreements are filled in.
+    pub fn plan(
+        &mut self,
+        plans: &mut Plans,
+        (call, problem): (&CheckedCall, Problem),
+        gemm: Option<&dyn Gemm>,
+        window: &Window,
+        stream: Stream,
+    ) -> Result<Planned> {
+        let accumulation = gemm.filter(|_| self.choice != GemmChoice::Library);
+        let accumulation = accumulation.and_then(Gemm::fused_accumulation);
+        if let Some(operands) = accumulation.and_then(|kind| call.fused_operands(kind)) {
+            let fusable = Some(Fusable {
+                form: operands.form(),
+                forced: self.choice == GemmChoice::Fused,
+            });
+            let plan = plans.get(&Problem { fusable, ..problem }, window)?;
+            let width = plan.schedule.fused_gemm().map(|gemm| gemm.width);
+            let fused = width.map(|_| operands);
+            match width.map(|width| operands.variant(width)) {
+                Some(variant) if !self.load(variant, window, stream)? => {}
+                _ => return Ok(Planned { plan, fused }),
+            }
+        }
+        let plan = plans.get(&problem, window)?;
+        Ok(Planned { plan, fused: None })
+    }
+
+    /// Tells whether the variant can be launched.
+    ///
+    /// There are too many variants to load all at set-up. Loading can wait for all queued work, as
+    /// cuBLAS's does when it first meets a shape. That is safe here, before the call has queued
+    /// anything: the peers need nothing more of this rank to finish its earlier calls.
+    fn load(&mut self, variant: FusedVariant, window: &Window, stream: Stream) -> Result<bool> {
+        if self.loaded.contains(&variant) {
+            return Ok(true);
+        }
+        let (device, object) = (&**window.group().device(), window.name());
+        if device.capture_of(stream)?.is_some() {
+            log::info!("{object}: a call that is captured before it has run takes library GEMMs");
+            return Ok(false);
+        }
+        if let Err(cause) = variant.load(device) {
+            log::warn!(
+                "{object}: the fused GEMM cannot be loaded, so a library's is used: {cause}"
+            );
+            self.choice = GemmChoice::Library;
+            return Ok(false);
+        }
+        log::info!("{object}: the fused GEMM runs as {variant}");
+        self.loaded.push(variant);
+        Ok(true)
+    }
+}

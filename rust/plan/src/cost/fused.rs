@@ -1,0 +1,196 @@
+//! How long the fused GEMM takes: its clusters go through the pairs of tiles in waves.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use super::hardware::{Hardware, tile_work};
+use crate::fused::{Arrival, FusedGemm, Sweep, TILE_ROWS};
+use crate::problem::{FusedForm, Problem};
+use crate::slots::common;
+
+/// From the start of the call to the first products, and from the last to the kernel's end.
+const START_US: f64 = 3.0;
+const END_US: f64 = 2.0;
+/// The second launch, when it has nothing to make again.
+pub(crate) const RESUME_US: f64 = 2.5;
+/// A stream's write to the kernel, or its wait for it.
+pub(crate) const PROGRESS_US: f64 = 2.0;
+/// Starting a copy that takes only some columns, as a further one of a batch.
+pub(crate) const PITCHED_US: f64 = 1.2;
+/// How much later than its products a tile is counted, if it is urgent and if not.
+const URGENT_STORE_US: f64 = 2.0;
+const STORE_US: f64 = 5.0;
+/// A tile's time as a share of a library's, less what `TRAFFIC_SHARE` adds.
+const TILE_SHARE: f64 = 0.955;
+const SPLIT_ACCUMULATION_SHARE: f64 = 1.15;
+/// The GPU is at its power limit, so traffic to memory costs this share of the time that it takes.
+const TRAFFIC_SHARE: f64 = 0.1;
+/// A weight of up to this size stays in L2.
+const CACHED_BYTES: usize = 24 << 20;
+
+/// The times of one width of tile on some number of clusters.
+#[derive(Clone, Copy)]
+pub(crate) struct TileCost<'a> {
+    pub problem: &'a Problem,
+    pub hardware: &'a Hardware,
+    pub width: usize,
+    pub clusters: usize,
+    /// Columns of tiles.
+    pub columns: usize,
+    /// A tile's products, with its operands in L2.
+    products_us: f64,
+}
+
+impl<'a> TileCost<'a> {
+    pub fn new(
+        problem: &'a Problem,
+        hardware: &'a Hardware,
+        width: usize,
+        clusters: usize,
+    ) -> Self {
+        let (overheads, columns) = (&hardware.overheads, problem.m.div_ceil(width));
+        let pairs = problem.row_blocks().div_ceil(2) * columns;
+        let busy = 2.0 * pairs as f64 / (pairs.div_ceil(clusters) * hardware.sms) as f64;
+        let form = problem.fusable.map(|fusable| fusable.form);
+        let share = match form == Some(FusedForm::SplitAccumulation) {
+            true => SPLIT_ACCUMULATION_SHARE,
+            false => TILE_SHARE,
+        };
+        let work = tile_work(TILE_ROWS, width, overheads.tile_edge)
+            * (problem.depth() as f64 + overheads.tile_bytes);
+        // Part of an idle SM's time comes back as power for the others.
+        let power = busy + overheads.idle_loss * (1.0 - busy);
+        Self {
+            problem,
+            hardware,
+            width,
+            clusters,
+            columns,
+            products_us: share * power * work / (hardware.sm_gflops * 1e3),
+        }
+    }
+
+    pub fn of(problem: &'a Problem, hardware: &'a Hardware, gemm: &FusedGemm) -> Self {
+        Self::new(problem, hardware, gemm.width, gemm.clusters)
+    }
+
+    /// A tile's time where `group_pairs` pairs of row blocks go through the columns together.
+    pub fn tile_us(&self, group_pairs: usize) -> f64 {
+        let (clusters, depth) = (self.clusters as f64, self.problem.depth());
+        let row_pairs = (group_pairs as f64).clamp(clusters / self.columns as f64, clusters);
+        let weight_rows = match self.problem.m * depth <= CACHED_BYTES {
+            true => 0.0,
+            false => self.width as f64 * clusters / row_pairs,
+        };
+        let rows = (2 * TILE_ROWS) as f64 * row_pairs + weight_rows;
+        let memory_us = self.hardware.memory_us(rows * depth as f64);
+        // A smooth maximum, as for a library's GEMM.
+        let fourth = |x: f64| (x * x) * (x * x);
+        let longer_us = (fourth(self.products_us) + fourth(memory_us)).sqrt().sqrt();
+        longer_us + TRAFFIC_SHARE * memory_us
+    }
+
+    /// What summing adds to a tile, if `pairs` of them are summed in all.
+    pub fn sum_us(&self, pairs: usize) -> f64 {
+        let bytes = 2 * pairs.min(self.clusters) * TILE_ROWS * self.width * 2;
+        let parts = self.problem.ranks as f64;
+        // Each part costs two trips to memory, one for each half of the tile.
+        (self.hardware.memory_us(bytes as f64 * parts)).max(1.2 * parts)
+    }
+
+    /// From the end of a sweep's products to when it has been counted.
+    pub fn store_us(sweep: &Sweep) -> f64 {
+        match sweep.urgent {
+            true => URGENT_STORE_US,
+            false => STORE_US,
+        }
+    }
+
+    /// When the kernel ends, where it learns of each arrival at `arrivals_us`. For each sweep,
+    /// `swept` is told when its products end.
+    pub fn end_us(&self, gemm: &FusedGemm, arrivals_us: &[f64], mut swept: impl FnMut(f64)) -> f64 {
+        let mut waves = Waves::new(self.clusters);
+        let own = self.problem.own_blocks();
+        for sweep in &gemm.sweeps {
+            let tile_us = self.tile_us(sweep.group_pairs.min(sweep.row_pairs()));
+            if gemm.sums && sweep.blocks.start >= own.start {
+                let sum_us = self.sum_us(sweep.pairs());
+                let parts_us = arrivals_us.first().copied().unwrap_or(0.0);
+                waves.run(sweep.pairs(), tile_us + sum_us, parts_us + sum_us);
+            } else if gemm.arrivals.is_empty() {
+                waves.run(sweep.pairs(), tile_us, 0.0);
+            } else {
+                for first in sweep.blocks.clone().step_by(2 * sweep.group_pairs) {
+                    let group = first..sweep.blocks.end.min(first + 2 * sweep.group_pairs);
+                    let earliest_us = self.earliest_end_us(&group, tile_us, gemm, arrivals_us);
+                    waves.run(group.len().div_ceil(2) * self.columns, tile_us, earliest_us);
+                }
+            }
+            swept(waves.end_us);
+        }
+        waves.end_us + END_US
+    }
+
+    /// How soon the arrivals let a tile of `blocks` end.
+    fn earliest_end_us(
+        &self,
+        blocks: &Range<usize>,
+        tile_us: f64,
+        gemm: &FusedGemm,
+        arrivals_us: &[f64],
+    ) -> f64 {
+        let k_blocks = self.problem.k_blocks() as f64;
+        let is_needed = |(arrival, _): &(&Arrival, _)| !common(&arrival.blocks, blocks).is_empty();
+        let needed = gemm.arrivals.iter().zip(arrivals_us).filter(is_needed);
+        needed
+            .map(|(arrival, at_us)| {
+                at_us + tile_us * (1.0 - arrival.k_blocks.start as f64 / k_blocks)
+            })
+            .fold(0.0, f64::max)
+    }
+
+    /// When the wave that has pair `number` starts, if no tile waits.
+    pub fn start_us(&self, number: usize, tile_us: f64) -> f64 {
+        START_US + (number / self.clusters) as f64 * tile_us
+    }
+}
+
+/// Clusters that become free together.
+struct Batch {
+    clusters: usize,
+    free_us: f64,
+}
+
+/// The clusters, in the order in which they draw their next tickets.
+struct Waves {
+    batches: VecDeque<Batch>,
+    end_us: f64,
+}
+
+impl Waves {
+    fn new(clusters: usize) -> Self {
+        let free_us = START_US;
+        Self {
+            batches: [Batch { clusters, free_us }].into(),
+            end_us: free_us,
+        }
+    }
+
+    /// Runs `pairs` that take `pair_us` each, and cannot end before `earliest_us`.
+    fn run(&mut self, mut pairs: usize, pair_us: f64, earliest_us: f64) {
+        while let Some(next) = self.batches.front_mut().filter(|_| pairs > 0) {
+            let clusters = pairs.min(next.clusters);
+            let free_us = (next.free_us + pair_us).max(earliest_us);
+            (pairs, next.clusters) = (pairs - clusters, next.clusters - clusters);
+            if next.clusters == 0 {
+                self.batches.pop_front();
+            }
+            match self.batches.back_mut() {
+                // The model is no finer than this, and long queues would slow planning down.
+                Some(last) if (last.free_us - free_us).abs() < 1.0 => last.clusters += clusters,
+                _ => self.batches.push_back(Batch { clusters, free_us }),
+            }
+            self.end_us = self.end_us.max(free_us);
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! All-gather into the fused GEMM.
+//!
+//! ```text
+//! main    | tiles of slot r | of r+1, r+2  | of r+3 ...        | resume
+//! copy      | r+1, r+2 |A| r+3 ... |A|
+//! signal  open                        close
+//! ```
+//!
+//! The protocol is that of [`gather`](super::gather). Each arrival is announced (A) to the kernel.
+
+use std::ops::Range;
+
+use super::equal_scales;
+use crate::builder::Builder;
+use crate::fused::{K_BLOCK_BYTES, SlotRows};
+use crate::handshake::{Handshake, LatestTransfers, Lowering, Pace};
+use crate::plan::{Action, Lane, Phase, RowCopy, StepId};
+use crate::problem::Problem;
+use crate::schedule::FusedSchedule;
+use crate::spaces::Space;
+
+/// This rank's rows are in its slot after step `filled`.
+pub(super) fn plan(
+    builder: &mut Builder,
+    handshake: &Handshake,
+    schedule: &FusedSchedule,
+    filled: StepId,
+) {
+    let (problem, gemm) = (builder.problem, &schedule.gemm);
+    let (arrivals, sum) = (&gemm.arrivals, None);
+    let fused = gemm.clone();
+    builder.push(Lane::Main, &[], Action::Fused { gemm: fused, sum });
+    let [first, last] = [0, arrivals.len() - 1].map(|index| Pace::Split {
+        urgent_peers: peers_of(problem, &arrivals[index].blocks),
+    });
+    let gates = handshake.open(builder, filled, first);
+    let mut transfers = LatestTransfers::new(problem, gates.all);
+    let mut announcements = Vec::new();
+    for (index, arrival) in arrivals.iter().enumerate() {
+        let columns = problem.bytes_of(&arrival.k_blocks, K_BLOCK_BYTES);
+        let slots = Vec::from_iter(problem.rows_of(&arrival.blocks));
+        let fetch = |SlotRows { distance, rows }: &SlotRows| RowCopy {
+            from: (problem.at(*distance, Space::Buffer, rows.clone())).only(columns.clone()),
+            to: (problem.own(Space::Buffer, rows.clone())).only(columns.clone()),
+        };
+        let open = Vec::from_iter(slots.iter().map(|slot| gates.peer(slot.distance)));
+        let fetched = builder.copy_all(&open, slots.iter().map(fetch).collect());
+        for slot in &slots {
+            transfers.set(slot.distance, fetched);
+        }
+        // No copy follows the last, so nothing is gained by a hop to another lane.
+        let lane = match index + 1 < arrivals.len() {
+            true => schedule.progress_lane(),
+            false => Lane::Copy,
+        };
+        announcements.push(builder.push(lane, &[fetched], Action::Announce { arrival: index }));
+    }
+    if let Some(offered) = equal_scales::offer(builder, gates.all) {
+        transfers.set(problem.ranks - 1, offered);
+    }
+    let lowering = Lowering::InLastSignal;
+    handshake.report(builder, Phase::Close, &transfers, last, lowering);
+    equal_scales::compare(builder);
+    builder.push(Lane::Main, &announcements, Action::resume(gemm, problem));
+    if problem.keep_copy {
+        let all = |space| problem.own(space, 0..problem.rows);
+        builder.copy(&[filled], all(Space::Buffer), all(Space::Copy));
+    }
+}
+
+fn peers_of(problem: &Problem, blocks: &Range<usize>) -> usize {
+    problem.rows_of(blocks).count()
+}

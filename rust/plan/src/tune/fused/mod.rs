@@ -1,0 +1,155 @@
+//! Chooses schedules for the fused GEMM.
+//!
+//! There are few tile widths and numbers of clusters. For the most promising of those, rules lay out
+//! a handful of schedules, and the cost model prices each.
+
+mod gather;
+mod scatter;
+
+use crate::cost::{Hardware, TileCost};
+use crate::parcels::Parcels;
+use crate::problem::{Fusable, Operation, Problem, Transport};
+use crate::schedule::{Schedule, Tail};
+
+/// The most pairs of row blocks in a group. A wave is then about square, and reads the least.
+const MOST_GROUP_PAIRS: usize = 8;
+/// Beyond this, planning would take too long, and the kernel's indices might not fit.
+const MOST_TILES: usize = 1 << 20;
+/// A copy that takes only some columns has at least so many bytes of each row.
+const LEAST_COPY_WIDTH: usize = 512;
+/// What one more piece must save to be worth its CPU time and the model's error.
+const TOLL_US: f64 = 1.0;
+
+/// A schedule, and what it is expected to cost.
+pub(super) struct Priced {
+    pub schedule: Schedule,
+    pub price_us: f64,
+}
+
+/// How many schedules to lay out.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Effort {
+    /// Only those that are likely to be the best.
+    Quick,
+    /// Any that a benchmark might find faster.
+    Thorough,
+}
+
+/// `None` unless the kernel takes the call's GEMM, and the plan can feed it.
+pub(super) fn applicable(problem: &Problem, hardware: &Hardware) -> Option<Fusable> {
+    let is_fed = match problem.operation {
+        Operation::GatherGemm => {
+            let is_direct = Parcels::of(problem, hardware).is_none();
+            problem.transport == Transport::Copies && is_direct && !problem.gathers_scales()
+        }
+        Operation::GemmScatter | Operation::GemmAllReduce => {
+            let travels_as_made = !problem.scaled && problem.row_bytes == 2 * problem.m;
+            problem.transport != Transport::Messages && travels_as_made
+        }
+        Operation::BulkGather | Operation::BulkScatter | Operation::Gather => false,
+    };
+    let tiles = problem.row_blocks().saturating_mul(problem.m.div_ceil(128));
+    let has_size = problem.k > 0 && (1..=MOST_TILES).contains(&tiles) && hardware.sms >= 2;
+    let has_peers = (2..=crate::plan::BATCH_COPIES).contains(&problem.ranks);
+    let is_regular = has_size && has_peers && problem.slots().are_equal();
+    problem.fusable.filter(|_| is_fed && is_regular)
+}
+
+/// The schedules that have one of `tails`, the cheapest first. Empty if the kernel does not apply.
+pub(super) fn proposals(
+    problem: &Problem,
+    hardware: &Hardware,
+    tails: &[Tail],
+    effort: Effort,
+) -> Vec<Priced> {
+    let mut found = Vec::new();
+    for cost in tilings(problem, hardware, effort) {
+        match problem.operation.sends_products() {
+            true => scatter::propose(&cost, tails, effort, &mut found),
+            false => gather::propose(&cost, effort, &mut found),
+        }
+    }
+    found.sort_by(|a, b| a.price_us.total_cmp(&b.price_us));
+    found
+}
+
+/// A schedule with as many pieces as the problem allows, for tests of small problems.
+pub(super) fn finest(problem: &Problem, hardware: &Hardware, tail: Tail) -> Option<Schedule> {
+    let fusable = applicable(problem, hardware).filter(|fusable| fusable.forced)?;
+    let (width, clusters) = (*fusable.form.widths().last()?, (hardware.sms / 2).min(3));
+    let cost = TileCost::new(problem, hardware, width, clusters);
+    Some(match problem.operation.sends_products() {
+        // Every other rank's kernel sums.
+        true => scatter::finest(&cost, tail, problem.rank.is_multiple_of(2)),
+        false => gather::finest(&cost),
+    })
+}
+
+impl Schedule {
+    /// As [`finest`](Self::finest) with no tail, for tests of the kernel alone. `sums` is for a
+    /// reduce-scatter.
+    pub fn finest_fused(problem: &Problem, width: usize, sums: bool) -> Self {
+        let cost = TileCost::new(problem, &Hardware::H100, width, 1);
+        match problem.operation.sends_products() {
+            true => scatter::finest(&cost, Tail::default(), sums),
+            false => gather::finest(&cost),
+        }
+    }
+}
+
+/// The widths and numbers of clusters under which a plain GEMM would take the least time.
+fn tilings<'a>(problem: &'a Problem, hardware: &'a Hardware, effort: Effort) -> Vec<TileCost<'a>> {
+    let Some(fusable) = applicable(problem, hardware) else {
+        return Vec::new();
+    };
+    let pairs = |width| problem.row_blocks().div_ceil(2) * problem.m.div_ceil(width);
+    let mut tilings = Vec::new();
+    for &width in fusable.form.widths() {
+        let all = pairs(width).min(hardware.sms / 2);
+        // Fewer clusters that take as many waves keep in step with the groups, and leave SMs free.
+        let fewest = pairs(width).div_ceil(pairs(width).div_ceil(all));
+        let whole_groups = fewest.next_multiple_of(MOST_GROUP_PAIRS);
+        let even = if whole_groups <= all {
+            whole_groups
+        } else {
+            fewest
+        };
+        tilings.push(TileCost::new(problem, hardware, width, even));
+        // With more, a reduce-scatter may make its last rows for a peer a wave sooner.
+        if all > even && problem.operation.sends_products() {
+            tilings.push(TileCost::new(problem, hardware, width, all));
+        }
+    }
+    let gemm_us = |cost: &TileCost| {
+        pairs(cost.width).div_ceil(cost.clusters) as f64 * cost.tile_us(MOST_GROUP_PAIRS)
+    };
+    tilings.sort_by(|a, b| gemm_us(a).total_cmp(&gemm_us(b)));
+    tilings.truncate(match effort {
+        Effort::Quick => 4,
+        Effort::Thorough => 6,
+    });
+    tilings
+}
+
+/// The size of the groups into which `row_pairs` are best shared out.
+fn even_groups(row_pairs: usize) -> usize {
+    row_pairs.div_ceil(row_pairs.div_ceil(MOST_GROUP_PAIRS))
+}
+
+/// All of a rank's transfers, back to back.
+fn link_us(cost: &TileCost) -> f64 {
+    let problem = cost.problem;
+    let rows = problem.rows - problem.slots().block();
+    cost.hardware.link_us(rows * problem.row_bytes)
+}
+
+/// The GEMM where no tile waits.
+fn gemm_us(cost: &TileCost) -> f64 {
+    let pairs = cost.problem.row_blocks().div_ceil(2) * cost.columns;
+    pairs.div_ceil(cost.clusters) as f64 * cost.tile_us(MOST_GROUP_PAIRS)
+}
+
+/// Whether the link has too little time to spare for a stream to talk to the kernel between copies.
+fn link_is_busy(cost: &TileCost) -> bool {
+    1.3 * link_us(cost) > gemm_us(cost)
+}

@@ -1,0 +1,260 @@
+//! Plans with the fused GEMM pass the verifier, beside any others, and damaged ones do not.
+
+use std::sync::Arc;
+
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+use te_overlap_plan::{
+    Action, Fusable, FusedForm, FusedGemm, Hardware, LocalWork, Operation, Plan,
+};
+use te_overlap_plan::{
+    Problem, RowCopy, Schedule, Timeline, Transport, Violation, check_bounds, verify,
+};
+
+const FUSED: [Operation; 3] = [
+    Operation::GatherGemm,
+    Operation::GemmScatter,
+    Operation::GemmAllReduce,
+];
+
+fn forced(form: FusedForm) -> Option<Fusable> {
+    Some(Fusable { form, forced: true })
+}
+
+fn layer(operation: Operation, ranks: usize, slot_rows: usize, m: usize, k: usize) -> Problem {
+    Problem {
+        fusable: forced(FusedForm::Along),
+        ..Problem::bf16(operation, 0, ranks, slot_rows * ranks, m, k)
+    }
+}
+
+fn each_rank(problem: Problem, plan: impl Fn(&Problem) -> Plan) -> Vec<Plan> {
+    let of_rank = |rank| plan(&Problem { rank, ..problem });
+    (0..problem.ranks).map(of_rank).collect()
+}
+
+fn best(problem: &Problem) -> Plan {
+    Plan::best(problem, &Hardware::H100)
+}
+
+fn finest(problem: &Problem) -> Plan {
+    let schedule = Schedule::finest(problem, &Hardware::H100);
+    Plan::new(problem, schedule, &Hardware::H100)
+}
+
+fn thrice(plans: &[Plan]) -> Result<(), Violation> {
+    verify(&[plans, plans, plans])
+}
+
+fn is_fused(plan: &Plan) -> bool {
+    plan.schedule.fused_gemm().is_some()
+}
+
+prop_compose! {
+    fn problems()(
+        operation in prop::sample::select(&FUSED[..]),
+        form in prop::sample::select(&[FusedForm::Along, FusedForm::Across, FusedForm::SplitAccumulation][..]),
+        ranks in 2..=8_usize,
+        slot_rows in prop_oneof![1..20_usize, (1..40_usize).prop_map(|it| 32 * it), (1..9_usize).prop_map(|it| 1024 * it)],
+        m in prop_oneof![1..100_usize, 100..2000_usize],
+        k in prop_oneof![1..100_usize, 100..2000_usize],
+        [keep_copy, fill_slot, accumulate, scaled] in any::<[bool; 4]>(),
+    ) -> Problem {
+        Problem {
+            fusable: forced(form),
+            keep_copy,
+            scaled: scaled && operation == Operation::GatherGemm,
+            local: LocalWork { fill_slot, accumulate, activate: false },
+            ..layer(operation, ranks, slot_rows, 8 * m, 8 * k)
+        }
+    }
+}
+
+fn config(cases: u32) -> Config {
+    Config {
+        cases,
+        rng_seed: RngSeed::Fixed(14),
+        failure_persistence: None,
+        ..Config::default()
+    }
+}
+
+proptest! {
+    #![proptest_config(config(60))]
+
+    /// Each rank chooses by itself, and again in the next call.
+    #[test]
+    fn ranks_that_choose_differently_work_together(
+        problem in problems(),
+        sms in prop::sample::select(&[2, 7, 116, 132][..]),
+        link_gbps in prop::sample::select(&[25.0, 370.0][..]),
+        libraries in any::<u8>(),
+    ) {
+        let mut hardware = Hardware::H100.with_link_gbps(link_gbps);
+        hardware.sms = sms;
+        let plans = |libraries: u8| each_rank(problem, |problem| {
+            let fusable = problem.fusable.filter(|_| libraries >> problem.rank & 1 == 0);
+            let plan = Plan::best(&Problem { fusable, ..*problem }, &hardware);
+            assert_eq!(is_fused(&plan), fusable.is_some(), "{problem:?}");
+            plan
+        });
+        prop_assert_eq!(verify(&[&plans(0), &plans(libraries), &plans(!libraries)]), Ok(()));
+    }
+
+    #[test]
+    fn the_finest_plans_pass_when_the_shape_changes(problem in problems(), other in problems()) {
+        let other = Problem { ranks: problem.ranks, rows: other.slots().block() * problem.ranks, ..other };
+        let (first, second) = (each_rank(problem, finest), each_rank(other, finest));
+        prop_assert!(first.iter().all(is_fused));
+        prop_assert_eq!(verify(&[&first, &second, &first]), Ok(()));
+    }
+
+    #[test]
+    fn every_candidate_is_within_bounds_and_has_each_tile_once(problem in problems()) {
+        for schedule in Schedule::candidates(&problem, &Hardware::H100) {
+            let plan = Plan::new(&problem, schedule, &Hardware::H100);
+            prop_assert_eq!(check_bounds(&plan), Ok(()));
+            let gemm = plan.schedule.fused_gemm().unwrap();
+            let columns = problem.m.div_ceil(gemm.width);
+            let mut made = vec![0; problem.row_blocks() * columns];
+            for (index, sweep) in gemm.sweeps.iter().enumerate() {
+                for (blocks, column) in (0..sweep.pairs()).map(|number| sweep.pair(index, number)) {
+                    blocks.for_each(|block| made[block * columns + column] += 1);
+                }
+            }
+            prop_assert!(made.iter().all(|&count| count == 1), "{}", gemm);
+            let timeline = Timeline::of(&plan, &Hardware::H100);
+            prop_assert!(timeline.total_us.is_finite() && timeline.total_us > timeline.link_us);
+        }
+    }
+}
+
+#[test]
+fn what_the_kernel_cannot_be_fed_keeps_library_gemms() {
+    let gather = layer(Operation::GatherGemm, 4, 256, 512, 512);
+    let scatter = layer(Operation::GemmScatter, 4, 256, 512, 512);
+    assert!(is_fused(&best(&gather)) && is_fused(&best(&scatter)));
+    for problem in [
+        Problem {
+            transport: Transport::Messages,
+            ..scatter
+        },
+        Problem {
+            transport: Transport::Multicast,
+            ..gather
+        },
+        Problem {
+            rows: 1023,
+            ..scatter
+        },
+        Problem { ranks: 1, ..gather },
+        Problem {
+            ranks: 16,
+            ..gather
+        },
+        Problem {
+            scale_bytes: 64,
+            ..gather
+        },
+        Problem {
+            scaled: true,
+            ..scatter
+        },
+        Problem {
+            operation: Operation::BulkGather,
+            ..gather
+        },
+    ] {
+        assert!(!is_fused(&best(&problem)), "{problem:?}");
+    }
+}
+
+/// Changes rank 1's plan in each way that `damage` finds at some step, and returns the verdicts.
+fn verdicts(operation: Operation, damage: impl Fn(&mut Plan, usize) -> bool) -> Vec<bool> {
+    let good = each_rank(layer(operation, 3, 256, 512, 512), finest);
+    assert_eq!(thrice(&good), Ok(()));
+    let mut verdicts = Vec::new();
+    for rank in [1, 2] {
+        for step in 0..good[rank].steps.len() {
+            let mut bad = good.clone();
+            if damage(&mut bad[rank], step) {
+                verdicts.push(thrice(&bad).is_ok());
+            }
+        }
+    }
+    assert!(!verdicts.is_empty());
+    verdicts
+}
+
+#[test]
+fn an_arrival_that_is_announced_before_its_copy_is_caught() {
+    let passed = verdicts(Operation::GatherGemm, |plan, step| {
+        let is_early = matches!(plan.steps[step].action, Action::Announce { .. })
+            && !plan.steps[step].after.is_empty();
+        plan.steps[step].after.clear();
+        is_early
+    });
+    assert!(!passed.contains(&true), "{passed:?}");
+}
+
+#[test]
+fn a_missing_announcement_wait_or_second_launch_is_caught() {
+    for operation in FUSED {
+        let passed = verdicts(operation, |plan, step| {
+            use Action::{Announce, AwaitTiles, Resume, Start};
+            let removed = std::mem::replace(&mut plan.steps[step].action, Start);
+            matches!(removed, Announce { .. } | AwaitTiles { .. } | Resume { .. })
+        });
+        assert!(!passed.contains(&true), "{operation}: {passed:?}");
+    }
+}
+
+#[test]
+fn a_second_launch_that_does_not_follow_the_streams_is_caught() {
+    for operation in FUSED {
+        let passed = verdicts(operation, |plan, step| {
+            plan.steps[step].after.clear();
+            matches!(plan.steps[step].action, Action::Resume { .. })
+        });
+        assert!(!passed.contains(&true), "{operation}: {passed:?}");
+    }
+}
+
+#[test]
+fn a_copy_of_other_columns_than_were_awaited_is_caught() {
+    for operation in FUSED {
+        let passed = verdicts(operation, |plan, step| {
+            let (from, to) = match &mut plan.steps[step].action {
+                Action::Copy { from, to } => (from, to),
+                Action::Batch { copies } => {
+                    let RowCopy { from, to } = &mut copies[0];
+                    (from, to)
+                }
+                _ => return false,
+            };
+            let Some(columns) = from.columns.clone() else {
+                return false;
+            };
+            let other = if columns.start == 0 {
+                512..1024
+            } else {
+                0..512
+            };
+            (from.columns, to.columns) = (Some(other.clone()), Some(other));
+            true
+        });
+        assert!(!passed.contains(&true), "{operation}: {passed:?}");
+    }
+}
+
+#[test]
+fn a_launch_that_differs_from_its_schedule_is_out_of_form() {
+    let mut plan = finest(&layer(Operation::GemmScatter, 3, 256, 512, 512));
+    for step in &mut plan.steps {
+        if let Action::Fused { gemm, .. } = &mut step.action {
+            let FusedGemm { sweeps, .. } = Arc::make_mut(gemm);
+            sweeps[0].columns.end += 1;
+        }
+    }
+    assert!(matches!(check_bounds(&plan), Err(Violation::Malformed(_))));
+}
