@@ -31,6 +31,7 @@ struct Fault {
   bool graph = false;
   bool never_calls_again = false;
   bool nccl = false;
+  bool fused = false;
   bool sockets = true;
   bool one_host = true;
   const char *connections = "1";
@@ -45,7 +46,8 @@ struct Fault {
          << static_cast<int>(when) << ", " << connections << " connections"
          << (aborts ? ", abort mode" : "") << (graph ? ", in a graph" : "")
          << (never_calls_again ? ", no later call" : "") << (nccl ? ", on NCCL" : "")
-         << (sockets ? "" : ", without sockets") << (one_host ? "" : ", on separate hosts");
+         << (fused ? ", fused" : "") << (sockets ? "" : ", without sockets")
+         << (one_host ? "" : ", on separate hosts");
     return text.str();
   }
 };
@@ -174,13 +176,14 @@ void suffer(const std::vector<Fault> &faults) {
   std::list<Job> jobs;
   for (const Fault &fault : faults) {
     // A dead peer is to be noticed long before the timeout, which here is past the deadline.
-    const Environment environment = {
+    Environment environment = {
         {"UB_TIMEOUT", fault.how == How::kKilled ? "1h" : short_timeout()},
         {"TE_OVERLAP_ON_FAILURE", fault.aborts ? "" : "nan"},  // The default is to abort.
         {kHostAsGpu, fault.aborts ? "1" : "0"},
         {"TE_OVERLAP_BACKEND", fault.nccl ? "nccl" : "userbuffers"},
         {kSeparateHosts, fault.one_host ? "0" : "1"},
         {kConnections, fault.connections}};
+    if (fault.fused) environment["TE_OVERLAP_GEMM"] = "fused";
     jobs.emplace_back(Launch{fault.ranks, environment, prepare_for_nccl},
                       [&](Rank &rank) { play(rank, fault); });
   }
@@ -233,6 +236,20 @@ TEST(PeerFault, Stopped) { suffer(faults_where_a_peer(How::kStopped)); }
 TEST(PeerFault, LaterThanTheTimeout) { suffer(faults_where_a_peer(How::kLate)); }
 
 TEST(PeerFault, SkipsACall) { suffer(faults_where_a_peer(How::kSkips)); }
+
+// The kernel gives up its wait, and the streams' waits are the watchdog's as ever.
+TEST(PeerFault, WithTheFusedGemm) {
+  if (!has_fused_gemm()) GTEST_SKIP() << "needs compute capability 9.0";
+  suffer({{.how = How::kKilled, .op = Op::kRingAg, .ranks = 2, .fused = true},
+          {.how = How::kLate, .op = Op::kRingRs, .victim = 1, .fused = true},
+          {.how = How::kStopped, .op = Op::kRingAg, .ranks = 2, .aborts = true, .fused = true},
+          {.how = How::kStopped,
+           .op = Op::kRingRs,
+           .ranks = 2,
+           .victim = 1,
+           .aborts = true,
+           .fused = true}});
+}
 
 TEST(PeerFault, TheCallerNeverCallsAgain) {
   if (!on_gpu())

@@ -128,7 +128,7 @@ impl Core {
         Ok(Self {
             state: Mutex::new(State {
                 plans: Plans::new(hardware, options.bench_hooks),
-                fusion: Fusion::new(&window),
+                fusion: Fusion::new(group.gemm_choice()),
                 executor,
             }),
             lanes,
@@ -230,16 +230,21 @@ impl Core {
             fusion,
             executor,
         } = &mut *state;
-        let agreed = (call, self.agreed(*call.problem()));
-        let Planned { plan, fused } = fusion.plan(plans, agreed, gemm, &self.window, stream)?;
+        let capture = self.group().device().capture_of(stream)?;
+        let problem = Problem {
+            is_captured: capture.is_some(),
+            ..self.agreed(*call.problem())
+        };
+        let Planned { plan, fused } = fusion.plan(plans, call, problem, gemm, &self.window)?;
         let reduces = call.problem().operation.reduces();
         let staging = self.staging.as_ref().filter(|_| reduces);
-        let staging = staging.map(|staging| staging.borrow(stream)).transpose()?;
+        let staging = staging.map(|staging| staging.borrow(stream, capture));
         let execution = Execution {
             call,
             plan: &plan,
             gemm,
             fused,
+            capture,
             sms: self.gemm_sms(),
             lanes: &self.lanes,
             window: &self.window,

@@ -8,11 +8,14 @@ use std::ops::Range;
 
 use crate::problem::Problem;
 use crate::slots::common;
+use crate::spaces::Space;
 
 /// Rows of a tile.
 pub const TILE_ROWS: usize = 128;
 /// The contracted width is taken in *k blocks* of so many bytes.
 pub const K_BLOCK_BYTES: usize = 128;
+/// The largest group.
+pub const MOST_FUSED_RANKS: usize = 8;
 /// The most sweeps, and the most arrivals.
 pub const MOST_PIECES: usize = 32;
 
@@ -116,6 +119,15 @@ impl Problem {
     pub fn own_blocks(&self) -> Range<usize> {
         let place = (self.rank + self.ranks - self.first_slot()) % self.ranks;
         place * self.slot_blocks()..(place + 1) * self.slot_blocks()
+    }
+
+    /// Where the kernel finds X. In an all-gather the peers' rows are fetched to there.
+    pub fn fused_input(&self) -> Space {
+        match self.operation.sends_products() {
+            true => Space::Input,
+            false if self.may_bypass_buffer() => Space::Copy,
+            false => Space::Buffer,
+        }
     }
 
     /// The rows of `blocks`, slot by slot.

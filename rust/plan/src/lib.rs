@@ -58,7 +58,7 @@ mod verify;
 pub use cost::{Fit, Hardware, Overheads, Timeline};
 pub use effects::{Effect, Flag, Formula, Route, Word};
 pub use fused::{Arrival, FusedGemm, Sweep};
-pub use fused::{K_BLOCK_BYTES, MOST_PIECES, TILE_ROWS};
+pub use fused::{K_BLOCK_BYTES, MOST_FUSED_RANKS, MOST_PIECES, TILE_ROWS};
 pub use plan::{Action, BATCH_COPIES, Lane, Phase, Plan, RowCopy, Step, StepId};
 pub use problem::{Fusable, FusedForm, Grain, LocalWork, Operation, Problem, Transport};
 pub use schedule::Schedule;

@@ -153,6 +153,8 @@ pub struct Problem {
     pub keep_copy: bool,
     /// A bulk reduce-scatter leaves its sum in the rank's slot of the buffer.
     pub in_place: bool,
+    /// The call is being captured into a graph.
+    pub is_captured: bool,
     /// What the call does before and after the collective.
     pub local: LocalWork,
 }
@@ -184,6 +186,7 @@ impl Problem {
             scale_bytes: 0,
             keep_copy: false,
             in_place: operation == Operation::BulkScatter,
+            is_captured: false,
             local: LocalWork::default(),
         }
     }

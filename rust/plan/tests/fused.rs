@@ -86,7 +86,7 @@ proptest! {
     #[test]
     fn ranks_that_choose_differently_work_together(
         problem in problems(),
-        sms in prop::sample::select(&[2, 7, 116, 132][..]),
+        sms in prop::sample::select(&[1, 7, 116, 132][..]),
         link_gbps in prop::sample::select(&[25.0, 370.0][..]),
         libraries in any::<u8>(),
     ) {

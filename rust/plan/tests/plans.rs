@@ -3,8 +3,8 @@
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use te_overlap_plan::{
-    Action, Grain, Hardware, LocalWork, Operation, Phase, Plan, Problem, Region, Schedule, Space,
-    Timeline, Transport, Violation, verify, verify_alone,
+    Action, Fusable, FusedForm, Grain, Hardware, LocalWork, Operation, Phase, Plan, Problem,
+    Region, Schedule, Space, Timeline, Transport, Violation, verify, verify_alone,
 };
 
 const TRANSPORTS: [Transport; 3] = [Transport::Copies, Transport::Multicast, Transport::Messages];
@@ -228,8 +228,8 @@ fn a_sum_is_out_of_bounds_if_its_last_part_is() {
 #[test]
 fn a_copy_that_overruns_its_target_is_out_of_bounds() {
     let verdict = damaged(layer(Operation::Gather, 3), |action| {
-        if let Action::Copy { to, .. } = action {
-            to.rows.end -= 1;
+        if let Action::Batch { copies } = action {
+            copies[1].to.rows.end -= 1;
         }
     });
     out_of_bounds(verdict, "differ in size");
@@ -407,6 +407,15 @@ fn each_planner_keeps_its_plans() {
         Problem::bf16(Operation::GatherGemm, 5, 8, 8192, 3584, 8192),
         Problem::bf16(Operation::GemmScatter, 5, 8, 8192, 8192, 3584),
     ];
+    let (form, forced) = (FusedForm::Along, false);
+    let fusable = Some(Fusable { form, forced });
+    let link_bound = [
+        Problem::bf16(Operation::GatherGemm, 5, 8, 8192, 1280, 8192),
+        Problem::bf16(Operation::GemmScatter, 5, 8, 8192, 8192, 1024),
+    ];
+    for problem in problems.clone().into_iter().chain(link_bound) {
+        problems.push(Problem { fusable, ..problem });
+    }
     for operation in Operation::ALL {
         problems.extend(TRANSPORTS.map(|transport| Problem {
             transport,

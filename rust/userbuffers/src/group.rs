@@ -10,7 +10,7 @@ use te_overlap_plan::{Hardware, Topology};
 
 use crate::nccl::Communicator;
 use crate::registry::register;
-use crate::settings::{FirstContact, OnFailure, Settings};
+use crate::settings::{FirstContact, GemmChoice, OnFailure, Settings};
 use crate::signals::wait_word::MAX_RANKS;
 use crate::staging::borrower::StagingBorrower;
 use crate::staging::pool::StagingPool;
@@ -87,6 +87,10 @@ impl Group {
             first_contact: FirstContact::Off,
             timeout: Some(TRIAL_TIMEOUT),
             finest_cuts: true,
+            gemm: match self.gemm_choice() {
+                GemmChoice::Library => GemmChoice::Library,
+                GemmChoice::Auto | GemmChoice::Fused => GemmChoice::Fused,
+            },
             ..self.settings.clone()
         };
         let mut trial = Self::unregistered(self.device.clone(), settings, self.rank, self.ranks)?;
@@ -98,6 +102,24 @@ impl Group {
         trial.trust = Mutex::new(self.trust().clone());
         trial.id = self.id;
         Ok(trial.register())
+    }
+
+    /// What may run the GEMMs: the setting, where the device has the fused one and that is trusted.
+    #[doc(hidden)]
+    pub fn gemm_choice(&self) -> GemmChoice {
+        let (info, wanted) = (self.device.info(), self.settings.gemm);
+        // The host's twin is there for tests, and is no faster than the CPU's GEMM.
+        let has_twin = info.kind == DeviceKind::Host && wanted == GemmChoice::Fused;
+        match (info.has_sm_90a || has_twin) && !self.trust().distrusts_fused_gemm {
+            true => wanted,
+            false => GemmChoice::Library,
+        }
+    }
+
+    /// Has the group's later objects use library GEMMs.
+    #[doc(hidden)]
+    pub fn distrust_fused_gemm(&self) {
+        self.trust().distrusts_fused_gemm = true;
     }
 
     fn register(self) -> Arc<Self> {

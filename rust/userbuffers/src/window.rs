@@ -9,7 +9,7 @@ use te_overlap_plan::{Hardware, Operation, Phase, Ring, Transport};
 
 use crate::group::Group;
 use crate::nccl::{Message, SendReceive};
-use crate::settings::{GemmChoice, OnFailure, OnRefusal};
+use crate::settings::{OnFailure, OnRefusal};
 use crate::setup::Link;
 use crate::setup::bootstrap::Bootstrap;
 use crate::setup::path::Path;
@@ -172,11 +172,6 @@ impl Window {
     /// The words through which this rank's fused GEMM and streams see each other.
     pub fn progress_words(&self) -> ProgressWords {
         ProgressWords(self.buffer(self.group.rank()) + self.link.mapped.layout.progress)
-    }
-
-    /// What may run the GEMMs.
-    pub fn gemm_choice(&self) -> GemmChoice {
-        self.group.settings().gemm
     }
 
     /// As [`Group::check`], and it sees a peer's alarm before the watchdog does.

@@ -28,16 +28,34 @@ bool on_gpu() {
 
 bool has_graphs() { return on_gpu() && !variable_is("TE_OVERLAP_TEST_GRAPHS", "0"); }
 
-int count_gpus() {
+namespace {
+
+// The answer is the child's exit status.
+int ask_in_a_child(int (*question)()) {
   const pid_t child = fork();
   check_os(child >= 0, "fork");
-  if (child == 0) {
-    int count = 0;
-    _exit(cudaGetDeviceCount(&count) == cudaSuccess ? count : 0);
-  }
+  if (child == 0) _exit(question());
   int status = 0;
   waitpid(child, &status, 0);
   return WIFEXITED(status) ? WEXITSTATUS(status) : 0;
+}
+
+}  // namespace
+
+int count_gpus() {
+  return ask_in_a_child([] {
+    int count = 0;
+    return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
+  });
+}
+
+bool has_fused_gemm() {
+  const auto capability = [] {
+    cudaDeviceProp gpu = {};
+    return cudaGetDeviceProperties(&gpu, 0) == cudaSuccess ? 10 * gpu.major + gpu.minor : 0;
+  };
+  static const bool has = !on_gpu() || ask_in_a_child(capability) == 90;
+  return has;
 }
 
 void check_cuda(cudaError_t status, const char *call) {

@@ -14,8 +14,9 @@ namespace te_overlap::test {
 bool on_gpu();
 bool has_graphs();
 
-// Asks in a child, so that the caller can still fork ranks.
+// These ask in a child, so that the caller can still fork ranks.
 int count_gpus();
+bool has_fused_gemm();
 
 // Everything below is for ranks only.
 

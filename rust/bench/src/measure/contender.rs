@@ -63,6 +63,8 @@ pub struct Contender<'a> {
     name: &'static str,
     programs: &'a Programs,
     connections: u32,
+    /// It is kept from the fused GEMM.
+    library_gemms: bool,
     workers: Workers,
     team: Option<Team>,
     /// The request that awaits its replies.
@@ -91,6 +93,7 @@ impl<'a> Contender<'a> {
             copy_gbps: None,
             programs,
             connections,
+            library_gemms: false,
             workers,
             sms: 0,
             objects: Vec::new(),
@@ -108,6 +111,14 @@ impl<'a> Contender<'a> {
             failures_running: 0,
             start_failed: false,
             dropped_out: None,
+        }
+    }
+
+    pub fn with_library_gemms(self) -> Self {
+        let library_gemms = true;
+        Self {
+            library_gemms,
+            ..self
         }
     }
 
@@ -149,6 +160,9 @@ impl<'a> Contender<'a> {
         preloads.extend(env::var_os("LD_PRELOAD"));
         command.env("LD_PRELOAD", preloads.join(":".as_ref()));
         command.env("CUDA_DEVICE_MAX_CONNECTIONS", self.connections.to_string());
+        if self.library_gemms {
+            command.env("TE_OVERLAP_GEMM", "library");
+        }
         if self.is_modelled() {
             // Peers can only be made up on TE's CUDA IPC path.
             command.env("UB_SKIPMC", "1");

@@ -14,7 +14,8 @@ const SAMPLES: u32 = 5;
 const SCHEDULES: u32 = 6;
 
 pub fn measure(programs: &Programs, link_gbps: f64) -> Result<Timings, Error> {
-    let mut contenders = [Contender::new(Role::Ours, programs, 1, Workers::Modelled)];
+    let ours = Contender::new(Role::Ours, programs, 1, Workers::Modelled);
+    let mut contenders = [ours.with_library_gemms()];
     let link = Link::Modelled {
         link_gbps,
         link_model: LinkModel::Plain,

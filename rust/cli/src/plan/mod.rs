@@ -9,7 +9,9 @@ use std::process::ExitCode;
 
 use clap::ValueEnum;
 use te_overlap::DType;
-use te_overlap_plan::{Hardware, Operation, Plan, Problem, Schedule, Timeline, Transport};
+use te_overlap_plan::{
+    Fusable, FusedForm, Hardware, Operation, Plan, Problem, Schedule, Timeline, Transport,
+};
 
 use crate::options::{name_of, positive, share_out};
 use crate::output::{self, Outcome};
@@ -68,8 +70,22 @@ pub struct Model {
     #[arg(long, default_value = "bf16")]
     dtype: Type,
 
+    /// What runs the GEMM, as with TE_OVERLAP_GEMM
+    #[arg(long, default_value = "auto")]
+    gemm: GemmKind,
+
     #[command(flatten)]
     links: Links,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum GemmKind {
+    /// Whichever the cost model expects to be faster
+    Auto,
+    /// A library's, in pieces
+    Library,
+    /// te-overlap's own kernel wherever it applies
+    Fused,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -126,7 +142,16 @@ impl Model {
         } else {
             crate::workload::widened(dtype)
         };
+        let is_aligned = [k * dtype.size(), 2 * m]
+            .iter()
+            .all(|bytes| bytes.is_multiple_of(16));
+        let may_fuse = self.gemm != GemmKind::Library && dtype != DType::F32 && is_aligned;
+        let fusable = may_fuse.then_some(Fusable {
+            form: FusedForm::Along,
+            forced: self.gemm == GemmKind::Fused,
+        });
         Ok(Problem {
+            fusable,
             transport: [Transport::Copies, Transport::Multicast, Transport::Messages][way as usize],
             row_bytes: self.hidden * travels.size(),
             operand_bytes: dtype.size(),

@@ -23,10 +23,25 @@ pub enum Peers {
     Late,
 }
 
+pub type Work<'a> = &'a dyn Fn() -> Result<()>;
+
 #[derive(Clone, Copy)]
-pub struct Call {
+pub struct Call<'a> {
     pub clusters: usize,
     pub peers: Peers,
+    /// Runs the first launch and its streams, such as beside other work.
+    pub around: &'a dyn Fn(Work) -> Result<()>,
+}
+
+impl Call<'_> {
+    pub fn alone(clusters: usize, peers: Peers) -> Self {
+        let around = &|work: Work| work();
+        Self {
+            clusters,
+            peers,
+            around,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -226,7 +241,12 @@ impl Case {
         device.finish_all()?;
         variant.load(&**device)?;
 
-        for &Call { clusters, peers } in calls {
+        for &Call {
+            clusters,
+            peers,
+            around,
+        } in calls
+        {
             let nans = |bytes: usize| Buffer::new(device, &vec![0xff; bytes + GUARD]);
             let (d, total, parts) = (
                 nans(2 * rows * self.m),
@@ -272,7 +292,7 @@ impl Case {
                 false => check("D", &d, &wanted_d),
             };
             // SAFETY: every range has the problem's size, and the buffers wait for the device.
-            unsafe {
+            around(&|| unsafe {
                 device.launch(&launch, main.stream())?;
                 if peers == Peers::Late {
                     device.finish_stream(main.stream())?;
@@ -284,7 +304,11 @@ impl Case {
                     [incoming, outgoing],
                     side.stream(),
                 )?;
-                device.finish_all()?;
+                device.finish_stream(side.stream())?;
+                device.finish_stream(main.stream())
+            })?;
+            // SAFETY: the same.
+            unsafe {
                 if peers == Peers::Prompt {
                     check_results();
                 }

@@ -1,10 +1,13 @@
 //! The fused GEMM's kernel.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::time::{Duration, Instant};
 
-use te_overlap_device::Device;
+use te_overlap_device::{Address, Argument, Device, Grid, HostTwin, InstructionSet, Kernel};
+use te_overlap_device::{Launcher, Program, Result, source};
 
-use crate::common::fused::{Call, Peers, cases, variants};
+use crate::common::fused::{Call, Peers, Work, cases, variants};
 use crate::on_gpu;
 
 /// Compiling takes seconds for each variant.
@@ -21,10 +24,7 @@ fn load_all(gpu: &Arc<dyn Device>) {
 fn tiles_wait_for_their_rows_or_give_up_and_are_made_again() {
     let calls = |clusters: [usize; 3]| {
         let peers = [Peers::Prompt, Peers::Late, Peers::Prompt];
-        [0, 1, 2].map(|index| Call {
-            clusters: clusters[index],
-            peers: peers[index],
-        })
+        [0, 1, 2].map(|index| Call::alone(clusters[index], peers[index]))
     };
     on_gpu(|gpu| {
         load_all(gpu);
@@ -34,6 +34,91 @@ fn tiles_wait_for_their_rows_or_give_up_and_are_made_again() {
                 for case in cases(variant, scale) {
                     case.check(gpu, &calls(clusters))?;
                 }
+            }
+        }
+        Ok(())
+    });
+}
+
+/// More than half of an SM's, so that no two blocks share one.
+const RIVAL_SHARED_BYTES: u32 = 128 << 10;
+
+static RIVAL: Program = Program {
+    source: source!("rival.cu"),
+    headers: &[],
+    entries: &[c"hold_sms"],
+    instructions: InstructionSet::Portable,
+    max_shared_bytes: Some(RIVAL_SHARED_BYTES),
+};
+
+struct HoldSms {
+    sms: u32,
+    words: Address,
+}
+
+impl Kernel for HoldSms {
+    unsafe fn launch(&self, gpu: &dyn Launcher) -> Result<()> {
+        // In pairs, so that the SMs that are left can take a cluster.
+        let grid = Grid {
+            shared_bytes: RIVAL_SHARED_BYTES,
+            cluster_blocks: Some(2),
+            ..Grid::new(self.sms, 1)
+        };
+        // SAFETY: it is the kernel's parameter, and the caller vouches for the words.
+        unsafe {
+            gpu.launch(
+                RIVAL.variant(&[]),
+                RIVAL.entries[0],
+                grid,
+                &[Argument::of(&self.words)],
+            )
+        }
+    }
+
+    unsafe fn host_twin(&self) -> HostTwin {
+        unreachable!("the test runs it only on a GPU")
+    }
+}
+
+/// The rival ends only after the GEMM has, and the GEMM may not give up a wait.
+#[test]
+#[ignore = "needs a GPU of compute capability 9.0"]
+fn it_finishes_on_the_sms_that_another_kernel_leaves() {
+    on_gpu(|gpu| {
+        gpu.load(RIVAL.variant(&[]))?;
+        let (all, stream) = (
+            u32::try_from(gpu.info().hardware.sms).unwrap(),
+            gpu.create_stream(0)?,
+        );
+        for sms in [all / 4 * 2, all - 2] {
+            let (mapping, memory) = gpu.allocate_host(4096)?;
+            let word = |index: u32| mapping.word::<AtomicU32>(4 * index as usize);
+            let holding = || (1..=sms).all(|block| word(block).load(SeqCst) == 1);
+            let around = |work: Work| {
+                let (words, start) = (memory.address(), Instant::now());
+                word(0).store(0, SeqCst);
+                // SAFETY: there is a word for each block, and they outlive the wait.
+                unsafe { gpu.launch(&HoldSms { sms, words }, stream.stream())? };
+                while !holding() {
+                    assert!(
+                        start.elapsed() < Duration::from_secs(5),
+                        "the rival has not started"
+                    );
+                }
+                let (outcome, has_held) = (work(), holding());
+                word(0).store(1, SeqCst);
+                assert!(has_held, "the GEMM ended only after the rival had given up");
+                outcome.and(gpu.finish_stream(stream.stream()))
+            };
+            let call = Call {
+                around: &around,
+                ..Call::alone(all as usize / 2, Peers::Prompt)
+            };
+            for case in cases(variants()[0], 4)
+                .into_iter()
+                .filter(|case| case.slot_rows > 1)
+            {
+                case.check(gpu, &[call])?;
             }
         }
         Ok(())

@@ -19,6 +19,8 @@ pub(crate) struct Execution<'a> {
     pub fused: Option<FusedOperands>,
     /// The SMs that a GEMM may use, or 0 for all.
     pub sms: usize,
+    /// The capture that the caller's stream is part of.
+    pub capture: Option<u64>,
     pub lanes: &'a Lanes,
     pub window: &'a Window,
     /// `None` unless the call sums over ranks.

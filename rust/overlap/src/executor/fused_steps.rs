@@ -39,6 +39,9 @@ impl Execution<'_> {
             // The request has D in the pool's first staging space, and the call may have another.
             launch.d = all(Space::Staging)?.start;
         }
+        if problem.fused_input() == Space::Copy {
+            launch.x = all(Space::Copy)?.start;
+        }
         if let Some(sum) = sum {
             launch.parts = all(Space::Buffer)?.start;
             launch.total = self.locate_sized(sum, problem.own_slot().len() * problem.row_bytes)?;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use te_overlap_device::{DeviceKind, FusedVariant, Result, Stream};
+use te_overlap_device::{FusedVariant, Result};
 use te_overlap_plan::{Fusable, Plan, Problem};
 use te_overlap_userbuffers::{GemmChoice, Window};
 
@@ -23,14 +23,7 @@ pub(crate) struct Fusion {
 }
 
 impl Fusion {
-    pub fn new(window: &Window) -> Self {
-        let (info, wanted) = (window.group().device().info(), window.gemm_choice());
-        let choice = match (info.kind, wanted) {
-            // The twin is there for tests, and is no faster than the CPU's GEMM.
-            (DeviceKind::Host, GemmChoice::Fused) => wanted,
-            _ if info.has_sm_90a => wanted,
-            _ => GemmChoice::Library,
-        };
+    pub fn new(choice: GemmChoice) -> Self {
         let loaded = Vec::new();
         Self { choice, loaded }
     }
@@ -39,10 +32,10 @@ impl Fusion {
     pub fn plan(
         &mut self,
         plans: &mut Plans,
-        (call, problem): (&CheckedCall, Problem),
+        call: &CheckedCall,
+        problem: Problem,
         gemm: Option<&dyn Gemm>,
         window: &Window,
-        stream: Stream,
     ) -> Result<Planned> {
         let accumulation = gemm.filter(|_| self.choice != GemmChoice::Library);
         let accumulation = accumulation.and_then(Gemm::fused_accumulation);
@@ -55,7 +48,7 @@ impl Fusion {
             let width = plan.schedule.fused_gemm().map(|gemm| gemm.width);
             let fused = width.map(|_| operands);
             match width.map(|width| operands.variant(width)) {
-                Some(variant) if !self.load(variant, window, stream)? => {}
+                Some(variant) if !self.load(variant, &problem, window) => {}
                 _ => return Ok(Planned { plan, fused }),
             }
         }
@@ -68,24 +61,24 @@ impl Fusion {
     /// There are too many variants to load all at set-up. Loading can wait for all queued work, as
     /// cuBLAS's does when it first meets a shape. That is safe here, before the call has queued
     /// anything: the peers need nothing more of this rank to finish its earlier calls.
-    fn load(&mut self, variant: FusedVariant, window: &Window, stream: Stream) -> Result<bool> {
+    fn load(&mut self, variant: FusedVariant, problem: &Problem, window: &Window) -> bool {
         if self.loaded.contains(&variant) {
-            return Ok(true);
+            return true;
         }
         let (device, object) = (&**window.group().device(), window.name());
-        if device.capture_of(stream)?.is_some() {
+        if problem.is_captured {
             log::info!("{object}: a call that is captured before it has run takes library GEMMs");
-            return Ok(false);
+            return false;
         }
         if let Err(cause) = variant.load(device) {
             log::warn!(
                 "{object}: the fused GEMM cannot be loaded, so a library's is used: {cause}"
             );
             self.choice = GemmChoice::Library;
-            return Ok(false);
+            return false;
         }
         log::info!("{object}: the fused GEMM runs as {variant}");
         self.loaded.push(variant);
-        Ok(true)
+        true
     }
 }

@@ -20,6 +20,7 @@
     clippy::match_wildcard_for_single_variants
 )]
 
+mod copy_steps;
 mod events;
 mod execution;
 mod fused_steps;
@@ -60,7 +61,7 @@ impl Executor {
     pub fn run(&mut self, execution: &Execution, sources: &[Stream], stream: Stream) -> Result<()> {
         let (device, lanes) = (execution.device(), execution.lanes);
         self.events.prepare(device, execution.plan)?;
-        let capture = device.capture_of(stream)?;
+        let capture = execution.capture;
         let main = match lanes.own_main() {
             Some(own) => own,
             None if sources.is_empty() => stream,

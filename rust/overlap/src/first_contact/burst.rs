@@ -8,17 +8,57 @@ use te_overlap_device::{Sum, ensure};
 use te_overlap_plan::Slots;
 use te_overlap_userbuffers::{Bootstrap, Group, Path, agree};
 
-use crate::{Array, Collective, Core, DType, Device, Direction, Gemm, Operands, Options};
+use crate::{
+    Accumulation, Array, BufferShape, Collective, Core, DType, Device, Direction, Gemm, Operands,
+    Options,
+};
 use crate::{OwnedStream, PointToPoint, Result, Stream, Tensor};
 
 /// A buffer has about this many rows, which makes it 1 MiB.
 const ROWS: usize = 1024;
 const COLS: usize = 256;
-const DTYPE: DType = DType::F32;
 /// Calls of one kind in a row. Each could spoil the data of its neighbours.
 const REPEATS: usize = 3;
 /// Far longer than a call, so that whoever fails to wait for a rank is sure to be too early.
 const SKEW: Duration = Duration::from_micros(500);
+
+/// What multiplies.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Round {
+    /// A stand-in for a library's GEMM, in every kind of call.
+    Library,
+    /// The fused GEMM, in the kinds that have it, on the ranks that have it.
+    Fused,
+}
+
+impl Round {
+    fn dtype(self) -> DType {
+        match self {
+            Self::Library => DType::F32,
+            Self::Fused => DType::Bf16,
+        }
+    }
+
+    fn calls(self) -> Range<usize> {
+        match self {
+            Self::Library => 0..CALLS,
+            Self::Fused => 0..2 * REPEATS,
+        }
+    }
+
+    /// An element of a rank's noise. It is an integer so small that the round's sums are exact.
+    fn noise(self, rank: usize, index: usize) -> f32 {
+        let bits = match self {
+            Self::Library => 16,
+            Self::Fused => 5,
+        };
+        let key = (rank << 24 | index) as u64;
+        let mixed = key.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        f32::from(
+            ((mixed ^ mixed >> 32).wrapping_mul(0xd6e8_feb8_6659_fd93) >> 48) as u16 >> (16 - bits),
+        )
+    }
+}
 
 /// Each way in which calls move data. A new way belongs here, in `queue` and in `expected`.
 #[derive(Clone, Copy)]
@@ -57,18 +97,15 @@ const CALLS: usize = Kind::ALL.len() * REPEATS;
 /// every place has other data in every call, for a twelfth of the work.
 const ROWS_BETWEEN_INPUTS: usize = 7;
 
-/// An element of a rank's noise. It is an integer of 16 bits, so sums over 256 ranks are exact.
-fn noise(rank: usize, index: usize) -> f32 {
-    let key = (rank << 24 | index) as u64;
-    let mixed = key.wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    f32::from(((mixed ^ mixed >> 32).wrapping_mul(0xd6e8_feb8_6659_fd93) >> 48) as u16)
-}
-
 /// Multiplies by the identity, with a kernel that reads B and writes D as a GEMM's would. Loading a
 /// GEMM library would take longer than the whole check.
 struct TimesIdentity<'a>(&'a dyn Device);
 
 impl Gemm for TimesIdentity<'_> {
+    fn fused_accumulation(&self) -> Option<Accumulation> {
+        Some(Accumulation::Split)
+    }
+
     fn run(&self, operands: &Operands, _sms: usize, stream: Stream) -> Result<()> {
         let (from, to) = (operands.b.rowwise.data, operands.d.rowwise.data);
         let sum_of_one = Sum {
@@ -78,67 +115,100 @@ impl Gemm for TimesIdentity<'_> {
             others: from,
             stride: 0,
             count: operands.d.count(),
-            input_type: DTYPE,
+            input_type: operands.b.dtype,
             scales: 0,
             invert_scales: false,
             output: to,
-            output_type: DTYPE,
+            output_type: operands.d.dtype,
         };
         // SAFETY: the burst's weight is square, so B and D have one size.
         unsafe { self.0.sum(&sum_of_one, stream) }
     }
 }
 
-/// One rank's part.
-pub(super) struct Burst {
+/// One rank's objects.
+pub(super) struct Objects {
     ring: PointToPoint,
     collective: Collective,
+    rows: usize,
+}
+
+/// One rank's part in a round.
+pub(super) struct Burst<'a> {
+    ring: &'a PointToPoint,
+    collective: &'a Collective,
+    round: Round,
     data: Data,
 }
 
 struct Data {
     rows: usize,
     noise: Array,
+    identity: Array,
     /// It has `rows` for each call.
     results: Array,
-    /// Rows that nothing checks: the weight, and the products of bulk calls.
+    /// The products of bulk calls, which nothing checks.
     spare: Array,
     stream: OwnedStream,
 }
 
 impl Data {
-    fn new(group: &Group, rows: usize) -> Result<Self> {
-        let device = group.device();
-        let noise_rows = rows + CALLS * ROWS_BETWEEN_INPUTS;
-        let values = Vec::from_iter((0..noise_rows * COLS).map(|index| noise(group.rank(), index)));
+    fn new(group: &Group, rows: usize, round: Round) -> Result<Self> {
+        let (device, dtype, calls) = (group.device(), round.dtype(), round.calls().len());
+        let noise_rows = rows + calls * ROWS_BETWEEN_INPUTS;
+        let noise = (0..noise_rows * COLS).map(|index| round.noise(group.rank(), index));
+        let identity = (0..COLS * COLS).map(|index| f32::from(index / COLS == index % COLS));
         Ok(Self {
             rows,
-            noise: Array::new(device, noise_rows, COLS, DTYPE, &values)?,
-            results: Array::zeros(device, CALLS * rows, COLS, DTYPE)?,
-            spare: Array::zeros(device, COLS + rows, COLS, DTYPE)?,
+            noise: Array::new(device, noise_rows, COLS, dtype, &Vec::from_iter(noise))?,
+            identity: Array::new(device, COLS, COLS, dtype, &Vec::from_iter(identity))?,
+            results: Array::zeros(device, calls * rows, COLS, dtype)?,
+            spare: Array::zeros(device, rows, COLS, dtype)?,
             stream: device.create_stream(0)?,
         })
     }
 }
 
-impl Burst {
-    /// Prepares it together with all other ranks. If one fails, all do.
+impl Objects {
+    /// Constructs them together with all other ranks. If one fails, all do.
     pub fn new(group: &Arc<Group>, bootstrap: &mut dyn Bootstrap) -> Result<Self> {
         let rows = ROWS.next_multiple_of(group.ranks());
-        let options = Options::new(rows, COLS, DTYPE);
+        let options = Options::new(rows, COLS, Round::Library.dtype());
         Ok(Self {
-            data: agree(bootstrap, Data::new(group, rows), &[])?,
             ring: PointToPoint::new(group, bootstrap, &options, Direction::AllGather)?,
             collective: Collective::new(group, bootstrap, &options)?,
+            rows,
         })
     }
 
+    /// Prepares a round together with all other ranks. If one fails, all do.
+    pub fn burst(&self, round: Round, bootstrap: &mut dyn Bootstrap) -> Result<Burst<'_>> {
+        let Self {
+            ring,
+            collective,
+            rows,
+        } = self;
+        let prepare = || {
+            ring.set_shape(BufferShape::new(*rows, COLS, round.dtype()))?;
+            Data::new(ring.group(), *rows, round)
+        };
+        let data = agree(bootstrap, prepare(), &[])?;
+        Ok(Burst {
+            ring,
+            collective,
+            round,
+            data,
+        })
+    }
+}
+
+impl Burst<'_> {
     /// Makes all calls, which must take `path`, and waits for them.
     pub fn run_on(&self, path: &Path) -> Result<()> {
         for taken in [self.ring.path(), self.collective.path()].map(Path::to_string) {
             ensure!(taken == path.to_string(), "a second set-up gave {taken}");
         }
-        let queued = (0..CALLS).try_for_each(|call| self.queue(call));
+        let queued = self.round.calls().try_for_each(|call| self.queue(call));
         let finished = self.ring.group().device().finish_all();
         queued.and(self.ring.check()).and(self.collective.check())?;
         finished
@@ -146,7 +216,9 @@ impl Burst {
 
     /// Checks every element of every call's result.
     pub fn compare(&self) -> Result<()> {
-        (0..CALLS).try_for_each(|call| self.compare_call(call))
+        self.round
+            .calls()
+            .try_for_each(|call| self.compare_call(call))
     }
 
     fn result(&self, call: usize) -> Result<Tensor<'_>> {
@@ -167,12 +239,8 @@ impl Burst {
         let input = input.slice(first_row..first_row + data.rows)?;
         let result = self.result(call)?;
         let (own_input, own_result) = (input.slice(own.clone())?, result.slice(own)?);
-        let weight = data.spare.tensor().slice(0..COLS)?;
-        let unchecked = Operands::new(
-            weight,
-            input,
-            data.spare.tensor().slice(COLS..COLS + data.rows)?,
-        );
+        let weight = data.identity.tensor();
+        let unchecked = Operands::new(weight, input, data.spare.tensor());
 
         let gemm = &TimesIdentity(device);
         let dawdle_if = |turn: usize| match turn % group.ranks() == rank {
@@ -190,7 +258,7 @@ impl Burst {
         dawdle_if(call)?;
         match Kind::of(call) {
             Kind::GatherGemm => {
-                fill_slot(&self.ring)?;
+                fill_slot(self.ring)?;
                 let operands = Operands::new(weight, input, result);
                 self.ring.all_gather_gemm(gemm, &operands, None, stream)
             }
@@ -205,7 +273,7 @@ impl Burst {
                 read_back(self.collective.slot(rank)?, own_result)
             }
             Kind::BulkGather => {
-                fill_slot(&self.collective)?;
+                fill_slot(self.collective)?;
                 self.collective.bulk_all_gather(gemm, &unchecked, stream)?;
                 read_back(self.collective.buffer(), result)
             }
@@ -238,7 +306,7 @@ impl Burst {
         for Summed { rows, ranks } in self.expected(kind) {
             let values = self.result(call)?.slice(rows.clone())?.read(device)?;
             for (index, found) in (rows.start * COLS..).zip(values) {
-                let of_rank = |rank| noise(rank, input_start + index);
+                let of_rank = |rank| self.round.noise(rank, input_start + index);
                 let right: f32 = ranks.clone().map(of_rank).sum();
                 let is_right = found == right;
                 ensure!(

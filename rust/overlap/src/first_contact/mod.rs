@@ -3,17 +3,18 @@
 //! Whether one GPU sees another's writes in the order that the protocol needs depends on the machine,
 //! and a word that set-up copies does not show it. So the first object of ranks on distinct GPUs
 //! runs a [burst](burst) of calls. If any element differs on any rank, all give up the least safe
-//! part of their path and set up again.
+//! part of their path and set up again. A second burst tries the fused GEMM, which is given up alone.
 
 mod burst;
 
 use std::sync::Arc;
 use std::time::Instant;
 
-use te_overlap_userbuffers::{Bootstrap, Group, Window, agree, refuse};
+use te_overlap_plan::{MOST_FUSED_RANKS, Transport};
+use te_overlap_userbuffers::{Bootstrap, GemmChoice, Group, Window, agree, refuse};
 
 use crate::{Error, Result};
-use burst::Burst;
+use burst::{Objects, Round};
 
 /// As [`Window::connect`], on the first path that passes the check.
 pub(crate) fn connect(
@@ -57,15 +58,41 @@ fn find_fault(window: &Window, bootstrap: &mut dyn Bootstrap) -> Result<Option<S
     };
     let trial = window.group().for_trial();
     let trial = trial.map_err(|error| refuse(bootstrap, error))?;
-    let burst = Burst::new(&trial, bootstrap)?;
+    let objects = Objects::new(&trial, bootstrap)?;
     log_time("its objects");
-    let outcome = burst.run_on(window.path());
-    log_time("made its calls");
-    let outcome = outcome.and_then(|()| burst.compare());
-    log_time("compared their results");
-    match agree(bootstrap, outcome, &[]) {
-        Ok(()) => Ok(None),
-        Err(Error::Setup(fault)) => Ok(Some(fault)),
-        Err(bootstraps_own) => Err(bootstraps_own),
+    let run = |round, bootstrap: &mut dyn Bootstrap| {
+        let burst = objects.burst(round, bootstrap)?;
+        let outcome = burst.run_on(window.path());
+        log_time("made its calls");
+        let outcome = outcome.and_then(|()| burst.compare());
+        log_time("compared their results");
+        match agree(bootstrap, outcome, &[]) {
+            Ok(()) => Ok(None),
+            Err(Error::Setup(fault)) => Ok(Some(fault)),
+            Err(bootstraps_own) => Err(bootstraps_own),
+        }
+    };
+    let fault = run(Round::Library, bootstrap)?;
+    if fault.is_none()
+        && any_may_fuse(window, bootstrap)?
+        && let Some(fault) = run(Round::Fused, bootstrap)?
+    {
+        let name = window.name();
+        log::warn!(
+            "{fault}. That was the first-contact check of the fused GEMM. {name} goes on without it"
+        );
+        window.group().distrust_fused_gemm();
     }
+    Ok(fault)
+}
+
+/// All ranks get the same answer.
+fn any_may_fuse(window: &Window, bootstrap: &mut dyn Bootstrap) -> Result<bool> {
+    let group = window.group();
+    let may_fuse = group.gemm_choice() != GemmChoice::Library
+        && group.ranks() <= MOST_FUSED_RANKS
+        && window.path().transport != Transport::Messages;
+    let mut all = vec![0; bootstrap.ranks()];
+    bootstrap.all_gather(&[may_fuse.into()], &mut all)?;
+    Ok(all.contains(&1))
 }

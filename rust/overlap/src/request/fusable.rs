@@ -76,21 +76,13 @@ impl CheckedCall<'_> {
             bias: bias.map_or(0, |bias| bias.rowwise.data),
             scales: [x.usage.scale_inv, w.usage.scale_inv],
         };
-        let (
-            FusedOperands {
-                x: at_x, w, bias, ..
-            },
-            memory,
-        ) = (operands, self.memory());
-        let starts = [
-            at_x,
-            w,
-            operands.d,
-            bias,
-            memory.output.start,
-            memory.addend.start,
-        ];
-        let mut offsets = starts.into_iter().chain([problem.depth(), d.row_bytes()]);
+        let memory = self.memory();
+        let private = [&memory.output, &memory.addend, &memory.copy].map(|range| range.start);
+        let starts = [operands.x, operands.w, operands.d, operands.bias];
+        let mut offsets = starts
+            .into_iter()
+            .chain(private)
+            .chain([problem.depth(), d.row_bytes()]);
         let is_aligned = offsets.all(|offset| offset.is_multiple_of(ALIGNMENT));
         (x.k_inner && types_fit && epilogue_fits && is_aligned).then_some(operands)
     }

@@ -6,8 +6,10 @@ use std::ops::Range;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
+use te_overlap::{
+    Accumulation, BufferShape, CpuGemm, Gemm, GemmChoice, OwnedStream, Result, Stream, Tensor,
+};
 use te_overlap::{Array, Bootstrap, Collective, DType, Direction, Operands, Options, PointToPoint};
-use te_overlap::{BufferShape, OwnedStream, Result, Stream, Tensor};
 
 use crate::{Rank, threads};
 
@@ -29,7 +31,7 @@ impl Matrix {
         Self { cols, values }
     }
 
-    /// Integers from -2 to 2, whose products here are exact in every type.
+    /// Integers from -2 to 2, whose products here are exact in fp32.
     fn seeded(seed: [usize; 3], rows: usize, cols: usize) -> Self {
         let mix = |sum: usize, it: &usize| (sum + it).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 7;
         let hash = |row, col| seed.iter().chain(&[row, col, 0]).fold(1, mix) >> 24;
@@ -86,6 +88,8 @@ struct Case {
     multicast: bool,
     own_gemm_stream: bool,
     null_stream: bool,
+    /// A bit for each rank that asks for the fused GEMM.
+    fused: u8,
 }
 
 prop_compose! {
@@ -96,8 +100,25 @@ prop_compose! {
         [transa, transb, bias, accumulate] in any::<[bool; 4]>(),
         [finest, multicast, own_gemm_stream, null_stream] in any::<[bool; 4]>(),
     ) -> Case {
-        Case { ranks, block, m, k, dtype, transa, transb, bias, accumulate, finest, multicast, own_gemm_stream, null_stream }
+        Case { ranks, block, m, k, dtype, transa, transb, bias, accumulate, finest, multicast, own_gemm_stream, null_stream, fused: 0 }
     }
+}
+
+prop_compose! {
+    /// Those that the fused GEMM takes, on all ranks or on some.
+    fn fused_cases()(
+        case in cases(),
+        (m, k) in (1..40_usize, 1..20_usize),
+        dtype in select(&[DType::Bf16, DType::F16][..]),
+        fused in prop_oneof![Just(u8::MAX), any::<u8>()],
+    ) -> Case {
+        let (transb, accumulate, multicast) = (false, false, false);
+        Case { m: 8 * m, k: 8 * k, dtype, transb, accumulate, multicast, fused, ..case }
+    }
+}
+
+fn all_cases() -> impl Strategy<Value = Case> {
+    prop_oneof![2 => cases(), 1 => fused_cases()]
 }
 
 impl Case {
@@ -123,10 +144,12 @@ impl Case {
 
     fn product(&self, rank: usize, input: &Matrix) -> Matrix {
         let (weight, bias) = (self.weight(rank), self.bias(rank));
-        Matrix::from(input.rows(), self.m, |row, col| {
+        let exact = Matrix::from(input.rows(), self.m, |row, col| {
             let terms = (0..self.k).map(|it| input.at(row, it) * weight.at(col, it));
             terms.sum::<f32>() + f32::from(self.bias) * bias.at(0, col)
-        })
+        });
+        let (cols, values) = (self.m, exact.rounded(self.dtype));
+        Matrix { cols, values }
     }
 
     /// `rank`'s rows of the sum of all parts.
@@ -144,7 +167,10 @@ impl Case {
     fn run(self, work: impl Fn(&Bench, &mut dyn Bootstrap) -> Result<()> + Sync) {
         threads::run(self.ranks, |bootstrap| {
             let rank = Rank::new(bootstrap, |it| {
-                (it.finest_cuts, it.multicast) = (self.finest, self.multicast)
+                (it.finest_cuts, it.multicast) = (self.finest, self.multicast);
+                if self.fused >> bootstrap.rank() & 1 == 1 {
+                    it.gemm = GemmChoice::Fused;
+                }
             });
             let (me, stream) = (
                 bootstrap.rank(),
@@ -180,6 +206,23 @@ fn upload(rank: &Rank, dtype: DType, matrix: &Matrix) -> Array {
     .unwrap()
 }
 
+/// A GEMM that the fused one must take the place of, if the rank has asked for that.
+struct Replaceable<'a> {
+    gemm: &'a CpuGemm,
+    is_replaced: bool,
+}
+
+impl Gemm for Replaceable<'_> {
+    fn run(&self, operands: &Operands, sms: usize, stream: Stream) -> Result<()> {
+        assert!(!self.is_replaced, "the fused GEMM was not used");
+        self.gemm.run(operands, sms, stream)
+    }
+
+    fn fused_accumulation(&self) -> Option<Accumulation> {
+        self.gemm.fused_accumulation()
+    }
+}
+
 /// One rank's part of a case.
 struct Bench {
     case: Case,
@@ -191,6 +234,13 @@ struct Bench {
 }
 
 impl Bench {
+    fn replaceable_gemm(&self) -> Replaceable<'_> {
+        Replaceable {
+            gemm: &self.rank.gemm,
+            is_replaced: self.case.ranks > 1 && self.rank.group.gemm_choice() == GemmChoice::Fused,
+        }
+    }
+
     fn stream(&self) -> Stream<'_> {
         if self.case.null_stream {
             Stream::NULL
@@ -236,7 +286,7 @@ fn all_gather_gemm(bench: &Bench, bootstrap: &mut dyn Bootstrap) -> Result<()> {
         let mut operands = bench.operands(inputs[call].tensor(), outputs[call].tensor());
         operands.accumulate = case.accumulate;
         object.all_gather_gemm(
-            &bench.rank.gemm,
+            &bench.replaceable_gemm(),
             &operands,
             Some(copies[call].tensor()),
             stream,
@@ -269,7 +319,7 @@ fn gemm_reduce_scatter(bench: &Bench, bootstrap: &mut dyn Bootstrap) -> Result<(
         for (input, output) in inputs.iter().zip(&outputs) {
             let operands = bench.operands(input.tensor(), object.buffer());
             object.gemm_reduce_scatter(
-                &bench.rank.gemm,
+                &bench.replaceable_gemm(),
                 &operands,
                 output.tensor(),
                 bench.stream(),
@@ -383,21 +433,21 @@ proptest! {
         failure_persistence: None,
         // A rank that fails makes its peers wait.
         max_shrink_iters: 0,
-        ..Config::with_cases(60)
+        ..Config::with_cases(75)
     })]
 
     #[test]
-    fn all_gather_gemm_is_exact(case in cases()) {
+    fn all_gather_gemm_is_exact(case in all_cases()) {
         case.run(all_gather_gemm);
     }
 
     #[test]
-    fn gemm_reduce_scatter_is_exact_on_both_classes(case in cases()) {
+    fn gemm_reduce_scatter_is_exact_on_both_classes(case in all_cases()) {
         case.run(gemm_reduce_scatter);
     }
 
     #[test]
-    fn the_length_may_change_at_every_call(case in cases(), blocks in [const { 1..=LARGEST_BLOCK }; CALLS]) {
+    fn the_length_may_change_at_every_call(case in all_cases(), blocks in [const { 1..=LARGEST_BLOCK }; CALLS]) {
         case.run(|bench, bootstrap| changing_lengths(bench, bootstrap, blocks));
     }
 

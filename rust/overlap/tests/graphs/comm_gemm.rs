@@ -97,7 +97,7 @@ fn each_pattern_replays_among_eager_calls() {
 #[test]
 fn growth_is_refused_under_capture_and_spares_earlier_graphs() {
     /// Of a product that is over the first MiB of room.
-    const MANY_ROWS: usize = 6000 * RANKS;
+    const MANY_ROWS: usize = 12000 * RANKS;
     on_all_ranks(|rank, context| {
         let (d, large) = (
             rank.zeros(ROWS)?,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use te_overlap::low_level::AllGather;
 use te_overlap::{Array, Bootstrap, Collective, Core, DType, Direction, Gemm, Group, Operands};
-use te_overlap::{Options, PointToPoint, Result, Stream, Tensor};
+use te_overlap::{GemmChoice, Options, PointToPoint, Result, Stream, Tensor};
 use te_overlap_device::HostOnly;
 
 use crate::rank::*;
@@ -16,6 +16,7 @@ use crate::threads;
 enum Case {
     FirstCall,
     AfterEagerCall,
+    AfterEagerCallWithFusedGemm,
     FirstCallWithGemmStream,
     FirstCallWithMulticast,
     FirstCallOnNeighbourRing,
@@ -33,6 +34,7 @@ fn in_all_cases(test: impl Fn(&Trial, &mut dyn Bootstrap) -> Result<()> + Sync) 
     for case in [
         FirstCall,
         AfterEagerCall,
+        AfterEagerCallWithFusedGemm,
         FirstCallWithGemmStream,
         FirstCallWithMulticast,
         FirstCallOnNeighbourRing,
@@ -40,6 +42,9 @@ fn in_all_cases(test: impl Fn(&Trial, &mut dyn Bootstrap) -> Result<()> + Sync) 
         threads::run(RANKS, |bootstrap| {
             let (rank, mut settings) = (Rank::new(bootstrap).unwrap(), settings());
             settings.multicast = case == FirstCallWithMulticast;
+            if case == AfterEagerCallWithFusedGemm {
+                (settings.gemm, settings.finest_cuts) = (GemmChoice::Fused, true);
+            }
             if case == FirstCallOnNeighbourRing {
                 // On so slow a link each slot travels in several parcels.
                 (settings.all_gather, settings.link_gbps) = (AllGather::Ring, Some(0.01));
@@ -87,7 +92,10 @@ impl Trial {
         let rounds = Rounds::new(&self.rank, 0..ROUNDS, dtype, result)?;
         let stream = rounds.stream();
         let call = || call(rounds.input.tensor(), stream);
-        if self.case == Case::AfterEagerCall {
+        if matches!(
+            self.case,
+            Case::AfterEagerCall | Case::AfterEagerCallWithFusedGemm
+        ) {
             rounds.queue(ROUNDS - 1, call)?;
         }
         let mut graph = self.rank.capture(stream, call)?;

@@ -10,10 +10,10 @@ use te_overlap_device::Graph;
 
 pub const RANKS: usize = 3;
 /// An input is `ROWS` x `COLS`, and a weight is square. All values are small integers, so every
-/// result is exact.
+/// result is exact until it is rounded.
 pub const ROWS: usize = 32 * RANKS;
 pub const COLS: usize = 16;
-pub const DTYPE: DType = DType::F32;
+pub const DTYPE: DType = DType::Bf16;
 /// Calls in a row, each with inputs of its own.
 pub const ROUNDS: usize = 6;
 
@@ -59,13 +59,20 @@ pub fn product(matrix: &[f32], rank: usize) -> Vec<f32> {
     let weight = weight(rank);
     let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum();
     let rows = matrix.chunks(COLS);
-    rows.flat_map(|row| weight.chunks(COLS).map(move |column| dot(row, column)))
-        .collect()
+    let products = rows.flat_map(|row| weight.chunks(COLS).map(move |column| dot(row, column)));
+    rounded(products.collect())
+}
+
+fn rounded(mut values: Vec<f32>) -> Vec<f32> {
+    let mut bytes = vec![0; values.len() * DTYPE.size()];
+    DTYPE.encode(&values, &mut bytes);
+    DTYPE.decode(&bytes, &mut values);
+    values
 }
 
 pub fn sum_over_ranks(part: impl Fn(usize) -> Vec<f32>) -> Vec<f32> {
     let add = |a: Vec<f32>, b: Vec<f32>| a.iter().zip(b).map(|(a, b)| a + b).collect();
-    (0..RANKS).map(part).reduce(add).unwrap()
+    rounded((0..RANKS).map(part).reduce(add).unwrap())
 }
 
 pub fn sum_of_products(round: usize) -> Vec<f32> {

@@ -1,7 +1,7 @@
 //! A device that passes set-up's probes and spoils real calls is caught before any result is used.
 
 use te_overlap::low_level::Transport;
-use te_overlap::{Backend, Bootstrap, FirstContact, Path, Settings};
+use te_overlap::{Backend, Bootstrap, FirstContact, GemmChoice, Path, Settings};
 
 use crate::quirky::{Quirk, Quirky};
 use crate::{RANKS, construct, expect_exact_gathers, group_on, stand_in, threads};
@@ -74,6 +74,31 @@ fn one_rank_whose_copies_lose_a_word_takes_all_to_nccl() {
     let path = path_with(Quirk::ShortPeerCopies, &[1], |_| ());
     assert_eq!(path.transport, Transport::Messages);
     expect_declined(&path, "descriptor", "column 255");
+}
+
+#[test]
+fn a_fault_that_only_the_fused_gemm_meets_takes_all_to_library_gemms() {
+    for (quirk, left) in [
+        (Quirk::None, GemmChoice::Fused),
+        (Quirk::ShortPitchedCopies, GemmChoice::Library),
+    ] {
+        threads::run(RANKS, |bootstrap| {
+            let device = Quirky::open(if bootstrap.rank() == 1 {
+                quirk
+            } else {
+                Quirk::None
+            });
+            let group = group_on(device, bootstrap, |settings| {
+                settings.first_contact = FirstContact::Always;
+                settings.gemm = GemmChoice::Fused;
+            });
+            let object = construct(&group, bootstrap).unwrap();
+            assert_eq!(
+                (group.gemm_choice(), &object.path().declined),
+                (left, &vec![])
+            );
+        });
+    }
 }
 
 #[test]

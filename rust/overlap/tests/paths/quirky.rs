@@ -7,7 +7,9 @@ use te_overlap::{Device, Error, OwnedStream, Result, Sharing, Stream};
 use te_overlap_device::{
     Address, DeviceInfo, Event, GpuIdentity, Graph, Handle, Kernel, Mapping, Memory,
 };
-use te_overlap_device::{Multicast, Reach, SideChannel, SignalOp, Variant, forward, open_host};
+use te_overlap_device::{
+    Multicast, PitchedTransfer, Reach, SideChannel, SignalOp, Variant, forward, open_host,
+};
 
 /// Set-up's probes are shorter than this, so they do not find the quirks that spoil data.
 const LONG: usize = 1024;
@@ -19,6 +21,8 @@ pub enum Quirk {
     ShortMulticasts,
     /// A long copy to or from a peer loses its last word.
     ShortPeerCopies,
+    /// A copy of parts of rows loses its last row.
+    ShortPitchedCopies,
     /// A wait on registered host memory passes at once.
     NoWaitsOnHostMemory,
     /// A stream write to registered host memory is lost.
@@ -184,6 +188,19 @@ unsafe impl Device for Quirky {
         };
         // SAFETY: the caller's promise is passed on.
         unsafe { self.device.copy(to, from, bytes, stream) }
+    }
+
+    unsafe fn copy_pitched(&self, transfers: &[PitchedTransfer], stream: Stream) -> Result<()> {
+        let lost = usize::from(self.quirk == Quirk::ShortPitchedCopies);
+        let shortened = |&copy: &PitchedTransfer| PitchedTransfer {
+            rows: copy.rows - lost,
+            ..copy
+        };
+        // SAFETY: the caller's promise is passed on.
+        unsafe {
+            self.device
+                .copy_pitched(&Vec::from_iter(transfers.iter().map(shortened)), stream)
+        }
     }
 
     unsafe fn signal(&self, ops: &[SignalOp], stream: Stream) -> Result<()> {

@@ -132,6 +132,15 @@ impl FromStr for Fit {
 }
 
 impl Overheads {
+    /// Starting each further copy of a batch. One that takes only some columns gains nothing there.
+    pub(crate) fn further_copy_us(&self, is_pitched: bool) -> f64 {
+        if is_pitched {
+            self.copy_us
+        } else {
+            self.batched_us
+        }
+    }
+
     /// A step that raises and awaits the flags of `peers` peers.
     pub fn signal_us(&self, peers: usize) -> f64 {
         self.signal_step_us + self.signal_peer_us * peers as f64

@@ -9,22 +9,28 @@ use crate::problem::{FusedForm, Problem};
 use crate::slots::common;
 
 /// From the start of the call to the first products, and from the last to the kernel's end.
-const START_US: f64 = 3.0;
+const START_US: f64 = 4.0;
 const END_US: f64 = 2.0;
 /// The second launch, when it has nothing to make again.
 pub(crate) const RESUME_US: f64 = 2.5;
 /// A stream's write to the kernel, or its wait for it.
 pub(crate) const PROGRESS_US: f64 = 2.0;
-/// Starting a copy that takes only some columns, as a further one of a batch.
-pub(crate) const PITCHED_US: f64 = 1.2;
 /// How much later than its products a tile is counted, if it is urgent and if not.
 const URGENT_STORE_US: f64 = 2.0;
 const STORE_US: f64 = 5.0;
 /// A tile's time as a share of a library's, less what `TRAFFIC_SHARE` adds.
-const TILE_SHARE: f64 = 0.955;
-const SPLIT_ACCUMULATION_SHARE: f64 = 1.15;
+const TILE_SHARE: f64 = 0.933;
+const SPLIT_ACCUMULATION_SHARE: f64 = 0.99;
+/// What a tile of 128 columns loses beyond what a library's does. One of 256 loses nothing.
+const NARROW_LOSS: f64 = 0.1;
+/// How much longer tiles take if waves and groups do not end together, so that L2 serves less.
+const OUT_OF_STEP: f64 = 1.003;
 /// The GPU is at its power limit, so traffic to memory costs this share of the time that it takes.
 const TRAFFIC_SHARE: f64 = 0.1;
+/// While tiles are summed the tensor cores rest, and all but this share comes back as power.
+const IDLE_SHARE: f64 = 0.8;
+/// The share of that which a sum still costs where it runs beside products.
+const HIDDEN_SUM_SHARE: f64 = 0.4;
 /// A weight of up to this size stays in L2.
 const CACHED_BYTES: usize = 24 << 20;
 
@@ -50,12 +56,16 @@ impl<'a> TileCost<'a> {
     ) -> Self {
         let (overheads, columns) = (&hardware.overheads, problem.m.div_ceil(width));
         let pairs = problem.row_blocks().div_ceil(2) * columns;
-        let busy = 2.0 * pairs as f64 / (pairs.div_ceil(clusters) * hardware.sms) as f64;
+        let busy = 2.0 * pairs as f64 / (pairs.div_ceil(clusters) * hardware.sms.max(2)) as f64;
         let form = problem.fusable.map(|fusable| fusable.form);
         let share = match form == Some(FusedForm::SplitAccumulation) {
             true => SPLIT_ACCUMULATION_SHARE,
             false => TILE_SHARE,
         };
+        let in_step = clusters.is_multiple_of(8) || pairs <= clusters;
+        let share = share * if in_step { 1.0 } else { OUT_OF_STEP };
+        let narrowness = 2.0 - width as f64 / 128.0;
+        let share = share * (1.0 + NARROW_LOSS * narrowness * narrowness * narrowness);
         let work = tile_work(TILE_ROWS, width, overheads.tile_edge)
             * (problem.depth() as f64 + overheads.tile_bytes);
         // Part of an idle SM's time comes back as power for the others.
@@ -95,7 +105,18 @@ impl<'a> TileCost<'a> {
         let bytes = 2 * pairs.min(self.clusters) * TILE_ROWS * self.width * 2;
         let parts = self.problem.ranks as f64;
         // Each part costs two trips to memory, one for each half of the tile.
-        (self.hardware.memory_us(bytes as f64 * parts)).max(1.2 * parts)
+        IDLE_SHARE * (self.hardware.memory_us(bytes as f64 * parts)).max(1.2 * parts)
+    }
+
+    /// From the start of a rank's first own tile to when that needs the peers' parts.
+    pub fn sum_starts_us(&self, tile_us: f64) -> f64 {
+        let own_pairs = self.problem.slot_blocks().div_ceil(2) * self.columns;
+        // Beside the next tile's products it takes about a k block for every eight columns.
+        let share = (self.width / 8) as f64 / self.problem.k_blocks() as f64;
+        match own_pairs > self.clusters {
+            true => tile_us * (2.0 - share.min(1.0)),
+            false => tile_us,
+        }
     }
 
     /// From the end of a sweep's products to when it has been counted.
@@ -114,9 +135,17 @@ impl<'a> TileCost<'a> {
         for sweep in &gemm.sweeps {
             let tile_us = self.tile_us(sweep.group_pairs.min(sweep.row_pairs()));
             if gemm.sums && sweep.blocks.start >= own.start {
-                let sum_us = self.sum_us(sweep.pairs());
-                let parts_us = arrivals_us.first().copied().unwrap_or(0.0);
-                waves.run(sweep.pairs(), tile_us + sum_us, parts_us + sum_us);
+                // Each cluster sums a tile during the next one's products, and its last afterwards.
+                let (pairs, sum_us) = (sweep.pairs(), self.sum_us(sweep.pairs()));
+                let (last, parts_us) = (
+                    pairs.min(self.clusters),
+                    arrivals_us.first().unwrap_or(&0.0),
+                );
+                let earlier_waves = pairs.div_ceil(last) - 1;
+                let own_us = (earlier_waves + 1) as f64 * tile_us;
+                let earliest_us = parts_us + own_us - self.sum_starts_us(tile_us) + sum_us;
+                waves.run(pairs - last, tile_us + HIDDEN_SUM_SHARE * sum_us, 0.0);
+                waves.run(last, tile_us + sum_us, earliest_us);
             } else if gemm.arrivals.is_empty() {
                 waves.run(sweep.pairs(), tile_us, 0.0);
             } else {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::fused::{PITCHED_US, PROGRESS_US, RESUME_US, TileCost};
+use super::fused::{PROGRESS_US, RESUME_US, TileCost};
 use super::hardware::Hardware;
 use crate::parcels::Parcels;
 use crate::plan::{Action, Lane, Plan, RowCopy, StepId};
@@ -149,10 +149,8 @@ fn duration(action: &Action, problem: &Problem, hardware: &Hardware) -> f64 {
                 + hardware.overheads.lower_us * lowered.len() as f64
         }
         Action::Batch { copies } => {
-            let further_us = match copies.iter().any(|copy| copy.from.columns.is_some()) {
-                true => PITCHED_US,
-                false => hardware.overheads.batched_us,
-            };
+            let is_pitched = copies.iter().any(|copy| copy.from.columns.is_some());
+            let further_us = hardware.overheads.further_copy_us(is_pitched);
             let each = |copy: &RowCopy| further_us + hardware.link_us(bytes(&copy.from));
             hardware.overheads.copy_us - further_us + copies.iter().map(each).sum::<f64>()
         }

@@ -13,11 +13,12 @@
 
 use std::ops::Range;
 
+use super::fetches::{Ends, Fetches};
 use super::sum::{self, Sum, Target};
 use crate::builder::{Builder, START};
 use crate::cost::Hardware;
-use crate::handshake::{Gates, Handshake, LatestTransfers, Lowering, Pace};
-use crate::plan::{BATCH_COPIES, Lane, Phase, RowCopy};
+use crate::handshake::{Handshake, LatestTransfers};
+use crate::plan::{Lane, RowCopy, StepId};
 use crate::problem::{Problem, Transport};
 use crate::slots::shifted;
 use crate::spaces::Space;
@@ -28,8 +29,8 @@ pub(super) fn plan(builder: &mut Builder, handshake: &Handshake) {
         problem.own_slot().len(),
         tail_rows(problem, handshake.hardware),
     );
-    let gates = handshake.open(builder, START, Pace::Relaxed);
-    let mut transfers = LatestTransfers::new(problem, sum::share_scale(builder, &gates));
+    let mut fetches = Fetches::open(builder, handshake, START);
+    fetches.transfers = LatestTransfers::new(problem, sum::share_scale(builder, &fetches.gates));
     let sum = Sum {
         lane: Lane::Sum,
         own_part: Space::Buffer,
@@ -39,66 +40,54 @@ pub(super) fn plan(builder: &mut Builder, handshake: &Handshake) {
             false => Target::start_of(Space::Output),
         },
     };
-    let mut unsummed = 0..rows;
-    if tail_rows > 0 {
-        unsummed.start = rows - tail_rows;
-        fetch(builder, &gates, &mut transfers, 0..unsummed.start);
-        sum.plan(builder, transfers.last(), 0..unsummed.start);
-    }
-    match problem.transport {
-        Transport::Messages => exchange(builder, &gates, &mut transfers),
-        Transport::Copies | Transport::Multicast => {
-            fetch(builder, &gates, &mut transfers, unsummed.clone());
-        }
-    }
-    let (pace, lowering) = (Pace::Relaxed, Lowering::InLastSignal);
-    let closed = handshake.report(builder, Phase::Close, &transfers, pace, lowering);
-    // Scales are sent, not fetched, so only a peer's signal tells that its scale is here.
-    let arrived = match problem.scaled {
-        true => closed,
-        false => transfers.last(),
-    };
-    sum.plan(builder, arrived, unsummed);
-}
-
-/// Fetches `rows` of this rank's slot, counted from its start, from all peers.
-fn fetch(
-    builder: &mut Builder,
-    gates: &Gates,
-    transfers: &mut LatestTransfers,
-    rows: Range<usize>,
-) {
-    let (problem, ring) = (builder.problem, builder.problem.ring());
-    let copy_of = |&distance: &usize| RowCopy {
+    let part = |distance, rows: &Range<usize>| RowCopy {
         from: problem.at(
             distance,
             Space::Buffer,
-            shifted(&rows, problem.own_slot().start),
+            shifted(rows, problem.own_slot().start),
         ),
         to: problem.own(
             Space::Staging,
-            problem.slots().in_block(ring.ahead(distance), &rows),
+            problem
+                .slots()
+                .in_block(problem.ring().ahead(distance), rows),
         ),
     };
-    let batch_size = if rows.is_empty() { 1 } else { BATCH_COPIES };
-    for distances in Vec::from_iter(ring.distances()).chunks(batch_size) {
-        let step = builder.copy_all(&[gates.all], distances.iter().map(copy_of).collect());
-        distances
-            .iter()
-            .for_each(|&distance| transfers.set(distance, step));
-    }
+    let (heads, tails) = (0..rows - tail_rows, rows - tail_rows..rows);
+    let (fetched, unsummed) = if problem.transport == Transport::Messages {
+        (exchange(builder, &mut fetches), heads)
+    } else if tails.is_empty() {
+        (
+            fetches.fetch(builder, Ends::BOTH, |distance| part(distance, &heads)),
+            heads,
+        )
+    } else {
+        let fetched = fetches.fetch(builder, Ends::FIRST, |distance| part(distance, &heads));
+        sum.plan(builder, fetched, heads);
+        (
+            fetches.fetch(builder, Ends::NEITHER, |distance| part(distance, &tails)),
+            tails,
+        )
+    };
+    let closed = fetches.close(builder, handshake);
+    // Scales are sent, not fetched, so only a peer's signal tells that its scale is here.
+    sum.plan(
+        builder,
+        if problem.scaled { closed } else { fetched },
+        unsummed,
+    );
 }
 
-fn exchange(builder: &mut Builder, gates: &Gates, transfers: &mut LatestTransfers) {
+/// Returns the last exchange.
+fn exchange(builder: &mut Builder, fetches: &mut Fetches) -> StepId {
     let (problem, ring) = (builder.problem, builder.problem.ring());
     for distance in ring.distances() {
         let send = problem.own(Space::Buffer, problem.slot_at(distance));
         let receive = sum::part_from(problem, ring.behind(distance), Space::Staging);
-        transfers.set(
-            distance,
-            builder.exchange(&[gates.all], distance, send, receive),
-        );
+        let step = builder.exchange(&[fetches.gates.all], distance, send, receive);
+        fetches.transfers.set(distance, step);
     }
+    fetches.transfers.last()
 }
 
 /// The least tail whose transfers hide the sum of the rest, or 0 if that would not pay.

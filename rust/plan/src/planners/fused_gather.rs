@@ -28,7 +28,12 @@ pub(super) fn plan(
 ) {
     let (problem, gemm) = (builder.problem, &schedule.gemm);
     let (arrivals, sum) = (&gemm.arrivals, None);
-    let fused = gemm.clone();
+    let (fused, target) = (gemm.clone(), problem.fused_input());
+    if target != Space::Buffer {
+        let from = problem.own(Space::Input, 0..problem.own_slot().len());
+        let to = problem.own(target, problem.own_slot());
+        builder.push(Lane::Main, &[], Action::Copy { from, to });
+    }
     builder.push(Lane::Main, &[], Action::Fused { gemm: fused, sum });
     let [first, last] = [0, arrivals.len() - 1].map(|index| Pace::Split {
         urgent_peers: peers_of(problem, &arrivals[index].blocks),
@@ -41,7 +46,7 @@ pub(super) fn plan(
         let slots = Vec::from_iter(problem.rows_of(&arrival.blocks));
         let fetch = |SlotRows { distance, rows }: &SlotRows| RowCopy {
             from: (problem.at(*distance, Space::Buffer, rows.clone())).only(columns.clone()),
-            to: (problem.own(Space::Buffer, rows.clone())).only(columns.clone()),
+            to: (problem.own(target, rows.clone())).only(columns.clone()),
         };
         let open = Vec::from_iter(slots.iter().map(|slot| gates.peer(slot.distance)));
         let fetched = builder.copy_all(&open, slots.iter().map(fetch).collect());
@@ -62,7 +67,7 @@ pub(super) fn plan(
     handshake.report(builder, Phase::Close, &transfers, last, lowering);
     equal_scales::compare(builder);
     builder.push(Lane::Main, &announcements, Action::resume(gemm, problem));
-    if problem.keep_copy {
+    if problem.keep_copy && target == Space::Buffer {
         let all = |space| problem.own(space, 0..problem.rows);
         builder.copy(&[filled], all(Space::Buffer), all(Space::Copy));
     }

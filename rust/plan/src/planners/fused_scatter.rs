@@ -12,6 +12,7 @@
 
 use std::ops::Range;
 
+use super::gemm_scatter::report_heads;
 use super::sum::{Sum, Target};
 use crate::builder::{Builder, START};
 use crate::fused::SlotRows;
@@ -37,9 +38,11 @@ pub(super) fn plan(
     builder.push(Lane::Main, &[], fused);
     let counted = &gemm.sweeps[..gemm.counted_sweeps(problem)];
     let peers_of = |blocks| problem.rows_of(blocks).filter(|slot| slot.distance > 0);
-    let [first, last] = [0, counted.len() - 1].map(|index| Pace::Split {
-        urgent_peers: peers_of(&counted[index].blocks).count(),
-    });
+    let [first_peers, last_peers] =
+        [0, counted.len() - 1].map(|index| peers_of(&counted[index].blocks).count());
+    let first = Pace::Split {
+        urgent_peers: first_peers,
+    };
     let gates = handshake.open(builder, START, first);
     let mut sender = Sender {
         transfers: LatestTransfers::new(problem, gates.all),
@@ -83,18 +86,15 @@ pub(super) fn plan(
         builder.push(Lane::Main, &stored, resume.clone());
     }
     if tail.rows > 0 {
-        let (pace, lowering) = (Pace::Relaxed, Lowering::InLastSignal);
-        let heads = handshake.report(builder, Phase::Head, &sender.transfers, pace, lowering);
+        let heads = report_heads(builder, handshake, &sender.transfers, tail, last_peers);
         if tail.peers > 0 {
             unsummed.start = unsummed.end - tail.rows;
             sum.plan(builder, heads, 0..unsummed.start);
             sender.send_tails(builder, tail);
         }
     }
-    let last = match tail.peers {
-        0 => last,
-        _ => Pace::Split { urgent_peers: 1 },
-    };
+    let urgent_peers = if tail.peers == 0 { last_peers } else { 1 };
+    let last = Pace::Split { urgent_peers };
     let lowering = Lowering::InOwnStep;
     if !gemm.sums {
         let arrived = handshake.report(builder, Phase::Close, &sender.transfers, last, lowering);

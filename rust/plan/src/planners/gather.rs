@@ -14,12 +14,13 @@
 
 use std::ops::Range;
 
+use super::fetches::{Ends, Fetches};
 use super::pieces::{Piece, cut};
 use super::{equal_scales, neighbour_ring};
 use crate::builder::Builder;
 use crate::handshake::{Handshake, LatestTransfers, Lowering, Pace};
 use crate::parcels::Parcels;
-use crate::plan::{Action, BATCH_COPIES, Lane, Phase, RowCopy, StepId};
+use crate::plan::{Action, Lane, Phase, RowCopy, StepId};
 use crate::problem::Transport;
 use crate::spaces::{Region, Space};
 
@@ -41,22 +42,19 @@ pub(super) fn plan(
     if let Some(parcels) = Parcels::of(problem, handshake.hardware) {
         return neighbour_ring::plan(builder, &parcels, after, target);
     }
+    let are_plain = problem.transport != Transport::Messages && !problem.gathers_scales();
+    if problem.gemm_spaces().is_none() && are_plain && !problem.slots().any_is_empty() {
+        let mut fetches = Fetches::open(builder, handshake, after);
+        fetches.fetch(builder, Ends::BOTH, |distance| RowCopy {
+            from: problem.at(distance, Space::Buffer, problem.slot_at(distance)),
+            to: problem.own(target, problem.slot_at(distance)),
+        });
+        fetches.close(builder, handshake);
+        return Vec::new();
+    }
     let gates = handshake.open(builder, after, pace);
     let mut pieces = Vec::new();
     let mut transfers = LatestTransfers::new(problem, gates.all);
-    let is_awaited_whole = matches!(pace, Pace::Relaxed) && gemms.is_empty();
-    let are_plain = problem.transport != Transport::Messages && !problem.gathers_scales();
-    if is_awaited_whole && are_plain && !problem.slots().any_is_empty() {
-        fetch_in_batches(builder, gates.all, target, &mut transfers);
-        handshake.report(
-            builder,
-            Phase::Close,
-            &transfers,
-            pace,
-            Lowering::InLastSignal,
-        );
-        return pieces;
-    }
     for distance in problem.ring().distances() {
         let (gate, slot) = ([gates.peer(distance)], problem.slot_at(distance));
         let owner = problem.ring().ahead(distance);
@@ -92,26 +90,6 @@ pub(super) fn plan(
     let lowering = Lowering::InLastSignal;
     handshake.report(builder, Phase::Close, &transfers, pace, lowering);
     pieces
-}
-
-/// Where no step waits for any one slot, batches take the least CPU time.
-fn fetch_in_batches(
-    builder: &mut Builder,
-    open: StepId,
-    target: Space,
-    transfers: &mut LatestTransfers,
-) {
-    let problem = builder.problem;
-    let copy_of = |&distance: &usize| RowCopy {
-        from: problem.at(distance, Space::Buffer, problem.slot_at(distance)),
-        to: problem.own(target, problem.slot_at(distance)),
-    };
-    for distances in Vec::from_iter(problem.ring().distances()).chunks(BATCH_COPIES) {
-        let step = builder.copy_all(&[open], distances.iter().map(copy_of).collect());
-        distances
-            .iter()
-            .for_each(|&distance| transfers.set(distance, step));
-    }
 }
 
 fn multicast(builder: &mut Builder, handshake: &Handshake, after: StepId) -> Vec<Piece> {

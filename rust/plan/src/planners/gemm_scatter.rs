@@ -19,7 +19,7 @@ use crate::builder::{Builder, START};
 use crate::handshake::{Gates, Handshake, LatestTransfers, Lowering, Pace};
 use crate::plan::{Action, Lane, Phase, RowCopy, StepId};
 use crate::problem::Transport;
-use crate::schedule::Schedule;
+use crate::schedule::{Schedule, Tail};
 use crate::spaces::Space;
 
 /// In one batch. No peer hears of a batch until all of it has gone, so it is short.
@@ -63,8 +63,7 @@ pub(super) fn plan(
     sender.send(builder, |distance| tail.sent_first(problem, distance));
     let mut unsummed = 0..problem.own_slot().len();
     if tail.rows > 0 {
-        let (pace, lowering) = (Pace::Relaxed, Lowering::InLastSignal);
-        let heads = handshake.report(builder, Phase::Head, &sender.transfers, pace, lowering);
+        let heads = report_heads(builder, handshake, &sender.transfers, tail, 1);
         if tail.peers > 0 {
             unsummed.start = unsummed.end - tail.rows;
             sum.plan(builder, heads, 0..unsummed.start);
@@ -75,6 +74,27 @@ pub(super) fn plan(
     let (pace, lowering) = (Pace::Urgent { rows_per_peer }, Lowering::InOwnStep);
     let arrived = handshake.report(builder, Phase::Close, &sender.transfers, pace, lowering);
     sum.plan(builder, arrived, unsummed)
+}
+
+/// Returns the step after which all peers' heads are here. The last transfer was to `last_peers`.
+pub(super) fn report_heads(
+    builder: &mut Builder,
+    handshake: &Handshake,
+    transfers: &LatestTransfers,
+    tail: Tail,
+    last_peers: usize,
+) -> StepId {
+    let (pace, lowering) = match tail.peers {
+        0 => (Pace::Relaxed, Lowering::InLastSignal),
+        // A sum waits for them.
+        _ => (
+            Pace::Split {
+                urgent_peers: last_peers,
+            },
+            Lowering::InOwnStep,
+        ),
+    };
+    handshake.report(builder, Phase::Head, transfers, pace, lowering)
 }
 
 struct Sender<'a> {

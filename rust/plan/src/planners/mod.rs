@@ -4,6 +4,7 @@ mod all_reduce;
 mod bulk_scatter;
 mod epilogue;
 mod equal_scales;
+mod fetches;
 mod fused_gather;
 mod fused_scatter;
 mod gather;

@@ -36,7 +36,9 @@ impl Plan {
         };
         let is_forced = problem.fusable.is_some_and(|fusable| fusable.forced);
         let library = (!is_forced).then(|| best_of_library(problem, hardware, &tails));
-        let is_cheaper = |library: &Self| price_of(library, hardware) < fused.price_us;
+        // The fused price has a toll for each copy, and a library's plan has one or more for each peer.
+        let copies_us = fused::piece_toll_us(1) * (problem.ranks - 1) as f64;
+        let is_cheaper = |library: &Self| price_of(library, hardware) + copies_us < fused.price_us;
         library
             .filter(is_cheaper)
             .unwrap_or_else(|| Self::new(problem, fused.schedule, hardware))
@@ -44,6 +46,11 @@ impl Plan {
 }
 
 fn best_of_library(problem: &Problem, hardware: &Hardware, tails: &[Tail]) -> Plan {
+    let hardware = &mut { *hardware };
+    // A graph takes no batches.
+    if problem.is_captured {
+        hardware.overheads.batched_us = hardware.overheads.copy_us;
+    }
     let schedules = match freedom(problem) {
         Freedom::CutOn(align) => proposals(&Cuts::new(problem, hardware, align), tails, TOLL_US),
         Freedom::Fixed(gemms) => {

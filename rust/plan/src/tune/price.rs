@@ -9,13 +9,21 @@ use crate::problem::{Operation, Problem};
 use crate::schedule::Schedule;
 use crate::slots::common;
 
-fn tolls_us(schedule: &Schedule) -> f64 {
+/// In a graph the sum of the heads starts about this much later if copies follow the last GEMM too.
+const LATE_HEADS_US: f64 = 25.0;
+
+fn tolls_us(problem: &Problem, schedule: &Schedule) -> f64 {
+    let is_sent = |rows: &Range<usize>| common(rows, &problem.own_slot()) != *rows;
+    let has_late_heads = problem.is_captured
+        && schedule.tail.peers > 0
+        && schedule.gemms.last().is_some_and(is_sent);
     TOLL_US * (schedule.gemms.len() + schedule.tail.peers) as f64
+        + if has_late_heads { LATE_HEADS_US } else { 0.0 }
 }
 
 /// A plan's predicted time and its tolls.
 pub(super) fn price_of(plan: &Plan, hardware: &Hardware) -> f64 {
-    Timeline::of(plan, hardware).total_us + tolls_us(&plan.schedule)
+    Timeline::of(plan, hardware).total_us + tolls_us(&plan.problem, &plan.schedule)
 }
 
 pub(super) fn price_us(problem: &Problem, hardware: &Hardware, schedule: &Schedule) -> f64 {
@@ -45,7 +53,7 @@ fn least_price_us(problem: &Problem, hardware: &Hardware, schedule: &Schedule) -
         (Operation::GemmAllReduce, None) => link_us(&(0..problem.rows)),
         _ => 0.0,
     };
-    end_us + gather_us + tolls_us(schedule)
+    end_us + gather_us + tolls_us(problem, schedule)
 }
 
 /// The plan with the lowest price, of at least one schedule. It builds only those that could have it.

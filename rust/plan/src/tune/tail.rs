@@ -28,7 +28,7 @@ pub(super) fn every_tail(problem: &Problem) -> Vec<Tail> {
 }
 
 /// What this rank may choose from. All ranks take the tail that suits one that the link holds up.
-/// Each may then hold it back for fewer peers, or only signal.
+/// Each may then hold it back for all peers or for half of them, or only signal.
 pub(super) fn agreed_tails(problem: &Problem, hardware: &Hardware) -> Vec<Tail> {
     let gain = |tail: &&Tail| gain_us(problem, hardware, **tail);
     let mut tails = every_tail(problem);
@@ -37,7 +37,7 @@ pub(super) fn agreed_tails(problem: &Problem, hardware: &Hardware) -> Vec<Tail> 
     let Some(&agreed) = paying.max_by(|a, b| gain(a).total_cmp(&gain(b))) else {
         return vec![Tail::default()];
     };
-    tails.retain(|tail| tail.rows == agreed.rows && tail.peers <= agreed.peers);
+    tails.retain(|tail| tail.rows == agreed.rows);
     tails.push(Tail { peers: 0, ..agreed });
     tails
 }
@@ -55,7 +55,10 @@ fn gain_us(problem: &Problem, hardware: &Hardware, tail: Tail) -> f64 {
     let bytes = |rows: usize| rows * problem.row_bytes;
     // The heads are summed while the tails travel, once all peers have signalled.
     let sum_us = hardware.sum_us(bytes(problem.slots().block() - tail.rows), problem.ranks);
-    let sending_us = peers * (overheads.copy_us + hardware.link_us(bytes(tail.rows)));
-    let hidden_us = sum_us.min(sending_us - overheads.signal_us(problem.ranks - 1));
-    hidden_us - overheads.kernel_us - peers * (overheads.copy_us + TOLL_US)
+    // Tails go in batches.
+    let starting_us = 2.0 * overheads.copy_us + peers * overheads.batched_us;
+    let sending_us = starting_us + peers * hardware.link_us(bytes(tail.rows));
+    let signalling_us = overheads.signal_us(1) + 2.0 * overheads.hop_us;
+    let hidden_us = sum_us.min(sending_us - signalling_us);
+    hidden_us - overheads.kernel_us - starting_us - peers * TOLL_US / 2.0
 }

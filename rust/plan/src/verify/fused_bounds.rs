@@ -2,7 +2,7 @@
 
 use super::bounds::require;
 use super::violation::Violation;
-use crate::fused::{FusedGemm, MOST_PIECES};
+use crate::fused::{FusedGemm, MOST_FUSED_RANKS, MOST_PIECES};
 use crate::plan::{Action, Lane, Plan, Step};
 use crate::problem::Problem;
 use crate::slots::common;
@@ -36,6 +36,7 @@ fn check_tiles(gemm: &FusedGemm, problem: &Problem) -> Result<(), Violation> {
         widths.is_some_and(|widths| widths.contains(&gemm.width))
             && problem.gemm_spaces().is_some()
             && problem.slots().are_equal()
+            && problem.ranks <= MOST_FUSED_RANKS
             && gemm.clusters > 0
             && gemm.sweeps.len() <= MOST_PIECES,
         Malformed,

@@ -52,9 +52,9 @@ impl StagingBorrower {
         self.pool.first
     }
 
-    /// The space for a call on `stream`.
-    pub fn borrow(&self, stream: Stream) -> Result<StagingLoan<'_>> {
-        if self.pool.device.capture_of(stream)?.is_some() {
+    /// The space for a call on `stream`, which is part of `capture`.
+    pub fn borrow(&self, stream: Stream, capture: Option<u64>) -> StagingLoan<'_> {
+        if capture.is_some() {
             self.has_been_captured.store(true, Relaxed);
         }
         let choice = match self.has_been_captured.load(Relaxed) {
@@ -65,10 +65,10 @@ impl StagingBorrower {
         if space.address() != self.address() {
             self.has_left_first_space.store(true, Relaxed);
         }
-        Ok(StagingLoan {
+        StagingLoan {
             borrower: self,
             space,
-        })
+        }
     }
 }
 

@@ -4,6 +4,7 @@
 #include "../base.cuh"
 
 constexpr int kMostPieces = 32;  // One for each lane of a warp.
+constexpr u32 kMostRanks = 8;
 constexpr u32 kNone = ~0u;
 
 // The words through which the kernel and the streams see each other. All are 0 between calls.

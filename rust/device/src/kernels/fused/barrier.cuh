@@ -40,12 +40,12 @@ DEVICE void arrive_and_publish(u32 barrier) {
                : "memory");
 }
 
-#define AWAIT_BARRIER(order)                                                      \
-  for (u32 passed = 0; !passed;)                                                  \
-  asm volatile("{.reg .pred p; mbarrier.try_wait.parity" order                    \
-               ".shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"             \
-               : "=r"(passed)                                                     \
-               : "r"(shared_address(barrier)), "r"(parity)                        \
+#define AWAIT_BARRIER(order)                                          \
+  for (u32 passed = 0; !passed;)                                      \
+  asm volatile("{.reg .pred p; mbarrier.try_wait.parity" order        \
+               ".shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}" \
+               : "=r"(passed)                                         \
+               : "r"(shared_address(barrier)), "r"(parity)            \
                : "memory")
 
 DEVICE void await_barrier(const u64 *barrier, u32 parity) { AWAIT_BARRIER(""); }

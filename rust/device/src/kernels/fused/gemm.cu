@@ -5,40 +5,44 @@
 #include "product.cuh"
 #include "sum.cuh"
 
-// The stores of a tile are this many k blocks apart, which is how long each takes.
+// A tile's stores are this many k blocks apart, and the loads of its sum so many.
 constexpr u32 kStoreSpacing = 3;
+constexpr u32 kSumSpacing = 2;
+constexpr u32 kSumBlocks = kSumSpacing * (Half<kEarlyBoxes>::kVectors + Half<kLateBoxes>::kVectors);
 
+// Each tile is stored or summed during the products of the next.
 DEVICE void multiply_tiles(const Arguments &arguments, Shared &shared, u32 warp) {
   const u32 boxes = shared_address(shared.boxes[warp]);
   const float scale = kIsFp8 ? __ldg(arguments.x_scale) * __ldg(arguments.w_scale) : 1.0f;
-  bool has_parts = arrived_at_launch(arguments) != 0;
   Multiplier multiplier(shared, warp);
   TileQueue queue;
   Outgoing outgoing;
+  bool is_summed = false;
   while (const Tile *const tile = queue.next(shared)) {
     Accumulators sums;
     multiplier.begin(sums, arguments.k_blocks);
-    outgoing.store_early(arguments, boxes);
-    multiplier.add(sums, kStoreSpacing);
-    outgoing.store_late(arguments, boxes);
-    multiplier.add(sums, kStoreSpacing);
-    outgoing.count(arguments);
+    if (is_summed) {
+      // As late as it can be, for the peers' sake.
+      multiplier.add(sums, arguments.k_blocks - min(arguments.k_blocks, kSumBlocks + 2));
+      sum_tile(arguments, outgoing, boxes, [&] { multiplier.add(sums, kSumSpacing); });
+    } else {
+      outgoing.store_early(arguments, boxes);
+      multiplier.add(sums, kStoreSpacing);
+      outgoing.store_late(arguments, boxes);
+      multiplier.add(sums, kStoreSpacing);
+      outgoing.count(arguments);
+    }
     multiplier.end(sums);
 
     EarlyHalf early;
-    Corner at = {tile->column, tile->row + kWarpRows * warp, tile->slot};
-    round_tile(arguments, sums, scale, at.column, early, outgoing.late);
-    if (tile->block < arguments.first_summed_block) {
-      fill_boxes(boxes, early);
-      outgoing.at = at, outgoing.counter = tile->counter;
-      if (tile->urgent) outgoing.flush(arguments, boxes);
-    } else if (at.plane == arguments.rank) {
-      if (!has_parts) has_parts = await_arrival(arguments, 0) != 0;
-      sum_half(arguments, boxes, early, at);
-      at.column += kEarlyBoxes * kBoxColumns;
-      sum_half(arguments, boxes, outgoing.late, at);
-    }
+    round_tile(arguments, sums, scale, tile->column, early, outgoing.late);
+    fill_boxes(boxes, early);
+    outgoing.at = {tile->column, tile->row + kWarpRows * warp, tile->slot};
+    outgoing.counter = tile->counter;
+    is_summed = tile->block >= arguments.first_summed_block && tile->slot == arguments.rank;
+    if (tile->urgent && !is_summed) outgoing.flush(arguments, boxes);
   }
+  if (is_summed) sum_tile(arguments, outgoing, boxes, Idle{});
   outgoing.flush(arguments, boxes);
   await_stores_read();
 }
@@ -71,7 +75,8 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(kThreads,
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
   __syncthreads();
-  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
+                   : "memory");
 
   if (warp < kFirstMathWarp) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");

@@ -39,7 +39,7 @@ DEVICE u32 next_arrival(const Arguments &arguments, u32 pending, u32 block) {
 DEVICE void load_tiles(const Arguments &arguments, Shared &shared) {
   Cursor<kStages> at;
   TileQueue queue;
-  u32 pending = arguments.arrival_mask & ~arrived_at_launch(arguments);
+  u32 pending = arguments.resumes ? 0 : arguments.arrival_mask;
   const u32 draw_at = arguments.k_blocks - min(arguments.k_blocks, kDrawAhead);
   while (const Tile *const next = queue.next(shared)) {
     const Tile tile = *next;

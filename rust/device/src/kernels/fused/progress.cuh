@@ -12,9 +12,9 @@ DEVICE u64 nanoseconds() {
 
 // Waits until `arrival` is complete, and returns a mask of all that are. Needs the whole warp.
 //
-// A wait that runs out of patience returns a full mask, so the kernel goes on with garbage and frees
-// its SMs. The second launch then does the work again. It must fall through: with a trap or an exit
-// here, ptxas spills the accumulators or serialises the products.
+// A wait that runs out of patience returns a full mask, so the kernel goes on with garbage and
+// frees its SMs. The second launch then does the work again. It must fall through: with a trap or
+// an exit here, ptxas spills the accumulators or serialises the products.
 DEVICE u32 await_arrival(const Arguments &arguments, u32 arrival) {
   const u64 start = nanoseconds();
   for (;; __nanosleep(64)) {
@@ -24,24 +24,25 @@ DEVICE u32 await_arrival(const Arguments &arguments, u32 arrival) {
                  : "l"(&arguments.progress->arrived[lane_id()])
                  : "memory");
     u32 seen = __ballot_sync(~0u, raised != 0);
-    if (!(seen >> arrival & 1) && __any_sync(~0u, nanoseconds() - start > arguments.patience_ns)) {
-      arguments.progress->gave_up = 1;
-      seen = ~0u;
+    if (!(seen >> arrival & 1)) {
+      volatile u32 &gave_up = arguments.progress->gave_up;
+      if (__any_sync(~0u, gave_up != 0 || nanoseconds() - start > arguments.patience_ns)) {
+        gave_up = 1;
+        seen = ~0u;
+      }
     }
     __syncwarp();  // One lane's acquire then holds for all.
     if (seen >> arrival & 1) return seen;
   }
 }
 
-// The arrivals that need no wait at the start of a launch.
-DEVICE u32 arrived_at_launch(const Arguments &arguments) { return arguments.resumes ? ~0u : 0; }
-
 // Counts this warp's part of a tile, once its stores are complete. Lane 0 has made them.
 DEVICE void count_stores(const Arguments &arguments, u32 counter) {
   if (counter != kNone && lane_id() == 0) {
     asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
-    asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(&arguments.progress->stored[counter])
-                 : "memory");
+    asm volatile(
+        "red.release.gpu.global.add.u32 [%0], 1;" ::"l"(&arguments.progress->stored[counter])
+        : "memory");
   }
   __syncwarp();
 }

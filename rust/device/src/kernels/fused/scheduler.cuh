@@ -5,8 +5,8 @@
 #include "arguments.cuh"
 #include "barrier.cuh"
 
-// Each cluster ends by drawing a ticket that is past the last. The last of those leaves the words as
-// the next launch needs them.
+// Each cluster ends by drawing a ticket that is past the last. The last of those leaves the words
+// as the next launch needs them.
 DEVICE u32 draw_ticket(const Arguments &arguments) {
   u32 ticket = 0;
   if (lane_id() == 0) {
@@ -54,8 +54,7 @@ DEVICE void schedule_tiles(const Arguments &arguments, Shared &shared, u32 ticke
     }
     if (lane_id() < 2) {
       const u32 to = cluster_address(&shared.tiles[queue.index], lane_id());
-      const u32 words[] = {tile.block,  tile.slot,    tile.row,
-                           tile.column, tile.counter, tile.urgent};
+      const u32 words[] = {tile.block, tile.slot, tile.row, tile.column, tile.counter, tile.urgent};
       static_assert(sizeof words == sizeof tile);
 #pragma unroll
       for (u32 i = 0; i < sizeof tile / 4; i++) {

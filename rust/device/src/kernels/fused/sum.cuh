@@ -1,5 +1,5 @@
-// The end of a reduce-scatter: a tile of this rank's slot is added to the peers' parts. As in the sum
-// kernel, the parts have been rounded, and are added in fp32 and in rank order.
+// The end of a reduce-scatter: a tile of this rank's slot is added to the peers' parts. As in the
+// sum kernel, the parts have been rounded, and are added in fp32 and in rank order.
 #pragma once
 
 #include "store.cuh"
@@ -42,39 +42,93 @@ struct Total {
   }
 };
 
-// Sums half of a warp's rows of a tile. It goes through the boxes so that lanes take whole vectors.
-template <int count>
-DEVICE void sum_half(const Arguments &arguments, u32 boxes, const u32 (&half)[count], Corner at) {
-  constexpr u32 kRowVectors = count / 2, kEach = kWarpRows * kRowVectors / 32;
-  const u32 pitch = arguments.m / 8;
-  const auto row = [](u32 i) { return (lane_id() + 32 * i) / kRowVectors; };
-  const auto vector = [](u32 i) { return (lane_id() + 32 * i) % kRowVectors; };
-  u32 offsets[kEach];  // kNone outside the slot.
-#pragma unroll
-  for (u32 i = 0; i < kEach; i++) {
-    const u32 y = at.row + row(i), x = at.column / 8 + vector(i);
-    offsets[i] = y < arguments.slot_rows && x < pitch ? y * pitch + x : kNone;
-  }
-  fill_boxes(boxes, half);
-  __syncwarp();
+// There is nothing to do while a sum loads.
+struct Idle {};
 
-  Total totals[kEach];
-  const uint4 *part = arguments.parts;
+// Half of a warp's rows of a tile. It lies in the boxes, from which lanes can take whole vectors.
+template <int boxes>
+struct Half {
+  static constexpr u32 kRowVectors = boxes * kBoxColumns / 8;
+  static constexpr u32 kVectors = kWarpRows * kRowVectors / 32;  // For each lane.
+
+  const Arguments &arguments;
+  u32 address;
+  Corner at;
+
+  DEVICE static u32 row(u32 i) { return (lane_id() + 32 * i) / kRowVectors; }
+  DEVICE static u32 vector(u32 i) { return (lane_id() + 32 * i) % kRowVectors; }
+  DEVICE uint4 own(u32 i) const { return load_own(box_address(address, row(i), vector(i))); }
+  DEVICE u64 part_vectors() const { return u64{arguments.slot_rows} * (arguments.m / 8); }
+
+  // Where this lane's vector `i` lies in a slot, or kNone.
+  DEVICE u32 offset(u32 i) const {
+    const u32 y = at.row + row(i), x = at.column / 8 + vector(i), pitch = arguments.m / 8;
+    return y < arguments.slot_rows && x < pitch ? y * pitch + x : kNone;
+  }
+
+  // Takes one rank at a time, which has the most loads in flight.
+  DEVICE void sum(Idle) const {
+    u32 offsets[kVectors];
+#pragma unroll
+    for (u32 i = 0; i < kVectors; i++) offsets[i] = offset(i);
+    Total totals[kVectors];
+    const uint4 *part = arguments.parts;
 #pragma unroll 1
-  for (u32 rank = 0; rank < arguments.ranks; rank++, part += u64{arguments.slot_rows} * pitch) {
-    uint4 vectors[kEach];
-    if (rank == arguments.rank) {
+    for (u32 rank = 0; rank < arguments.ranks; rank++, part += part_vectors()) {
+      uint4 vectors[kVectors];
+      if (rank == arguments.rank) {
 #pragma unroll
-      for (u32 i = 0; i < kEach; i++) vectors[i] = load_own(box_address(boxes, row(i), vector(i)));
-    } else {
+        for (u32 i = 0; i < kVectors; i++) vectors[i] = own(i);
+      } else {
 #pragma unroll
-      for (u32 i = 0; i < kEach; i++) vectors[i] = load_part(part + (offsets[i] == kNone ? 0 : offsets[i]));
+        for (u32 i = 0; i < kVectors; i++) {
+          vectors[i] = load_part(part + (offsets[i] == kNone ? 0 : offsets[i]));
+        }
+      }
+#pragma unroll
+      for (u32 i = 0; i < kVectors; i++) totals[i].add(vectors[i]);
     }
 #pragma unroll
-    for (u32 i = 0; i < kEach; i++) totals[i].add(vectors[i]);
+    for (u32 i = 0; i < kVectors; i++) {
+      if (offsets[i] != kNone) arguments.total[offsets[i]] = totals[i].rounded();
+    }
   }
+
+  // Takes one vector at a time, which needs few registers, and calls `meanwhile` while each loads.
+  template <typename Work>
+  DEVICE void sum(Work meanwhile) const {
+#pragma unroll 1
+    for (u32 i = 0; i < kVectors; i++) {
+      const u32 to = offset(i);
+      const uint4 *const first = arguments.parts + (to == kNone ? 0 : to);
+      uint4 vectors[kMostRanks] = {};
 #pragma unroll
-  for (u32 i = 0; i < kEach; i++) {
-    if (offsets[i] != kNone) arguments.total[offsets[i]] = totals[i].rounded();
+      for (u32 rank = 0; rank < kMostRanks; rank++) {
+        if (rank < arguments.ranks && rank != arguments.rank) {
+          vectors[rank] = load_part(first + rank * part_vectors());
+        }
+      }
+      meanwhile();
+      Total total;
+#pragma unroll
+      for (u32 rank = 0; rank < kMostRanks; rank++) {
+        if (rank < arguments.ranks) total.add(rank == arguments.rank ? own(i) : vectors[rank]);
+      }
+      if (to != kNone) arguments.total[to] = total.rounded();
+      __syncwarp();
+    }
   }
+};
+
+// Sums an outgoing tile, once the peers' parts are there.
+template <typename Work>
+DEVICE void sum_tile(const Arguments &arguments, Outgoing &tile, u32 boxes, Work meanwhile) {
+  if (!arguments.resumes) await_arrival(arguments, 0);
+  __syncwarp();
+  Half<kEarlyBoxes>{arguments, boxes, tile.at}.sum(meanwhile);
+  fill_boxes(boxes, tile.late);
+  __syncwarp();
+  tile.at.column += kEarlyBoxes * kBoxColumns;
+  Half<kLateBoxes>{arguments, boxes, tile.at}.sum(meanwhile);
+  tile.at.column = kNone;
 }

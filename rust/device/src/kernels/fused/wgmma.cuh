@@ -6,9 +6,9 @@
 using Accumulators = float[WIDTH / 2];
 
 // The descriptors are operands 0 and 1, so an accumulator has the same number at every width.
-#define NAMES_128                                                                              \
-  "%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,"   \
-  "%26,%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,"   \
+#define NAMES_128                                                                            \
+  "%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25," \
+  "%26,%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
   "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65"
 #define NAMES_160 NAMES_128 ",%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81"
 #define NAMES_192 NAMES_160 ",%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97"
@@ -37,10 +37,9 @@ using Accumulators = float[WIDTH / 2];
 #define TRANSPOSED(across) ", 0, " #across
 #endif
 
-#define WGMMA_OF(width, x_type, w_type, across, adds, use)                                   \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #width DEPTH                              \
-               ".f32" TYPE_##x_type TYPE_##w_type " {" NAMES_##width "}, %0, %1, " adds      \
-               ", 1, 1" TRANSPOSED(across) ";"                                               \
+#define WGMMA_OF(width, x_type, w_type, across, adds, use)                                         \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #width DEPTH ".f32" TYPE_##x_type TYPE_##w_type \
+               " {" NAMES_##width "}, %0, %1, " adds ", 1, 1" TRANSPOSED(across) ";"               \
                : "+l"(x), "+l"(w), OPERANDS_##width(use))
 #define EXPAND(macro, ...) macro(__VA_ARGS__)
 #define WGMMA(adds, use) EXPAND(WGMMA_OF, WIDTH, X_TYPE, W_TYPE, W_ACROSS, adds, use)

@@ -1,75 +1,76 @@
 //! The fused GEMM behind an all-gather.
 //!
-//! The rows that each wave is the first to need form a *stage*. Stages that the GEMM is in no hurry
-//! for arrive together. One that it waits for arrives in slices of the contracted width, so that
-//! its tiles can start sooner. That pays at the start, where a rank's own rows may not fill a wave,
-//! and at the end, where the link may be the limit.
+//! Its rows arrive as [`arrivals`](super::arrivals) lays out. Here the ways to cut them are priced,
+//! and the tiles are put in groups that follow them.
 
 use std::ops::Range;
 
-use super::{Effort, LEAST_COPY_WIDTH, MOST_GROUP_PAIRS, Priced, TOLL_US};
-use super::{even_groups, gemm_us, link_is_busy, link_us};
-use crate::cost::{PITCHED_US, PROGRESS_US, RESUME_US, TileCost};
-use crate::fused::{Arrival, FusedGemm, K_BLOCK_BYTES, MOST_PIECES, Sweep};
+use super::arrivals::{LATER_US, SLOWER, Slices, StageEnds, arrivals, is_late, stages};
+use super::arrivals::{need_us, rows_us, slots_in, tile_us};
+use super::{
+    Effort, MOST_GROUP_PAIRS, Priced, even_groups, gemm_us, link_is_busy, link_us, piece_toll_us,
+};
+use crate::cost::{PROGRESS_US, RESUME_US, TileCost};
+use crate::fused::{Arrival, FusedGemm, MOST_PIECES, Sweep};
 use crate::schedule::{FusedSchedule, Schedule, Tail};
 
-/// With these, and the most slices, there are never too many arrivals.
-const MOST_STAGES: usize = 12;
-/// No tile is to wait if the link is this much slower, and the peers this much later, than expected.
-const SLOWER: f64 = 1.3;
-const LATER_US: f64 = 10.0;
-
-/// Into how many slices the stages are cut.
-#[derive(Clone, Copy, PartialEq)]
-struct Slices {
-    first: usize,
-    middle: usize,
-    last: usize,
+pub(super) fn propose(cost: &TileCost, effort: Effort, found: &mut Vec<Priced>) {
+    let (by_slots, exact) = (
+        stages(cost, StageEnds::WithSlots),
+        stages(cost, StageEnds::Exact),
+    );
+    search_slices(cost, &by_slots, effort, found);
+    if exact != by_slots {
+        search_slices(cost, &exact, effort, found);
+    }
 }
 
-pub(super) fn propose(cost: &TileCost, effort: Effort, found: &mut Vec<Priced>) {
-    let stages = stages(cost);
-    let starts_hungry = need_us(cost, cost.problem.slot_blocks()) < rows_us(cost, &stages[0]);
-    let ends_hungry = link_us(cost) + 2.0 * tile_us(cost) > gemm_us(cost);
-    let counts = |pays: bool, most: usize| match effort {
-        _ if !pays => 1..=1,
-        Effort::Quick => 1..=most,
-        Effort::Thorough => 1..=most + 1,
+/// Makes each of the three choices in turn.
+fn search_slices(
+    cost: &TileCost,
+    stages: &[Range<usize>],
+    effort: Effort,
+    found: &mut Vec<Priced>,
+) {
+    let late_stages = stages.iter().filter(|stage| is_late(cost, stage)).count();
+    let ends_late = link_us(cost) + 2.0 * tile_us(cost) > gemm_us(cost);
+    let most = |may_pay: bool| match effort {
+        _ if !may_pay => 1,
+        Effort::Quick => 3,
+        Effort::Thorough => 4,
     };
-    let busy = link_is_busy(cost);
-    let mut price = |slices, beside_copies| {
-        let priced = lay_out(cost, &stages, slices, beside_copies);
-        let price_us = priced.price_us;
-        found.push(priced);
-        price_us
-    };
-    // The three choices hardly depend on each other, so each is made in turn.
-    let mut best = Slices {
-        first: 1,
-        middle: 1,
-        last: 1,
-    };
-    let mut best_us = price(best, busy);
-    let mut consider = |best: &mut Slices, slices: Slices| {
-        let price_us = (slices != *best).then(|| price(slices, busy));
-        if let Some(price_us) = price_us.filter(|&price_us| price_us < best_us) {
-            (*best, best_us) = (slices, price_us);
+    let (busy, mut tried) = (link_is_busy(cost), Vec::new());
+    let (mut best, mut best_us) = (Slices::WHOLE, f64::INFINITY);
+    // Returns the best so far.
+    let mut consider = |slices: Slices| {
+        if !tried.contains(&slices) {
+            let priced = lay_out(cost, stages, slices, busy);
+            if priced.price_us < best_us {
+                (best, best_us) = (slices, priced.price_us);
+            }
+            tried.push(slices);
+            found.push(priced);
         }
+        best
     };
-    for last in counts(ends_hungry, 3) {
-        let slices = Slices { last, ..best };
-        consider(&mut best, slices);
+
+    let mut best = consider(Slices::WHOLE);
+    // Where several stages are late, slicing one alone gains nothing.
+    if late_stages > 1 {
+        let (first, late, last) = (2, 2, most(ends_late).min(2));
+        best = consider(Slices { first, late, last });
     }
-    for first in counts(starts_hungry, 3) {
-        let slices = Slices { first, ..best };
-        consider(&mut best, slices);
+    for last in 1..=most(ends_late) {
+        best = consider(Slices { last, ..best });
     }
-    if ends_hungry && stages.len() > 2 {
-        let slices = Slices { middle: 2, ..best };
-        consider(&mut best, slices);
+    for first in 1..=most(late_stages > 0) {
+        best = consider(Slices { first, ..best });
+    }
+    for late in 1..=most(late_stages > 1).min(2) {
+        best = consider(Slices { late, ..best });
     }
     if effort == Effort::Thorough {
-        price(best, !busy);
+        found.push(lay_out(cost, stages, best, !busy));
     }
 }
 
@@ -90,111 +91,6 @@ pub(super) fn finest(cost: &TileCost) -> Schedule {
     schedule(cost, sweeps.collect(), arrivals, problem.rank % 2 == 1).with_tail(Tail::default())
 }
 
-fn tile_us(cost: &TileCost) -> f64 {
-    cost.tile_us(MOST_GROUP_PAIRS)
-}
-
-/// When the first tile of a row block starts, if no tile waits.
-fn need_us(cost: &TileCost, block: usize) -> f64 {
-    cost.start_us(block / 2 * cost.columns, tile_us(cost))
-}
-
-/// Fetching the whole of `blocks`, without the cost of starting.
-fn rows_us(cost: &TileCost, blocks: &Range<usize>) -> f64 {
-    let problem = cost.problem;
-    let slot_us = (cost.hardware).link_us(problem.slots().block() * problem.row_bytes);
-    slot_us * blocks.len() as f64 / problem.slot_blocks() as f64
-}
-
-fn slots_in(cost: &TileCost, blocks: &Range<usize>) -> usize {
-    let each = cost.problem.slot_blocks();
-    blocks.end.div_ceil(each) - blocks.start / each
-}
-
-/// The peers' row blocks, in stages.
-fn stages(cost: &TileCost) -> Vec<Range<usize>> {
-    let (each, all) = (cost.problem.slot_blocks(), cost.problem.row_blocks());
-    let wave_blocks = 2 * cost.clusters.div_ceil(cost.columns);
-    let least_blocks = (all - each).div_ceil(MOST_STAGES);
-    let mut stages: Vec<Range<usize>> = Vec::new();
-    let mut start = each;
-    while start < all {
-        let wave = start / 2 * cost.columns / cost.clusters;
-        let needed = 2 * ((wave + 1) * cost.clusters).div_ceil(cost.columns);
-        let mut end = needed.max(start + least_blocks);
-        // A whole slot takes a copy less.
-        if end.next_multiple_of(each) - end < wave_blocks {
-            end = end.next_multiple_of(each);
-        }
-        let end = end.min(all);
-        // A stage joins the one before if both are still in good time together.
-        let in_time = |earlier: &&mut Range<usize>| {
-            let arrives_us = SLOWER * rows_us(cost, &(each..end)) + 2.0 * LATER_US;
-            arrives_us < need_us(cost, earlier.start)
-        };
-        match stages.last_mut().filter(in_time) {
-            Some(earlier) => earlier.end = end,
-            None => stages.push(start..end),
-        }
-        start = end;
-    }
-    stages
-}
-
-/// Cuts `blocks` so that each slice arrives as the tiles finish the one before.
-fn slice(cost: &TileCost, blocks: Range<usize>, count: usize, arrivals: &mut Vec<Arrival>) {
-    let (all, least) = (cost.problem.k_blocks(), LEAST_COPY_WIDTH / K_BLOCK_BYTES);
-    let growth = (tile_us(cost) / rows_us(cost, &blocks)).clamp(0.4, 2.5);
-    let sizes = std::iter::successors(Some(1.0), |size| Some(size * growth)).take(count);
-    let (total, mut reached, mut start) = (sizes.clone().sum::<f64>(), 0.0, 0);
-    for size in sizes {
-        reached += size;
-        #[allow(
-            clippy::cast_possible_truncation,
-            clippy::cast_sign_loss,
-            reason = "it is at most `all`"
-        )]
-        let end = (all as f64 * reached / total / least as f64).round() as usize * least;
-        let end = if end + least > all { all } else { end };
-        if end > start {
-            let (blocks, k_blocks) = (blocks.clone(), start..end);
-            arrivals.push(Arrival { blocks, k_blocks });
-            start = end;
-        }
-    }
-}
-
-fn arrivals(cost: &TileCost, stages: &[Range<usize>], slices: Slices) -> Vec<Arrival> {
-    let (each, all) = (cost.problem.slot_blocks(), cost.problem.row_blocks());
-    // Only rows that arrive within a tile's time of the end hold it up.
-    let mut starts = (each..all).step_by(each.min(cost.clusters)).rev();
-    let closing = starts.find(|&start| rows_us(cost, &(start..all)) >= tile_us(cost));
-    let closing = match slices.last {
-        1 => all,
-        _ => closing.unwrap_or(each).max(stages[stages.len() - 1].start),
-    };
-    let mut arrivals = Vec::with_capacity(MOST_PIECES);
-    for (index, stage) in stages.iter().enumerate() {
-        let count = if index == 0 {
-            slices.first
-        } else {
-            slices.middle
-        };
-        if stage.start < closing {
-            slice(
-                cost,
-                stage.start..stage.end.min(closing),
-                count,
-                &mut arrivals,
-            );
-        }
-    }
-    if closing < all {
-        slice(cost, closing..all, slices.last, &mut arrivals);
-    }
-    arrivals
-}
-
 /// When each arrival's copies end.
 fn fetched_us(cost: &TileCost, arrivals: &[Arrival], beside_copies: bool) -> Vec<f64> {
     let (overheads, k_blocks) = (&cost.hardware.overheads, cost.problem.k_blocks());
@@ -202,10 +98,7 @@ fn fetched_us(cost: &TileCost, arrivals: &[Arrival], beside_copies: bool) -> Vec
     let mut link_idle = opening + 2.0 * overheads.hop_us;
     let fetch = |arrival: &Arrival| {
         let share = arrival.k_blocks.len() as f64 / k_blocks as f64;
-        let further_us = match arrival.k_blocks.len() < k_blocks {
-            true => PITCHED_US,
-            false => overheads.batched_us,
-        };
+        let further_us = overheads.further_copy_us(arrival.k_blocks.len() < k_blocks);
         let starting_us =
             overheads.copy_us + further_us * (slots_in(cost, &arrival.blocks) - 1) as f64;
         let fetched_us = link_idle + starting_us + share * rows_us(cost, &arrival.blocks);
@@ -218,14 +111,24 @@ fn fetched_us(cost: &TileCost, arrivals: &[Arrival], beside_copies: bool) -> Vec
 /// Each group takes as many row blocks as will surely be there when it starts.
 fn sweeps(cost: &TileCost, arrivals: &[Arrival], fetched_us: &[f64]) -> Vec<Sweep> {
     let (all, k_blocks) = (cost.problem.row_blocks(), cost.problem.k_blocks());
-    let (mut there, mut pending) = (cost.problem.slot_blocks(), 0);
+    let own_blocks = cost.problem.slot_blocks();
+    // A first wave that waits for rows anyway takes all of them as one group.
+    let stalled_us = (fetched_us[0] - need_us(cost, own_blocks)).max(0.0);
+    let is_hungry = own_blocks / 2 * cost.columns < cost.clusters && !link_is_busy(cost);
+    let mut there = if is_hungry {
+        arrivals[0].blocks.end
+    } else {
+        own_blocks
+    };
+    let mut pending = 0;
     let mut sweeps: Vec<Sweep> = Vec::new();
     let mut start = 0;
     while start < all {
-        let is_there = |index: usize| SLOWER * fetched_us[index] + LATER_US < need_us(cost, start);
+        let starts_us = need_us(cost, start) + if start > 0 { stalled_us } else { 0.0 };
+        let is_there = |index: usize| SLOWER * fetched_us[index] + LATER_US < starts_us;
         while pending < arrivals.len() && is_there(pending) {
             if arrivals[pending].k_blocks.end == k_blocks {
-                there = arrivals[pending].blocks.end;
+                there = there.max(arrivals[pending].blocks.end);
             }
             pending += 1;
         }
@@ -261,7 +164,8 @@ fn lay_out(cost: &TileCost, stages: &[Range<usize>], slices: Slices, beside: boo
                 0.0
             };
     }
-    let tolls_us = TOLL_US * arrivals.len() as f64;
+    let toll_us = |arrival: &Arrival| piece_toll_us(slots_in(cost, &arrival.blocks));
+    let tolls_us: f64 = arrivals.iter().map(toll_us).sum();
     let needed_us = need_us(cost, cost.problem.slot_blocks());
     let mut fused = schedule(cost, sweeps, arrivals, beside);
     let end_us = cost.end_us(&fused.gemm, &times_us, |_| ()) + RESUME_US;

@@ -3,10 +3,13 @@
 //! There are few tile widths and numbers of clusters. For the most promising of those, rules lay out
 //! a handful of schedules, and the cost model prices each.
 
+mod arrivals;
 mod gather;
 mod scatter;
+mod stripes;
 
 use crate::cost::{Hardware, TileCost};
+use crate::fused::MOST_FUSED_RANKS;
 use crate::parcels::Parcels;
 use crate::problem::{Fusable, Operation, Problem, Transport};
 use crate::schedule::{Schedule, Tail};
@@ -17,9 +20,6 @@ const MOST_GROUP_PAIRS: usize = 8;
 const MOST_TILES: usize = 1 << 20;
 /// A copy that takes only some columns has at least so many bytes of each row.
 const LEAST_COPY_WIDTH: usize = 512;
-/// What one more piece must save to be worth its CPU time and the model's error.
-const TOLL_US: f64 = 1.0;
-
 /// A schedule, and what it is expected to cost.
 pub(super) struct Priced {
     pub schedule: Schedule,
@@ -49,10 +49,11 @@ pub(super) fn applicable(problem: &Problem, hardware: &Hardware) -> Option<Fusab
         Operation::BulkGather | Operation::BulkScatter | Operation::Gather => false,
     };
     let tiles = problem.row_blocks().saturating_mul(problem.m.div_ceil(128));
-    let has_size = problem.k > 0 && (1..=MOST_TILES).contains(&tiles) && hardware.sms >= 2;
-    let has_peers = (2..=crate::plan::BATCH_COPIES).contains(&problem.ranks);
+    let has_size = problem.k > 0 && (1..=MOST_TILES).contains(&tiles);
+    let has_peers = (2..=MOST_FUSED_RANKS).contains(&problem.ranks);
     let is_regular = has_size && has_peers && problem.slots().are_equal();
-    problem.fusable.filter(|_| is_fed && is_regular)
+    let has_cluster = |fusable: &Fusable| hardware.sms >= 2 || fusable.forced;
+    (problem.fusable.filter(has_cluster)).filter(|_| is_fed && is_regular)
 }
 
 /// The schedules that have one of `tails`, the cheapest first. Empty if the kernel does not apply.
@@ -62,21 +63,41 @@ pub(super) fn proposals(
     tails: &[Tail],
     effort: Effort,
 ) -> Vec<Priced> {
-    let mut found = Vec::new();
+    let mut found: Vec<Priced> = Vec::new();
     for cost in tilings(problem, hardware, effort) {
+        let is_beaten = found.iter().any(|priced| priced.price_us < gemm_us(&cost));
+        if is_beaten && effort == Effort::Quick {
+            break;
+        }
         match problem.operation.sends_products() {
             true => scatter::propose(&cost, tails, effort, &mut found),
             false => gather::propose(&cost, effort, &mut found),
         }
     }
     found.sort_by(|a, b| a.price_us.total_cmp(&b.price_us));
+    // A graph does not queue its nodes in the plan's order. Streams that talk to the kernel beside
+    // the copies then hold each other up, and library GEMMs do better.
+    let is_forced = problem.fusable.is_some_and(|fusable| fusable.forced);
+    let is_beside = |priced: &Priced| {
+        priced
+            .schedule
+            .fused
+            .as_ref()
+            .is_some_and(|fused| fused.beside_copies)
+    };
+    if problem.is_captured && !is_forced && found.first().is_some_and(is_beside) {
+        found.clear();
+    }
     found
 }
 
 /// A schedule with as many pieces as the problem allows, for tests of small problems.
 pub(super) fn finest(problem: &Problem, hardware: &Hardware, tail: Tail) -> Option<Schedule> {
     let fusable = applicable(problem, hardware).filter(|fusable| fusable.forced)?;
-    let (width, clusters) = (*fusable.form.widths().last()?, (hardware.sms / 2).min(3));
+    let (width, clusters) = (
+        *fusable.form.widths().last()?,
+        (hardware.sms / 2).clamp(1, 3),
+    );
     let cost = TileCost::new(problem, hardware, width, clusters);
     Some(match problem.operation.sends_products() {
         // Every other rank's kernel sums.
@@ -105,7 +126,7 @@ fn tilings<'a>(problem: &'a Problem, hardware: &'a Hardware, effort: Effort) -> 
     let pairs = |width| problem.row_blocks().div_ceil(2) * problem.m.div_ceil(width);
     let mut tilings = Vec::new();
     for &width in fusable.form.widths() {
-        let all = pairs(width).min(hardware.sms / 2);
+        let all = (hardware.sms / 2).clamp(1, pairs(width));
         // Fewer clusters that take as many waves keep in step with the groups, and leave SMs free.
         let fewest = pairs(width).div_ceil(pairs(width).div_ceil(all));
         let whole_groups = fewest.next_multiple_of(MOST_GROUP_PAIRS);
@@ -115,20 +136,23 @@ fn tilings<'a>(problem: &'a Problem, hardware: &'a Hardware, effort: Effort) -> 
             fewest
         };
         tilings.push(TileCost::new(problem, hardware, width, even));
-        // With more, a reduce-scatter may make its last rows for a peer a wave sooner.
-        if all > even && problem.operation.sends_products() {
+        // With more, a reduce-scatter may make its last rows for a peer a wave sooner, and in an
+        // all-gather the clusters that have waited can take a tile less.
+        if all > even {
             tilings.push(TileCost::new(problem, hardware, width, all));
         }
     }
-    let gemm_us = |cost: &TileCost| {
-        pairs(cost.width).div_ceil(cost.clusters) as f64 * cost.tile_us(MOST_GROUP_PAIRS)
-    };
     tilings.sort_by(|a, b| gemm_us(a).total_cmp(&gemm_us(b)));
     tilings.truncate(match effort {
         Effort::Quick => 4,
         Effort::Thorough => 6,
     });
     tilings
+}
+
+/// What a piece of so many copies must save to be worth its CPU time and the model's error.
+pub(super) fn piece_toll_us(copies: usize) -> f64 {
+    0.5 * (1 + copies) as f64
 }
 
 /// The size of the groups into which `row_pairs` are best shared out.

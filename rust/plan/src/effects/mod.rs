@@ -7,13 +7,12 @@
 //! A GEMM's other operands (the weight, the bias, the amax and GELU's input) are no part of this.
 //! Only GEMMs touch them, and those all run on the main lane.
 
-use std::ops::Range;
+mod fused;
 
-use crate::fused::{FusedGemm, K_BLOCK_BYTES};
 use crate::plan::{Action, Phase};
 use crate::problem::Problem;
 use crate::slots::common;
-use crate::spaces::{GemmSpaces, Region, Space};
+use crate::spaces::{Region, Space};
 
 /// The word on which `owner` awaits one phase's signal from one peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -180,8 +179,8 @@ impl Action {
                 output,
             } => sum_effects(problem, own, others, output).collect(),
             Self::Fused { gemm, sum } => match problem.operation.sends_products() {
-                true => fused_scatter_effects(problem, gemm, sum.as_ref()),
-                false => fused_gather_effects(problem, gemm),
+                true => fused::scatter_effects(problem, gemm, sum.as_ref()),
+                false => fused::gather_effects(problem, gemm),
             },
             Self::Announce { arrival } => vec![Set(Word::Arrived(*arrival))],
             Self::AwaitTiles { sweep, .. } => vec![AwaitSet(Word::Stored(*sweep))],
@@ -218,50 +217,4 @@ fn sum_effects(
     let scales = (0..problem.ranks).filter(|_| problem.scaled).map(scale);
     let operands = (0..problem.ranks).map(part).chain(scales).map(Effect::Read);
     operands.chain([Effect::Write(output.clone(), Formula::Sum)])
-}
-
-/// The products of some row blocks. Only one of the two spaces has the rows that travel, and so the
-/// `columns`. In the other they stand for whatever goes into or comes from those.
-fn products(
-    problem: &Problem,
-    blocks: &Range<usize>,
-    columns: Option<Range<usize>>,
-) -> impl Iterator<Item = Effect> {
-    let spaces = problem.gemm_spaces();
-    problem.rows_of(blocks).flat_map(move |slot| {
-        let part = |space| problem.own(space, slot.rows.clone()).only(columns.clone());
-        let product = |spaces: &GemmSpaces| {
-            let write = Effect::Write(part(spaces.output), Formula::Product);
-            [Effect::Read(part(spaces.input)), write]
-        };
-        spaces.as_ref().map(product).into_iter().flatten()
-    })
-}
-
-/// The kernel reads the rank's own rows at once, and each arrival's after a wait for that.
-fn fused_gather_effects(problem: &Problem, gemm: &FusedGemm) -> Vec<Effect> {
-    let mut effects = Vec::from_iter(products(problem, &problem.own_blocks(), None));
-    for (index, arrival) in gemm.arrivals.iter().enumerate() {
-        let columns = problem.bytes_of(&arrival.k_blocks, K_BLOCK_BYTES);
-        effects.push(Effect::AwaitSet(Word::Arrived(index)));
-        effects.extend(products(problem, &arrival.blocks, columns));
-    }
-    effects
-}
-
-/// A tile that is summed stays in registers, for which its place in the staging space stands.
-fn fused_scatter_effects(problem: &Problem, gemm: &FusedGemm, sum: Option<&Region>) -> Vec<Effect> {
-    let (mut effects, counted) = (Vec::new(), gemm.counted_sweeps(problem));
-    for (index, sweep) in gemm.sweeps.iter().enumerate() {
-        let columns = problem.bytes_of(&sweep.columns, gemm.tile_row_bytes());
-        effects.extend(products(problem, &sweep.blocks, columns));
-        effects.extend((index < counted).then_some(Effect::Set(Word::Stored(index))));
-    }
-    if let Some(output) = sum {
-        let own = problem.own(Space::Staging, problem.own_slot());
-        let others = problem.own(Space::Buffer, 0..own.rows.len());
-        effects.push(Effect::AwaitSet(Word::Arrived(0)));
-        effects.extend(sum_effects(problem, &own, &others, output));
-    }
-    effects
 }

@@ -1,0 +1,58 @@
+//! The effects of the fused GEMM, piece by piece.
+
+use std::ops::Range;
+
+use super::{Effect, Formula, Word, sum_effects};
+use crate::fused::{FusedGemm, K_BLOCK_BYTES};
+use crate::problem::Problem;
+use crate::spaces::{GemmSpaces, Region, Space};
+
+/// The products of some row blocks. Only one of the two spaces has the rows that travel, and so the
+/// `columns`. In the other they stand for whatever goes into or comes from those.
+fn products(
+    problem: &Problem,
+    blocks: &Range<usize>,
+    columns: Option<Range<usize>>,
+) -> impl Iterator<Item = Effect> {
+    let spaces = problem.gemm_spaces();
+    problem.rows_of(blocks).flat_map(move |slot| {
+        let part = |space| problem.own(space, slot.rows.clone()).only(columns.clone());
+        let product = |spaces: &GemmSpaces| {
+            let write = Effect::Write(part(spaces.output), Formula::Product);
+            [Effect::Read(part(problem.fused_input())), write]
+        };
+        spaces.as_ref().map(product).into_iter().flatten()
+    })
+}
+
+/// The kernel reads the rank's own rows at once, and each arrival's after a wait for that.
+pub(super) fn gather_effects(problem: &Problem, gemm: &FusedGemm) -> Vec<Effect> {
+    let mut effects = Vec::from_iter(products(problem, &problem.own_blocks(), None));
+    for (index, arrival) in gemm.arrivals.iter().enumerate() {
+        let columns = problem.bytes_of(&arrival.k_blocks, K_BLOCK_BYTES);
+        effects.push(Effect::AwaitSet(Word::Arrived(index)));
+        effects.extend(products(problem, &arrival.blocks, columns));
+    }
+    effects
+}
+
+/// A tile that is summed stays in registers, for which its place in the staging space stands.
+pub(super) fn scatter_effects(
+    problem: &Problem,
+    gemm: &FusedGemm,
+    sum: Option<&Region>,
+) -> Vec<Effect> {
+    let (mut effects, counted) = (Vec::new(), gemm.counted_sweeps(problem));
+    for (index, sweep) in gemm.sweeps.iter().enumerate() {
+        let columns = problem.bytes_of(&sweep.columns, gemm.tile_row_bytes());
+        effects.extend(products(problem, &sweep.blocks, columns));
+        effects.extend((index < counted).then_some(Effect::Set(Word::Stored(index))));
+    }
+    if let Some(output) = sum {
+        let own = problem.own(Space::Staging, problem.own_slot());
+        let others = problem.own(Space::Buffer, 0..own.rows.len());
+        effects.push(Effect::AwaitSet(Word::Arrived(0)));
+        effects.extend(sum_effects(problem, &own, &others, output));
+    }
+    effects
+}
