@@ -69,16 +69,19 @@ TEST(FusedGemm, RanksMayChooseDifferently) {
   }
 }
 
-// Each launch then ends before the copies that it waits for are queued.
-TEST(FusedGemm, FinishesWhereLaunchesBlock) {
-  if (!on_gpu() || !has_fused_gemm()) GTEST_SKIP() << "needs compute capability 9.0";
+// Each launch then ends before the copies that it waits for are queued. So does every one on the
+// host device's default stream.
+TEST(FusedGemm, FinishesAndWarnsWhereLaunchesBlock) {
+  if (!has_fused_gemm()) GTEST_SKIP() << "needs compute capability 9.0";
   Launch blocking = fused(2, "1");
   blocking.environment.emplace("CUDA_LAUNCH_BLOCKING", "1");
   const auto endings = launch(blocking, [](Rank &rank) {
-    for (const Op op : {Op::kRingAg, Op::kRingRs})
-      check(rank, ragged(op), {.replay = Replay::kNone});
+    check(rank, {.op = Op::kRingAg}, {.calls = 56, .replay = Replay::kNone});
+    check(rank, ragged(Op::kRingRs), {.replay = Replay::kNone});
   });
-  expect_variants(endings, {"bf16"});
+  for (const Ending &ending : endings) {
+    EXPECT_EQ(occurrences(ending.log, "TE_OVERLAP_GEMM=library is faster"), 1U) << ending;
+  }
 }
 
 }  // namespace

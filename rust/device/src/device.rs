@@ -59,6 +59,9 @@ pub enum SignalOp {
     StoreWide(Address, u64),
     /// Waits until 32 bits have this value.
     Await(Address, u32),
+    /// Waits until 32 bits have at least this value.
+    #[doc(hidden)]
+    AwaitAtLeast(Address, u32),
     /// Waits until both halves of 64 bits have this value.
     AwaitPair(Address, u32),
 }

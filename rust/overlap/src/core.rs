@@ -106,7 +106,7 @@ impl Core {
                 .sums_over_ranks
                 .then(|| StagingBorrower::of(group, capacity.bytes))
                 .transpose()?;
-            Ok((capacity, lanes, staging, Executor::new(&**group.device())?))
+            Ok((capacity, lanes, staging, Executor::new(group.device())?))
         };
         let (capacity, lanes, staging, executor) =
             prepare().map_err(|error| refuse(bootstrap, error))?;

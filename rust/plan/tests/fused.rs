@@ -258,3 +258,23 @@ fn a_launch_that_differs_from_its_schedule_is_out_of_form() {
     }
     assert!(matches!(check_bounds(&plan), Err(Violation::Malformed(_))));
 }
+
+#[test]
+fn unless_it_is_forced_a_graph_gets_no_wait_for_tiles() {
+    let fusable = Some(Fusable {
+        form: FusedForm::Along,
+        forced: false,
+    });
+    for operation in FUSED {
+        let eager = Problem {
+            fusable,
+            ..layer(operation, 2, 4096, 4096, 7168)
+        };
+        let captured = Problem {
+            is_captured: true,
+            ..eager
+        };
+        assert!(is_fused(&best(&eager)), "{operation}");
+        assert_eq!(is_fused(&best(&captured)), operation.gathers());
+    }
+}

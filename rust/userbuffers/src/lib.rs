@@ -43,4 +43,5 @@ pub use signals::wait_word::MAX_RANKS;
 pub use staging::borrower::{LoanTurn, StagingBorrower, StagingLoan};
 pub use staging::space::Staging;
 pub use staging::turns::Turn;
+pub use staging::turns::Turns;
 pub use window::Window;

@@ -1,7 +1,7 @@
 //! One buffer on every rank, and the signals between the ranks.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use te_overlap_device::{Address, Error, ProgressWords, Result, SignalOp, Stream};
@@ -172,6 +172,21 @@ impl Window {
     /// The words through which this rank's fused GEMM and streams see each other.
     pub fn progress_words(&self) -> ProgressWords {
         ProgressWords(self.buffer(self.group.rank()) + self.link.mapped.layout.progress)
+    }
+
+    /// The word on the page that this rank's fused GEMM sets if it keeps giving up its waits.
+    pub fn starved_word(&self) -> Address {
+        let signals = &self.link.mapped.signals;
+        signals.pinned_page.address() + signals.page.starved_offset(signals.rank)
+    }
+
+    /// Whether it has.
+    pub fn is_starved(&self) -> bool {
+        let (page, rank) = (&self.monitor.page, self.group.rank());
+        page.mapping
+            .word::<AtomicU32>(page.starved_offset(rank))
+            .load(SeqCst)
+            != 0
     }
 
     /// As [`Group::check`], and it sees a peer's alarm before the watchdog does.

@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use te_overlap::{Device, Result, Stream};
-use te_overlap_device::{Address, Event, Kernel, Reach, SignalOp, Transfer, forward_all_but_work};
+use te_overlap_device::{
+    Address, Event, Kernel, PitchedTransfer, Reach, SignalOp, Transfer, forward_all_but_work,
+};
 
 use crate::workload::Key;
 
@@ -58,6 +60,7 @@ unsafe impl Device for Jitter {
     delay! {
         fn copy(to: Address, from: Address, bytes: usize);
         fn copy_all(transfers: &[Transfer]);
+        fn copy_pitched(transfers: &[PitchedTransfer]);
         fn signal(ops: &[SignalOp]);
         fn launch(kernel: &dyn Kernel);
     }

@@ -231,10 +231,13 @@ unsafe impl Device for HostDevice {
             match op {
                 SignalOp::Store(at, value) => futex::store(word(at), value),
                 SignalOp::StoreWide(at, value) => AtomicU64::from_ptr(at as _).store(value, SeqCst),
-                SignalOp::Await(at, value) => futex::await_value(word(at), value),
+                SignalOp::Await(at, value) => futex::await_value(word(at), |seen| seen == value),
+                SignalOp::AwaitAtLeast(at, value) => {
+                    futex::await_value(word(at), |seen| seen >= value)
+                }
                 SignalOp::AwaitPair(at, value) => {
-                    futex::await_value(word(at), value);
-                    futex::await_value(word(at + 4), value);
+                    futex::await_value(word(at), |seen| seen == value);
+                    futex::await_value(word(at + 4), |seen| seen == value);
                 }
             }
         };

@@ -25,10 +25,10 @@ pub fn store(word: &AtomicU32, value: u32) {
 }
 
 /// Has no deadline, as on CUDA: the watchdog supplies it.
-pub(super) fn await_value(word: &AtomicU32, value: u32) {
+pub(super) fn await_value(word: &AtomicU32, passes: impl Fn(u32) -> bool) {
     loop {
         match word.load(SeqCst) {
-            seen if seen == value => return,
+            seen if passes(seen) => return,
             seen => futex(word, libc::FUTEX_WAIT, seen),
         }
     }

@@ -253,6 +253,7 @@ impl Case {
                 nans(2 * slot_size),
                 nans(2 * rows * self.m),
             );
+            let starved = Buffer::new(device, &[0; 4]);
             let mut at_first = x.clone();
             let slots = at_first.chunks_mut(x.len() / self.ranks).enumerate();
             let missing = slots.filter(|(rank, _)| gathers && *rank != self.rank);
@@ -266,6 +267,8 @@ impl Case {
                 variant,
                 pass: FusedPass::First,
                 patience: Duration::from_millis(if peers == Peers::Late { 1 } else { 20_000 }),
+                starved: starved.address(),
+                most_give_ups: 1,
                 progress: ProgressWords(progress.address()),
                 x: x.address(),
                 w: w.address(),
@@ -321,6 +324,8 @@ impl Case {
                 )?;
                 check_results();
                 check("D", &d, &wanted_d);
+                let gave_up = peers == Peers::Late && (gathers || self.sums);
+                assert_eq!(starved.read(), u32::from(gave_up).to_ne_bytes(), "{self:?}");
                 if !gathers {
                     // What was sent is what had been stored when its wait ended.
                     device.copy(d.address(), outgoing, theirs.len(), Stream::NULL)?;

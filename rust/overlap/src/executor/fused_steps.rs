@@ -10,7 +10,9 @@ use super::execution::Execution;
 /// A wait in the kernel holds its SMs, which whoever it waits for may need. It gives up after so
 /// long, and leaves the waiting to a stream. That costs the call its overlap, which is little beside
 /// such a delay.
-const PATIENCE: Duration = Duration::from_millis(10);
+pub(super) const PATIENCE: Duration = Duration::from_millis(10);
+/// A late peer makes a call give up now and then. So many in a row are worth a warning.
+pub(super) const MOST_GIVE_UPS: u32 = 50;
 
 impl Execution<'_> {
     /// The first launch, which leaves any sum in `sum`.
@@ -26,6 +28,8 @@ impl Execution<'_> {
             variant: operands.variant(gemm.width),
             pass: FusedPass::First,
             patience: PATIENCE,
+            starved: self.window.starved_word(),
+            most_give_ups: MOST_GIVE_UPS,
             progress: self.window.progress_words(),
             x: operands.x,
             w: operands.w,
@@ -51,8 +55,8 @@ impl Execution<'_> {
 
     pub(super) fn queue_fused(&self, launch: &FusedLaunch, stream: Stream) -> Result<()> {
         // SAFETY: the request has checked X, W, D, the bias and the scales for the problem's sizes,
-        // and the rest has been located. `check_bounds` has found the schedule to be within them. An
-        // object's calls follow each other, so only this one uses the words.
+        // and the rest has been located. `check_bounds` has found the schedule to be within them. The
+        // call has its turn, so no other uses the words.
         unsafe { self.device().launch(launch, stream) }
     }
 

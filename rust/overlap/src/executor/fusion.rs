@@ -6,6 +6,7 @@ use te_overlap_device::{FusedVariant, Result};
 use te_overlap_plan::{Fusable, Plan, Problem};
 use te_overlap_userbuffers::{GemmChoice, Window};
 
+use super::fused_steps::{MOST_GIVE_UPS, PATIENCE};
 use super::plans::Plans;
 use crate::gemm::Gemm;
 use crate::request::{CheckedCall, FusedOperands};
@@ -20,12 +21,16 @@ pub(crate) struct Planned {
 pub(crate) struct Fusion {
     choice: GemmChoice,
     loaded: Vec<FusedVariant>,
+    has_warned: bool,
 }
 
 impl Fusion {
     pub fn new(choice: GemmChoice) -> Self {
-        let loaded = Vec::new();
-        Self { choice, loaded }
+        Self {
+            choice,
+            loaded: Vec::new(),
+            has_warned: false,
+        }
     }
 
     /// The plan for `call`, whose problem is `problem` once the ranks' agreements are filled in.
@@ -37,6 +42,7 @@ impl Fusion {
         gemm: Option<&dyn Gemm>,
         window: &Window,
     ) -> Result<Planned> {
+        self.warn_if_starved(window);
         let accumulation = gemm.filter(|_| self.choice != GemmChoice::Library);
         let accumulation = accumulation.and_then(Gemm::fused_accumulation);
         if let Some(operands) = accumulation.and_then(|kind| call.fused_operands(kind)) {
@@ -56,11 +62,24 @@ impl Fusion {
         Ok(Planned { plan, fused: None })
     }
 
+    /// It goes on all the same: a plan must not depend on a timing.
+    fn warn_if_starved(&mut self, window: &Window) {
+        if !self.has_warned && window.is_starved() {
+            self.has_warned = true;
+            log::warn!(
+                "{}: in {MOST_GIVE_UPS} calls in a row the fused GEMM has waited over {PATIENCE:?} for its \
+                 peers, and so has not overlapped. Unless a peer is always that late, copies cannot run \
+                 beside it here, and TE_OVERLAP_GEMM=library is faster",
+                window.name()
+            );
+        }
+    }
+
     /// Tells whether the variant can be launched.
     ///
     /// There are too many variants to load all at set-up. Loading can wait for all queued work, as
-    /// cuBLAS's does when it first meets a shape. That is safe here, before the call has queued
-    /// anything: the peers need nothing more of this rank to finish its earlier calls.
+    /// cuBLAS's does when it first meets a shape. So it comes before the call has queued anything, when
+    /// peers that make their calls in the same order need nothing more to finish the earlier ones.
     fn load(&mut self, variant: FusedVariant, problem: &Problem, window: &Window) -> bool {
         if self.loaded.contains(&variant) {
             return true;

@@ -30,7 +30,10 @@ mod memory;
 mod plans;
 mod steps;
 
+use std::sync::Arc;
+
 use te_overlap_device::{Device, Event, Reach, Result, SignalOp, Stream};
+use te_overlap_userbuffers::Turns;
 
 use events::StepEvents;
 pub(crate) use execution::Execution;
@@ -44,14 +47,17 @@ pub(crate) struct Executor {
     events: StepEvents,
     /// Orders the main lane with the caller's streams.
     hand_over: Event,
+    /// All-gathers with the fused GEMM share its words. Sums take turns at the staging space anyway.
+    fused_gathers: Turns,
     signal_ops: Vec<SignalOp>,
 }
 
 impl Executor {
-    pub fn new(device: &dyn Device) -> Result<Self> {
+    pub fn new(device: &Arc<dyn Device>) -> Result<Self> {
         Ok(Self {
             events: StepEvents::default(),
             hand_over: device.create_event()?,
+            fused_gathers: Turns::new(device.clone())?,
             signal_ops: Vec::new(),
         })
     }
@@ -80,8 +86,11 @@ impl Executor {
             .staging
             .map(|staging| staging.take_turn(main, capture))
             .transpose()?;
+        let gathers_turn = (execution.fused.is_some() && turn.is_none())
+            .then(|| self.fused_gathers.take(main, capture))
+            .transpose()?;
 
-        let outcome = self.queue_steps(execution, main);
+        let outcome = queue_steps(execution, &self.events, &mut self.signal_ops, main);
         if outcome.is_ok() {
             for result in execution.call.results() {
                 // SAFETY: a result is the extent of one of the call's tensors, and the main lane has
@@ -90,6 +99,7 @@ impl Executor {
             }
         }
         let ended = turn.map_or(Ok(()), |turn| turn.end(main));
+        let ended = ended.and(gathers_turn.map_or(Ok(()), |turn| turn.end(main)));
         outcome.and(ended).and(self.order(device, main, stream))
     }
 
@@ -100,19 +110,24 @@ impl Executor {
         device.record(&self.hand_over, first, Reach::Local)?;
         device.wait(then, &self.hand_over, Reach::Local)
     }
+}
 
-    /// A step that cannot be queued fails the group, as peers would wait for ever.
-    fn queue_steps(&mut self, execution: &Execution, main: Stream) -> Result<()> {
-        let (plan, streams) = (execution.plan, execution.lanes.streams(main));
-        let mut order = self.events.order(execution.device(), plan, streams);
-        let mut queue = StepQueue::begin(execution, &mut self.signal_ops);
-        for (id, step) in plan.steps.iter().enumerate() {
-            order
-                .await_predecessors(step)
-                .and_then(|()| queue.push(id, &step.action, streams[step.lane as usize]))
-                .map_err(|error| execution.fail(&error))?;
-            order.mark_queued(id, step);
-        }
-        queue.end()
+/// A step that cannot be queued fails the group, as peers would wait for ever.
+fn queue_steps(
+    execution: &Execution,
+    events: &StepEvents,
+    signal_ops: &mut Vec<SignalOp>,
+    main: Stream,
+) -> Result<()> {
+    let (plan, streams) = (execution.plan, execution.lanes.streams(main));
+    let mut order = events.order(execution.device(), plan, streams);
+    let mut queue = StepQueue::begin(execution, signal_ops);
+    for (id, step) in plan.steps.iter().enumerate() {
+        order
+            .await_predecessors(step)
+            .and_then(|()| queue.push(id, &step.action, streams[step.lane as usize]))
+            .map_err(|error| execution.fail(&error))?;
+        order.mark_queued(id, step);
     }
+    queue.end()
 }

@@ -4,6 +4,7 @@ use te_overlap_device::{Address, DType, FusedVariant};
 use te_overlap_plan::FusedForm;
 
 use super::checked::CheckedCall;
+use super::context::{extras, overlap, scales_of_b};
 use crate::gemm::Accumulation;
 use crate::{Operands, Scaling};
 
@@ -36,7 +37,7 @@ impl FusedOperands {
 }
 
 impl CheckedCall<'_> {
-    /// `None` if the GEMM has a type, layout, epilogue or alignment that only a library serves.
+    /// `None` if the GEMM has a type, layout, epilogue or place that only a library serves.
     pub fn fused_operands(&self, accumulation: Accumulation) -> Option<FusedOperands> {
         let all = &self.operands()?.all;
         let Operands { a, b, d, bias, .. } = all;
@@ -84,6 +85,12 @@ impl CheckedCall<'_> {
             .chain(private)
             .chain([problem.depth(), d.row_bytes()]);
         let is_aligned = offsets.all(|offset| offset.is_multiple_of(ALIGNMENT));
-        (x.k_inner && types_fit && epilogue_fits && is_aligned).then_some(operands)
+        // A library's sum follows all its GEMMs, and so may replace their inputs.
+        let extras = extras(all, scales_of_b(all)).map(|(_, extent)| extent);
+        let mut inputs = [a.extent(w.usage), b.extent(x.usage)]
+            .into_iter()
+            .chain(extras);
+        let sums_apart = inputs.all(|input| !overlap(&input, &memory.output));
+        (x.k_inner && types_fit && epilogue_fits && is_aligned && sums_apart).then_some(operands)
     }
 }

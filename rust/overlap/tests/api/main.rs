@@ -3,6 +3,7 @@
 mod block_scales;
 mod drawn;
 mod failures;
+mod fused;
 mod neighbour_ring;
 mod own_facts;
 mod refusals;

@@ -31,6 +31,7 @@ const FAR_ALARM: usize = 12;
 const PROBE: usize = 16;
 const PROPOSAL: usize = 24;
 const REFUSALS: usize = 32;
+const STARVED: usize = 32;
 const FLAGS: usize = 128;
 
 /// What the CPU stores in the alarm word. A report follows it.
@@ -68,6 +69,11 @@ impl Page {
     /// Of the word to which each call copies the alarm in the rank's device memory.
     pub fn far_alarm_offset(&self, rank: usize) -> usize {
         self.wait_word_offset(rank) + FAR_ALARM
+    }
+
+    /// Of the word that the rank's fused GEMM sets if it keeps giving up its waits.
+    pub fn starved_offset(&self, rank: usize) -> usize {
+        self.wait_word_offset(rank) + STARVED
     }
 
     /// The rank that has sounded the alarm in `rank`'s device memory, if a call has seen that.

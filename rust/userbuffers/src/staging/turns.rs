@@ -13,7 +13,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// Each turn follows the one before.
-pub(super) struct Turns {
+pub struct Turns {
     device: Arc<dyn Device>,
     /// The end of the latest turn that has been queued or replayed. Taken only when dropped.
     free: Option<Event>,
@@ -32,6 +32,7 @@ pub struct Turn<'a> {
 }
 
 impl Turns {
+    /// For the streams of `device`.
     pub fn new(device: Arc<dyn Device>) -> Result<Self> {
         let free_in_capture = device.create_event()?;
         let mut spare = lock(&NAMED_BY_GRAPHS);

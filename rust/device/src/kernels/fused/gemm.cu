@@ -8,7 +8,9 @@
 // A tile's stores are this many k blocks apart, and the loads of its sum so many.
 constexpr u32 kStoreSpacing = 3;
 constexpr u32 kSumSpacing = 2;
-constexpr u32 kSumBlocks = kSumSpacing * (Half<kEarlyBoxes>::kVectors + Half<kLateBoxes>::kVectors);
+// The k blocks that a sum takes, with the first and the last, beside which it does not run.
+constexpr u32 kSumBlocks =
+    2 + kSumSpacing * (Half<kEarlyBoxes>::kVectors + Half<kLateBoxes>::kVectors);
 
 // Each tile is stored or summed during the products of the next.
 DEVICE void multiply_tiles(const Arguments &arguments, Shared &shared, u32 warp) {
@@ -22,8 +24,8 @@ DEVICE void multiply_tiles(const Arguments &arguments, Shared &shared, u32 warp)
     Accumulators sums;
     multiplier.begin(sums, arguments.k_blocks);
     if (is_summed) {
-      // As late as it can be, for the peers' sake.
-      multiplier.add(sums, arguments.k_blocks - min(arguments.k_blocks, kSumBlocks + 2));
+      // The sum starts as late as it can, when the peers' parts have most likely arrived.
+      multiplier.add(sums, arguments.k_blocks - min(arguments.k_blocks, kSumBlocks));
       sum_tile(arguments, outgoing, boxes, [&] { multiplier.add(sums, kSumSpacing); });
     } else {
       outgoing.store_early(arguments, boxes);
@@ -39,6 +41,7 @@ DEVICE void multiply_tiles(const Arguments &arguments, Shared &shared, u32 warp)
     fill_boxes(boxes, early);
     outgoing.at = {tile->column, tile->row + kWarpRows * warp, tile->slot};
     outgoing.counter = tile->counter;
+    // The empty partner of an odd row block is in no slot, and has nothing to sum.
     is_summed = tile->block >= arguments.first_summed_block && tile->slot == arguments.rank;
     if (tile->urgent && !is_summed) outgoing.flush(arguments, boxes);
   }
@@ -48,24 +51,29 @@ DEVICE void multiply_tiles(const Arguments &arguments, Shared &shared, u32 warp)
 }
 
 // The second launch follows all of the call's arrivals, and every wait for its stores.
-// Tells whether it has tiles to make again.
-DEVICE bool resume(Progress *progress) {
-  if (blockIdx.x == 0 && threadIdx.x < kMostPieces) {
-    progress->arrived[threadIdx.x] = progress->stored[threadIdx.x] = 0;
+DEVICE void end_call(const Arguments &arguments, bool gave_up) {
+  Progress &progress = *arguments.progress;
+  if (threadIdx.x < kMostPieces) progress.arrived[threadIdx.x] = progress.stored[threadIdx.x] = 0;
+  if (threadIdx.x == 0) {
+    progress.give_ups_running = gave_up ? progress.give_ups_running + 1 : 0;
+    if (progress.give_ups_running == arguments.most_give_ups) *arguments.starved = 1;
   }
-  return progress->gave_up != 0;
 }
 
 extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(kThreads, 1)
     te_overlap_fused_gemm(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) char memory[];
   Shared &shared = *reinterpret_cast<Shared *>(memory);
-  if (arguments.resumes && !resume(arguments.progress)) return;
+  if (arguments.is_second_launch) {
+    const bool gave_up = arguments.progress->gave_up != 0;
+    if (blockIdx.x == 0) end_call(arguments, gave_up);
+    if (!gave_up) return;
+  }
 
   const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const bool schedules = warp == kSchedulerWarp && cluster_rank() == 0;
   // A draw of the second launch can clear `gave_up`, so the whole cluster reads that word first.
-  u32 ticket = schedules && !arguments.resumes ? draw_ticket(arguments) : 0;
+  u32 ticket = schedules && !arguments.is_second_launch ? draw_ticket(arguments) : 0;
   if (warp == kLoaderWarp && lane_id() < 3) prefetch_map((&arguments.x)[lane_id()]);
   if (warp == kFirstMathWarp) {
     if (lane_id() < kStages) init_barrier(&shared.stage_full[lane_id()], 1);
@@ -82,7 +90,8 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(kThreads,
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (warp == kLoaderWarp) load_tiles(arguments, shared);
     if (schedules) {
-      schedule_tiles(arguments, shared, arguments.resumes ? draw_ticket(arguments) : ticket);
+      schedule_tiles(arguments, shared,
+                     arguments.is_second_launch ? draw_ticket(arguments) : ticket);
     }
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");

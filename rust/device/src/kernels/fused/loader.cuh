@@ -39,22 +39,22 @@ DEVICE u32 next_arrival(const Arguments &arguments, u32 pending, u32 block) {
 DEVICE void load_tiles(const Arguments &arguments, Shared &shared) {
   Cursor<kStages> at;
   TileQueue queue;
-  u32 pending = arguments.resumes ? 0 : arguments.arrival_mask;
+  u32 pending = arguments.is_second_launch ? 0 : arguments.arrival_mask;
   const u32 draw_at = arguments.k_blocks - min(arguments.k_blocks, kDrawAhead);
   while (const Tile *const next = queue.next(shared)) {
     const Tile tile = *next;
     u32 arrival = next_arrival(arguments, pending, tile.block);
-    for (u32 block = 0; block < arguments.k_blocks; block++) {
-      while (arrival != kNone && block >= arguments.arrivals[arrival].first_k_block) {
+    for (u32 k_block = 0; k_block < arguments.k_blocks; k_block++) {
+      while (arrival != kNone && k_block >= arguments.arrivals[arrival].first_k_block) {
         pending &= ~await_arrival(arguments, arrival);
         asm volatile("fence.proxy.async.global;" ::: "memory");
         arrival = next_arrival(arguments, pending, tile.block);
       }
       await_barrier(&shared.stage_empty[at.index], at.parity ^ 1);
       if (elect()) {
-        load_block(arguments, tile, block * kBlockDepth, shared_address(shared.stages[at.index]),
+        load_block(arguments, tile, k_block * kBlockDepth, shared_address(shared.stages[at.index]),
                    shared_address(&shared.stage_full[at.index]));
-        if (block == draw_at && cluster_rank() == 0) arrive(shared_address(&shared.tile_wanted));
+        if (k_block == draw_at && cluster_rank() == 0) arrive(shared_address(&shared.tile_wanted));
       }
       at.advance();
     }

@@ -123,10 +123,11 @@ impl ProgressWords {
         SignalOp::Store(self.arrived(arrival), 1)
     }
 
-    /// Waits until all `tiles` of a sweep have been stored.
+    /// Waits until all `tiles` of a sweep have been stored. A call that failed half-way may have left
+    /// its count, and the wait must still end.
     pub fn await_tiles(self, sweep: usize, tiles: usize) -> Result<SignalOp> {
         let counts = narrow(tiles * COUNTS_IN_TILE as usize)?;
-        Ok(SignalOp::Await(self.stored(sweep), counts))
+        Ok(SignalOp::AwaitAtLeast(self.stored(sweep), counts))
     }
 
     fn arrived(self, arrival: usize) -> Address {
@@ -135,6 +136,10 @@ impl ProgressWords {
 
     fn stored(self, sweep: usize) -> Address {
         self.0 + offset_of!(Progress, stored) + size_of::<u32>() * sweep
+    }
+
+    fn give_ups_running(self) -> Address {
+        self.0 + offset_of!(Progress, give_ups_running)
     }
 
     fn gave_up(self) -> Address {
@@ -165,6 +170,10 @@ pub struct FusedLaunch {
     pub pass: FusedPass,
     /// How long a wait may last.
     pub patience: Duration,
+    /// 32 bits that are set once `most_give_ups` calls in a row have given up.
+    pub starved: Address,
+    /// At least 1.
+    pub most_give_ups: u32,
     /// Only one call at a time uses them.
     pub progress: ProgressWords,
     /// `[rows, k]`.

@@ -14,7 +14,7 @@ DEVICE u32 draw_ticket(const Arguments &arguments) {
     ticket = arguments.first_ticket + atomicAdd(&progress->next_ticket, 1);
     if (ticket == arguments.tickets + gridDim.x / 2 - 1) {
       progress->next_ticket = 0;
-      if (arguments.resumes) progress->gave_up = 0;
+      if (arguments.is_second_launch) progress->gave_up = 0;
     }
   }
   return __shfl_sync(~0u, ticket, 0);

@@ -123,7 +123,7 @@ struct Half {
 // Sums an outgoing tile, once the peers' parts are there.
 template <typename Work>
 DEVICE void sum_tile(const Arguments &arguments, Outgoing &tile, u32 boxes, Work meanwhile) {
-  if (!arguments.resumes) await_arrival(arguments, 0);
+  if (!arguments.is_second_launch) await_arrival(arguments, 0);
   __syncwarp();
   Half<kEarlyBoxes>{arguments, boxes, tile.at}.sum(meanwhile);
   fill_boxes(boxes, tile.late);

@@ -84,8 +84,12 @@ pub(super) unsafe fn run(launch: &FusedLaunch) {
                 word(progress.arrived(index)).store(0, SeqCst);
                 word(progress.stored(index)).store(0, SeqCst);
             }
+            let running = word(progress.give_ups_running());
             if word(progress.gave_up()).swap(0, SeqCst) == 0 {
-                return;
+                return running.store(0, SeqCst);
+            }
+            if running.fetch_add(1, SeqCst).wrapping_add(1) == launch.most_give_ups {
+                word(launch.starved).store(1, SeqCst);
             }
         }
         for (index, sweep) in gemm.sweeps.iter().enumerate().skip(launch.first_sweep()) {

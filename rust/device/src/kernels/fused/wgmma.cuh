@@ -29,7 +29,7 @@ using Accumulators = float[WIDTH / 2];
 #define TYPE_2 ".bf16"
 #define TYPE_3 ".e4m3"
 #define TYPE_4 ".e5m2"
-#if X_TYPE >= E4M3
+#if X_TYPE == E4M3 || X_TYPE == E5M2
 #define DEPTH "k32"
 #define TRANSPOSED(across) ""
 #else
