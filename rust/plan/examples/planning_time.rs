@@ -5,7 +5,7 @@
 //! ```
 //!
 //! It plans and checks, as a release build does, every length from 1024 to 32768 tokens in steps of
-//! 136 for Llama 70B's MLP on 8 ranks. Each length counts with the least of a few tries, which leaves
+//! 136 for Llama 70B's MLP and attention on 8 ranks. Each length counts with the least of a few tries, which leaves
 //! out the machine's other work.
 
 use std::time::{Duration, Instant};
@@ -16,7 +16,8 @@ use te_overlap_plan::{
 
 const RANKS: usize = 8;
 const HIDDEN: usize = 8192;
-const FFN_SHARE: usize = 28672 / RANKS;
+/// A rank's shares of the MLP's width, and of the attention's.
+const SHARES: [usize; 2] = [28672 / RANKS, 10240 / RANKS];
 const TRIES: usize = 3;
 
 fn time(problem: &Problem) -> Result<Duration, Violation> {
@@ -31,17 +32,18 @@ fn time(problem: &Problem) -> Result<Duration, Violation> {
 
 fn main() -> Result<(), Violation> {
     for operation in Operation::ALL {
-        let (m, k) = match operation.sends_products() {
-            true => (HIDDEN, FFN_SHARE),
-            false => (FFN_SHARE, HIDDEN),
-        };
         let mut times = Vec::new();
-        for (index, rows) in (1024..=32768).step_by(136).enumerate() {
-            let rank = index % RANKS;
-            let mut problem = Problem::bf16(operation, rank, RANKS, rows, m, k);
-            let (form, forced) = (FusedForm::Along, false);
-            problem.fusable = Some(Fusable { form, forced });
-            times.push(time(&problem)?);
+        for share in SHARES {
+            let (m, k) = match operation.sends_products() {
+                true => (HIDDEN, share),
+                false => (share, HIDDEN),
+            };
+            for (index, rows) in (1024..=32768).step_by(136).enumerate() {
+                let mut problem = Problem::bf16(operation, index % RANKS, RANKS, rows, m, k);
+                let (form, forced) = (FusedForm::Along, false);
+                problem.fusable = Some(Fusable { form, forced });
+                times.push(time(&problem)?);
+            }
         }
         times.sort();
         let (median, worst) = (times[times.len() / 2], times[times.len() - 1]);

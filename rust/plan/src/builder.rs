@@ -130,10 +130,18 @@ impl<'a> Builder<'a> {
             true => spans[step].end,
             false => spans[step].start,
         };
+        // Where times are huge a hop can be lost to rounding, and no step may pass one that it follows.
+        let (mut turns, mut lane_turns) = (Vec::<f64>::new(), [0.0; Lane::ALL.len()]);
+        for (id, step) in plan.steps.iter().enumerate() {
+            let follows = step.after.iter().map(|&earlier| turns[earlier].next_up());
+            let own = &mut lane_turns[step.lane as usize];
+            *own = follows.fold(turn(id).max(*own), f64::max);
+            turns.push(*own);
+        }
         // Of steps that start together, the main lane's goes first.
         let mut order: Vec<StepId> = (0..spans.len()).collect();
         order.sort_by_key(|&step| plan.steps[step].lane != Lane::Main);
-        order.sort_by(|&a, &b| turn(a).total_cmp(&turn(b)));
+        order.sort_by(|&a, &b| turns[a].total_cmp(&turns[b]));
         let mut new_ids = vec![0; order.len()];
         for (new, &old) in order.iter().enumerate() {
             new_ids[old] = new;

@@ -8,7 +8,7 @@ use te_overlap_plan::{
     Action, Fusable, FusedForm, FusedGemm, Hardware, LocalWork, Operation, Plan,
 };
 use te_overlap_plan::{
-    Problem, RowCopy, Schedule, Timeline, Transport, Violation, check_bounds, verify,
+    Problem, RowCopy, Schedule, Space, Timeline, Transport, Violation, check_bounds, verify,
 };
 
 const FUSED: [Operation; 3] = [
@@ -277,4 +277,49 @@ fn unless_it_is_forced_a_graph_gets_no_wait_for_tiles() {
         assert!(is_fused(&best(&eager)), "{operation}");
         assert_eq!(is_fused(&best(&captured)), operation.gathers());
     }
+}
+
+#[test]
+fn a_kernel_that_sums_to_another_place_is_out_of_form() {
+    let mut plan = finest(&layer(Operation::GemmScatter, 2, 256, 512, 512));
+    for step in &mut plan.steps {
+        if let Action::Fused { sum: Some(sum), .. } = &mut step.action {
+            sum.space = Space::Buffer;
+        }
+    }
+    assert!(matches!(check_bounds(&plan), Err(Violation::Malformed(_))));
+}
+
+#[test]
+fn library_gemms_stay_where_they_are_faster_or_the_kernel_would_mostly_wait() {
+    let fusable = Some(Fusable {
+        form: FusedForm::Along,
+        forced: false,
+    });
+    let is_chosen = |problem: Problem, link_gbps| {
+        let hardware = Hardware::H100.with_link_gbps(link_gbps);
+        is_fused(&Plan::best(&Problem { fusable, ..problem }, &hardware))
+    };
+    assert!(!is_chosen(
+        layer(Operation::GemmAllReduce, 8, 32, 8192, 3584),
+        370.0
+    ));
+    assert!(is_chosen(
+        layer(Operation::GemmAllReduce, 8, 1024, 8192, 3584),
+        370.0
+    ));
+    assert!(!is_chosen(
+        layer(Operation::GatherGemm, 4, 2048, 512, 28672),
+        20.0
+    ));
+}
+
+#[test]
+fn an_arrival_may_be_announced_before_the_launch() {
+    let mut problem = layer(Operation::GatherGemm, 2, 4096, 1280, 8192);
+    (problem.keep_copy, problem.local.fill_slot) = (true, true);
+    let plans = each_rank(problem, best);
+    assert_eq!(thrice(&plans), Ok(()));
+    let timeline = Timeline::of(&plans[0], &Hardware::H100);
+    assert!(timeline.total_us > timeline.floor_us());
 }

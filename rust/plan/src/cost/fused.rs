@@ -8,6 +8,8 @@ use crate::fused::{Arrival, FusedGemm, Sweep, TILE_ROWS};
 use crate::problem::{FusedForm, Problem};
 use crate::slots::common;
 
+/// The most pairs of row blocks in a group. A wave is then about square, and reads the least.
+pub(crate) const MOST_GROUP_PAIRS: usize = 8;
 /// From the start of the call to the first products, and from the last to the kernel's end.
 const START_US: f64 = 4.0;
 const END_US: f64 = 2.0;
@@ -43,6 +45,8 @@ pub(crate) struct TileCost<'a> {
     pub clusters: usize,
     /// Columns of tiles.
     pub columns: usize,
+    /// A tile's time in groups of the best size.
+    pub best_tile_us: f64,
     /// A tile's products, with its operands in L2.
     products_us: f64,
 }
@@ -70,14 +74,17 @@ impl<'a> TileCost<'a> {
             * (problem.depth() as f64 + overheads.tile_bytes);
         // Part of an idle SM's time comes back as power for the others.
         let power = busy + overheads.idle_loss * (1.0 - busy);
-        Self {
+        let mut cost = Self {
             problem,
             hardware,
             width,
             clusters,
             columns,
+            best_tile_us: 0.0,
             products_us: share * power * work / (hardware.sm_gflops * 1e3),
-        }
+        };
+        cost.best_tile_us = cost.tile_us(MOST_GROUP_PAIRS);
+        cost
     }
 
     pub fn of(problem: &'a Problem, hardware: &'a Hardware, gemm: &FusedGemm) -> Self {
@@ -149,10 +156,13 @@ impl<'a> TileCost<'a> {
             } else if gemm.arrivals.is_empty() {
                 waves.run(sweep.pairs(), tile_us, 0.0);
             } else {
-                for first in sweep.blocks.clone().step_by(2 * sweep.group_pairs) {
-                    let group = first..sweep.blocks.end.min(first + 2 * sweep.group_pairs);
-                    let earliest_us = self.earliest_end_us(&group, tile_us, gemm, arrivals_us);
-                    waves.run(group.len().div_ceil(2) * self.columns, tile_us, earliest_us);
+                let mut first = sweep.blocks.start;
+                while first < sweep.blocks.end {
+                    let groups = first..alike_groups_end(first, sweep, &gemm.arrivals);
+                    let earliest_us = self.earliest_end_us(&groups, tile_us, gemm, arrivals_us);
+                    let pairs = groups.len().div_ceil(2) * self.columns;
+                    waves.run(pairs, tile_us, earliest_us);
+                    first = groups.end;
                 }
             }
             swept(waves.end_us);
@@ -182,6 +192,17 @@ impl<'a> TileCost<'a> {
     pub fn start_us(&self, number: usize, tile_us: f64) -> f64 {
         START_US + (number / self.clusters) as f64 * tile_us
     }
+}
+
+/// The end of the group that starts at row block `first`, and of those after it that wait for the same.
+fn alike_groups_end(first: usize, sweep: &Sweep, arrivals: &[Arrival]) -> usize {
+    let edges = arrivals
+        .iter()
+        .flat_map(|arrival| [arrival.blocks.start, arrival.blocks.end]);
+    let next_edge = edges.filter(|&edge| edge > first).min().unwrap_or(first);
+    let group_blocks = 2 * sweep.group_pairs;
+    let groups = ((next_edge - first) / group_blocks).max(1);
+    sweep.blocks.end.min(first + groups * group_blocks)
 }
 
 /// Clusters that become free together.

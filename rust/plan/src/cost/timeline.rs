@@ -29,7 +29,14 @@ impl Timeline {
         let mut spans: Vec<Range<f64>> = Vec::with_capacity(plan.steps.len());
         let mut free = [0.0_f64; Lane::ALL.len()];
         let mut crowding = 0.0;
-        let mut kernel = FusedRun::default();
+        let arrivals = plan
+            .schedule
+            .fused_gemm()
+            .map(|gemm| gemm.awaited_arrivals());
+        let mut kernel = FusedRun {
+            announced_us: vec![0.0; arrivals.unwrap_or(0)],
+            ..FusedRun::default()
+        };
         for step in &plan.steps {
             let waits = step
                 .after
@@ -79,8 +86,9 @@ impl Timeline {
 struct FusedRun {
     step: StepId,
     launched_us: f64,
-    /// From its launch on, when each sweep has been counted and each arrival announced.
+    /// When each sweep has been counted, from the launch on.
     counted_us: Vec<f64>,
+    /// When each arrival has been announced, which can be before the launch.
     announced_us: Vec<f64>,
 }
 
@@ -100,7 +108,6 @@ impl FusedRun {
         let cost = || TileCost::of(&plan.problem, hardware, gemm);
         if let Action::Fused { .. } = action {
             (self.step, self.launched_us) = (spans.len(), ready_us);
-            self.announced_us = vec![0.0; gemm.awaited_arrivals()];
             if plan.problem.operation.sends_products() {
                 let mut stores_us = gemm.sweeps.iter().map(TileCost::store_us);
                 let count = |end_us| {
@@ -110,10 +117,11 @@ impl FusedRun {
                 cost().end_us(gemm, &[], count);
             }
         } else if let Action::Announce { arrival } = action {
-            self.announced_us[*arrival] = ready_us + PROGRESS_US - self.launched_us;
+            self.announced_us[*arrival] = ready_us + PROGRESS_US;
         } else if let Action::AwaitTiles { sweep, .. } = action {
             return ready_us.max(self.launched_us + self.counted_us[*sweep]);
         } else if let Action::Resume { .. } = action {
+            (self.announced_us.iter_mut()).for_each(|at_us| *at_us -= self.launched_us);
             let end_us = self.launched_us + cost().end_us(gemm, &self.announced_us, |_| ());
             spans[self.step].end = end_us;
             return ready_us.max(end_us);

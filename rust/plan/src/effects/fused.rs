@@ -7,8 +7,8 @@ use crate::fused::{FusedGemm, K_BLOCK_BYTES};
 use crate::problem::Problem;
 use crate::spaces::{GemmSpaces, Region, Space};
 
-/// The products of some row blocks. Only one of the two spaces has the rows that travel, and so the
-/// `columns`. In the other they stand for whatever goes into or comes from those.
+/// The products of some row blocks. `columns` are bytes of the rows that travel: X's in an all-gather,
+/// and D's in a reduce-scatter. The other matrix is given the same, so that its cells pair up with those.
 fn products(
     problem: &Problem,
     blocks: &Range<usize>,
@@ -53,6 +53,7 @@ pub(super) fn scatter_effects(
         let others = problem.own(Space::Buffer, 0..own.rows.len());
         effects.push(Effect::AwaitSet(Word::Arrived(0)));
         effects.extend(sum_effects(problem, &own, &others, output));
+        effects.extend([Effect::Read(own.clone()), Effect::Write(own, Formula::Junk)]);
     }
     effects
 }

@@ -58,6 +58,8 @@ pub enum Formula {
     Add,
     /// GELU of the one operand.
     Activation,
+    /// Nothing that a later step may use, in place of the one operand.
+    Junk,
 }
 
 /// One thing that a step does.

@@ -12,7 +12,7 @@ use crate::handshake::{Gates, Handshake, LatestTransfers, Lowering, Pace};
 use crate::plan::{BATCH_COPIES, Phase, RowCopy, StepId};
 use crate::problem::{Operation, Problem};
 
-/// Whether a round of fetches follows the opening, and whether only the closing follows it.
+/// Which ends of the call a round of fetches is at: straight after the opening, before the closing.
 #[derive(Clone, Copy)]
 pub(super) struct Ends {
     first: bool,
@@ -37,18 +37,18 @@ impl Ends {
 pub(super) struct Fetches {
     pub gates: Gates,
     pub transfers: LatestTransfers,
-    is_urgent: bool,
+    ends_call: bool,
 }
 
 impl Fetches {
     /// Opens this rank's buffer once step `after` has finished.
     pub fn open(builder: &mut Builder, handshake: &Handshake, after: StepId) -> Self {
-        let is_urgent = outlast_gemm(builder.problem, handshake.hardware);
-        let gates = handshake.open(builder, after, pace(is_urgent));
+        let ends_call = outlast_gemm(builder.problem, handshake.hardware);
+        let gates = handshake.open(builder, after, pace(ends_call));
         Self {
             transfers: LatestTransfers::new(builder.problem, gates.all),
             gates,
-            is_urgent,
+            ends_call,
         }
     }
 
@@ -60,7 +60,7 @@ impl Fetches {
         copy_of: impl Fn(usize) -> RowCopy,
     ) -> StepId {
         let Range { start, end } = builder.problem.ring().distances();
-        let alone = |is_end: bool| usize::from(self.is_urgent && is_end);
+        let alone = |is_end: bool| usize::from(self.ends_call && is_end);
         let after_first = end.min(start + alone(ends.first));
         let before_last = after_first.max(end - alone(ends.last));
         for distances in [
@@ -86,13 +86,13 @@ impl Fetches {
 
     /// Returns the step after which all peers have closed.
     pub fn close(self, builder: &mut Builder, handshake: &Handshake) -> StepId {
-        let (pace, lowering) = (pace(self.is_urgent), Lowering::InLastSignal);
+        let (pace, lowering) = (pace(self.ends_call), Lowering::InLastSignal);
         handshake.report(builder, Phase::Close, &self.transfers, pace, lowering)
     }
 }
 
-fn pace(is_urgent: bool) -> Pace {
-    match is_urgent {
+fn pace(ends_call: bool) -> Pace {
+    match ends_call {
         true => Pace::Split { urgent_peers: 1 },
         false => Pace::Relaxed,
     }

@@ -34,14 +34,15 @@ impl Plan {
         let Some(fused) = fused.into_iter().next() else {
             return best_of_library(problem, hardware, &tails);
         };
-        let is_forced = problem.fusable.is_some_and(|fusable| fusable.forced);
-        let library = (!is_forced).then(|| best_of_library(problem, hardware, &tails));
-        // The fused price has a toll for each copy, and a library's plan has one or more for each peer.
-        let copies_us = fused::piece_toll_us(1) * (problem.ranks - 1) as f64;
-        let is_cheaper = |library: &Self| price_of(library, hardware) + copies_us < fused.price_us;
-        library
-            .filter(is_cheaper)
-            .unwrap_or_else(|| Self::new(problem, fused.schedule, hardware))
+        let fused = Self::new(problem, fused.schedule, hardware);
+        if problem.fusable.is_some_and(|fusable| fusable.forced) {
+            return fused;
+        }
+        let library = best_of_library(problem, hardware, &tails);
+        match price_of(&library, hardware) < price_of(&fused, hardware) {
+            true => library,
+            false => fused,
+        }
     }
 }
 
@@ -162,12 +163,17 @@ fn whole(problem: &Problem) -> Vec<Range<usize>> {
 /// The searched schedule for each of `tails`, and then the two plain ones.
 fn proposals(cuts: &Cuts, tails: &[Tail], toll: f64) -> Vec<Schedule> {
     let problem = cuts.problem;
-    let searched = |&tail| {
-        let gemms = match problem.operation.sends_products() {
-            true => scatter::search(cuts, tail, toll),
-            false => gather::search(cuts, toll),
+    // For how many peers a tail is held back hardly moves the cuts, so one search serves all.
+    let mut latest: Option<Schedule> = None;
+    let searched = |&tail: &Tail| {
+        let is_alike =
+            |other: &Schedule| other.tail.rows == tail.rows && other.tail.peers.min(tail.peers) > 0;
+        let gemms = match latest.take().filter(is_alike) {
+            Some(alike) => alike.gemms,
+            None if problem.operation.sends_products() => scatter::search(cuts, tail, toll),
+            None => gather::search(cuts, toll),
         };
-        Schedule::of_library(gemms, tail)
+        latest.insert(Schedule::of_library(gemms, tail)).clone()
     };
     let plain =
         |&tail| [whole(problem), by_slot(problem)].map(|gemms| Schedule::of_library(gemms, tail));

@@ -11,6 +11,11 @@ use crate::slots::common;
 
 /// In a graph the sum of the heads starts about this much later if copies follow the last GEMM too.
 const LATE_HEADS_US: f64 = 25.0;
+/// The fused GEMM's two launches and its words count as three GEMMs.
+const FUSED_TOLL_US: f64 = 3.0 * TOLL_US;
+/// It holds its SMs while it waits, and must gain this share of that time. So it is never chosen
+/// where a wait would outlast its patience.
+const HOLDING_SHARE: f64 = 0.02;
 
 fn tolls_us(problem: &Problem, schedule: &Schedule) -> f64 {
     let is_sent = |rows: &Range<usize>| common(rows, &problem.own_slot()) != *rows;
@@ -23,7 +28,12 @@ fn tolls_us(problem: &Problem, schedule: &Schedule) -> f64 {
 
 /// A plan's predicted time and its tolls.
 pub(super) fn price_of(plan: &Plan, hardware: &Hardware) -> f64 {
-    Timeline::of(plan, hardware).total_us + tolls_us(&plan.problem, &plan.schedule)
+    let timeline = Timeline::of(plan, hardware);
+    let tolls_us = match plan.schedule.fused {
+        Some(_) => FUSED_TOLL_US + HOLDING_SHARE * (timeline.total_us - timeline.gemm_us).max(0.0),
+        None => tolls_us(&plan.problem, &plan.schedule),
+    };
+    timeline.total_us + tolls_us
 }
 
 pub(super) fn price_us(problem: &Problem, hardware: &Hardware, schedule: &Schedule) -> f64 {

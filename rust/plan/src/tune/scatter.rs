@@ -7,8 +7,10 @@ use super::cuts::Cuts;
 use crate::schedule::Tail;
 use crate::slots::common;
 
-/// Partial schedules that differ by less than this on the link count as equal.
+/// Partial schedules count as equal on the link if they differ by less than this, or than this share
+/// of all transfers. That keeps the fronts of a long call short.
 const RESOLUTION_US: f64 = 1.0;
+const RESOLUTION_SHARE: f64 = 0.01;
 
 /// A schedule for the first so many pieces. The unbeaten ones for each number are its *front*.
 #[derive(Clone, Copy)]
@@ -26,6 +28,7 @@ struct State {
 pub(super) fn search(cuts: &Cuts, tail: Tail, toll: f64) -> Vec<Range<usize>> {
     let overheads = &cuts.hardware.overheads;
     let sent = link_time_up_to(cuts, tail);
+    let resolution_us = RESOLUTION_US.max(RESOLUTION_SHARE * sent[cuts.pieces.len()]);
     // How many of the first n pieces start a slot that may go in a batch.
     let mut batchable = vec![0_usize];
     for piece in 0..cuts.pieces.len() {
@@ -66,7 +69,7 @@ pub(super) fn search(cuts: &Cuts, tail: Tail, toll: f64) -> Vec<Range<usize>> {
                     first_piece: first,
                     previous: index,
                 };
-                admit(&mut front, next);
+                admit(&mut front, next, resolution_us);
                 // The link is waiting for this GEMM, so the states whose SMs end later gain nothing.
                 if sending > 0.0 && state.link_idle <= made {
                     break;
@@ -111,15 +114,15 @@ fn link_time_up_to(cuts: &Cuts, tail: Tail) -> Vec<f64> {
 
 /// Adds a state to a front unless it is beaten, and drops those that it beats. A front is in the
 /// order in which the SMs end, and so in the reverse of that in which the link does.
-fn admit(front: &mut Vec<State>, state: State) {
+fn admit(front: &mut Vec<State>, state: State, resolution_us: f64) {
     let sms = |state: &State| state.sms_idle + state.tolls;
     let link = |state: &State| state.link_idle + state.tolls;
     let sooner = front.iter().rposition(|other| sms(other) <= sms(&state));
-    if sooner.is_some_and(|index| link(&state) >= link(&front[index]) - RESOLUTION_US) {
+    if sooner.is_some_and(|index| link(&state) >= link(&front[index]) - resolution_us) {
         return;
     }
     let place = sooner.map_or(0, |index| index + 1);
-    let is_beaten = |other: &&State| link(other) >= link(&state) - RESOLUTION_US;
+    let is_beaten = |other: &&State| link(other) >= link(&state) - resolution_us;
     match front[place..].iter().take_while(is_beaten).count() {
         0 => front.insert(place, state),
         beaten => {

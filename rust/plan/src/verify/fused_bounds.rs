@@ -4,8 +4,9 @@ use super::bounds::require;
 use super::violation::Violation;
 use crate::fused::{FusedGemm, MOST_FUSED_RANKS, MOST_PIECES};
 use crate::plan::{Action, Lane, Plan, Step};
-use crate::problem::Problem;
+use crate::problem::{Operation, Problem};
 use crate::slots::common;
+use crate::spaces::{Region, Space};
 
 pub(super) fn check(plan: &Plan) -> Result<(), Violation> {
     let Some(gemm) = plan.schedule.fused_gemm() else {
@@ -94,6 +95,14 @@ fn check_arrivals(gemm: &FusedGemm, problem: &Problem) -> Result<(), Violation> 
     Ok(())
 }
 
+/// A kernel that gives up writes garbage to its sum without waiting, so nothing else may be there.
+fn sum_target(problem: &Problem) -> Region {
+    match problem.operation == Operation::GemmAllReduce {
+        true => problem.own(Space::Buffer, problem.own_slot()),
+        false => problem.own(problem.sum_space(), 0..problem.own_slot().len()),
+    }
+}
+
 /// Until the second launch the tiles that wait may be garbage, so nothing else may follow the first.
 fn check_steps(gemm: &FusedGemm, plan: &Plan) -> Result<(), Violation> {
     let (mut launch, mut launches) = (None, [0, 0]);
@@ -103,7 +112,7 @@ fn check_steps(gemm: &FusedGemm, plan: &Plan) -> Result<(), Violation> {
         let is_running = launches == [1, 0];
         let fits = if let Action::Fused { gemm: own, sum } = &step.action {
             (launch, launches[0]) = (Some(id), launches[0] + 1);
-            on_main && **own == *gemm && sum.is_some() == gemm.sums
+            on_main && **own == *gemm && *sum == gemm.sums.then(|| sum_target(&plan.problem))
         } else if let Action::Resume { .. } = step.action {
             launches[1] += 1;
             on_main && is_running && step.action == resume

@@ -63,6 +63,7 @@ pub(super) fn evaluate(
         Formula::Comparison => compare(first, operands[1][run], problem.rank),
         Formula::Add => add(first, operands[1][run]),
         Formula::Activation => activate(first),
+        Formula::Junk => None,
     };
     let results = operands[0].iter().enumerate().map(result);
     results.map(Option::unwrap_or_default).collect()

@@ -4,7 +4,7 @@
 //! ```text
 //! | alarm 4 | report length 4 | report ... | row of rank 0 | row of rank 1 | ...
 //!
-//! row:  | wait word 8 | closed 4 | far alarm 4 | probe 8 | proposal 8 | refusals 8 | ... | Open, Head, Close flags |
+//! row:  | wait word 8 | closed 4 | far alarm 4 | probe 8 | proposal 8 | refusals 8 | starved 4 | ... | Open, Head, Close flags |
 //! ```
 //!
 //! Ranks on one host share one page. A CPU can then release a waiting stream, which no other stream
@@ -31,7 +31,7 @@ const FAR_ALARM: usize = 12;
 const PROBE: usize = 16;
 const PROPOSAL: usize = 24;
 const REFUSALS: usize = 32;
-const STARVED: usize = 32;
+const STARVED: usize = 40;
 const FLAGS: usize = 128;
 
 /// What the CPU stores in the alarm word. A report follows it.

@@ -7,7 +7,7 @@
 
 use std::ops::Range;
 
-use super::{LEAST_COPY_WIDTH, MOST_GROUP_PAIRS};
+use super::LEAST_COPY_WIDTH;
 use crate::cost::TileCost;
 use crate::fused::{Arrival, K_BLOCK_BYTES, MOST_PIECES};
 
@@ -16,6 +16,11 @@ const MOST_STAGES: usize = 11;
 /// No tile is to wait if the link is this much slower, and the peers this much later, than expected.
 pub(super) const SLOWER: f64 = 1.15;
 pub(super) const LATER_US: f64 = 5.0;
+/// About when the first copy starts.
+const OPENING_US: f64 = 10.0;
+/// As `SLOWER` and `LATER_US`, for stages that travel as one.
+const JOINED_SLOWER: f64 = 1.32;
+const JOINED_LATER_US: f64 = 20.0;
 
 /// Where a stage that is late ends.
 #[derive(Clone, Copy, PartialEq)]
@@ -45,13 +50,9 @@ impl Slices {
     };
 }
 
-pub(super) fn tile_us(cost: &TileCost) -> f64 {
-    cost.tile_us(MOST_GROUP_PAIRS)
-}
-
 /// When the first tile of a row block starts, if no tile waits.
 pub(super) fn need_us(cost: &TileCost, block: usize) -> f64 {
-    cost.start_us(block / 2 * cost.columns, tile_us(cost))
+    cost.start_us(block / 2 * cost.columns, cost.best_tile_us)
 }
 
 /// Fetching the whole of `blocks`, without the cost of starting.
@@ -69,7 +70,7 @@ pub(super) fn slots_in(cost: &TileCost, blocks: &Range<usize>) -> usize {
 /// Whether a stage's tiles would have to wait for it.
 pub(super) fn is_late(cost: &TileCost, stage: &Range<usize>) -> bool {
     let fetched = cost.problem.slot_blocks()..stage.end;
-    rows_us(cost, &fetched) + 2.0 * LATER_US > need_us(cost, stage.start)
+    OPENING_US + rows_us(cost, &fetched) > need_us(cost, stage.start)
 }
 
 /// The peers' row blocks, in stages.
@@ -88,9 +89,10 @@ pub(super) fn stages(cost: &TileCost, ends: StageEnds) -> Vec<Range<usize>> {
         let keeps_end = whole - end >= wave_blocks
             || (ends == StageEnds::Exact && is_late(cost, &(start..whole)));
         let end = if keeps_end { end } else { whole };
-        // A stage joins the one before if both are still in good time together.
+        // A stage joins the one before if both are still in time together, with room to spare: rows
+        // that come early let the tiles go in larger groups.
         let in_time = |earlier: &&mut Range<usize>| {
-            let arrives_us = SLOWER * SLOWER * rows_us(cost, &(each..end)) + 4.0 * LATER_US;
+            let arrives_us = JOINED_SLOWER * rows_us(cost, &(each..end)) + JOINED_LATER_US;
             arrives_us < need_us(cost, earlier.start)
         };
         match stages.last_mut().filter(in_time) {
@@ -105,7 +107,7 @@ pub(super) fn stages(cost: &TileCost, ends: StageEnds) -> Vec<Range<usize>> {
 /// Cuts `blocks` so that each slice arrives as the tiles finish the one before.
 fn slice(cost: &TileCost, blocks: Range<usize>, count: usize, arrivals: &mut Vec<Arrival>) {
     let (all, least) = (cost.problem.k_blocks(), LEAST_COPY_WIDTH / K_BLOCK_BYTES);
-    let growth = (tile_us(cost) / rows_us(cost, &blocks)).clamp(0.4, 2.5);
+    let growth = (cost.best_tile_us / rows_us(cost, &blocks)).clamp(0.4, 2.5);
     let sizes = std::iter::successors(Some(1.0), |size| Some(size * growth)).take(count);
     let (total, mut reached, mut start) = (sizes.clone().sum::<f64>(), 0.0, 0);
     for size in sizes {
@@ -129,7 +131,7 @@ pub(super) fn arrivals(cost: &TileCost, stages: &[Range<usize>], slices: Slices)
     let (each, all) = (cost.problem.slot_blocks(), cost.problem.row_blocks());
     // Only rows that arrive within a tile's time of the end hold it up. Starting copies takes some.
     let mut starts = (each..all).step_by(each.min(cost.clusters)).rev();
-    let closing = starts.find(|&start| rows_us(cost, &(start..all)) >= 0.7 * tile_us(cost));
+    let closing = starts.find(|&start| rows_us(cost, &(start..all)) >= 0.7 * cost.best_tile_us);
     let closing = match slices.last {
         1 => all,
         _ => closing.unwrap_or(each).max(stages[stages.len() - 1].start),

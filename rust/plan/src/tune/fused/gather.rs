@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::arrivals::{LATER_US, SLOWER, Slices, StageEnds, arrivals, is_late, stages};
-use super::arrivals::{need_us, rows_us, slots_in, tile_us};
+use super::arrivals::{need_us, rows_us, slots_in};
 use super::{
     Effort, MOST_GROUP_PAIRS, Priced, even_groups, gemm_us, link_is_busy, link_us, piece_toll_us,
 };
@@ -25,7 +25,7 @@ pub(super) fn propose(cost: &TileCost, effort: Effort, found: &mut Vec<Priced>) 
     }
 }
 
-/// Makes each of the three choices in turn.
+/// Chooses in turn how finely to slice the last rows, the first stage and the other late ones.
 fn search_slices(
     cost: &TileCost,
     stages: &[Range<usize>],
@@ -33,7 +33,7 @@ fn search_slices(
     found: &mut Vec<Priced>,
 ) {
     let late_stages = stages.iter().filter(|stage| is_late(cost, stage)).count();
-    let ends_late = link_us(cost) + 2.0 * tile_us(cost) > gemm_us(cost);
+    let ends_late = link_us(cost) + 2.0 * cost.best_tile_us > gemm_us(cost);
     let most = |may_pay: bool| match effort {
         _ if !may_pay => 1,
         Effort::Quick => 3,
@@ -114,8 +114,8 @@ fn sweeps(cost: &TileCost, arrivals: &[Arrival], fetched_us: &[f64]) -> Vec<Swee
     let own_blocks = cost.problem.slot_blocks();
     // A first wave that waits for rows anyway takes all of them as one group.
     let stalled_us = (fetched_us[0] - need_us(cost, own_blocks)).max(0.0);
-    let is_hungry = own_blocks / 2 * cost.columns < cost.clusters && !link_is_busy(cost);
-    let mut there = if is_hungry {
+    let first_wave_waits = own_blocks / 2 * cost.columns < cost.clusters && !link_is_busy(cost);
+    let mut arrived_blocks = if first_wave_waits {
         arrivals[0].blocks.end
     } else {
         own_blocks
@@ -128,14 +128,14 @@ fn sweeps(cost: &TileCost, arrivals: &[Arrival], fetched_us: &[f64]) -> Vec<Swee
         let is_there = |index: usize| SLOWER * fetched_us[index] + LATER_US < starts_us;
         while pending < arrivals.len() && is_there(pending) {
             if arrivals[pending].k_blocks.end == k_blocks {
-                there = there.max(arrivals[pending].blocks.end);
+                arrived_blocks = arrived_blocks.max(arrivals[pending].blocks.end);
             }
             pending += 1;
         }
-        let (end, group_pairs) = if there == all || sweeps.len() + 1 == MOST_PIECES {
+        let (end, group_pairs) = if arrived_blocks == all || sweeps.len() + 1 == MOST_PIECES {
             (all, even_groups((all - start).div_ceil(2)))
         } else {
-            let pairs = (there.saturating_sub(start) / 2).clamp(1, MOST_GROUP_PAIRS);
+            let pairs = (arrived_blocks.saturating_sub(start) / 2).clamp(1, MOST_GROUP_PAIRS);
             (all.min(start + 2 * pairs), pairs)
         };
         match sweeps.last_mut() {

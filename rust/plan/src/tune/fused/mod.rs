@@ -8,14 +8,12 @@ mod gather;
 mod scatter;
 mod stripes;
 
-use crate::cost::{Hardware, TileCost};
+use crate::cost::{Hardware, MOST_GROUP_PAIRS, TileCost};
 use crate::fused::MOST_FUSED_RANKS;
 use crate::parcels::Parcels;
 use crate::problem::{Fusable, Operation, Problem, Transport};
 use crate::schedule::{Schedule, Tail};
 
-/// The most pairs of row blocks in a group. A wave is then about square, and reads the least.
-const MOST_GROUP_PAIRS: usize = 8;
 /// Beyond this, planning would take too long, and the kernel's indices might not fit.
 const MOST_TILES: usize = 1 << 20;
 /// A copy that takes only some columns has at least so many bytes of each row.
@@ -144,7 +142,9 @@ fn tilings<'a>(problem: &'a Problem, hardware: &'a Hardware, effort: Effort) -> 
         }
     }
     tilings.sort_by(|a, b| gemm_us(a).total_cmp(&gemm_us(b)));
+    // Where a call is long, which of the best it takes hardly matters, and planning takes longest.
     tilings.truncate(match effort {
+        Effort::Quick if link_us(&tilings[0]) > 8.0 * tilings[0].best_tile_us => 2,
         Effort::Quick => 4,
         Effort::Thorough => 6,
     });
@@ -152,7 +152,7 @@ fn tilings<'a>(problem: &'a Problem, hardware: &'a Hardware, effort: Effort) -> 
 }
 
 /// What a piece of so many copies must save to be worth its CPU time and the model's error.
-pub(super) fn piece_toll_us(copies: usize) -> f64 {
+fn piece_toll_us(copies: usize) -> f64 {
     0.5 * (1 + copies) as f64
 }
 
@@ -171,7 +171,7 @@ fn link_us(cost: &TileCost) -> f64 {
 /// The GEMM where no tile waits.
 fn gemm_us(cost: &TileCost) -> f64 {
     let pairs = cost.problem.row_blocks().div_ceil(2) * cost.columns;
-    pairs.div_ceil(cost.clusters) as f64 * cost.tile_us(MOST_GROUP_PAIRS)
+    pairs.div_ceil(cost.clusters) as f64 * cost.best_tile_us
 }
 
 /// Whether the link has too little time to spare for a stream to talk to the kernel between copies.

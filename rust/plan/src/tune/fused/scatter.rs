@@ -13,7 +13,7 @@ use crate::fused::{FusedGemm, MOST_PIECES, Sweep};
 use crate::schedule::{FusedSchedule, Schedule, Tail};
 
 /// The kernel is not to wait for its sum's parts if the peers are this much later than expected.
-const LATER_US: f64 = 15.0;
+const SPARE_US: f64 = 15.0;
 
 pub(super) fn propose(cost: &TileCost, tails: &[Tail], effort: Effort, found: &mut Vec<Priced>) {
     let (problem, busy) = (cost.problem, link_is_busy(cost));
@@ -25,11 +25,14 @@ pub(super) fn propose(cost: &TileCost, tails: &[Tail], effort: Effort, found: &m
     // Where there are few waves, a stripe for each lets the first go soonest.
     let wave_slots = 2 * cost.clusters / cost.columns / each;
     let mut heights = vec![
-        square,
         wave_slots
             .next_multiple_of(shortest)
             .clamp(shortest, square),
     ];
+    let is_link_bound = link_us(cost) > gemm_us(cost) && effort == Effort::Quick;
+    if !is_link_bound {
+        heights.push(square);
+    }
     if effort == Effort::Thorough {
         heights.extend([
             shortest,
@@ -42,8 +45,10 @@ pub(super) fn propose(cost: &TileCost, tails: &[Tail], effort: Effort, found: &m
     // A tail that no peer holds back is always on offer, and is the last.
     let (signalled, held) = tails.split_last().expect("there is a tail, or none");
     let held = held.iter().filter(|_| busy || effort == Effort::Thorough);
-    let stored = held.chain([signalled]).map(|&tail| (false, tail));
-    let endings = Vec::from_iter([(true, *signalled)].into_iter().chain(stored));
+    let mut endings = Vec::from_iter(held.map(|&tail| (false, tail)));
+    if endings.is_empty() || !is_link_bound {
+        endings.extend([(true, *signalled), (false, *signalled)]);
+    }
     for stripe_slots in heights {
         for &(sums, tail) in &endings {
             let layout = |beside_copies| Layout {
@@ -110,13 +115,13 @@ impl Layout<'_> {
         };
         let closing_us = overheads.hop_us + overheads.signal_us(peers_closed_last);
 
-        let tile_us = cost.tile_us(MOST_GROUP_PAIRS);
+        let tile_us = cost.best_tile_us;
         let pairs_sent = problem.own_blocks().start.div_ceil(2) * cost.columns;
         let parts_wanted_us = match self.sums {
             true => cost.start_us(pairs_sent, tile_us) + cost.sum_starts_us(tile_us),
             false => gemm_us(cost),
         };
-        let mut wanted_us = parts_wanted_us - heads_us - closing_us - LATER_US;
+        let mut wanted_us = parts_wanted_us - heads_us - closing_us - SPARE_US;
         let slower = (gemm_us(cost) / link_us(cost)).sqrt().clamp(1.0, 1.12);
         let mut pieces = self.pieces(&cuts, wanted_us, slower);
         while pieces.len() >= MOST_PIECES {
@@ -144,7 +149,7 @@ impl Layout<'_> {
         let mut fused = self.schedule(sweeps);
         let announced_us = link_idle + heads_us + closing_us + PROGRESS_US;
         // A kernel that sums is to have time to spare before it needs the parts.
-        let resumed_us = cost.end_us(&fused.gemm, &[announced_us + LATER_US], |_| ()) + RESUME_US;
+        let resumed_us = cost.end_us(&fused.gemm, &[announced_us + SPARE_US], |_| ()) + RESUME_US;
         let opened_us = overheads.signal_us(problem.ranks - 1);
         let first_stored_us = cuts[pieces[0].end - 1].stored_us;
         fused.hide(first_stored_us - opened_us, parts_wanted_us - announced_us);
