@@ -11,6 +11,7 @@ import launcher
 import rank
 
 PASSED = "PASSED "
+FUSED_MESSAGE = "the fused GEMM runs as"  # Under TE_OVERLAP_LOG=info.
 FAILURES_SHOWN = 2
 SHOWN_CHARACTERS = 1200
 KEPT_CHARACTERS = 12000
@@ -121,7 +122,9 @@ class Reporter:
         elif report.when == "call":
             self.counts["passed"] += 1
             calls = "/".join(map(str, properties["calls"]))
-            line = f"{PASSED}{short_name(report.nodeid)}  ({report.duration:.0f} s, {calls} ops)"
+            fused = ", fused" * (FUSED_MESSAGE in properties["output"])
+            details = f"{report.duration:.0f} s, {calls} ops{fused}"
+            line = f"{PASSED}{short_name(report.nodeid)}  ({details})"
             self.write(line, kept=indented(properties.get("note", "")))
 
     def pytest_report_teststatus(self, report):
