@@ -1,4 +1,4 @@
-//! Each built-in kernel gives the same bits as its host twin.
+//! Built-in kernels give the same bits as their host twins.
 
 use std::fmt::Debug;
 use std::sync::Arc;
