@@ -321,6 +321,15 @@ fn the_timeline_has_a_bar_for_each_step_that_takes_time() {
 }
 
 #[test]
+fn the_timeline_names_the_peers_of_a_batch_of_fetches() {
+    let file = format!("{}/batch.svg", env!("CARGO_TARGET_TMPDIR"));
+    let mut command = command("plan --op bulk-ag --ranks 4 --svg");
+    assert!(command.arg(&file).status().unwrap().success());
+    let svg = fs::read_to_string(&file).unwrap();
+    assert!(svg.contains(">from 1, 2, 3<"), "{svg}");
+}
+
+#[test]
 fn verify_checks_every_operation_on_every_transport() {
     for options in [
         "--ranks 1",

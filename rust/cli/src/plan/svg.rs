@@ -35,7 +35,11 @@ fn look(action: &Action, plan: &Plan) -> Option<Look> {
         colour,
         labels: [label.into(), short_label.into()],
     };
-    let transfer = |way: &str, peer: usize| {
+    let way_and_peer = |from: usize, to: usize| match from == plan.problem.rank {
+        true => ("to", to),
+        false => ("from", from),
+    };
+    let transfer = |(way, peer): (&str, usize)| {
         bar(
             TRANSFER,
             &format!("{way} rank {peer}"),
@@ -60,14 +64,18 @@ fn look(action: &Action, plan: &Plan) -> Option<Look> {
         Action::Sum { .. } => bar(SUM, "sum", ""),
         Action::Add { .. } => bar(SUM, "add", ""),
         Action::Batch { copies } => {
-            let peers: Vec<_> = copies.iter().map(|copy| copy.to.rank.to_string()).collect();
+            let ends = copies
+                .iter()
+                .map(|copy| way_and_peer(copy.from.rank, copy.to.rank));
+            let (ways, mut peers): (Vec<_>, Vec<_>) =
+                ends.map(|(way, peer)| (way, peer.to_string())).unzip();
+            peers.dedup();
             let peers = peers.join(", ");
-            bar(TRANSFER, &format!("to ranks {peers}"), &peers)
+            bar(TRANSFER, &format!("{} {peers}", ways.first()?), &peers)
         }
         Action::Multicast { .. } => bar(TRANSFER, "to all ranks", "to all"),
-        Action::Exchange { distance, .. } => transfer("to", plan.problem.ring().ahead(*distance)),
-        Action::Copy { from, .. } if from.rank != plan.problem.rank => transfer("from", from.rank),
-        Action::Copy { to, .. } => transfer("to", to.rank),
+        Action::Exchange { distance, .. } => transfer(("to", plan.problem.ring().ahead(*distance))),
+        Action::Copy { from, to } => transfer(way_and_peer(from.rank, to.rank)),
     })
 }
 
@@ -139,11 +147,15 @@ pub fn render(plan: &Plan, timeline: &Timeline, [title, subtitle]: &[String; 2])
         }
     }
 
-    let marks = [
-        ("total", total, TOP - 32.0, "black", "none"),
-        ("floor", floor, TOP - 16.0, "#cf222e", "4 3"),
+    let mut marks = [
+        ("total", total, "black", "none"),
+        ("floor", floor, "#cf222e", "4 3"),
     ];
-    for (name, us, top, colour, dashes) in marks {
+    // The later mark is the taller, so that its label passes over the other.
+    if floor > total {
+        marks.reverse();
+    }
+    for ((name, us, colour, dashes), top) in marks.into_iter().zip([TOP - 32.0, TOP - 16.0]) {
         parts.push(rule(
             us,
             top,
