@@ -8,14 +8,11 @@
 //!
 //! The protocol is that of [`gather`](super::gather). Each arrival is announced (A) to the kernel.
 
-use std::ops::Range;
-
 use super::equal_scales;
 use crate::builder::Builder;
 use crate::fused::{K_BLOCK_BYTES, SlotRows};
 use crate::handshake::{Handshake, LatestTransfers, Lowering, Pace};
 use crate::plan::{Action, Lane, Phase, RowCopy, StepId};
-use crate::problem::Problem;
 use crate::schedule::FusedSchedule;
 use crate::spaces::Space;
 
@@ -27,16 +24,19 @@ pub(super) fn plan(
     filled: StepId,
 ) {
     let (problem, gemm) = (builder.problem, &schedule.gemm);
-    let (arrivals, sum) = (&gemm.arrivals, None);
-    let (fused, target) = (gemm.clone(), problem.fused_input());
+    let (arrivals, target) = (&gemm.arrivals, problem.fused_input());
     if target != Space::Buffer {
         let from = problem.own(Space::Input, 0..problem.own_slot().len());
         let to = problem.own(target, problem.own_slot());
         builder.push(Lane::Main, &[], Action::Copy { from, to });
     }
-    builder.push(Lane::Main, &[], Action::Fused { gemm: fused, sum });
+    let fused = Action::Fused {
+        gemm: gemm.clone(),
+        sum: None,
+    };
+    builder.push(Lane::Main, &[], fused);
     let [first, last] = [0, arrivals.len() - 1].map(|index| Pace::Split {
-        urgent_peers: peers_of(problem, &arrivals[index].blocks),
+        urgent_peers: problem.rows_of(&arrivals[index].blocks).count(),
     });
     let gates = handshake.open(builder, filled, first);
     let mut transfers = LatestTransfers::new(problem, gates.all);
@@ -71,8 +71,4 @@ pub(super) fn plan(
         let all = |space| problem.own(space, 0..problem.rows);
         builder.copy(&[filled], all(Space::Buffer), all(Space::Copy));
     }
-}
-
-fn peers_of(problem: &Problem, blocks: &Range<usize>) -> usize {
-    problem.rows_of(blocks).count()
 }
