@@ -3,6 +3,7 @@
 
 #include <csignal>
 #include <cstdlib>
+#include <filesystem>
 #include <sstream>
 #include <thread>
 
@@ -181,20 +182,39 @@ TEST(SetUp, ARankIsKilledAtEachPhase) { lose_a_rank_at_each_phase(SIGKILL, short
 
 TEST(SetUp, ARankIsStoppedAtEachPhase) { lose_a_rank_at_each_phase(SIGSTOP, short_timeout()); }
 
+// A dying process closes its sockets before its exit can be seen. This widens the gap.
+void die_slowly(Rank &rank) {
+  for (const auto &entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+    std::error_code gone;
+    if (entry.is_socket(gone)) close(std::stoi(entry.path().filename()));
+  }
+  usleep(100'000);
+  rank.raise(SIGKILL);
+}
+
 // The survivor must not go on to an all-gather, nor stay inside NCCL: neither need ever end.
 TEST(SetUp, ADeathBetweenCallbacksIsReportedByTeOverlapItself) {
-  // After the first callback the ranks meet on sockets, and after the third and fourth in NCCL.
-  constexpr std::array kDeaths = {std::pair{"userbuffers", 1}, std::pair{"nccl", 5},
-                                  std::pair{"nccl", 7}};
+  struct Death {
+    const char *backend;
+    const char *first_contact;
+    int phase;
+  };
+  constexpr std::array kDeaths = {
+      Death{"userbuffers", "off", 1},      // Before the ranks meet on sockets.
+      Death{"nccl", "off", 5},             // Before NCCL starts.
+      Death{"nccl", "off", 7},             // Before its first messages.
+      Death{"userbuffers", "always", 13},  // Before the first-contact check's calls.
+  };
   std::list<Job> jobs;
-  for (const auto &death : kDeaths) {
-    const Environment environment = {{"TE_OVERLAP_BACKEND", death.first}};
+  for (const Death &death : kDeaths) {
+    const Environment environment = {{"TE_OVERLAP_BACKEND", death.backend},
+                                     {"TE_OVERLAP_FIRST_CONTACT", death.first_contact}};
     jobs.emplace_back(Launch{2, environment, prepare_for_nccl}, [&](Rank &rank) {
-      const Group group = interrupted(rank, death.second, [&] {
+      const Group group = interrupted(rank, death.phase, [&] {
         if (rank.id() == 0) return;
         // By then the survivor has seen it alive.
         usleep(500'000);
-        rank.raise(SIGKILL);
+        die_slowly(rank);
       });
       EXPECT_TRUE(refused([&] { make_object(group, {}); }, {"rank 1 has exited"}));
     });

@@ -4,13 +4,18 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
+use te_overlap_device::{Error, Result};
 
 use crate::identity::{Identity, host_name};
+
+/// How long after closing its sockets a dying process may still seem alive.
+const DYING: Duration = Duration::from_secs(2);
 
 /// One pidfd for each peer, however many objects watch it.
 static PIDFDS: Mutex<BTreeMap<Process, Weak<OwnedFd>>> = Mutex::new(BTreeMap::new());
@@ -125,6 +130,22 @@ impl Peer {
         let report = || self.identity.who("has exited") + ". Its own output should say why";
         is_gone.then(report)
     }
+}
+
+/// A set-up error if one of the `peers` is known to have exited.
+pub(crate) fn all_alive(peers: &[Peer]) -> Result<()> {
+    let exit = peers.iter().find_map(Peer::exit);
+    exit.map_or(Ok(()), |report| Err(Error::Setup(report)))
+}
+
+/// As [`all_alive`], after a failure that a death would explain. It waits until the death would show.
+pub(crate) fn all_survive(peers: &[Peer]) -> Result<()> {
+    let since = Instant::now();
+    while since.elapsed() < DYING {
+        all_alive(peers)?;
+        std::thread::sleep(DYING / 100);
+    }
+    Ok(())
 }
 
 #[cfg(test)]

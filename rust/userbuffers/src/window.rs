@@ -9,6 +9,7 @@ use te_overlap_plan::{Hardware, Operation, Phase, Ring, Transport};
 
 use crate::group::Group;
 use crate::nccl::{Message, SendReceive};
+use crate::process::all_survive;
 use crate::settings::{OnFailure, OnRefusal};
 use crate::setup::Link;
 use crate::setup::bootstrap::Bootstrap;
@@ -133,6 +134,11 @@ impl Window {
     /// Whether the path is to be tried with real calls before it is used. All ranks get one answer.
     pub fn needs_check(&self) -> bool {
         self.link.needs_check
+    }
+
+    /// An error if a peer has exited, or is about to. It takes seconds, so it is for explaining a failure.
+    pub fn all_survive(&self) -> Result<()> {
+        all_survive(&self.link.mapped.peers)
     }
 
     /// Spares the group's later windows the check.

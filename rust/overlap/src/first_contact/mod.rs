@@ -64,6 +64,10 @@ fn find_fault(window: &Window, bootstrap: &mut dyn Bootstrap) -> Result<Option<S
         let burst = objects.burst(round, bootstrap)?;
         let outcome = burst.run_on(window.path());
         log_time("made its calls");
+        if outcome.is_err() {
+            // The caller's all-gather might wait for ever for a dead rank.
+            window.all_survive()?;
+        }
         let outcome = outcome.and_then(|()| burst.compare());
         log_time("compared their results");
         match agree(bootstrap, outcome, &[]) {

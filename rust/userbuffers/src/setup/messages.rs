@@ -12,6 +12,7 @@ use super::mapped::Mapped;
 use super::rendezvous::{Rendezvous, Settled};
 use crate::group::{Group, KnownCommunicator};
 use crate::nccl::{Communicator, LEAST_PATIENCE, Message, Nccl, SendReceive};
+use crate::process::{all_alive, all_survive};
 use crate::settings::Backend;
 
 const TICK: Duration = Duration::from_millis(25);
@@ -104,7 +105,7 @@ fn greet_all(
     ranks: usize,
 ) -> Result<()> {
     let (stream, words) = (device.create_stream(0)?, device.allocate(4 * ranks)?);
-    let ring = Ring { rank, ranks };
+    let (ring, (failed, failures)) = (Ring { rank, ranks }, channel());
     for distance in ring.distances() {
         let (to, from) = (ring.ahead(distance), ring.behind(distance));
         let word = |peer, owner| Message {
@@ -117,10 +118,15 @@ fn greet_all(
             send: word(to, rank),
             receive: word(from, from),
         }; 2];
+        let failed = failed.clone();
+        let report = move |error| drop(failed.send(error));
         // SAFETY: the words outlive the wait, and nothing reads those that are received.
-        unsafe { communicator.exchange(device, messages, stream.stream(), drop)? };
+        unsafe { communicator.exchange(device, messages, stream.stream(), report)? };
         // While a call blocks the communicator cannot be aborted, so no kernel may be waiting then.
         device.finish_stream(stream.stream())?;
+        if let Ok(error) = failures.try_recv() {
+            return Err(error);
+        }
     }
     Ok(())
 }
@@ -144,10 +150,15 @@ fn with_patience<T: Send + 'static>(
     let start = Instant::now();
     loop {
         match outcome.recv_timeout(TICK) {
-            Err(RecvTimeoutError::Timeout) => rendezvous.all_alive()?,
+            Err(RecvTimeoutError::Timeout) => all_alive(&rendezvous.peers)?,
             ended => {
                 let _ = thread.join();
-                return ended.map_err(|_| Error::System("NCCL's thread has failed".into()))?;
+                let result = ended.map_err(|_| Error::System("NCCL's thread has failed".into()))?;
+                // NCCL fails as soon as a dying peer's sockets close.
+                if result.is_err() {
+                    all_survive(&rendezvous.peers)?;
+                }
+                return result;
             }
         }
         if let Some(patience) = patience.filter(|&patience| start.elapsed() > patience) {

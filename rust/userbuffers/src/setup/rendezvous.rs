@@ -14,7 +14,7 @@ use super::record::{
 };
 use crate::group::Group;
 use crate::identity::Identity;
-use crate::process::Peer;
+use crate::process::{Peer, all_alive};
 use crate::settings::{DEFAULT_TIMEOUT, Settings};
 
 /// How often a round that takes long is looked at.
@@ -102,12 +102,6 @@ impl<'a> Rendezvous<'a> {
         }
     }
 
-    /// An error if a member is known to have exited.
-    pub fn all_alive(&self) -> Result<()> {
-        let exit = self.peers.iter().find_map(Peer::exit);
-        exit.map_or(Ok(()), |report| Err(Error::Setup(report)))
-    }
-
     /// Shares this rank's result, and returns the group's if all have succeeded. Otherwise all ranks
     /// get the same error: [`Error::Unavailable`] if that is the worst that any had, or
     /// [`Error::Setup`].
@@ -117,7 +111,7 @@ impl<'a> Rendezvous<'a> {
         mine: Result<T>,
     ) -> Result<Vec<T>> {
         // The caller's all-gather might wait for ever for a dead rank.
-        self.all_alive()?;
+        all_alive(&self.peers)?;
         let ranks = self.bootstrap.ranks();
         ensure!(
             (1..=MAX_BOOTSTRAP_RANKS).contains(&ranks),

@@ -3,7 +3,6 @@
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use te_overlap_device::{Address, Error, Handle, Mapping, Memory, OwnedStream, Result, Sharing};
@@ -19,15 +18,12 @@ use super::record::Origin;
 use super::rendezvous::{Rendezvous, Settled};
 use super::sockets::{Contact, Descriptors, Sockets, bytes_of, descriptor_of, handle_from};
 use crate::group::Group;
-use crate::process::{Process, Watch};
+use crate::process::{Process, Watch, all_survive};
 use crate::settings::{FirstContact, LEAST_RATE};
 use crate::signals::flags::FlagPlace;
 use crate::signals::page::Page;
 use crate::signals::stream_ops::{DeviceWords, Signals};
 use crate::trust::{self, Feature};
-
-/// How long after closing its sockets a dying process may still seem alive.
-const DYING: Duration = Duration::from_secs(2);
 
 /// What a rank allocates by itself.
 struct Allocated {
@@ -221,13 +217,11 @@ impl Attempt<'_> {
             .collect();
         let mut received = sockets.exchange(self.group, &rendezvous.peers, &sent);
 
-        let since = Instant::now();
         let is_peers_fault = |fault: &super::sockets::Fault| {
             fault.origin == Origin::AtAPeer && matches!(fault.error, Error::System(_))
         };
-        while received.as_ref().is_err_and(is_peers_fault) && since.elapsed() < DYING {
-            rendezvous.all_alive()?;
-            std::thread::sleep(DYING / 100);
+        if received.as_ref().is_err_and(is_peers_fault) {
+            all_survive(&rendezvous.peers)?;
         }
         for (rank, descriptors) in received.iter_mut().flatten().enumerate() {
             let (before, after) = (usize::from(rank == 0), usize::from(handle.is_some()));
