@@ -91,7 +91,7 @@ typedef struct NVTEOverlapMatrix {
 // that are too.
 
 // d [n, m] = (all ranks' a [n', k]) x b. Unless it is null, `gathered` [n, k] gets all ranks' `a`.
-// An FP8 `a` must have the same scale on all ranks.
+// An FP8 `a` must have the same scale on all ranks, also on those with no rows.
 NVTEOverlapStatus nvte_overlap_all_gather_matmul(NVTEOverlapGroup *group,
                                                  const NVTEOverlapMatrix *a,
                                                  const NVTEOverlapMatrix *b,

@@ -334,6 +334,26 @@ static void ranks_of_different_widths_are_reported(Rank *rank) {
   expect_group_failure(new_group(rank), &c, rank, "different call");
 }
 
+// The rank that has no rows multiplies its peers' by its own scale.
+static void another_scale_on_a_rank_without_rows_is_reported(Rank *rank) {
+  Case c = kSmall;
+  c.n = rank->ranks - 1;
+  c.a_type = c.b_type = kNVTEOverlapFloat8E4M3;
+  NVTEOverlapGroup *group = new_group(rank);
+  Call call = new_call(&c, rank, 0);
+  call.a.scale = NULL;
+  EXPECT(run(group, kGather, &call) == kNVTEOverlapInvalid && says("the address of its scale"));
+  call.a.scale = call.a.rows == 0 ? &kBScale : &kAScale;
+  // The watchdog finds it, soon after the call.
+  for (int tries = 0; run(group, kGather, &call) == kNVTEOverlapSuccess; tries++) {
+    EXPECT(tries < 200);
+    usleep(50000);
+  }
+  EXPECT(says("different values of B's scale_inv"));
+  free_call(&call);
+  nvte_overlap_group_destroy(group);
+}
+
 static void a_dead_peer_is_reported(Rank *rank) {
   NVTEOverlapGroup *group = new_group(rank);
   check(group, &kSmall, rank, 0);
@@ -353,6 +373,7 @@ int main(void) {
   ON_RANKS(3, one_ranks_bad_argument_fails_set_up_on_all);
   ON_RANKS(2, a_rank_that_alone_was_refused_is_reported);
   ON_RANKS(2, ranks_of_different_widths_are_reported);
+  ON_RANKS(3, another_scale_on_a_rank_without_rows_is_reported);
   ON_RANKS(2, a_dead_peer_is_reported);
   return failures == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -135,7 +135,9 @@ impl Engine {
         let (context, local) = (core.call_context_as(&travels), &prepared.local);
         let operation = match call.pattern {
             Pattern::AllGather => {
-                return queue(core, &context.spread_gather(local, call.gathered, &terms)?);
+                let gather =
+                    context.spread_gather(local, place.shares(m), call.gathered, &terms)?;
+                return queue(core, &gather);
             }
             Pattern::ReduceScatter => Operation::GemmScatter,
             Pattern::AllReduce => Operation::GemmAllReduce,

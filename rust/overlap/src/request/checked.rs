@@ -63,8 +63,7 @@ impl<'a> CheckedCall<'a> {
             .block_scales()
             .map_or(0, |layout| 1 + layout as usize);
         self.agree_on(&[reading.k_inner.into(), scales]);
-        // A rank with no rows need have no scale.
-        if format.dtype.is_fp8() && format.has_one_scale() && !self.problem.slots().any_is_empty() {
+        if format.dtype.is_fp8() && format.has_one_scale() {
             self.scale_parts(reading.usage.scale_inv);
         }
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use te_overlap_device::{Address, DType, Result};
-use te_overlap_plan::Operation;
+use te_overlap_plan::{Operation, Slots};
 
 use super::checked::CheckedCall;
 use super::context::CallContext;
@@ -27,10 +27,12 @@ pub(crate) struct SpreadSum<'a> {
 
 impl<'a> CallContext<'a> {
     /// An all-gather that starts from this rank's rows and block scales in B, rather than in its slot.
-    /// All rows also go to `copy`, if D has columns. `terms` are what else the ranks must agree on.
+    /// The ranks share out D's `columns`. All rows also go to `copy`, if this rank has any of those.
+    /// `terms` are what else the ranks must agree on.
     pub fn spread_gather(
         &self,
         operands: &Operands<'a>,
+        columns: Slots,
         copy: Option<Tensor>,
         terms: &[usize],
     ) -> Result<CheckedCall<'a>> {
@@ -51,6 +53,10 @@ impl<'a> CallContext<'a> {
             call.gather_as(b.format(), &reading);
             call
         };
+        // A rank with neither rows nor columns need have no scale to compare.
+        if call.problem.slots().any_is_empty() && columns.any_is_empty() {
+            call.problem.scaled = false;
+        }
         call.problem.local.fill_slot = true;
         call.memory.input = b.extent(reading.usage);
         call.memory.scale = b.scales_extent(reading.usage);

@@ -182,7 +182,15 @@ impl<'a> Matmul<'a> {
                 name == "b" || matrix.layout == Layout::RowMajor,
                 "{name} must be row-major"
             );
-            // A rank may have no rows, and then needs no memory.
+            let scale = rowwise.scale_inv;
+            match role == Role::Input && dtype.is_fp8() {
+                true => ensure!(
+                    scale != 0 && scale.is_multiple_of(size_of::<f32>()),
+                    "{name} is {matrix}, and needs the address of its scale"
+                ),
+                false => ensure!(scale == 0, "{name} has a scale, and is no FP8 input"),
+            }
+            // A rank may have no rows, and then needs no memory. Its scale still serves its peers'.
             if matrix.tensor.count() == 0 {
                 continue;
             }
@@ -198,14 +206,6 @@ impl<'a> Matmul<'a> {
                 rowwise.data.is_multiple_of(alignment),
                 "the address of {name} must be a multiple of {alignment}"
             );
-            let scale = rowwise.scale_inv;
-            match role == Role::Input && dtype.is_fp8() {
-                true => ensure!(
-                    scale != 0 && scale.is_multiple_of(size_of::<f32>()),
-                    "{name} is {matrix}, and needs the address of its scale"
-                ),
-                false => ensure!(scale == 0, "{name} has a scale, and is no FP8 input"),
-            }
             if role == Role::Output {
                 self.check_apart(name, &matrix.extent())?;
             }
