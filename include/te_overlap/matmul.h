@@ -49,7 +49,8 @@ NVTEOverlapStatus nvte_overlap_group_create(NVTEOverlapGroup **group, int rank, 
                                             NVTEOverlapDevice device,
                                             NVTEOverlapAllGather all_gather, void *user);
 
-// kNVTEOverlapGroupFailed once a peer has failed. It waits for no queued work.
+// kNVTEOverlapGroupFailed once a peer has failed. It waits for nothing, so any thread may call it
+// during another call, and so may `all_gather`.
 NVTEOverlapStatus nvte_overlap_group_check(const NVTEOverlapGroup *group);
 
 // Waits for the device, and involves no other rank. `group` may be null.

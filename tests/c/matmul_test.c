@@ -224,6 +224,32 @@ static void a_group_grows(Rank *rank) {
   nvte_overlap_group_destroy(group);
 }
 
+typedef struct Checker {
+  Rank *rank;
+  NVTEOverlapGroup *group;
+  int checks;
+} Checker;
+
+static int checking_all_gather(void *user, const void *mine, void *all, size_t bytes) {
+  Checker *checker = user;
+  if (checker->group != NULL) {
+    EXPECT(nvte_overlap_group_check(checker->group) == kNVTEOverlapSuccess);
+    checker->checks++;
+  }
+  return all_gather(checker->rank, mine, all, bytes);
+}
+
+static void a_group_can_be_checked_while_it_grows(Rank *rank) {
+  Checker checker = {.rank = rank};
+  EXPECT(nvte_overlap_group_create(&checker.group, rank->rank, rank->ranks, kNVTEOverlapHost,
+                                   checking_all_gather, &checker) == kNVTEOverlapSuccess);
+  Case c = kSmall;
+  c.operation = kScatter;
+  check(checker.group, &c, rank, 0);
+  EXPECT(checker.checks > 0);
+  nvte_overlap_group_destroy(checker.group);
+}
+
 // `change` spoils a copy of `good`, which is called `call`.
 #define EXPECT_REFUSAL(change, words)                                 \
   do {                                                                \
@@ -369,6 +395,7 @@ int main(void) {
   ON_RANKS(3, the_same_in_many_pieces);
   ON_RANKS(4, the_same_on_the_neighbour_ring);
   ON_RANKS(2, a_group_grows);
+  ON_RANKS(2, a_group_can_be_checked_while_it_grows);
   ON_RANKS(2, bad_input_is_refused_and_the_group_goes_on);
   ON_RANKS(3, one_ranks_bad_argument_fails_set_up_on_all);
   ON_RANKS(2, a_rank_that_alone_was_refused_is_reported);

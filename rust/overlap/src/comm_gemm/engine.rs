@@ -78,9 +78,8 @@ impl Engine {
         }
     }
 
-    /// An error once the group has failed.
-    pub fn check(&self) -> Result<()> {
-        self.group.check()
+    pub fn group(&self) -> &Arc<Group> {
+        &self.group
     }
 
     pub fn count_refusal(&mut self) {

@@ -3,10 +3,10 @@
 
 mod matmul;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use te_overlap_device::ensure;
-use te_overlap_userbuffers::refuse;
+use te_overlap_userbuffers::{Group, refuse};
 
 use super::call::Place;
 use super::engine::Engine;
@@ -29,6 +29,8 @@ struct State<B> {
 pub struct Context<B> {
     place: Place,
     device: Arc<dyn Device>,
+    /// The engine's, outside the lock that a call holds while it waits for other ranks.
+    group: Arc<Group>,
     state: Mutex<State<B>>,
     gemm: OwnGemm,
 }
@@ -53,24 +55,22 @@ impl<B: Bootstrap> Context<B> {
                 ranks: bootstrap.ranks(),
             },
             device,
+            group: engine.group().clone(),
             state: Mutex::new(State { engine, bootstrap }),
             gemm,
         })
     }
 
-    fn state(&self) -> MutexGuard<'_, State<B>> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// An error once the group has failed.
     pub fn check(&self) -> Result<()> {
-        self.state().engine.check()
+        self.group.check()
     }
 
     /// Queues a product. An error in its place counts as a refused call, so that this rank's next
     /// cannot pass for the one that its peers are in.
     pub fn run(&self, matmul: Result<Matmul>, stream: Stream) -> Result<()> {
-        let State { engine, bootstrap } = &mut *self.state();
+        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let State { engine, bootstrap } = &mut *state;
         let mut reached_engine = false;
         let outcome = matmul.and_then(|matmul| {
             let call = matmul.to_call(self.place)?;
