@@ -140,6 +140,7 @@ def test_what_is_not_served_is_left_to_pytorch(calls):
         lambda: gather(a, [b, b.T], 0, world()),
         lambda: gather(a.double(), [b.double()], 0, world()),
         lambda: gather_scaled(a8, [b8], by_row, 0, [BF16]),
+        lambda: gather_scaled(flat[:1], [b8], scale(1).view(1, 1), 0, [BF16]),
         lambda: gather_scaled(a8, [b8], scale(1), 0, [None]),
         lambda: gather_scaled(a, [b8], scale(1), 0, [BF16]),
         lambda: scatter(a, b, "sum", 2, world()),

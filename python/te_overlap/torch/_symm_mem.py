@@ -101,6 +101,9 @@ def _all_gather_scaled_matmul(
     lists = (b_scales, biases, result_scales, out_dtypes, use_fast_accum)
     if any(len(values) != len(bs) for values in lists):
         return None
+    # To PyTorch this is a scale for each of the rank's rows, even if that is one, and is gathered.
+    if a_scale.shape[:-1] == a.shape[:-1]:
+        return None
     dtypes = symm_mem._maybe_convert_scalar_types_to_dtypes(out_dtypes)
     dtypes = [dtype or b.dtype for dtype, b in zip(dtypes, bs, strict=True)]
 
