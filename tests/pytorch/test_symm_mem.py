@@ -92,6 +92,14 @@ def test_all_gather(dim, return_a, widths, calls):
     assert calls() == 1
 
 
+def test_autocast_changes_no_result_of_an_all_gather():
+    problem = Problem(GATHER)
+    with torch.autocast(DEVICE.type, torch.float16):
+        _, results = OPS.fused_all_gather_matmul(problem.a(), [problem.b()] * 2, 0, world())
+    for result in results:
+        assert_same(result, problem.wanted, BF16)
+
+
 @pytest.mark.parametrize("dim", [0, 1])
 def test_scaled_all_gather(dim, calls):
     problems = [Problem(GATHER, LEADING, m=m, dim=dim) for m in (48, 32, 16)]
@@ -138,6 +146,7 @@ def test_what_is_not_served_is_left_to_pytorch(calls):
         lambda: gather(a, [b], -2, world()),
         lambda: gather(a, [], 0, world()),
         lambda: gather(a, [b, b.T], 0, world()),
+        lambda: gather(a, [b, b.clone().requires_grad_()], 0, world()),
         lambda: gather(a.double(), [b.double()], 0, world()),
         lambda: gather_scaled(a8, [b8], by_row, 0, [BF16]),
         lambda: gather_scaled(flat[:1], [b8], scale(1).view(1, 1), 0, [BF16]),
@@ -145,6 +154,7 @@ def test_what_is_not_served_is_left_to_pytorch(calls):
         lambda: gather_scaled(a, [b8], scale(1), 0, [BF16]),
         lambda: scatter(a, b, "sum", 2, world()),
         lambda: scatter(a, b, "max", 0, world()),
+        lambda: scatter(a.clone().requires_grad_(), b, "sum", 0, world()),
         lambda: scatter(a[1:], b, "sum", 0, world()),
         lambda: scatter(a.half(), b.half(), "avg", 0, world()),
         lambda: scatter_scaled(a8, b8, (0, 0), shape, a_scale=by_row),

@@ -24,6 +24,9 @@ def _is_served(operands: Operands, dim: int) -> bool:
     a, b = operands.a, operands.b
     if dim < 0 or operands.fault(dim) is not None:
         return False
+    # The fused ops have no gradient, which PyTorch's kernels say with an error.
+    if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad):
+        return False
     if operands.a_scale is not None:
         return a.dtype in FP8_TYPES and b.dtype in FP8_TYPES
     # The library never rounds fp32 to TF32, and so would be the slower.
@@ -81,9 +84,12 @@ def _all_gather_matmul(
     products = [Operands(a, b) for b in bs]
     if not all(_is_served(product, gather_dim) for product in products):
         return None
-    return _gather(
-        products, lambda rows, index: rows @ bs[index], gather_dim, group_name, return_a=return_A
-    )
+
+    def multiply(rows: torch.Tensor, i: int) -> torch.Tensor:
+        # With `out`, autocast does not apply, as it does not to PyTorch's own kernel.
+        return torch.mm(rows, bs[i], out=_run.new_product(products[i], len(rows)))
+
+    return _gather(products, multiply, gather_dim, group_name, return_a=return_A)
 
 
 def _all_gather_scaled_matmul(
