@@ -40,6 +40,13 @@ def assert_same(result, wanted, dtype=None):
     torch.testing.assert_close(result.detach().cpu().double(), wanted.detach(), rtol=0, atol=0)
 
 
+def expect_report(words, call):
+    """On a GPU a call only queues work, so its result is NaN and the next call has the report."""
+    with pytest.raises(RuntimeError, match=words):
+        for _ in range(2 if ON_GPU else 1):
+            assert call().isnan().all().item()
+
+
 @dataclass
 class Problem:
     """`leading` are the dimensions of a rank's `a` but the last."""

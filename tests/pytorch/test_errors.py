@@ -11,13 +11,13 @@ from numbers_for_tests import (
     E4M3,
     E5M2,
     GATHER,
-    ON_GPU,
     RANK,
     RANKS,
     REDUCE,
     SCATTER,
     Problem,
     each_function,
+    expect_report,
     needs_gpu,
     scale,
 )
@@ -109,13 +109,6 @@ def test_an_exception_in_set_up_reaches_the_caller(own_group):
     with broken, pytest.raises(KeyboardInterrupt):
         GATHER(**good(), group=own_group)
     Problem(GATHER).check(own_group)
-
-
-def expect_report(words, call):
-    """On a GPU a call only queues work, so its result is NaN and the next call has the report."""
-    with pytest.raises(RuntimeError, match=words):
-        for _ in range(2 if ON_GPU else 1):
-            assert call().isnan().all().item()
 
 
 @pytest.mark.parametrize("is_set_up", [False, True])

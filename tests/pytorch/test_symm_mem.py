@@ -10,10 +10,12 @@ from numbers_for_tests import (
     DEVICE,
     E4M3,
     GATHER,
+    RANK,
     RANKS,
     SCATTER,
     Problem,
     assert_same,
+    expect_report,
     scale,
 )
 
@@ -170,6 +172,15 @@ def test_what_is_not_served_is_left_to_pytorch(calls):
     assert (given_a is a, dim, name, options) == (True, 1, world(), {"return_A": False})
     assert calls() == 0
     problem.check()
+
+
+def test_a_rank_that_alone_got_pytorchs_error_is_reported(own_group):
+    problem, name = Problem(SCATTER), own_group.group_name
+    a, b = problem.a(), problem.b()
+    if RANK == 0:
+        with pytest.raises(ReachedPyTorch):
+            OPS.fused_matmul_reduce_scatter(a, b.T, "sum", 0, name)
+    expect_report("different call", lambda: OPS.fused_matmul_reduce_scatter(a, b, "sum", 0, name))
 
 
 def test_tf32_is_left_to_pytorch(request):

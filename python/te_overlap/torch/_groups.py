@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -134,6 +134,16 @@ def count_refusal(process_group: dist.ProcessGroup) -> None:
     groups.refusals += 1
     for group in groups.by_device.values():
         group.count_refusal()
+
+
+@contextlib.contextmanager
+def counting_refusals(process_group: dist.ProcessGroup) -> Iterator[None]:
+    """Any exception counts: a rank that runs out of memory has refused the call too."""
+    try:
+        yield
+    except BaseException:
+        count_refusal(process_group)
+        raise
 
 
 def refusal(process_group: dist.ProcessGroup, fault: str) -> ValueError:

@@ -1,8 +1,5 @@
 """Allocates the results of a product of matrices, and queues it."""
 
-import contextlib
-from collections.abc import Iterator
-
 import torch
 import torch.distributed as dist
 
@@ -26,8 +23,9 @@ def all_gather_matmul(
     operands: Operands, group: dist.ProcessGroup, *, keep_gathered: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The product, and all ranks' `a`, which has no rows unless it is to be kept."""
-    with _refusing(operands, group):
-        rows, stored = operands.a.shape[0] * group.size(), operands.as_stored()
+    with _groups.counting_refusals(group):
+        stored = _stored(operands)
+        rows = stored.a.shape[0] * group.size()
         product = new_product(stored, rows)
         gathered = new_gathered(stored, rows if keep_gathered else 0)
     outputs = matrix(product), matrix(gathered) if keep_gathered else None
@@ -36,32 +34,26 @@ def all_gather_matmul(
 
 
 def matmul_reduce_scatter(operands: Operands, group: dist.ProcessGroup) -> torch.Tensor:
-    with _refusing(operands, group):
-        stored = operands.as_stored()
+    with _groups.counting_refusals(group):
+        stored = _stored(operands)
         product = new_product(stored, stored.a.shape[0] // group.size())
     _queue("matmul_reduce_scatter", stored, group, matrix(product))
     return product
 
 
 def matmul_all_reduce(operands: Operands, group: dist.ProcessGroup) -> torch.Tensor:
-    with _refusing(operands, group):
-        stored = operands.as_stored()
+    with _groups.counting_refusals(group):
+        stored = _stored(operands)
         product = new_product(stored, stored.a.shape[0])
     _queue("matmul_all_reduce", stored, group, matrix(product))
     return product
 
 
-@contextlib.contextmanager
-def _refusing(operands: Operands, group: dist.ProcessGroup) -> Iterator[None]:
-    """A rank that runs out of memory has refused the call too."""
-    try:
-        # The library trusts addresses, and an op can be called past the public functions.
-        if fault := operands.fault():
-            raise ValueError(f"te-overlap: {fault}")
-        yield
-    except BaseException:
-        _groups.count_refusal(group)
-        raise
+def _stored(operands: Operands) -> Operands:
+    # The library trusts addresses, and an op can be called past the public functions.
+    if fault := operands.fault():
+        raise ValueError(f"te-overlap: {fault}")
+    return operands.as_stored()
 
 
 def _queue(

@@ -173,18 +173,21 @@ def _ahead_of_pytorch(name: str, dispatch_key: str) -> Callable[..., Any]:
     # PyTorch has none for the CPU.
     has_kernel = op.has_kernel_for_dispatch_key(dispatch_key)
     pytorchs = torch.library.get_kernel(op, dispatch_key) if has_kernel else None
+    group_at = [argument.name for argument in op._schema.arguments].index("group_name")
 
     def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
         # In its test mode PyTorch runs the plain collectives, as a reference.
         result = None if symm_mem._is_test_mode else _KERNELS[name](*arguments, **options)
         if result is not None:
             return result
-        if pytorchs is None:
-            raise NotImplementedError(
-                f"te-overlap does not serve this call of {op}, and PyTorch has no {dispatch_key} "
-                "kernel for it"
-            )
-        return pytorchs.call_boxed(keys, *arguments, **options)
+        # If the arguments are bad on this rank alone, its peers are in a call of te-overlap's.
+        with _groups.counting_refusals(_groups.named(arguments[group_at])):
+            if pytorchs is None:
+                raise NotImplementedError(
+                    f"te-overlap does not serve this call of {op}, and PyTorch has no "
+                    f"{dispatch_key} kernel for it"
+                )
+            return pytorchs.call_boxed(keys, *arguments, **options)
 
     return kernel
 
