@@ -104,6 +104,19 @@ def test_a_second_derivative_is_refused(function):
         torch.autograd.grad(function(a, b).sum(), (a, b), create_graph=True)
 
 
+def test_a_destroyed_group_is_refused_also_once_another_has_its_name(request):
+    group, c10d = dist.new_group(), torch._C._distributed_c10d
+    name = group.group_name
+    dist.barrier()
+    dist.destroy_process_group(group)
+    with pytest.raises(ValueError, match="has been destroyed"):
+        REDUCE(**good(), group=group)
+    c10d._register_process_group(name, dist.group.WORLD)
+    request.addfinalizer(lambda: c10d._unregister_process_group(name))
+    with pytest.raises(ValueError, match="has been destroyed"):
+        REDUCE(**good(), group=group)
+
+
 def test_an_exception_in_set_up_reaches_the_caller(own_group):
     broken = mock.patch.object(dist, "all_gather_into_tensor", side_effect=KeyboardInterrupt)
     with broken, pytest.raises(KeyboardInterrupt):

@@ -97,6 +97,10 @@ def _member_of(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
         raise ValueError(
             f"te-overlap: group must be a ProcessGroup that this rank belongs to, not {group!r}"
         )
+    if not torch.compiler.is_compiling() and not _groups.has_its_name(group):
+        raise ValueError(
+            "te-overlap: the group has been destroyed, or was not made by torch.distributed"
+        )
     return group
 
 

@@ -116,6 +116,14 @@ def named(name: str) -> dist.ProcessGroup:
     return dist.distributed_c10d._resolve_process_group(name)
 
 
+def has_its_name(process_group: dist.ProcessGroup) -> bool:
+    """The ops find a group by its name. A new `init_process_group` gives out the old ones again."""
+    try:
+        return named(process_group.group_name) is process_group
+    except RuntimeError:
+        return False
+
+
 def of(process_group: dist.ProcessGroup, device: torch.device) -> Group:
     """All ranks must make their first call for a device together."""
     groups = _GROUPS.setdefault(process_group, _Groups())
