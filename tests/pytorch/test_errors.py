@@ -104,6 +104,12 @@ def test_a_second_derivative_is_refused(function):
         torch.autograd.grad(function(a, b).sum(), (a, b), create_graph=True)
 
 
+def test_a_forward_mode_derivative_is_refused():
+    operands = tuple(good().values())
+    with pytest.raises(ValueError, match="no forward-mode derivative"):
+        torch.func.jvp(REDUCE, operands, operands)
+
+
 def test_a_destroyed_group_is_refused_also_once_another_has_its_name(request):
     group, c10d = dist.new_group(), torch._C._distributed_c10d
     name = group.group_name

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+from torch.autograd import forward_ad
 
 WIDE_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -90,8 +91,11 @@ class Operands(NamedTuple):
         return None
 
     def fault_for_autograd(self) -> str | None:
-        """Autograd would round the gradient of an FP8 tensor to FP8, with no scale."""
+        """Autograd would take a custom op's tangent for zero, and round the gradient of an FP8
+        tensor to FP8 with no scale."""
         for name, operand, scale in (("a", self.a, self.a_scale), ("b", self.b, self.b_scale)):
+            if forward_ad.unpack_dual(operand).tangent is not None:
+                return f"{name} has a tangent, and there is no forward-mode derivative"
             wanted = operand.requires_grad or (scale is not None and scale.requires_grad)
             if torch.is_grad_enabled() and operand.dtype in FP8_TYPES and wanted:
                 return (
