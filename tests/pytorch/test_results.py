@@ -151,6 +151,29 @@ def test_one_operand_is_frozen(function, trained):
 
 
 @each_function
+def test_a_frozen_weight_keeps_neither_the_activation_nor_the_scales(function):
+    problem, scales = Problem(function), {"a_scale": scale(1), "b_scale": scale(1)}
+    a = problem.a().requires_grad_()
+    activation = a.clone()
+    result = function(activation, problem.b(), **scales)
+    for tensor in (activation, *scales.values()):
+        tensor.mul_(2)  # Autograd would object, had it been saved.
+    result.backward(problem.gradient.to(DEVICE, result.dtype))
+    assert_same(a.grad, problem.a_gradient)
+
+
+@each_function
+def test_a_result_may_be_changed_in_place_and_used_for_two_backward_passes(function):
+    problem = Problem(function, (RANKS, 2 * RANKS), dim=0 if function is REDUCE else 1)
+    a, b = problem.a().requires_grad_(), problem.b().requires_grad_()
+    result = problem.run(a, b).add_(1)
+    for _ in range(2):
+        result.backward(problem.gradient.to(DEVICE, result.dtype), retain_graph=True)
+    assert_same(a.grad, 2 * problem.a_gradient)
+    assert_same(b.grad, 2 * problem.b_gradient)
+
+
+@each_function
 def test_autocast(function):
     problem = Problem(function)
     a, b = problem.a().requires_grad_(), problem.b(torch.float32).requires_grad_()

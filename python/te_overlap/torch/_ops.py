@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from te_overlap.torch import _groups, _run
-from te_overlap.torch._operands import Operands, widened
+from te_overlap.torch._operands import FP8_TYPES, Operands, widened
 
 _LIBRARY = torch.library.Library("te_overlap", "DEF")
 _OPERANDS = "Tensor a, Tensor b, Tensor? a_scale, Tensor? b_scale, ScalarType? out_dtype"
@@ -20,7 +20,7 @@ _GROUP = "int ranks, str group"
 class _Saved(NamedTuple):
     """What a backward pass works with."""
 
-    # For an all-gather `a` has all ranks' rows, if the gradient of `b` needs them.
+    # `a` is there only if `b` wants a gradient. For an all-gather it has all ranks' rows.
     operands: Operands
     dtype: torch.dtype
     ranks: int
@@ -101,7 +101,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.mark_non_differentiable(a)
     # Otherwise the gathered rows would get a gradient of zeros, which is as large as they are.
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(a, operands.b, operands.a_scale, operands.b_scale)
+    # Only what will be read is saved. A frozen weight's activation can then be freed, and delayed
+    # scaling can update a wide operand's scale in place.
+    b, needs_a = operands.b, ctx.needs_input_grad[1]
+    a_scale = operands.a_scale if needs_a and a.dtype in FP8_TYPES else None
+    b_scale = operands.b_scale if b.dtype in FP8_TYPES else None
+    ctx.save_for_backward(a if needs_a else None, b, a_scale, b_scale)
     ctx.dtype, (ctx.ranks, ctx.group) = operands.wide_type(), inputs[-2:]
     ctx.others = len(inputs) - len(_Gradients._fields)
 
