@@ -49,6 +49,7 @@ BAD = {
     "must be dense": lambda: {"b": good()["b"].to_sparse()},
     "a is torch.float64, and must be": lambda: {"a": good()["a"].double()},
     "must have one type": lambda: {"b": good()["b"].half()},
+    "must be a torch.dtype, not str": lambda: {"out_dtype": "bf16"},
     "out_dtype is torch.int8": lambda: {"out_dtype": torch.int8},
     "must be fp32 or the operands'": lambda: {"out_dtype": torch.float16},
     "an FP8 operand needs a_scale": lambda: in_fp8(a_scale=None, b_scale=None),

@@ -38,6 +38,8 @@ class Operands(NamedTuple):
         for name, value in (("a_scale", self.a_scale), ("b_scale", self.b_scale)):
             if value is not None and not isinstance(value, torch.Tensor):
                 return f"{name} must be a tensor, not {type(value).__name__}"
+        if self.out_dtype is not None and not isinstance(self.out_dtype, torch.dtype):
+            return f"out_dtype must be a torch.dtype, not {type(self.out_dtype).__name__}"
         return None
 
     def fault(self, dim: int = 0) -> str | None:
