@@ -33,7 +33,8 @@ typedef enum NVTEOverlapDevice {
 } NVTEOverlapDevice;
 
 // Gathers `bytes` at `mine` from each rank into `all`, in rank order, and returns 0 if that worked.
-// Both are in host memory. It is MPI_Allgather on bytes.
+// Both are in host memory. It is MPI_Allgather on bytes. It must not throw, or call anything on
+// the group but nvte_overlap_group_check.
 typedef int (*NVTEOverlapAllGather)(void *user, const void *mine, void *all, size_t bytes);
 
 // One rank's part in a group. All ranks must make the same calls on it, in the same order and with
