@@ -85,6 +85,19 @@ TEST(CommGemm, SizesThatTheRanksDoNotDivide) {
   });
 }
 
+TEST(CommGemm, AnFp8AllGatherInWhichSomeRanksHaveNoRows) {
+  on_own_backends(over_nccl(4), [](Rank &rank, const Context &context) {
+    for (const size_t n : {1, 5}) check(rank, context, {Pattern::kAllGather, 64, n, 32, kE4m3}, 2);
+    // cuBLAS has no FP8 kernel for parts so narrow.
+    if (on_gpu()) return;
+    SpreadGemm gemm(rank, {Pattern::kAllGather, 5, 5, 32, kE4m3}, 1);
+    // With neither rows nor columns it needs no scale.
+    if (rank.id() == 3) gemm.arguments().b = TensorWrapper(nullptr, Shape{0, 32}, kE4m3);
+    gemm.step([&] { gemm.invoke(context.get()); });
+    gemm.expect_exact();
+  });
+}
+
 // The buffers start at 1 MiB.
 TEST(CommGemm, GrowsOnDemandAndKeepsWhatGraphsUse) {
   on_own_backends(over_nccl(2), [](Rank &rank, const Context &context) {
