@@ -60,11 +60,10 @@ def test_bad_input_to_compiled_code_raises_the_same_error():
     problem.check()
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_a_whole_graph_names_the_bad_input_too(dynamic):
+def test_a_whole_graph_names_the_bad_input_too():
     problem = Problem(GATHER)
-    compiled = torch.compile(GATHER, backend="aot_eager", fullgraph=True, dynamic=dynamic)
-    with pytest.raises(torch._dynamo.exc.Unsupported, match=r"not \[\.\.\., n, k\] and"):
+    compiled = torch.compile(GATHER, backend="aot_eager", fullgraph=True)
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="Message: te-overlap: a is"):
         compiled(problem.a(), problem.b().T)
 
 

@@ -158,6 +158,6 @@ def refusal(process_group: dist.ProcessGroup, fault: str) -> ValueError:
     """Counts a refusal, and returns the error to raise."""
     if torch.compiler.is_compiling():
         # With `fullgraph` this is the error that the user sees.
-        torch._dynamo.graph_break(f"te-overlap: {fault}")
+        torch._dynamo.graph_break(msg=f"te-overlap: {fault}")
     torch._disable_dynamo(count_refusal)(process_group)
     return ValueError(f"te-overlap: {fault}")
