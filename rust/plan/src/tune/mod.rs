@@ -32,34 +32,45 @@ impl Plan {
         let tails = agreed_tails(problem, hardware);
         let fused = fused::proposals(problem, hardware, &tails, Effort::Quick);
         let Some(fused) = fused.into_iter().next() else {
-            return best_of_library(problem, hardware, &tails);
+            let library = best_of_library(problem, hardware, &tails, None);
+            return library.expect("there is a schedule");
         };
         let fused = Self::new(problem, fused.schedule, hardware);
         if problem.fusable.is_some_and(|fusable| fusable.forced) {
             return fused;
         }
-        let library = best_of_library(problem, hardware, &tails);
-        match price_of(&library, hardware) < price_of(&fused, hardware) {
-            true => library,
-            false => fused,
-        }
+        let to_beat = price_of(&fused, hardware);
+        best_of_library(problem, hardware, &tails, Some(to_beat))
+            .filter(|library| price_of(library, hardware) < to_beat)
+            .unwrap_or(fused)
     }
 }
 
-fn best_of_library(problem: &Problem, hardware: &Hardware, tails: &[Tail]) -> Plan {
+/// `None` if no plan has a price below `to_beat`, which is quicker to find out than the best plan.
+fn best_of_library(
+    problem: &Problem,
+    hardware: &Hardware,
+    tails: &[Tail],
+    to_beat: Option<f64>,
+) -> Option<Plan> {
     let hardware = &mut { *hardware };
     // A graph takes no batches.
     if problem.is_captured {
         hardware.overheads.batched_us = hardware.overheads.copy_us;
     }
     let schedules = match freedom(problem) {
-        Freedom::CutOn(align) => proposals(&Cuts::new(problem, hardware, align), tails, TOLL_US),
+        Freedom::CutOn(align) => proposals(
+            &Cuts::new(problem, hardware, align),
+            tails,
+            TOLL_US,
+            to_beat,
+        ),
         Freedom::Fixed(gemms) => {
             let with_tail = |&tail| Schedule::of_library(gemms.clone(), tail);
             tails.iter().map(with_tail).collect()
         }
     };
-    cheapest(problem, hardware, schedules)
+    cheapest(problem, hardware, schedules, to_beat)
 }
 
 impl Schedule {
@@ -94,7 +105,9 @@ impl Schedule {
     pub fn candidates(problem: &Problem, hardware: &Hardware) -> Vec<Self> {
         let chosen = Self::best(problem, hardware);
         let proposals = |hardware: &Hardware, tails: &[Tail], toll| match freedom(problem) {
-            Freedom::CutOn(align) => proposals(&Cuts::new(problem, hardware, align), tails, toll),
+            Freedom::CutOn(align) => {
+                proposals(&Cuts::new(problem, hardware, align), tails, toll, None)
+            }
             Freedom::Fixed(_) => Vec::new(),
         };
         let mut found = proposals(hardware, &every_tail(problem), TOLL_US);
@@ -160,26 +173,28 @@ fn whole(problem: &Problem) -> Vec<Range<usize>> {
     std::iter::once(0..problem.rows).collect()
 }
 
-/// The searched schedule for each of `tails`, and then the two plain ones.
-fn proposals(cuts: &Cuts, tails: &[Tail], toll: f64) -> Vec<Schedule> {
+/// The searched schedule for each of `tails`, and then the two plain ones. A search may give up once it
+/// cannot get below `to_beat`.
+fn proposals(cuts: &Cuts, tails: &[Tail], toll: f64, to_beat: Option<f64>) -> Vec<Schedule> {
     let problem = cuts.problem;
     // For how many peers a tail is held back hardly moves the cuts, so one search serves all.
-    let mut latest: Option<Schedule> = None;
-    let searched = |&tail: &Tail| {
-        let is_alike =
-            |other: &Schedule| other.tail.rows == tail.rows && other.tail.peers.min(tail.peers) > 0;
-        let gemms = match latest.take().filter(is_alike) {
-            Some(alike) => alike.gemms,
-            None if problem.operation.sends_products() => scatter::search(cuts, tail, toll),
-            None => gather::search(cuts, toll),
+    let are_alike = |a: &Tail, b: &Tail| a.rows == b.rows && a.peers.min(b.peers) > 0;
+    let mut searched = Vec::new();
+    for alike in tails.chunk_by(are_alike) {
+        let found = match problem.operation.sends_products() {
+            true => scatter::search(cuts, alike[0], toll, to_beat.unwrap_or(f64::INFINITY)),
+            false => Some(gather::search(cuts, toll)),
         };
-        latest.insert(Schedule::of_library(gemms, tail)).clone()
-    };
+        if let Some(gemms) = found {
+            searched.extend(
+                alike
+                    .iter()
+                    .map(|&tail| Schedule::of_library(gemms.clone(), tail)),
+            );
+        }
+    }
     let plain =
         |&tail| [whole(problem), by_slot(problem)].map(|gemms| Schedule::of_library(gemms, tail));
-    let all = tails
-        .iter()
-        .map(searched)
-        .chain(tails.iter().flat_map(plain));
-    all.collect()
+    searched.extend(tails.iter().flat_map(plain));
+    searched
 }

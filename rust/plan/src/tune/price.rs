@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::TOLL_US;
 use crate::cost::{Hardware, Timeline};
 use crate::plan::Plan;
-use crate::problem::{Operation, Problem};
+use crate::problem::{Operation, Problem, Transport};
 use crate::schedule::Schedule;
 use crate::slots::common;
 
@@ -41,55 +41,79 @@ pub(super) fn price_us(problem: &Problem, hardware: &Hardware, schedule: &Schedu
 }
 
 /// No plan for the schedule has a lower price. It is much quicker to work out than the plan.
-fn least_price_us(problem: &Problem, hardware: &Hardware, schedule: &Schedule) -> f64 {
+pub(super) fn least_price_us(problem: &Problem, hardware: &Hardware, schedule: &Schedule) -> f64 {
     let (own, overheads) = (problem.own_slot(), &hardware.overheads);
     let link_us = |rows: &Range<usize>| {
         hardware.link_us((rows.len() - common(rows, &own).len()) * problem.row_bytes)
     };
-    let (mut sms_idle, mut link_idle) = (0.0, 0.0_f64);
+    let is_fetched = problem.operation == Operation::GatherGemm
+        && problem.transport == Transport::Copies
+        && hardware.ring_gbps.is_none();
+    let (mut sms_idle, mut link_idle) = (0.0_f64, 0.0_f64);
     for rows in &schedule.gemms {
+        if is_fetched && link_us(rows) > 0.0 {
+            link_idle += overheads.copy_us + link_us(rows);
+            sms_idle = sms_idle.max(link_idle);
+        }
         sms_idle += hardware.gemm_us(rows.len(), problem.m, problem.k, problem.operand_bytes);
         if problem.operation.sends_products() && link_us(rows) > 0.0 {
             link_idle = link_idle.max(sms_idle) + overheads.copy_us + link_us(rows);
         }
     }
+    link_idle += least_signalling_us(problem, hardware);
     let sum_us = |rows| hardware.sum_us(rows * problem.row_bytes, problem.ranks);
     let end_us = match (problem.operation.sends_products(), schedule.tail.peers) {
         (false, _) => sms_idle,
         (true, 0) => link_idle.max(sms_idle) + sum_us(own.len()),
         (true, _) => (link_idle + sum_us(schedule.tail.rows)).max(sms_idle + sum_us(own.len())),
     };
-    let gather_us = match (problem.operation, hardware.ring_gbps) {
-        (Operation::GemmAllReduce, None) => link_us(&(0..problem.rows)),
-        _ => 0.0,
-    };
-    end_us + gather_us + tolls_us(problem, schedule)
+    end_us + least_gather_us(problem, hardware) + tolls_us(problem, schedule)
 }
 
-/// The plan with the lowest price, of at least one schedule. It builds only those that could have it.
+/// What a sum's copies are held up by, and its last sum after them, at least.
+fn least_signalling_us(problem: &Problem, hardware: &Hardware) -> f64 {
+    let overheads = &hardware.overheads;
+    match problem.transport != Transport::Messages && problem.ranks > 1 {
+        true => overheads.signal_us(1) + 2.0 * overheads.hop_us,
+        false => 0.0,
+    }
+}
+
+/// What an all-reduce takes at least after its sum.
+pub(super) fn least_gather_us(problem: &Problem, hardware: &Hardware) -> f64 {
+    match (problem.operation, hardware.ring_gbps) {
+        (Operation::GemmAllReduce, None) => {
+            hardware.link_us((problem.rows - problem.own_slot().len()) * problem.row_bytes)
+                + least_signalling_us(problem, hardware)
+        }
+        _ => 0.0,
+    }
+}
+
+/// The plan with the lowest price, if that is below `to_beat`. It builds only those that could have it.
 pub(super) fn cheapest(
     problem: &Problem,
     hardware: &Hardware,
     schedules: impl IntoIterator<Item = Schedule>,
-) -> Plan {
+    mut to_beat: Option<f64>,
+) -> Option<Plan> {
     let mut hopes: Vec<(f64, Schedule)> = Vec::new();
     for schedule in schedules {
         if hopes.iter().all(|(_, earlier)| *earlier != schedule) {
             hopes.push((least_price_us(problem, hardware, &schedule), schedule));
         }
     }
-    let mut best: Option<(f64, Plan)> = None;
+    let mut best = None;
     for (least, schedule) in hopes {
-        let to_beat = best.as_ref().map_or(f64::INFINITY, |(price, _)| *price);
-        if best.is_none() || least < to_beat {
+        if to_beat.is_none_or(|to_beat| least < to_beat) {
             let plan = Plan::new(problem, schedule, hardware);
             let price = price_of(&plan, hardware);
-            if best.is_none() || price < to_beat {
-                best = Some((price, plan));
+            if to_beat.is_none_or(|to_beat| price < to_beat) {
+                (best, to_beat) = (Some(plan), Some(price));
             }
         }
     }
-    best.expect("there is a schedule").1
+    best
 }
 
 /// The cheapest first.

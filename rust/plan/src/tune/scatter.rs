@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use super::cuts::Cuts;
+use super::price::least_gather_us;
 use crate::schedule::Tail;
 use crate::slots::common;
 
@@ -24,8 +25,14 @@ struct State {
     previous: usize,
 }
 
-/// The rows of each GEMM. Each is charged `toll` microseconds.
-pub(super) fn search(cuts: &Cuts, tail: Tail, toll: f64) -> Vec<Range<usize>> {
+/// The rows of each GEMM. Each is charged `toll` microseconds. `None` if the link alone keeps every
+/// schedule from getting below `to_beat`.
+pub(super) fn search(
+    cuts: &Cuts,
+    tail: Tail,
+    toll: f64,
+    to_beat: f64,
+) -> Option<Vec<Range<usize>>> {
     let overheads = &cuts.hardware.overheads;
     let sent = link_time_up_to(cuts, tail);
     let resolution_us = RESOLUTION_US.max(RESOLUTION_SHARE * sent[cuts.pieces.len()]);
@@ -42,7 +49,12 @@ pub(super) fn search(cuts: &Cuts, tail: Tail, toll: f64) -> Vec<Range<usize>> {
         first_piece: 0,
         previous: 0,
     }]];
+    // The link must have sent the pieces so far by then.
+    let mut latest_us = to_beat - least_without_gemms_us(cuts, tail);
     for last in 0..cuts.pieces.len() {
+        if cuts.distance(last) > 0 {
+            latest_us += cuts.link_us(cuts.pieces[last].len());
+        }
         let mut front = Vec::with_capacity(2 * fronts[last].len());
         for (first, gemm_us) in cuts.gemms_to(last) {
             // The copies that one GEMM releases go as a batch.
@@ -69,7 +81,10 @@ pub(super) fn search(cuts: &Cuts, tail: Tail, toll: f64) -> Vec<Range<usize>> {
                     first_piece: first,
                     previous: index,
                 };
-                admit(&mut front, next, resolution_us);
+                let is_hopeless = sending > 0.0 && link_idle + next.tolls > latest_us;
+                if !is_hopeless {
+                    admit(&mut front, next, resolution_us);
+                }
                 // The link is waiting for this GEMM, so the states whose SMs end later gain nothing.
                 if sending > 0.0 && state.link_idle <= made {
                     break;
@@ -81,8 +96,7 @@ pub(super) fn search(cuts: &Cuts, tail: Tail, toll: f64) -> Vec<Range<usize>> {
 
     let mut pieces = cuts.pieces.len();
     let sooner = |a: &&State, b: &&State| end(cuts, tail, a).total_cmp(&end(cuts, tail, b));
-    let winner = fronts[pieces].iter().min_by(sooner);
-    let mut state = winner.expect("no front is empty");
+    let mut state = fronts[pieces].iter().min_by(sooner)?;
     let mut gemms = Vec::new();
     while pieces > 0 {
         gemms.push(cuts.rows(state.first_piece, pieces - 1));
@@ -90,7 +104,19 @@ pub(super) fn search(cuts: &Cuts, tail: Tail, toll: f64) -> Vec<Range<usize>> {
         state = &fronts[pieces][state.previous];
     }
     gemms.reverse();
-    gemms
+    Some(gemms)
+}
+
+/// The least that a call takes if its GEMMs take no time.
+fn least_without_gemms_us(cuts: &Cuts, tail: Tail) -> f64 {
+    let (problem, hardware) = (cuts.problem, cuts.hardware);
+    let summed_last = match tail.peers {
+        0 => problem.own_slot().len(),
+        _ => tail.rows,
+    };
+    cuts.link_us(problem.rows - problem.own_slot().len())
+        + hardware.sum_us(summed_last * problem.row_bytes, problem.ranks)
+        + least_gather_us(problem, hardware)
 }
 
 /// The link time of the first n pieces, without the tails that are held back.

@@ -1,8 +1,8 @@
-//! The search, against trying every schedule of small problems.
+//! The search and its short cuts, against trying every schedule of small problems.
 
-use super::price::price_us;
+use super::price::{least_price_us, price_us};
 use super::*;
-use crate::problem::Operation;
+use crate::problem::{Operation, Transport};
 
 /// The height of a tile, which is the finest that the search cuts.
 const PIECE_ROWS: usize = 128;
@@ -68,4 +68,65 @@ fn the_chosen_schedule_is_nearly_the_best_of_all() {
     // Otherwise the problems are too easy for this test to notice a broken search.
     assert!(needed_the_search.contains(&Operation::GatherGemm));
     assert!(needed_the_search.contains(&Operation::GemmScatter));
+}
+
+/// Each operation that has GEMMs to cut, on each transport, whether the link or the GEMM is its limit.
+fn varied_problems(rows: usize) -> Vec<Problem> {
+    let mut problems = Vec::new();
+    for operation in [
+        Operation::GatherGemm,
+        Operation::GemmScatter,
+        Operation::GemmAllReduce,
+    ] {
+        for transport in [Transport::Copies, Transport::Multicast, Transport::Messages] {
+            for (ranks, m, k) in [
+                (1, 1024, 1024),
+                (2, 8192, 8192),
+                (4, 8192, 512),
+                (4, 512, 8192),
+            ] {
+                let problem = Problem::bf16(operation, ranks / 2, ranks, rows, m, k);
+                problems.push(Problem {
+                    transport,
+                    ..problem
+                });
+            }
+        }
+    }
+    problems
+}
+
+#[test]
+fn no_schedule_costs_less_than_its_least_price() {
+    for problem in varied_problems(1024) {
+        let groupings = match problem.transport {
+            Transport::Messages => vec![whole(&problem), by_slot(&problem)],
+            Transport::Copies | Transport::Multicast => every_grouping(&problem).collect(),
+        };
+        for gemms in groupings {
+            for tail in every_tail(&problem) {
+                let schedule = Schedule::of_library(gemms.clone(), tail);
+                let least = least_price_us(&problem, &Hardware::H100, &schedule);
+                let price = price_us(&problem, &Hardware::H100, &schedule);
+                assert!(
+                    least <= price + 1e-6,
+                    "{schedule} takes {price} us, under {least} us, in {problem:?}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_price_to_beat_hides_only_plans_that_do_not_beat_it() {
+    for problem in [1024, 8192].into_iter().flat_map(varied_problems) {
+        let (hardware, tails) = (Hardware::H100, agreed_tails(&problem, &Hardware::H100));
+        let price_below = |to_beat| {
+            let best = best_of_library(&problem, &hardware, &tails, to_beat);
+            best.map(|plan| price_of(&plan, &hardware))
+        };
+        let price = price_below(None).unwrap();
+        assert!(price_below(Some(1.01 * price)).is_some(), "{problem:?}");
+        assert_eq!(price_below(Some(0.95 * price)), None, "{problem:?}");
+    }
 }
