@@ -236,7 +236,9 @@ fn check<'a>(report: &'a Value, name: &str) -> [&'a str; 2] {
 
 #[test]
 fn doctor_tries_each_way_and_explains_the_path() {
-    let (content, report) = doctor("TE_OVERLAP_SHARING=fabric UB_TIMEOUT=2m", "");
+    let variables = "TE_OVERLAP_SHARING=fabric UB_TIMEOUT=2m TE_OVERLAP_GEMM=library \
+                     TE_OVERLAP_ON_REFUSAL=fail";
+    let (content, report) = doctor(variables, "");
     assert!(content, "{report}");
     assert_eq!(check(&report, "descriptor handles")[0], "ok");
     assert_eq!(check(&report, "multicast")[0], "ok");
@@ -247,6 +249,9 @@ fn doctor_tries_each_way_and_explains_the_path() {
         "{path}"
     );
     assert_eq!(report["settings"]["UB_TIMEOUT"], "120s");
+    assert_eq!(report["settings"]["TE_OVERLAP_GEMM"], "library");
+    assert_eq!(report["settings"]["TE_OVERLAP_ON_REFUSAL"], "fail");
+    assert_eq!(report["settings"]["TE_OVERLAP_COST_MODEL"], "by GPU");
     assert!(passes("UB_SKIPMC=1 doctor").contains("UB_SKIPMC forbids it"));
 }
 

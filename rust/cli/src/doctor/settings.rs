@@ -24,6 +24,12 @@ pub fn in_force(settings: &Settings) -> BTreeMap<&'static str, String> {
         ("TE_OVERLAP_ALL_GATHER", word(settings.all_gather)),
         ("TE_OVERLAP_BACKEND", word(settings.backend)),
         (
+            "TE_OVERLAP_COST_MODEL",
+            settings
+                .cost_model
+                .map_or("by GPU".into(), |fit| fit.to_string()),
+        ),
+        (
             "TE_OVERLAP_CUTS",
             ["auto", "finest"][usize::from(settings.finest_cuts)].into(),
         ),
@@ -32,6 +38,7 @@ pub fn in_force(settings: &Settings) -> BTreeMap<&'static str, String> {
             settings.device.map_or("auto".into(), word),
         ),
         ("TE_OVERLAP_FIRST_CONTACT", word(settings.first_contact)),
+        ("TE_OVERLAP_GEMM", word(settings.gemm)),
         (
             "TE_OVERLAP_LINK_GBPS",
             settings.link_gbps.map_or("by the topology".into(), word),
@@ -42,6 +49,7 @@ pub fn in_force(settings: &Settings) -> BTreeMap<&'static str, String> {
             u8::from(settings.multicast).to_string(),
         ),
         ("TE_OVERLAP_ON_FAILURE", word(settings.on_failure)),
+        ("TE_OVERLAP_ON_REFUSAL", word(settings.on_refusal)),
         ("TE_OVERLAP_SHARING", sharing),
         (
             "UB_TIMEOUT",
