@@ -95,11 +95,7 @@ if(TE_OVERLAP_TESTS OR TE_OVERLAP_BENCH)
     message(FATAL_ERROR "te-overlap: the tests and the benchmark need TE's library, the CUDA "
                         "runtime and NVRTC. Run cpp/fetch-te, or see docs/install.md.")
   endif()
-  add_library(te_overlap_old_cublas OBJECT cpp/compat/old_cublas.cpp)
-  target_link_libraries(te_overlap::te INTERFACE $<TARGET_OBJECTS:te_overlap_old_cublas>)
-  add_dependencies(te_overlap::te te_overlap_old_cublas)
-  target_link_options(te_overlap::te INTERFACE
-                      LINKER:--export-dynamic-symbol=cublasLtGroupedMatrixLayoutInit_internal)
+  include(cpp/cmake/OldCublas.cmake)
 endif()
 
 if(TE_OVERLAP_TESTS)
