@@ -79,12 +79,14 @@ fn least_signalling_us(problem: &Problem, hardware: &Hardware) -> f64 {
     }
 }
 
-/// What an all-reduce takes at least after its sum.
+/// What an all-reduce takes at least after its sum: it opens, fetches each peer's slot and closes.
 pub(super) fn least_gather_us(problem: &Problem, hardware: &Hardware) -> f64 {
     match (problem.operation, hardware.ring_gbps) {
         (Operation::GemmAllReduce, None) => {
+            let slots = problem.slots().all().filter(|slot| !slot.is_empty());
             hardware.link_us((problem.rows - problem.own_slot().len()) * problem.row_bytes)
-                + least_signalling_us(problem, hardware)
+                + slots.skip(1).count() as f64 * hardware.overheads.copy_us
+                + 2.0 * least_signalling_us(problem, hardware)
         }
         _ => 0.0,
     }
