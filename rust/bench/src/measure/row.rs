@@ -13,6 +13,9 @@ use crate::stats::median;
 use crate::te_options::{Method, TeOptions};
 
 pub const SAMPLES_A_TURN: u32 = 3;
+/// A process that has just woken can take several times as long over its first few calls. So CPU
+/// time has one turn of its own, in which those cannot be the median.
+const CPU_SAMPLES: u32 = 15;
 
 /// The samples of one subject on one contender.
 struct Series {
@@ -87,6 +90,10 @@ pub fn measure(
         }
     }
     figures.gemm_us = median(&gemm_us);
+    for one in series.iter_mut().filter(|one| one.candidate().is_none()) {
+        let reply = contenders[one.contender].time(one.subject, CPU_SAMPLES, 0.0);
+        one.taken.cpu_us = reply.map(|reply| reply.cpu_us).unwrap_or_default();
+    }
     // A contender that failed part of the way has not been measured like the rest.
     series.retain(|one| contenders[one.contender].error().is_none());
     fill_in(&mut figures, &series, contenders, case);
@@ -132,7 +139,6 @@ impl Series {
     fn take_turn(&mut self, contender: &mut Contender, rest_us: f64) {
         if let Some(mut reply) = contender.time(self.subject, SAMPLES_A_TURN, rest_us) {
             reply.gpu_us.append(&mut self.taken.gpu_us);
-            reply.cpu_us.append(&mut self.taken.cpu_us);
             self.taken = reply;
         }
     }
