@@ -38,6 +38,9 @@ pub struct DeviceInfo {
     /// Whether it takes the [`SignalOp`]s of 64 bits.
     #[doc(hidden)]
     pub wide_signals: bool,
+    /// Whether a kernel may have a [`start_event`](Kernel::start_event).
+    #[doc(hidden)]
+    pub start_events: bool,
 }
 
 /// Whether an event is recorded or awaited as part of a graph that is being captured.

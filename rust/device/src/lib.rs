@@ -29,7 +29,7 @@ pub use error::{Error, Result};
 pub use host::futex;
 pub use identity::{DeviceId, DeviceKind, GpuIdentity};
 pub use kernel::{Argument, Define, Grid, HostTwin, InstructionSet, Kernel, Launcher};
-pub use kernel::{Program, Source, TensorMap, TiledTensor, Variant};
+pub use kernel::{Program, Source, TensorMap, TiledTensor, Variant, WithStartEvent};
 pub use kernels::{CompareScales, CopyColumns, FoldMax, HostOnly, Poison, Sum};
 pub use kernels::{FusedLaunch, FusedPass, FusedVariant, ProgressWords};
 pub use library::Library;

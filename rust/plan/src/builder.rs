@@ -138,9 +138,9 @@ impl<'a> Builder<'a> {
             *own = follows.fold(turn(id).max(*own), f64::max);
             turns.push(*own);
         }
-        // Of steps that start together, the main lane's goes first.
+        // Of steps that start together, kernels go first: a launch holds up nothing behind it.
         let mut order: Vec<StepId> = (0..spans.len()).collect();
-        order.sort_by_key(|&step| plan.steps[step].lane != Lane::Main);
+        order.sort_by_key(|&step| !matches!(plan.steps[step].lane, Lane::Main | Lane::Sum));
         order.sort_by(|&a, &b| turns[a].total_cmp(&turns[b]));
         let mut new_ids = vec![0; order.len()];
         for (new, &old) in order.iter().enumerate() {

@@ -95,6 +95,13 @@ pub(crate) struct SlotRows {
 }
 
 impl Problem {
+    /// Whether waits for the fused GEMM's tiles must follow an event for its start. A graph need not
+    /// queue its nodes in the plan's order, and with one hardware queue a wait that came ahead of the
+    /// kernel would never end.
+    pub fn needs_start_event(&self) -> bool {
+        self.is_captured && self.operation.sends_products()
+    }
+
     /// Row blocks in each slot.
     pub fn slot_blocks(&self) -> usize {
         self.slots().block().div_ceil(TILE_ROWS)

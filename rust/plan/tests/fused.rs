@@ -260,23 +260,26 @@ fn a_launch_that_differs_from_its_schedule_is_out_of_form() {
 }
 
 #[test]
-fn unless_it_is_forced_a_graph_gets_no_wait_for_tiles() {
+fn a_graph_gets_the_fused_gemm_unless_its_link_is_busy() {
     let fusable = Some(Fusable {
         form: FusedForm::Along,
         forced: false,
     });
-    for operation in FUSED {
-        let eager = Problem {
+    let is_chosen = |problem: Problem, is_captured| {
+        is_fused(&best(&Problem {
             fusable,
-            ..layer(operation, 2, 4096, 4096, 7168)
-        };
-        let captured = Problem {
-            is_captured: true,
-            ..eager
-        };
-        assert!(is_fused(&best(&eager)), "{operation}");
-        assert_eq!(is_fused(&best(&captured)), operation.gathers());
+            is_captured,
+            ..problem
+        }))
+    };
+    for operation in FUSED {
+        assert!(
+            is_chosen(layer(operation, 2, 4096, 4096, 7168), true),
+            "{operation}"
+        );
     }
+    let busy = layer(Operation::GemmScatter, 8, 8192, 8192, 1024);
+    assert!(is_chosen(busy, false) && !is_chosen(busy, true));
 }
 
 #[test]

@@ -9,7 +9,7 @@ use te_overlap_plan::Hardware;
 
 use super::context::Context;
 use super::driver::CUdevice_attribute::*;
-use super::driver::{CUevent_flags, CUstream, CUstream_flags, driver, output};
+use super::driver::{self, CUevent_flags, CUstream, CUstream_flags, driver, output};
 use super::graph::{self, CudaGraph};
 use super::jit::Jit;
 use super::multicast::CudaMulticast;
@@ -26,6 +26,9 @@ use crate::kernel::{Kernel, Program, Variant};
 use crate::mapping::Mapping;
 use crate::memory::{Address, Handle, Memory, Sharing};
 use crate::stream::{Event, Owned, OwnedStream, Stream};
+
+/// CUDA 12.3 has brought launch completion events.
+const FIRST_WITH_START_EVENTS: i32 = 12030;
 
 pub(crate) struct CudaDevice {
     context: Context,
@@ -71,6 +74,7 @@ impl CudaDevice {
                 gpu: Some(inventory::identity(context.device)?),
                 has_sm_90a: (major, minor) == (9, 0),
                 wide_signals: attribute(CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS)? != 0,
+                start_events: driver::start()? >= FIRST_WITH_START_EVENTS,
             },
             jit,
         })
@@ -307,9 +311,11 @@ unsafe impl Device for CudaDevice {
     }
 
     unsafe fn launch(&self, kernel: &dyn Kernel, stream: Stream) -> Result<()> {
-        // SAFETY: the caller's promise is passed on.
+        let start_event = kernel.start_event().map(|event| event.raw_on(self.info.id));
+        let start_event = start_event.transpose()?;
+        // SAFETY: the event is borrowed, and the caller's promise is passed on.
         self.on(stream, |stream| unsafe {
-            kernel.launch(&self.jit.launcher(stream))
+            kernel.launch(&self.jit.launcher(stream, start_event))
         })
     }
 }

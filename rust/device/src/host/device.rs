@@ -47,6 +47,7 @@ impl HostDevice {
                 gpu: None,
                 has_sm_90a: false,
                 wide_signals: true,
+                start_events: true,
             },
             workers: Workers::default(),
             captures: Mutex::default(),
@@ -249,6 +250,9 @@ unsafe impl Device for HostDevice {
     }
 
     unsafe fn launch(&self, kernel: &dyn Kernel, stream: Stream) -> Result<()> {
+        if let Some(event) = kernel.start_event() {
+            self.record(event, stream, Reach::Local)?;
+        }
         // SAFETY: the caller's promise is passed on.
         self.stream(stream)?.run(unsafe { kernel.host_twin() })
     }

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use te_overlap_device::{Error, FusedLaunch, FusedPass, Result, SignalOp, Stream};
+use te_overlap_device::{
+    Error, Event, FusedLaunch, FusedPass, Result, SignalOp, Stream, WithStartEvent,
+};
 use te_overlap_plan::{Region, Space};
 
 use super::execution::Execution;
@@ -53,11 +55,21 @@ impl Execution<'_> {
         Ok(launch)
     }
 
-    pub(super) fn queue_fused(&self, launch: &FusedLaunch, stream: Stream) -> Result<()> {
+    pub(super) fn queue_fused(
+        &self,
+        launch: &FusedLaunch,
+        start: Option<&Event>,
+        stream: Stream,
+    ) -> Result<()> {
         // SAFETY: the request has checked X, W, D, the bias and the scales for the problem's sizes,
         // and the rest has been located. `check_bounds` has found the schedule to be within them. The
         // call has its turn, so no other uses the words.
-        unsafe { self.device().launch(launch, stream) }
+        unsafe {
+            match start {
+                Some(start) => self.device().launch(&WithStartEvent(launch, start), stream),
+                None => self.device().launch(launch, stream),
+            }
+        }
     }
 
     pub(super) fn announce(&self, arrival: usize, stream: Stream) -> Result<()> {

@@ -43,7 +43,9 @@ impl Fusion {
         window: &Window,
     ) -> Result<Planned> {
         self.warn_if_starved(window);
-        let accumulation = gemm.filter(|_| self.choice != GemmChoice::Library);
+        let is_orderable =
+            !problem.needs_start_event() || window.group().device().info().start_events;
+        let accumulation = gemm.filter(|_| self.choice != GemmChoice::Library && is_orderable);
         let accumulation = accumulation.and_then(Gemm::fused_accumulation);
         if let Some(operands) = accumulation.and_then(|kind| call.fused_operands(kind)) {
             let fusable = Some(Fusable {

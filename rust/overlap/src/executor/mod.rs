@@ -49,6 +49,8 @@ pub(crate) struct Executor {
     hand_over: Event,
     /// All-gathers with the fused GEMM share its words. Sums take turns at the staging space anyway.
     fused_gathers: Turns,
+    /// Marks the start of a fused GEMM that is being captured.
+    fused_start: Event,
     signal_ops: Vec<SignalOp>,
 }
 
@@ -58,6 +60,7 @@ impl Executor {
             events: StepEvents::default(),
             hand_over: device.create_event()?,
             fused_gathers: Turns::new(device.clone())?,
+            fused_start: device.create_event()?,
             signal_ops: Vec::new(),
         })
     }
@@ -90,7 +93,8 @@ impl Executor {
             .then(|| self.fused_gathers.take(main, capture))
             .transpose()?;
 
-        let outcome = queue_steps(execution, &self.events, &mut self.signal_ops, main);
+        let queue = StepQueue::begin(execution, &self.fused_start, &mut self.signal_ops);
+        let outcome = queue_steps(execution, &self.events, queue, main);
         if outcome.is_ok() {
             for result in execution.call.results() {
                 // SAFETY: a result is the extent of one of the call's tensors, and the main lane has
@@ -116,12 +120,11 @@ impl Executor {
 fn queue_steps(
     execution: &Execution,
     events: &StepEvents,
-    signal_ops: &mut Vec<SignalOp>,
+    mut queue: StepQueue,
     main: Stream,
 ) -> Result<()> {
     let (plan, streams) = (execution.plan, execution.lanes.streams(main));
     let mut order = events.order(execution.device(), plan, streams);
-    let mut queue = StepQueue::begin(execution, signal_ops);
     for (id, step) in plan.steps.iter().enumerate() {
         order
             .await_predecessors(step)

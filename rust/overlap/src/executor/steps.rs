@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use te_overlap_device::{
-    CompareScales, Error, FusedLaunch, FusedPass, Result, SignalOp, Stream, Sum,
+    CompareScales, Error, Event, FusedLaunch, FusedPass, Reach, Result, SignalOp, Stream, Sum,
 };
 use te_overlap_plan::{Action, Effect, Phase, Region};
 use te_overlap_plan::{Problem, Space, StepId, Transport};
@@ -31,12 +31,18 @@ pub(super) struct StepQueue<'a> {
     gemms_queued: usize,
     /// The fused GEMM, between its two launches.
     launched: Option<FusedLaunch>,
+    /// What the first wait for its tiles is to follow.
+    fused_start: Option<&'a Event>,
     refusal: Option<Error>,
 }
 
 impl<'a> StepQueue<'a> {
     /// `signal_ops` is room to build signals in.
-    pub fn begin(execution: &'a Execution<'a>, signal_ops: &'a mut Vec<SignalOp>) -> Self {
+    pub fn begin(
+        execution: &'a Execution<'a>,
+        fused_start: &'a Event,
+        signal_ops: &'a mut Vec<SignalOp>,
+    ) -> Self {
         let problem = execution.call.problem();
         let mut agreed = execution.call.terms();
         agreed.push(execution.plan.schedule.tail_rows());
@@ -47,6 +53,11 @@ impl<'a> StepQueue<'a> {
             signal_ops,
             gemms_queued: 0,
             launched: None,
+            fused_start: execution
+                .plan
+                .problem
+                .needs_start_event()
+                .then_some(fused_start),
             refusal: None,
         }
     }
@@ -81,16 +92,19 @@ impl<'a> StepQueue<'a> {
                 let launch = self
                     .launched
                     .insert(self.execution.fused_launch(sum.as_ref())?);
-                self.execution.queue_fused(launch, stream)
+                self.execution.queue_fused(launch, self.fused_start, stream)
             }
             Action::Announce { arrival } => self.execution.announce(*arrival, stream),
             Action::AwaitTiles { sweep, tiles } => {
+                if let Some(start) = self.fused_start.take() {
+                    self.execution.device().wait(stream, start, Reach::Local)?;
+                }
                 self.execution.await_tiles(*sweep, *tiles, stream)
             }
             Action::Resume { .. } => {
                 let (pass, first) = (FusedPass::Resume, self.launched.take().ok_or_else(no_gemm)?);
                 self.execution
-                    .queue_fused(&FusedLaunch { pass, ..first }, stream)
+                    .queue_fused(&FusedLaunch { pass, ..first }, None, stream)
             }
             Action::SideGemm => self.gemm(step, Chunks::whole, stream),
             Action::Sum {

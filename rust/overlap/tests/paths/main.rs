@@ -1,6 +1,7 @@
 //! Machines that lack something or get something wrong, as host devices with a quirk. Threads stand
 //! for ranks.
 
+mod captured_sums;
 mod first_contact;
 mod late_reports;
 mod quirky;

@@ -1,5 +1,6 @@
 //! The host device with one quirk. As from CUDA 13.1 on, none takes a stream write to a peer.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
@@ -31,6 +32,13 @@ pub enum Quirk {
     NoRegistering,
     /// It has no stream operations of 64 bits.
     NoWideSignals,
+    /// As before CUDA 12.3.
+    NoStartEvents,
+}
+
+thread_local! {
+    /// The event of the latest kernel whose start the thread has marked, and its waits for that since.
+    pub static START: Cell<Option<(usize, usize)>> = const { Cell::new(None) };
 }
 
 pub struct Quirky {
@@ -58,6 +66,7 @@ impl Quirky {
         let device = open_host(1);
         let mut info = device.info().clone();
         info.wide_signals = quirk != Quirk::NoWideSignals;
+        info.start_events = quirk != Quirk::NoStartEvents;
         info.gpu = Some(GpuIdentity {
             ordinal: number.into(),
             bus_id: format!("0000:{number:02x}:00.0"),
@@ -103,7 +112,6 @@ unsafe impl Device for Quirky {
         fn create_stream(priority: i32) -> Result<OwnedStream>;
         fn create_event() -> Result<Event>;
         fn record(event: &Event, stream: Stream, reach: Reach) -> Result<()>;
-        fn wait(stream: Stream, event: &Event, reach: Reach) -> Result<()>;
         fn has_passed(event: &Event) -> Result<bool>;
         fn capture_of(stream: Stream) -> Result<Option<u64>>;
         fn end_capture(stream: Stream) -> Result<Box<dyn Graph>>;
@@ -224,7 +232,16 @@ unsafe impl Device for Quirky {
         unsafe { self.device.signal(&kept, stream) }
     }
 
+    fn wait(&self, stream: Stream, event: &Event, reach: Reach) -> Result<()> {
+        let count = |(start, waits)| (start, waits + usize::from(start == event.raw()));
+        START.set(START.get().map(count));
+        self.device.wait(stream, event, reach)
+    }
+
     unsafe fn launch(&self, kernel: &dyn Kernel, stream: Stream) -> Result<()> {
+        if let Some(event) = kernel.start_event() {
+            START.set(Some((event.raw(), 0)));
+        }
         // SAFETY: the caller's promise is passed on.
         unsafe { self.device.launch(kernel, stream) }
     }

@@ -10,7 +10,7 @@ use std::ffi::CStr;
 use std::sync::{PoisonError, RwLock};
 
 use super::context::Context;
-use super::driver::CUstream;
+use super::driver::{CUevent, CUstream};
 use crate::error::{Error, Result};
 use crate::kernel::{Argument, Grid, Launcher, TensorMap, TiledTensor, Variant};
 use cache::Cache;
@@ -51,8 +51,12 @@ impl Jit {
     }
 
     /// Use it with the context current.
-    pub fn launcher(&self, stream: CUstream) -> impl Launcher {
-        StreamLauncher { jit: self, stream }
+    pub fn launcher(&self, stream: CUstream, start_event: Option<CUevent>) -> impl Launcher {
+        StreamLauncher {
+            jit: self,
+            stream,
+            start_event,
+        }
     }
 
     fn with_module<T>(&self, variant: Variant, work: impl FnOnce(&Module) -> T) -> Option<T> {
@@ -64,6 +68,7 @@ impl Jit {
 struct StreamLauncher<'a> {
     jit: &'a Jit,
     stream: CUstream,
+    start_event: Option<CUevent>,
 }
 
 impl Launcher for StreamLauncher<'_> {
@@ -88,6 +93,6 @@ impl Launcher for StreamLauncher<'_> {
             ))
         })?;
         // SAFETY: the function's module lives as long as `jit`, and the caller vouches for the rest.
-        unsafe { module::launch(function, grid, arguments, self.stream) }
+        unsafe { module::launch(function, grid, arguments, self.stream, self.start_event) }
     }
 }

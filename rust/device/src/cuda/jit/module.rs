@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use crate::cuda::context::{Context, Guard};
 use crate::cuda::driver::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-use crate::cuda::driver::{CUfunction, CUlaunchConfig, CUstream, driver, output};
+use crate::cuda::driver::{CUevent, CUfunction, CUlaunchConfig, CUstream, driver, output};
 use crate::cuda::driver::{CUlaunchAttribute, CUlaunchAttributeID, CUlaunchAttributeValue};
 use crate::error::Result;
 use crate::kernel::{Argument, Define, Grid, Program, Variant};
@@ -75,15 +75,27 @@ fn cluster_of(blocks: u32) -> CUlaunchAttribute {
     }
 }
 
+fn marking_start(event: CUevent) -> CUlaunchAttribute {
+    let mut value = CUlaunchAttributeValue { pad: [0; 64] };
+    value.launchCompletionEvent.event = event as _;
+    CUlaunchAttribute {
+        id: CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_LAUNCH_COMPLETION_EVENT,
+        pad: [0; 4],
+        value,
+    }
+}
+
 /// # Safety
-/// As [`Launcher::launch`](crate::Launcher::launch), and both handles must be valid.
+/// As [`Launcher::launch`](crate::Launcher::launch), and the handles must be valid.
 pub(super) unsafe fn launch(
     function: CUfunction,
     grid: Grid,
     arguments: &[Argument],
     stream: CUstream,
+    start_event: Option<CUevent>,
 ) -> Result<()> {
-    let mut cluster = grid.cluster_blocks.map(cluster_of);
+    let cluster = grid.cluster_blocks.map(cluster_of);
+    let mut attributes = Vec::from_iter(cluster.into_iter().chain(start_event.map(marking_start)));
     let config = CUlaunchConfig {
         gridDimX: grid.blocks,
         gridDimY: 1,
@@ -93,8 +105,8 @@ pub(super) unsafe fn launch(
         blockDimZ: 1,
         sharedMemBytes: grid.shared_bytes,
         hStream: stream as _,
-        numAttrs: cluster.is_some().into(),
-        attrs: cluster.as_mut().map_or(null_mut(), std::ptr::from_mut),
+        numAttrs: u32::from(cluster.is_some()) + u32::from(start_event.is_some()),
+        attrs: attributes.as_mut_ptr(),
     };
     let arguments = arguments.as_ptr().cast_mut().cast();
     // SAFETY: an `Argument` is a pointer, and the driver only copies the values, before it returns.

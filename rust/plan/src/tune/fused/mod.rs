@@ -74,20 +74,16 @@ pub(super) fn proposals(
     }
     found.sort_by(|a, b| a.price_us.total_cmp(&b.price_us));
     let is_forced = problem.fusable.is_some_and(|fusable| fusable.forced);
-    if problem.is_captured && !is_forced && !found.first().is_some_and(suits_a_graph(problem)) {
+    if problem.is_captured && !is_forced && !found.first().is_some_and(suits_a_graph) {
         found.clear();
     }
     found
 }
 
-/// A graph need not queue its nodes in the plan's order. Nothing in it keeps a wait for tiles behind
-/// the kernel's launch, and ahead of that it would never end. And streams that talk to the kernel
-/// beside the copies hold each other up there, so that library GEMMs do better.
-fn suits_a_graph(problem: &Problem) -> impl Fn(&Priced) -> bool {
-    |priced| {
-        let fused = priced.schedule.fused.as_ref();
-        problem.operation.gathers() && fused.is_some_and(|fused| !fused.beside_copies)
-    }
+/// Streams that talk to the kernel beside the copies hold each other up in a graph, so that library
+/// GEMMs do better.
+fn suits_a_graph(priced: &Priced) -> bool {
+    (priced.schedule.fused.as_ref()).is_some_and(|fused| !fused.beside_copies)
 }
 
 /// A schedule with as many pieces as the problem allows, for tests of small problems.
