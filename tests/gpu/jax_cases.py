@@ -9,6 +9,9 @@ import pytest
 
 import rank
 
+# At the example's own --std every result is under its tolerance for FP8, so that any would pass.
+FP8 = ("--quantize-recipe=DelayedScaling", "--std=1")
+
 
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
 @pytest.mark.parametrize("collective", ["all_gather", "reduce_scatter"])
@@ -32,7 +35,7 @@ def test_jax_collective_gemm(collective, precision, tmp_path):
             *("--tensor-parallel-size=2", "--enable-data-parallel"),
             *("--seq-len=512", "--hidden-in=512", "--hidden-out=1024"),
             f"--collective-type={collective}",
-            *(["--quantize-recipe=DelayedScaling"] if precision == "fp8" else []),
+            *(FP8 if precision == "fp8" else ()),
         ],
         env=os.environ | settings,
         capture_output=True,
