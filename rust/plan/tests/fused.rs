@@ -273,10 +273,9 @@ fn a_graph_gets_the_fused_gemm_unless_its_link_is_busy() {
         }))
     };
     for operation in FUSED {
-        assert!(
-            is_chosen(layer(operation, 2, 4096, 4096, 7168), true),
-            "{operation}"
-        );
+        let problem = layer(operation, 2, 4096, 4096, 7168);
+        assert!(is_chosen(problem, false), "{operation}");
+        assert!(is_chosen(problem, true), "{operation}");
     }
     let busy = layer(Operation::GemmScatter, 8, 8192, 8192, 1024);
     assert!(is_chosen(busy, false) && !is_chosen(busy, true));
