@@ -1,4 +1,4 @@
-// The functions of te_overlap.h that name an object by its buffer.
+// The functions that name an object by its buffer: those of te_overlap.h, and the Python layer's.
 #include <te_overlap/te_overlap.h>
 
 #include <exception>
@@ -74,5 +74,22 @@ void *nvte_overlap_scales(const void *buffer) {
 
 uint64_t nvte_overlap_calls_on(const void *buffer) {
   const auto *object = owner_of(buffer).rust;
-  return object == nullptr ? 0 : object->members().calls;
+  return object == nullptr ? 0 : object->calls();
+}
+
+// Has reports use `name` for the object.
+extern "C" void nvte_overlap_private_name_buffer(const void *buffer, const char *name) {
+  te_overlap::name_buffer(te_overlap::to_integer(buffer), te_overlap::bytes_of(name));
+}
+
+// Counts a call that has ended in Python, before it reached the object.
+extern "C" void nvte_overlap_private_refused(const void *buffer, const char *reason) {
+  const auto *object = owner_of(buffer).rust;
+  if (object != nullptr) object->count_refused(te_overlap::bytes_of(reason));
+}
+
+// Gives the object's group the timeout of the job's process group.
+extern "C" void nvte_overlap_private_job_timeout(const void *buffer, uint64_t milliseconds) {
+  const auto *object = owner_of(buffer).rust;
+  if (object != nullptr) object->follow_job_timeout(milliseconds);
 }

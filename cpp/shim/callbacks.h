@@ -6,6 +6,7 @@
 #define TE_OVERLAP_SHIM_CALLBACKS_H_
 
 #include <cstdint>
+#include <cstring>
 #include <exception>
 #include <stdexcept>
 #include <string>
@@ -16,6 +17,11 @@ namespace te_overlap {
 
 struct Piece;
 
+// A text that need not be UTF-8.
+inline rust::Slice<const uint8_t> bytes_of(const char *text) {
+  return {reinterpret_cast<const uint8_t *>(text), std::strlen(text)};
+}
+
 // Calls into Rust, and turns its error into the exception that TE's callers expect.
 template <typename Work>
 auto call_rust(const char *function, Work &&work, const std::exception_ptr &caught = nullptr) {
@@ -25,6 +31,24 @@ auto call_rust(const char *function, Work &&work, const std::exception_ptr &caug
     if (caught) std::rethrow_exception(caught);
     throw std::runtime_error(std::string("te-overlap: ") + function + ": " + error.what());
   }
+}
+
+// As call_rust, for a call that `half`'s ranks make together. Rust counts the calls that it
+// refuses, and here hears of those that end while their arguments are read.
+template <typename Half, typename Work>
+void call_together(const Half &half, const char *function, Work &&work,
+                   const std::exception_ptr &caught = nullptr) {
+  const auto counting = [&] {
+    try {
+      work();
+    } catch (const rust::Error &) {
+      throw;
+    } catch (const std::exception &error) {
+      half.count_refused(bytes_of(error.what()));
+      throw;
+    }
+  };
+  call_rust(function, counting, caught);
 }
 
 class Callback {

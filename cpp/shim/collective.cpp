@@ -58,16 +58,16 @@ void CommOverlapBase::bulk_overlap(const TensorWrapper &A, bool transa, const Te
                                    bool accumulate, bool use_split_accumulator,
                                    CommOverlapType comm_type, TensorWrapper &rs_output,
                                    cudaStream_t stream_main) {
-  const auto &half = rust_half(this);
   const TeGemm gemm({A.data(), transa, B.data(), transb, D.data(), bias.data(), pre_gelu_out.data(),
                      workspace.data(), grad, accumulate, use_split_accumulator});
   if (comm_type == CommOverlapType::AG) {
-    return gemm.run("bulk_overlap (all-gather)", [&](const auto &...call) {
-      half.bulk_gather(call..., to_integer(stream_main));
-    });
+    return gemm.run(rust_half(this), "bulk_overlap (all-gather)",
+                    [&](auto &half, const auto &...call) {
+                      half.bulk_gather(call..., to_integer(stream_main));
+                    });
   }
   const float *scale_inv = _ubuf_scale_inv_initialized ? _ubuf_scale_inv : _ubuf.scale_inv();
-  gemm.run("bulk_overlap (reduce-scatter)", [&](const auto &...call) {
+  gemm.run(rust_half(this), "bulk_overlap (reduce-scatter)", [&](auto &half, const auto &...call) {
     half.bulk_scatter(call..., describe(rs_output), to_integer(scale_inv), to_integer(stream_main));
   });
 }

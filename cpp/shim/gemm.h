@@ -29,12 +29,12 @@ class TeGemm final : public GemmCallback {
   [[nodiscard]] rust::String multiply(const Piece &piece) const override;
   [[nodiscard]] bool splits_accumulator() const override { return call_.split_accumulator; }
 
-  // Runs `work(*this, arguments)`, a call into Rust, as the operation `name`.
-  template <typename Work>
-  void run(const char *name, Work &&work) const {
+  // Runs `work(half, *this, arguments)`, a call into Rust, as the operation `name`.
+  template <typename Half, typename Work>
+  void run(const Half &half, const char *name, Work &&work) const {
     const Range range(name);
-    const auto call = [&] { work(*this, arguments()); };
-    call_rust(name, call, caught());
+    const auto call = [&] { work(half, *this, arguments()); };
+    call_together(half, name, call, caught());
   }
 
  private:

@@ -2,7 +2,6 @@
 #include <dlfcn.h>
 #include <te_overlap/te_overlap.h>
 
-#include <cstring>
 #include <stdexcept>
 #include <string>
 
@@ -53,13 +52,6 @@ const char *find_mismatch() {
 
 }  // namespace
 
-// For the Python package alone: has reports use `name` for the object whose buffer is at `address`.
-extern "C" void nvte_overlap_private_name_buffer(const void *address, const char *name) {
-  if (name == nullptr) return;
-  te_overlap::name_buffer(reinterpret_cast<uintptr_t>(address),
-                          {reinterpret_cast<const uint8_t *>(name), std::strlen(name)});
-}
-
 const char *nvte_overlap_mismatch() {
 #ifdef TE_OVERLAP_INSIDE_TE
   return nullptr;
@@ -83,4 +75,6 @@ void te_overlap::require_fit() {
   if (mismatch != nullptr) throw std::runtime_error(std::string("te-overlap: ") + mismatch);
 }
 
-bool transformer_engine::ubuf_built_with_mpi() { return kWithMpi; }
+bool transformer_engine::ubuf_built_with_mpi() {
+  return kWithMpi;
+}

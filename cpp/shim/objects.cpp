@@ -130,16 +130,16 @@ Halves owner_of(const void *buffer) {
 void gather_gemm(const CommOverlapCore *self, const GemmCall &call, const TensorWrapper &copy,
                  cudaStream_t stream) {
   if (is_on_communicator(self)) return call_comm_gemm(self, Pattern::AllGather, call, stream);
-  TeGemm(call).run("split_overlap_ag", [&](const auto &...gemm) {
-    rust_half(self).gather_gemm(gemm..., describe(copy), to_integer(stream));
+  TeGemm(call).run(rust_half(self), "split_overlap_ag", [&](auto &half, const auto &...gemm) {
+    half.gather_gemm(gemm..., describe(copy), to_integer(stream));
   });
 }
 
 void gemm_scatter(const CommOverlapCore *self, const GemmCall &call, const TensorWrapper &output,
                   cudaStream_t stream) {
   if (is_on_communicator(self)) return call_comm_gemm(self, Pattern::ReduceScatter, call, stream);
-  TeGemm(call).run("split_overlap_rs", [&](const auto &...gemm) {
-    rust_half(self).gemm_scatter(gemm..., describe(output), to_integer(stream));
+  TeGemm(call).run(rust_half(self), "split_overlap_rs", [&](auto &half, const auto &...gemm) {
+    half.gemm_scatter(gemm..., describe(output), to_integer(stream));
   });
 }
 

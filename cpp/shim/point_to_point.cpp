@@ -75,7 +75,7 @@ void CommOverlapP2PBase::copy_into_buffer(cudaStream_t stream, const TensorWrapp
   // Such an object takes its part of B from the call.
   if (te_overlap::is_on_communicator(this)) return;
   const auto &half = rust_half(this);
-  call_rust("copy_into_buffer", [&] {
+  te_overlap::call_together(half, "copy_into_buffer", [&] {
     half.copy_into_buffer(describe(source), local_chunk, rowwise, to_integer(stream));
   });
   te_overlap::show_shape({this, &half});

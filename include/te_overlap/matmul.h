@@ -37,8 +37,8 @@ typedef enum NVTEOverlapDevice {
 // the group but nvte_overlap_group_check.
 typedef int (*NVTEOverlapAllGather)(void *user, const void *mine, void *all, size_t bytes);
 
-// One rank's part in a group. All ranks must make the same calls on it, in the same order and with
-// the same shapes and types.
+// One rank's part in a group. All ranks must make the same calls on it, in the same order. What
+// travels must have one shape and type: all ranks' `a` in an all-gather, and the product in a sum.
 typedef struct NVTEOverlapGroup NVTEOverlapGroup;
 
 // All ranks call this together. `*group` is null after a failure.
@@ -86,7 +86,8 @@ typedef struct NVTEOverlapMatrix {
 // The three operations are queued on `stream`, which is a cudaStream_t, and null on the host.
 //
 // `b` is [k, m], and each rank has its own. Of n rows, the ranks take ceil(n / ranks) each in
-// order, so the last may get fewer or none. n' stands for this rank's.
+// order, so the last may get fewer or none. n' stands for this rank's. If n is 0, nothing
+// happens.
 //
 // `a` and `b` have one type, which `d` has too unless it is fp32. Or both are FP8, and `d` is not.
 // FP8 needs a column-major `b`, at most one E5M2, k and m that are multiples of 16, and addresses

@@ -19,7 +19,8 @@ const char *nvte_overlap_version(void);
 // constructor then throws.
 const char *nvte_overlap_mismatch(void);
 
-// How many overlapped operations te-overlap has queued in this process.
+// How many overlapped operations te-overlap has queued in this process. One in a CUDA graph counts
+// in each replay that has run.
 uint64_t nvte_overlap_calls(void);
 
 // The next three name an overlap object by the address of its buffer, and never throw.

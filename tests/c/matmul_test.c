@@ -265,12 +265,12 @@ static void bad_input_is_refused_and_the_group_goes_on(Rank *rank) {
   EXPECT_REFUSAL(call.a.type = 0, "a has the unknown type 0");
   EXPECT_REFUSAL(call.b.layout = 2, "b has the unknown layout 2");
   EXPECT_REFUSAL(call.d.rows = -6, "d has the negative size -6");
-  EXPECT_REFUSAL(call.d.rows = 0, "the product is empty");
+  EXPECT_REFUSAL(call.d.rows = 0, "must be [0, 16] on rank");
   EXPECT_REFUSAL(call.a.cols = 8, "cannot be multiplied");
   EXPECT_REFUSAL(call.a.rows = 6, "must be [3, 16] on rank");
   EXPECT_REFUSAL(call.d.cols = 8, "d is [6, 8] bf16, and must be [6, 16]");
   EXPECT_REFUSAL(call.gathered.rows = 3, "gathered is [3, 16] bf16, and must be [6, 16]");
-  EXPECT_REFUSAL(call.b.cols = call.d.cols = INT64_MAX, "each size must be from 1 to");
+  EXPECT_REFUSAL(call.b.cols = call.d.cols = INT64_MAX, "no size may be over");
   EXPECT_REFUSAL(call.b.type = kNVTEOverlapFloat16, "must have one type");
   EXPECT_REFUSAL(call.d.type = kNVTEOverlapFloat16, "must be fp32 or have the type of a");
   EXPECT_REFUSAL(call.gathered.type = kNVTEOverlapFloat16, "must be bf16 like a");
@@ -354,10 +354,52 @@ static void a_rank_that_alone_was_refused_is_reported(Rank *rank) {
   nvte_overlap_group_destroy(group);
 }
 
-static void ranks_of_different_widths_are_reported(Rank *rank) {
+static void ranks_that_gather_different_widths_are_reported_with_both_shapes(Rank *rank) {
+  NVTEOverlapGroup *group = new_group(rank);
   Case c = kSmall;
-  c.m += rank->rank;
-  expect_group_failure(new_group(rank), &c, rank, "different call");
+  check(group, &c, rank, 0);
+  c.k += rank->rank;
+  expect_group_failure(group, &c, rank, "different call");
+  EXPECT(says("all-gather of [6, 16] bf16") && says("all-gather of [6, 17] bf16"));
+}
+
+// The weight's other dimension concerns no peer, and may even be empty.
+static void each_rank_has_a_weight_of_its_own_size(Rank *rank) {
+  static const int64_t kSizes[] = {17, 16, 0};
+  NVTEOverlapGroup *group = new_group(rank);
+  Case c = kSmall;
+  c.m = kSizes[rank->rank];
+  check(group, &c, rank, 0);
+  for (c.operation = kScatter, c.m = 16; c.operation <= kAllReduce; c.operation++) {
+    c.k = kSizes[rank->rank];
+    const Call call = new_call(&c, rank, 0);
+    EXPECT(run(group, c.operation, &call) == kNVTEOverlapSuccess);
+    const int64_t first = c.operation == kScatter ? first_row(c.n, rank->rank, rank->ranks) : 0;
+    float sum = 0;
+    for (int other = 0; other < rank->ranks; other++) {
+      for (int64_t i = 0; i < kSizes[other]; i++) {
+        sum += drawn(a_seed(&c, other, 0), first, i) * drawn(b_seed(other, 0), i, 3);
+      }
+    }
+    EXPECT(holds(&call.d, 0, 3, sum));
+    free_call(&call);
+  }
+  nvte_overlap_group_destroy(group);
+}
+
+static void a_batch_of_no_rows_does_nothing_and_pairs_with_no_other(Rank *rank) {
+  NVTEOverlapGroup *group = new_group(rank);
+  Case empty = kSmall;
+  empty.n = 0;
+  const Call call = new_call(&empty, rank, 0);
+  for (Operation operation = kGather; operation <= kAllReduce; operation++) {
+    EXPECT(run(group, operation, &call) == kNVTEOverlapSuccess);
+  }
+  EXPECT(nvte_overlap_calls() == 0);
+  check(group, &kSmall, rank, 0);
+  if (rank->rank == 0) EXPECT(run(group, kGather, &call) == kNVTEOverlapSuccess);
+  free_call(&call);
+  expect_group_failure(group, &kSmall, rank, "after 1 refused or empty");
 }
 
 // The rank that has no rows multiplies its peers' by its own scale.
@@ -370,11 +412,7 @@ static void another_scale_on_a_rank_without_rows_is_reported(Rank *rank) {
   call.a.scale = NULL;
   EXPECT(run(group, kGather, &call) == kNVTEOverlapInvalid && says("the address of its scale"));
   call.a.scale = call.a.rows == 0 ? &kBScale : &kAScale;
-  // The watchdog finds it, soon after the call.
-  for (int tries = 0; run(group, kGather, &call) == kNVTEOverlapSuccess; tries++) {
-    EXPECT(tries < 200);
-    usleep(50000);
-  }
+  EXPECT(run(group, kGather, &call) == kNVTEOverlapGroupFailed);
   EXPECT(says("different values of B's scale_inv"));
   free_call(&call);
   nvte_overlap_group_destroy(group);
@@ -399,7 +437,9 @@ int main(void) {
   ON_RANKS(2, bad_input_is_refused_and_the_group_goes_on);
   ON_RANKS(3, one_ranks_bad_argument_fails_set_up_on_all);
   ON_RANKS(2, a_rank_that_alone_was_refused_is_reported);
-  ON_RANKS(2, ranks_of_different_widths_are_reported);
+  ON_RANKS(2, ranks_that_gather_different_widths_are_reported_with_both_shapes);
+  ON_RANKS(3, each_rank_has_a_weight_of_its_own_size);
+  ON_RANKS(2, a_batch_of_no_rows_does_nothing_and_pairs_with_no_other);
   ON_RANKS(3, another_scale_on_a_rank_without_rows_is_reported);
   ON_RANKS(2, a_dead_peer_is_reported);
   return failures == 0 ? EXIT_SUCCESS : EXIT_FAILURE;

@@ -11,12 +11,11 @@ namespace {
 
 using Spoil = std::function<void(Arguments &)>;
 
-// Only rank 0 makes the bad call. Had it sent anything, the good calls that follow would be out of
-// step with its peer's.
+// All ranks make the bad call, and then go on.
 void expect_refusal(Rank &rank, const Case &spec, const Spoil &spoil, const Words &words) {
   SCOPED_TRACE(spec.describe());
   Trial good({rank}, spec, {.calls = 2});
-  if (rank.id() == 0) {
+  {
     Trial bad({rank}, spec, {.calls = 1}, good.object());
     spoil(bad.arguments());
     const uint64_t calls = nvte_overlap_calls();

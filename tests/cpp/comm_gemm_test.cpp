@@ -134,12 +134,9 @@ TEST(CommGemm, BadCallsAreRefusedAndLeaveTheContextUsable) {
       return TensorWrapper(tensor.dptr(), shape, type);
     };
     const Spread sum{.pattern = Pattern::kReduceScatter, .m = 32, .bias = true};
-    // The first sum sets up a buffer, so the rank that is not at fault hears of it too.
-    expect_refusal(sum, {"rank 1", "D is [192, 32]", "must be [96, 32]"}, [&](Arguments &it) {
-      if (rank.id() == 1) it.d = as(it.d, {192, 32}, kBf16);
+    expect_refusal(sum, {"D is [192, 32]", "must be [96, 32]"}, [&](Arguments &it) {
+      it.d = as(it.d, {192, 32}, kBf16);
     });
-    expect_refusal({.pattern = sum.pattern, .m = 32, .n = rank.id() == 0 ? 32U : 64U},
-                   {"differ", "n=32", "n=64"}, [](Arguments &) {});
     check(rank, context, sum, 1);
 
     expect_refusal({}, {"B is [192, 192]", "must be [96, 192]"}, [&](Arguments &it) {
@@ -157,7 +154,7 @@ TEST(CommGemm, BadCallsAreRefusedAndLeaveTheContextUsable) {
     });
     expect_refusal({.n = 1, .type = kE4m3, .layout = Layout::kNT}, {"needs a part on each"},
                    [](Arguments &) {});
-    expect_refusal({.k = 0}, {"k=0", "each size"}, [](Arguments &) {});
+    expect_refusal({.k = 0}, {"k=0", "rows to gather are empty"}, [](Arguments &) {});
     expect_refusal(sum, {"bias is", "32 elements"},
                    [&](Arguments &it) { it.bias = as(it.bias, {16}, kBf16); });
     expect_refusal(sum, {"bias gradient"}, [](Arguments &it) { it.grad = true; });
@@ -167,6 +164,25 @@ TEST(CommGemm, BadCallsAreRefusedAndLeaveTheContextUsable) {
     check(rank, context, {.m = 16}, 1);
     check(rank, context, sum, 1);
   });
+}
+
+TEST(CommGemm, ABatchOfNoRowsDoesNothing) {
+  on_own_backends(over_nccl(2), [](Rank &rank, const Context &context) {
+    for (const Pattern pattern : kEveryPattern) {
+      const uint64_t calls = nvte_overlap_calls();
+      SpreadGemm(rank, {.pattern = pattern, .n = 0}, 1).invoke(context.get());
+      EXPECT_EQ(nvte_overlap_calls(), calls);
+      check(rank, context, {.pattern = pattern, .m = 16, .n = 16, .k = 16}, 1);
+    }
+  });
+}
+
+TEST(CommGemm, TeIsToldThatThereIsNoCublasMpWorkspaceToRead) {
+  const auto find = [](const char *name) {
+    return reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, name));
+  };
+  EXPECT_EQ(find("nvte_cublasmp_version")(), 0);
+  EXPECT_TRUE(refused(find("nvte_comm_gemm_workspace"), {"keeps no gathered rows"}));
 }
 
 TEST(CommGemm, TheEnvironmentChoosesTheBackEndAndSetUpFailsOnAllRanks) {

@@ -1,6 +1,7 @@
 // Ranks that differ in a call: the result is right or there is a report, and no wait is for ever.
 #include <gtest/gtest.h>
 
+#include <array>
 #include <csignal>
 
 #include "harness/errors.h"
@@ -48,6 +49,27 @@ TEST(Disagreement, OnHowToReadTheGatheredBytes) {
   });
 }
 
+// By default a failure aborts, and nothing turns the result into NaN.
+TEST(Disagreement, OnTheScaleEndsTheJobBeforeItCanReadAResult) {
+  if (!on_gpu()) GTEST_SKIP() << "the host device throws instead";
+  const auto endings =
+      Job({.ranks = 3}, [](Rank &rank) {
+        Trial scaled({rank}, {.type = kE4m3}, {.calls = 1});
+        const Memory other_scale = allocate(sizeof(float));
+        const float value = 3;
+        copy(other_scale.get(), &value, sizeof(value));
+        if (rank.id() == 1)
+          scaled.arguments().b.set_rowwise_scale_inv(other_scale.get(), kFp32, Shape{1});
+        scaled.fill();
+        scaled.invoke();
+        synchronize();
+        Rank::note("the result can be read");
+      }).wait();
+  if (is_rank_program()) return;
+  for (const auto &ending : endings) EXPECT_TRUE(ending.notes().empty()) << ending;
+  EXPECT_TRUE(mentions(endings.front().log, {"scale_inv", "Aborting"}));
+}
+
 // On a GPU the link is the limit on one rank, and its own GEMM on the other.
 TEST(Disagreement, OnTheContractedWidthOfASumIsNoError) {
   on_ranks({2}, [](Rank &rank) {
@@ -75,27 +97,24 @@ TEST(Disagreement, OnTheContractedWidthOfASumIsNoError) {
   });
 }
 
-TEST(Disagreement, ARankThatGoesOnAfterARefusalOnAnObjectWarns) {
-  if (on_gpu()) GTEST_SKIP() << "nothing in it concerns the device";
-  const auto endings = launch({.ranks = 2}, [](Rank &rank) {
-    Trial good({rank}, {});
-    if (rank.id() == 0) {
-      Trial bad({rank}, {.k = 16}, {}, good.object());
-      EXPECT_TRUE(refused([&] { bad.invoke(); }, {"must match the buffer"}));
+TEST(Disagreement, ARankThatAloneWasRefusedIsReportedWhereverThatHappened) {
+  const std::array<std::function<void(Arguments &)>, 3> mistakes = {
+      // In the Rust API, in the bridge, and in TE as the shim reads the tensor.
+      [](Arguments &call) { call.accumulate = true; },
+      [](Arguments &call) { call.extra = no_tensor(); },
+      [](Arguments &call) { call.extra = TensorWrapper(static_cast<NVTEScalingMode>(77)); }};
+  launch(surviving_failures(), [&](Rank &rank) {
+    for (const auto &mistake : mistakes) {
+      Trial sum({rank}, {.op = Op::kRingRs}, {.calls = 1});
+      if (rank.id() == 1) {
+        Trial bad({rank}, {.op = Op::kRingRs}, {.calls = 1}, sum.object());
+        mistake(bad.arguments());
+        EXPECT_THROW(bad.invoke(), std::runtime_error);
+      }
+      expect_report(rank, sum,
+                    {"different call", "reduce-scatter of [32, 64] bf16, after 1 refused"});
     }
-    good.finish();
-    // This one is refused before it reaches the Rust API.
-    Trial sum({rank}, {.op = Op::kRingRs});
-    if (rank.id() == 0) {
-      Trial bad({rank}, {.op = Op::kRingRs}, {}, sum.object());
-      bad.arguments().extra = no_tensor();
-      EXPECT_TRUE(refused([&] { bad.invoke(); }, {"rs_output"}));
-    }
-    sum.finish();
   });
-  if (is_rank_program()) return;
-  EXPECT_EQ(occurrences(endings.front().log, "follows one that was refused"), 2U);
-  EXPECT_EQ(occurrences(endings.back().log, "follows one that was refused"), 0U);
 }
 
 TEST(Disagreement, InCommGemm) {
@@ -120,6 +139,9 @@ TEST(Disagreement, InCommGemm) {
     Spread other_k = sum;
     other_k.k += 32 * static_cast<size_t>(rank.id());
     expect_reported(other_k, false);
+    // Both need more memory.
+    expect_reported({.pattern = sum.pattern, .m = 4096, .n = rank.id() == 0 ? 512U : 768U, .k = 32},
+                    false);
     // Rank 0 goes on to its next call, which has the shape of the one that rank 1 is in.
     expect_reported(sum, rank.id() == 0);
   });

@@ -38,7 +38,6 @@ TEST(Environment, ABadValueOnOneRankIsNamedOnAll) {
                               {"UB_TIMEOUT", "-1"},
                               {"TE_OVERLAP_SHARING", "telepathy"},
                               {"TE_OVERLAP_ON_FAILURE", "shrug"},
-                              {"TE_OVERLAP_ON_REFUSAL", "shrug"},
                               {"NVTE_EXT_MARGIN_SM", "many"}}) {
     const auto prepare = [&](int rank) {
       if (rank == 1) setenv(setting.first, setting.second, 1);

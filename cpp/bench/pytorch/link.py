@@ -66,7 +66,7 @@ def calls_of_ours() -> int:
 
 
 def fill_our_buffer(values: torch.Tensor) -> None:
-    """Puts `values` at the start of the buffer that te-overlap has set up last."""
+    """Puts `values` at the start of the buffer of te-overlap's latest call."""
     size = ctypes.c_size_t()
     start = call("nvte_overlap_mirror_buffer", ctypes.c_void_p, ctypes.byref(size))
     if size.value < values.nbytes:

@@ -1,10 +1,8 @@
 //! The Rust half of an `NVTECommGemmCtx`.
 
-use std::sync::Arc;
-
 use te_overlap::comm_gemm::{Call, Context, Pattern};
-use te_overlap::process::{self, CurrentDevice, ProcessOwned, counted, guarded};
-use te_overlap::{Array, Backend, DType, Device, Error, Operands, Result, Shape};
+use te_overlap::process::{self, CurrentDevice, ProcessOwned, guarded};
+use te_overlap::{Array, Backend, DType, Error, Operands, PlainGemms, Result, Shape};
 
 use crate::ffi::{self, Distribution, GemmArguments, GemmCallback, Operand};
 use crate::gemm::{Route, TeGemm};
@@ -22,8 +20,9 @@ const WORKSPACE_BYTES: usize = 32 << 20;
 
 struct Parts {
     context: Context,
-    device: Arc<dyn Device>,
+    current: CurrentDevice,
     route: Route,
+    short_cut: Option<&'static PlainGemms>,
     /// For TE's GEMM, where that is used.
     workspace: Option<Array>,
 }
@@ -45,7 +44,8 @@ pub(crate) fn create_comm_gemm(
     backend: i32,
 ) -> Result<Box<CommGemm>> {
     guarded(|| {
-        let device = CurrentDevice::open()?.device;
+        let current = CurrentDevice::open()?;
+        let device = current.device.clone();
         let (mut route, mut workspace, mut place) = (Route::Te, None, (0, 0));
         // The context hands any error from here to all ranks.
         let settings = process::settings().and_then(|mut settings| {
@@ -70,8 +70,9 @@ pub(crate) fn create_comm_gemm(
         Ok(Box::new(CommGemm {
             parts: ProcessOwned::new(Parts {
                 context,
-                device,
+                current,
                 route,
+                short_cut: (route == Route::Te).then(process::plain_gemms).flatten(),
                 workspace,
             }),
         }))
@@ -87,6 +88,12 @@ impl CommGemm {
             .map_or(0, |it| it.0)
     }
 
+    /// For a call that has ended in C++, before it came here.
+    pub fn count_refused(&self, reason: &[u8]) {
+        let refusal = Error::Invalid(String::from_utf8_lossy(reason).into());
+        let _ = guarded(|| self.parts.context.guard(|| Err::<(), _>(refusal)));
+    }
+
     pub fn share(&self, global: i64) -> Result<i64> {
         let share = self.parts.context.share(size("global_size", global)?);
         Ok(i64::try_from(share).unwrap_or(global))
@@ -99,28 +106,34 @@ impl CommGemm {
         distribution: &Distribution,
         main: usize,
     ) -> Result<()> {
-        counted(|| {
-            let Parts {
-                context,
-                device,
-                route,
-                workspace,
-            } = &*self.parts;
-            let call = arguments
-                .operands()
-                .and_then(|operands| distribution.call(operands));
-            let call = call.inspect_err(|_| context.count_refusal())?;
+        let Parts {
+            context,
+            current,
+            route,
+            short_cut,
+            workspace,
+        } = &*self.parts;
+        let queue = || {
+            let (call, stream) = (
+                distribution.call(arguments.operands()?)?,
+                matrix::stream(main),
+            );
             let te_gemm = TeGemm {
                 callback,
                 // This interface takes a null handle for an absent tensor, and TE's GEMM does not.
                 callers: None,
                 workspace: Operand::view(workspace.as_ref().map(Array::tensor).into()),
-                short_cut: None,
+                short_cut: *short_cut,
             };
-            route.run(device, &te_gemm, |gemm| {
-                context.run(gemm, &call, matrix::stream(main))
-            })
-        })
+            route.run(&current.device, &te_gemm, |gemm| {
+                context.run(gemm, &call, stream)
+            })?;
+            match call.is_empty() {
+                true => Ok(()),
+                false => current.count_call(None, stream),
+            }
+        };
+        guarded(|| context.guard(queue))
     }
 }
 

@@ -36,7 +36,7 @@ pub(crate) fn construct(
                 _ => Collective::new(&group, bootstrap, &options).map(Overlap::Collective),
             };
             if overlap.is_ok() || !group.is_retired() {
-                return Ok(Box::new(Object::new(overlap?, event)));
+                return Ok(Box::new(Object::new(overlap?, event, current?)));
             }
         }
     })

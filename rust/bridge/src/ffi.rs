@@ -118,7 +118,6 @@ mod bridge {
         spare_event: usize,
         gemm_sms: usize,
         scales: usize,
-        calls: u64,
     }
 
     enum Pattern {
@@ -162,6 +161,9 @@ mod bridge {
             callback: Pin<&mut AllGatherCallback>,
         ) -> Result<Box<Object>>;
         fn members(self: &Object) -> Members;
+        fn calls(self: &Object) -> u64;
+        fn count_refused(self: &Object, reason: &[u8]);
+        fn follow_job_timeout(self: &Object, milliseconds: u64);
         fn set_shape(
             self: &Object,
             rows: usize,
@@ -233,6 +235,7 @@ mod bridge {
             backend: i32,
         ) -> Result<Box<CommGemm>>;
         fn backend(self: &CommGemm) -> i32;
+        fn count_refused(self: &CommGemm, reason: &[u8]);
         fn share(self: &CommGemm, size: i64) -> Result<i64>;
         fn run(
             self: &CommGemm,

@@ -1,8 +1,8 @@
 //! The Rust half of one C++ object.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
-use te_overlap::process::{self, ProcessOwned, counted, guarded};
+use te_overlap::process::{self, CurrentDevice, ProcessOwned, Tally, guarded};
 use te_overlap::{BufferShape, RawTensor, Result, Tensor};
 use te_overlap::{Collective, Core, DType, Error, Gemm, Operands, PlainGemms, PointToPoint};
 use te_overlap_device::{Event, ensure};
@@ -35,11 +35,12 @@ pub(crate) struct Object {
     parts: ProcessOwned<Parts>,
     route: Route,
     short_cut: Option<&'static PlainGemms>,
-    calls: AtomicU64,
+    current: CurrentDevice,
+    calls: Tally,
 }
 
 impl Object {
-    pub fn new(overlap: Overlap, spare_event: Event) -> Self {
+    pub fn new(overlap: Overlap, spare_event: Event, current: CurrentDevice) -> Self {
         let group = overlap.core().group();
         let route = Route::choose(&**group.device(), group.settings());
         Self {
@@ -49,7 +50,8 @@ impl Object {
             }),
             route,
             short_cut: (route == Route::Te).then(process::plain_gemms).flatten(),
-            calls: AtomicU64::new(0),
+            current,
+            calls: Tally::new(),
         }
     }
 
@@ -57,39 +59,56 @@ impl Object {
         self.parts.overlap.core()
     }
 
-    /// For the checks that come before the core's, whose refusals count like its own.
-    fn accept<T>(&self, checked: Result<T>) -> Result<T> {
-        checked.map_err(|error| self.core().refuse(error))
+    /// Surrounds each entry after which the ranks must still be in step.
+    fn guard<T>(&self, entry: impl FnOnce() -> Result<T>) -> Result<T> {
+        guarded(|| self.core().guard(entry))
+    }
+
+    /// For a call that has ended in C++ or Python, before it came here.
+    pub fn count_refused(&self, reason: &[u8]) {
+        let refusal = Error::Invalid(String::from_utf8_lossy(reason).into());
+        let _ = self.guard(|| Err::<(), _>(refusal));
+    }
+
+    pub fn follow_job_timeout(&self, milliseconds: u64) {
+        (self.core().group()).follow_job_timeout(Duration::from_millis(milliseconds));
+    }
+
+    pub fn calls(&self) -> u64 {
+        self.calls.total()
     }
 
     fn collective(&self) -> Result<&Collective> {
-        self.accept(match &self.parts.overlap {
+        match &self.parts.overlap {
             Overlap::Collective(it) => Ok(it),
             Overlap::Ring(_) => Err(Error::Invalid("this needs a CommOverlapBase".into())),
-        })
+        }
     }
 
     fn ring(&self) -> Result<&PointToPoint> {
-        self.accept(match &self.parts.overlap {
+        match &self.parts.overlap {
             Overlap::Ring(it) => Ok(it),
             Overlap::Collective(_) => Err(Error::Invalid("this needs a CommOverlapP2PBase".into())),
-        })
+        }
     }
 
-    fn counted(&self, operation: impl FnOnce() -> Result<()>) -> Result<()> {
-        counted(operation)?;
-        self.calls.fetch_add(1, Relaxed);
-        Ok(())
+    /// An overlapped operation, which ends on the stream `main`.
+    fn operation(&self, main: usize, queue: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.guard(|| {
+            queue()?;
+            self.current.count_call(Some(&self.calls), stream(main))
+        })
     }
 
     fn call(
         &self,
         callback: &GemmCallback,
         arguments: &GemmArguments,
+        main: usize,
         call: impl FnOnce(&dyn Gemm, &Operands) -> Result<()>,
     ) -> Result<()> {
-        self.counted(|| {
-            let operands = &self.accept(arguments.operands())?;
+        self.operation(main, || {
+            let operands = &arguments.operands()?;
             let te_gemm = TeGemm {
                 callback,
                 callers: Some(operands),
@@ -113,7 +132,6 @@ impl Object {
             spare_event: self.parts.spare_event.raw(),
             gemm_sms: core.gemm_sms(),
             scales: core.scales().rowwise.data,
-            calls: self.calls.load(Relaxed),
         }
     }
 
@@ -124,8 +142,8 @@ impl Object {
         dtype: i32,
         scale_bytes: usize,
     ) -> Result<()> {
-        guarded(|| {
-            let dtype = self.accept(matrix::dtype("the shape", dtype))?;
+        self.guard(|| {
+            let dtype = matrix::dtype("the shape", dtype)?;
             let mut shape = BufferShape::new(rows, cols, dtype);
             shape.scale_bytes = scale_bytes;
             self.core().set_shape(shape)
@@ -139,8 +157,8 @@ impl Object {
         copy: &Matrix,
         main: usize,
     ) -> Result<()> {
-        self.call(gemm, arguments, |gemm, operands| {
-            let (ring, copy) = (self.ring()?, self.accept(copy.optional("B_copy"))?);
+        self.call(gemm, arguments, main, |gemm, operands| {
+            let (ring, copy) = (self.ring()?, copy.optional("B_copy")?);
             ring.all_gather_gemm(gemm, operands, copy, stream(main))
         })
     }
@@ -152,11 +170,11 @@ impl Object {
         output: &Matrix,
         main: usize,
     ) -> Result<()> {
-        self.call(gemm, arguments, |gemm, operands| {
+        self.call(gemm, arguments, main, |gemm, operands| {
             self.core().gemm_reduce_scatter(
                 gemm,
                 operands,
-                self.accept(output.tensor("rs_output"))?,
+                output.tensor("rs_output")?,
                 stream(main),
             )
         })
@@ -168,7 +186,7 @@ impl Object {
         arguments: &GemmArguments,
         main: usize,
     ) -> Result<()> {
-        self.call(gemm, arguments, |gemm, operands| {
+        self.call(gemm, arguments, main, |gemm, operands| {
             self.collective()?
                 .bulk_all_gather(gemm, operands, stream(main))
         })
@@ -182,7 +200,7 @@ impl Object {
         scale_inv: usize,
         main: usize,
     ) -> Result<()> {
-        self.call(gemm, arguments, |gemm, operands| {
+        self.call(gemm, arguments, main, |gemm, operands| {
             let (object, mut parts) = (self.collective()?, *self.core().buffer());
             if parts.dtype.size() > 1 {
                 return object.bulk_reduce_scatter(gemm, operands, stream(main));
@@ -198,14 +216,14 @@ impl Object {
                 gemm,
                 operands,
                 parts,
-                self.accept(output.tensor("rs_output"))?,
+                output.tensor("rs_output")?,
                 stream(main),
             )
         })
     }
 
     pub fn external_gather(&self, send: usize, receive: usize, main: usize) -> Result<()> {
-        self.counted(|| {
+        self.operation(main, || {
             self.collective()?
                 .all_gather(&[stream(send), stream(receive)], stream(main))
         })
@@ -218,8 +236,8 @@ impl Object {
         rowwise: bool,
         on: usize,
     ) -> Result<()> {
-        guarded(|| {
-            let source = self.accept(source.tensor("the source"))?;
+        self.guard(|| {
+            let source = source.tensor("the source")?;
             self.core()
                 .copy_into_buffer(source, local, rowwise, stream(on))
         })

@@ -14,11 +14,16 @@ pub type AllGather = unsafe extern "C" fn(
     bytes: usize,
 ) -> c_int;
 
+/// Has the caller's allocator give back what it caches.
+pub type ReleaseCache = unsafe extern "C" fn();
+
 pub struct Callback {
     rank: usize,
     ranks: usize,
     function: AllGather,
     user: *mut c_void,
+    /// It must last as long as `self`.
+    pub release_cache: Option<ReleaseCache>,
 }
 
 impl Callback {
@@ -44,6 +49,7 @@ impl Callback {
             ranks,
             function,
             user,
+            release_cache: None,
         })
     }
 }
@@ -55,6 +61,13 @@ impl Bootstrap for Callback {
 
     fn ranks(&self) -> usize {
         self.ranks
+    }
+
+    fn release_cached_memory(&mut self) {
+        if let Some(release) = self.release_cache {
+            // SAFETY: whoever set it has vouched for it.
+            unsafe { release() }
+        }
     }
 
     fn all_gather(&mut self, mine: &[u8], all: &mut [u8]) -> Result<()> {

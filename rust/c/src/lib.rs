@@ -4,6 +4,7 @@
 //! It only translates. The checks and the work are in `te_overlap::comm_gemm::plain`.
 
 mod bootstrap;
+mod for_python;
 mod matrix;
 mod status;
 
@@ -31,7 +32,7 @@ pub extern "C" fn nvte_overlap_version() -> *const c_char {
     process::version().as_ptr().cast()
 }
 
-/// How many overlapped operations this library has queued.
+/// How many overlapped operations this library has queued, or graphs have replayed.
 #[unsafe(no_mangle)]
 pub extern "C" fn nvte_overlap_calls() -> u64 {
     process::calls()
@@ -104,7 +105,13 @@ pub unsafe extern "C" fn nvte_overlap_all_gather_matmul(
 ) -> Status {
     // SAFETY: the caller's promise is passed on.
     entry("nvte_overlap_all_gather_matmul", || unsafe {
-        run(group, Pattern::AllGather, [a, b, d, gathered], stream)
+        run(
+            group,
+            Pattern::AllGather,
+            [a, b, d, gathered, None],
+            "",
+            stream,
+        )
     })
 }
 
@@ -122,7 +129,13 @@ pub unsafe extern "C" fn nvte_overlap_matmul_reduce_scatter(
 ) -> Status {
     // SAFETY: the caller's promise is passed on.
     entry("nvte_overlap_matmul_reduce_scatter", || unsafe {
-        run(group, Pattern::ReduceScatter, [a, b, d, None], stream)
+        run(
+            group,
+            Pattern::ReduceScatter,
+            [a, b, d, None, None],
+            "",
+            stream,
+        )
     })
 }
 
@@ -140,7 +153,7 @@ pub unsafe extern "C" fn nvte_overlap_matmul_all_reduce(
 ) -> Status {
     // SAFETY: the caller's promise is passed on.
     entry("nvte_overlap_matmul_all_reduce", || unsafe {
-        run(group, Pattern::AllReduce, [a, b, d, None], stream)
+        run(group, Pattern::AllReduce, [a, b, d, None, None], "", stream)
     })
 }
 
@@ -149,7 +162,8 @@ pub unsafe extern "C" fn nvte_overlap_matmul_all_reduce(
 unsafe fn run(
     group: Option<&Group>,
     pattern: Pattern,
-    [a, b, d, gathered]: [Option<&CMatrix>; 4],
+    [a, b, d, gathered, bias]: [Option<&CMatrix>; 5],
+    note: &str,
     stream: *mut c_void,
 ) -> Result<()> {
     let Group(context) = required("group", group)?;
@@ -162,9 +176,11 @@ unsafe fn run(
             b: read("b", b)?,
             d: read("d", d)?,
             gathered: gathered.map(|_| read("gathered", gathered)).transpose()?,
+            bias: bias.map(|_| read("bias", bias)).transpose()?,
+            note,
         })
     };
     // SAFETY: the caller vouches for the stream.
     let stream = unsafe { Stream::from_raw(stream as usize) };
-    process::counted(|| context.run(matmul(), stream))
+    context.run(matmul, stream)
 }

@@ -16,7 +16,7 @@ mod workload;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{Arg, CommandFactory, FromArgMatches, Parser};
 
 use ranks::Task;
 
@@ -36,8 +36,19 @@ enum Command {
     Rank,
 }
 
+/// As in the variables, the case of a choice does not count.
+fn parse() -> Command {
+    let in_any_case = |option: Arg| {
+        let has_choices =
+            option.get_action().takes_values() && !option.get_possible_values().is_empty();
+        option.ignore_case(has_choices)
+    };
+    let command = Command::command().mut_subcommands(|subcommand| subcommand.mut_args(in_any_case));
+    Command::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit())
+}
+
 fn main() -> ExitCode {
-    let outcome = match Command::parse() {
+    let outcome = match parse() {
         Command::Selftest(args) => selftest::run(&args),
         Command::Soak(args) => soak::run(&args),
         Command::Doctor(args) => doctor::run(&args),

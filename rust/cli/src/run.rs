@@ -8,10 +8,23 @@ use std::error::Error;
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::iter;
-use std::os::unix::ffi::OsStrExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
+
+use te_overlap::Settings;
+use te_overlap::low_level::LevelFilter;
+
+/// The runtimes of sanitizers, which refuse to start unless they are loaded first.
+const SANITIZERS: [&str; 6] = [
+    "libasan",
+    "libhwasan",
+    "liblsan",
+    "libtsan",
+    "libubsan",
+    "libclang_rt.",
+];
 
 /// Where launchers put a process's rank, or else its host's. The Python package has the same list.
 const RANK_VARIABLES: [&str; 5] = [
@@ -97,12 +110,10 @@ pub fn run(args: Args) -> Result<ExitCode, Box<dyn Error>> {
 
 /// Prints one line, on the first rank or where the launcher has given no rank.
 fn announce(library: &Path) {
-    let value = |name| {
-        let text = env::var(name).ok()?.trim().to_ascii_lowercase();
-        (!text.is_empty()).then_some(text)
-    };
+    let value = |name| env::var(name).ok().filter(|text| !text.trim().is_empty());
     let rank = RANK_VARIABLES.into_iter().find_map(value);
-    if rank.is_none_or(|rank| rank == "0") && value("TE_OVERLAP_LOG").as_deref() != Some("off") {
+    let is_quiet = Settings::log_from_env().is_ok_and(|level| level < LevelFilter::Warn);
+    if rank.is_none_or(|rank| rank.trim() == "0") && !is_quiet {
         let version = env!("CARGO_PKG_VERSION");
         eprintln!(
             "te-overlap: version {version} is on, from {}",
@@ -125,19 +136,32 @@ fn python_path() -> Option<OsString> {
     env::join_paths(iter::once(startup).chain(others)).ok()
 }
 
-/// LD_PRELOAD with `library` first, because the first definition of a symbol wins.
+/// LD_PRELOAD with `library` ahead of all but sanitizers, because the first definition of a symbol wins.
 fn preload(library: &Path, others: Option<OsString>) -> Result<OsString, String> {
-    let mut list = library.as_os_str().to_owned();
-    if list.as_bytes().iter().any(|byte| b" :".contains(byte)) {
+    let (ours, is_separator) = (library.as_os_str().as_bytes(), |byte: &u8| {
+        b" :".contains(byte)
+    });
+    if ours.iter().any(is_separator) {
         return Err(format!(
             "LD_PRELOAD cannot hold a path with a space or a colon: {}. Copy the library \
              elsewhere and pass --library, or call te_overlap.enable() in Python.",
             library.display()
         ));
     }
-    if let Some(others) = others.filter(|others| !others.is_empty()) {
-        list.push(":");
-        list.push(others);
-    }
-    Ok(list)
+    let others = others.unwrap_or_default();
+    let others = others
+        .as_bytes()
+        .split(is_separator)
+        .filter(|entry| !entry.is_empty());
+    let mut list = Vec::from_iter(iter::once(ours).chain(others));
+    list.sort_by_key(|entry| {
+        let file = entry
+            .rsplit(|&byte| byte == b'/')
+            .next()
+            .unwrap_or_default();
+        !SANITIZERS
+            .iter()
+            .any(|name| file.starts_with(name.as_bytes()))
+    });
+    Ok(OsString::from_vec(list.join(&b':')))
 }

@@ -236,8 +236,7 @@ fn check<'a>(report: &'a Value, name: &str) -> [&'a str; 2] {
 
 #[test]
 fn doctor_tries_each_way_and_explains_the_path() {
-    let variables = "TE_OVERLAP_SHARING=fabric UB_TIMEOUT=2m TE_OVERLAP_GEMM=library \
-                     TE_OVERLAP_ON_REFUSAL=fail";
+    let variables = "TE_OVERLAP_SHARING=fabric UB_TIMEOUT=2min TE_OVERLAP_GEMM=library";
     let (content, report) = doctor(variables, "");
     assert!(content, "{report}");
     assert_eq!(check(&report, "descriptor handles")[0], "ok");
@@ -250,7 +249,6 @@ fn doctor_tries_each_way_and_explains_the_path() {
     );
     assert_eq!(report["settings"]["UB_TIMEOUT"], "120s");
     assert_eq!(report["settings"]["TE_OVERLAP_GEMM"], "library");
-    assert_eq!(report["settings"]["TE_OVERLAP_ON_REFUSAL"], "fail");
     assert_eq!(report["settings"]["TE_OVERLAP_COST_MODEL"], "by GPU");
     assert!(passes("UB_SKIPMC=1 doctor").contains("UB_SKIPMC forbids it"));
 }
@@ -348,4 +346,12 @@ fn verify_checks_every_operation_on_every_transport() {
             18
         );
     }
+}
+
+#[test]
+fn the_case_of_a_choice_does_not_count() {
+    assert_eq!(
+        passes("plan --op ring-ag --dtype BF16"),
+        passes("plan --op RING-AG --dtype bf16")
+    );
 }

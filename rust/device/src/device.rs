@@ -1,5 +1,6 @@
 //! What the executor needs of a device.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use te_overlap_plan::{GpuLinks, Hardware};
@@ -147,6 +148,10 @@ pub unsafe trait Device: Send + Sync {
     fn finish_stream(&self, stream: Stream) -> Result<()>;
     /// Blocks until the device is idle.
     fn finish_all(&self) -> Result<()>;
+    /// An error once queued work has crashed, after which the device runs no more. It waits for
+    /// nothing. CUDA tells of that in its other calls.
+    #[doc(hidden)]
+    fn check(&self) -> Result<()>;
 
     /// Private memory, zeroed.
     fn allocate(&self, bytes: usize) -> Result<Memory>;
@@ -165,6 +170,9 @@ pub unsafe trait Device: Send + Sync {
     fn allocate_shared(&self, bytes: usize, sharing: Sharing) -> Result<(Memory, Handle)>;
     /// Maps what a peer allocated with the same `bytes` and `sharing`.
     fn import(&self, bytes: usize, sharing: Sharing, handle: Handle) -> Result<Memory>;
+    /// Reserves as many addresses as the device could ever have memory for. `sharing` is not legacy IPC.
+    #[doc(hidden)]
+    fn reserve(&self, sharing: Sharing) -> Result<Arc<dyn AddressRange>>;
     /// Lets the device reach host memory.
     fn pin(&self, mapping: Arc<Mapping>) -> Result<Memory>;
     /// Makes a multicast object over `bytes` on each of `members` devices.
@@ -207,10 +215,10 @@ pub unsafe trait Device: Send + Sync {
     }
     /// Queues operations on words, in order.
     unsafe fn signal(&self, ops: &[SignalOp], stream: Stream) -> Result<()>;
-    /// Compiles and loads kernels that are not built in; on the host there is nothing to do.
-    /// Loading can wait for all streams, and so for any peer that they wait for.
+    /// Compiles kernels that are not built in; on the host there is nothing to do. Their first launch
+    /// loads them, which waits for all queued work, and so for any peer that this waits for.
     #[doc(hidden)]
-    fn load(&self, variant: Variant) -> Result<()>;
+    fn compile(&self, variant: Variant) -> Result<()>;
     /// Queues a kernel, or on the host its twin.
     #[doc(hidden)]
     unsafe fn launch(&self, kernel: &dyn Kernel, stream: Stream) -> Result<()>;
@@ -226,6 +234,18 @@ pub(crate) unsafe fn copy_each(
     // SAFETY: the caller's promise is passed on.
     let copy = |&Transfer { to, from, bytes }| unsafe { device.copy(to, from, bytes, stream) };
     transfers.iter().try_for_each(copy)
+}
+
+/// Reserved addresses, which get memory part by part. Mapping a part waits for no stream.
+///
+/// # Safety
+/// `part` counts from the start, in multiples of 2 MiB. None of it may be mapped already.
+#[allow(clippy::missing_safety_doc, reason = "the trait states it once")]
+pub trait AddressRange: Send + Sync {
+    /// Maps new, zeroed memory that peers can map too.
+    unsafe fn allocate(&self, part: Range<usize>) -> Result<(Memory, Handle)>;
+    /// Maps what a peer allocated for a part of the same size.
+    unsafe fn import(&self, part: Range<usize>, handle: Handle) -> Result<Memory>;
 }
 
 /// Writes to a device's memory even while all its streams are blocked.

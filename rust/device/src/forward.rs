@@ -22,7 +22,9 @@ macro_rules! forward_all_but_work {
             fn wait(stream: $crate::Stream, event: &$crate::Event, reach: $crate::Reach) -> $crate::Result<()>;
             fn capture_of(stream: $crate::Stream) -> $crate::Result<Option<u64>>;
             fn end_capture(stream: $crate::Stream) -> $crate::Result<Box<dyn $crate::Graph>>;
-            fn load(variant: $crate::Variant) -> $crate::Result<()>;
+            fn compile(variant: $crate::Variant) -> $crate::Result<()>;
+            fn check() -> $crate::Result<()>;
+            fn reserve(sharing: $crate::Sharing) -> $crate::Result<std::sync::Arc<dyn $crate::AddressRange>>;
             fn finish_stream(stream: $crate::Stream) -> $crate::Result<()>;
             fn has_passed(event: &$crate::Event) -> $crate::Result<bool>;
             fn allocate_unzeroed(bytes: usize) -> $crate::Result<$crate::Memory>;

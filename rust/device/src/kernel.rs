@@ -80,6 +80,12 @@ pub struct Variant<'a> {
     pub defines: &'a [Define],
 }
 
+impl PartialEq for Variant<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self.program, other.program) && self.defines == other.defines
+    }
+}
+
 /// Points to the value of one of a kernel's parameters.
 #[repr(transparent)]
 pub struct Argument<'a>(*const c_void, PhantomData<&'a ()>);
@@ -139,8 +145,8 @@ pub trait Launcher {
     /// The map for a kernel's arguments.
     fn tensor_map(&self, tensor: &TiledTensor) -> Result<TensorMap>;
 
-    /// Queues the function `entry` of a variant that is built in or has been
-    /// [loaded](crate::Device::load).
+    /// Queues the function `entry` of a variant. Unless that is built in, its first launch
+    /// [loads](crate::Device::compile) it.
     ///
     /// # Safety
     /// The arguments must match the function's parameters, and keep the rules of

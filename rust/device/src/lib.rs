@@ -22,15 +22,15 @@ mod open;
 mod stream;
 
 pub use cuda::{Driver, Gpu, current_context, thread_context};
+pub use device::{AddressRange, PitchedTransfer, Transfer};
 pub use device::{Device, DeviceInfo, Graph, Multicast, Reach, SideChannel, SignalOp};
-pub use device::{PitchedTransfer, Transfer};
 pub use dtype::DType;
 pub use error::{Error, Result};
 pub use host::futex;
 pub use identity::{DeviceId, DeviceKind, GpuIdentity};
 pub use kernel::{Argument, Define, Grid, HostTwin, InstructionSet, Kernel, Launcher};
 pub use kernel::{Program, Source, TensorMap, TiledTensor, Variant, WithStartEvent};
-pub use kernels::{CompareScales, CopyColumns, FoldMax, HostOnly, Poison, Sum};
+pub use kernels::{CompareScales, CopyColumns, FoldMax, HostOnly, Increment, Poison, Sum};
 pub use kernels::{FusedLaunch, FusedPass, FusedVariant, ProgressWords};
 pub use library::Library;
 pub use mapping::{Mapping, Word};

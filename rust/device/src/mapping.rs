@@ -20,16 +20,27 @@ pub struct Mapping {
     owner: Option<AssertUnwindSafe<Box<dyn Send + Sync>>>,
 }
 
-const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
+pub(crate) const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
 
-fn at_least_one(bytes: usize) -> NonZeroUsize {
+pub(crate) fn at_least_one(bytes: usize) -> NonZeroUsize {
     NonZeroUsize::new(bytes).unwrap_or(NonZeroUsize::MIN)
 }
 
-fn failure(bytes: usize) -> impl Fn(Errno) -> Error {
+pub(crate) fn failure(bytes: usize) -> impl Fn(Errno) -> Error {
     move |errno| match errno {
         Errno::ENOMEM | Errno::ENOSPC | Errno::EFBIG => Error::OutOfMemory(bytes),
         other => Error::os("mapping host memory")(other),
+    }
+}
+
+/// Touching a mapping past the end of its file would kill the process.
+pub(crate) fn check_length(fd: impl AsFd, bytes: usize) -> Result<()> {
+    let size = nix::sys::stat::fstat(&fd).map_err(failure(bytes))?.st_size;
+    match usize::try_from(size).is_ok_and(|size| size >= bytes) {
+        true => Ok(()),
+        false => Err(Error::System(format!(
+            "a peer's memory has {size} bytes, not {bytes}"
+        ))),
     }
 }
 
@@ -65,6 +76,12 @@ impl Mapping {
     /// Memory, and a descriptor for [`open`](Self::open).
     #[doc(hidden)]
     pub fn shared(bytes: usize) -> Result<(Self, OwnedFd)> {
+        let fd = Self::new_file(bytes)?;
+        Ok((Self::open(&fd, bytes)?, fd))
+    }
+
+    /// A file of zeros in memory.
+    pub(crate) fn new_file(bytes: usize) -> Result<OwnedFd> {
         // The kernel grants a memfd of any size, and kills whoever touches too much of it. It does
         // check the size of private memory.
         drop(Self::private(bytes)?);
@@ -72,18 +89,13 @@ impl Mapping {
             i64::try_from(at_least_one(bytes).get()).map_err(|_| Error::OutOfMemory(bytes))?;
         let fd = memfd_create("te-overlap", MFdFlags::MFD_CLOEXEC).map_err(failure(bytes))?;
         nix::unistd::ftruncate(&fd, size).map_err(failure(bytes))?;
-        Ok((Self::open(&fd, bytes)?, fd))
+        Ok(fd)
     }
 
     /// Maps the first `bytes` of what a peer made with [`shared`](Self::shared).
     #[doc(hidden)]
     pub fn open(fd: impl AsFd, bytes: usize) -> Result<Self> {
-        let size = nix::sys::stat::fstat(&fd).map_err(failure(bytes))?.st_size;
-        if !usize::try_from(size).is_ok_and(|size| size >= bytes) {
-            return Err(Error::System(format!(
-                "a peer's memory has {size} bytes, not {bytes}"
-            )));
-        }
+        check_length(&fd, bytes)?;
         let length = at_least_one(bytes);
         // SAFETY: as in `private`, and the file is long enough.
         let start = unsafe { mmap(None, length, READ_WRITE, MapFlags::MAP_SHARED, fd, 0) };

@@ -1,7 +1,9 @@
 //! Where a benchmark attaches. It is no part of the API, and may change in any release.
 
+use std::ops::Range;
 use std::sync::Arc;
 
+use te_overlap_device::Address;
 use te_overlap_plan::{Hardware, Plan, Problem};
 use te_overlap_userbuffers::Window;
 
@@ -46,6 +48,8 @@ pub unsafe trait BenchHooks: Sync {
     -> Result<Arc<dyn Device>>;
     /// Takes the place of set-up.
     fn window(&self, group: &Arc<Group>, bytes: usize) -> Result<Window>;
+    /// Tells where this rank's buffer is in a call of `comm_gemm`'s engine, which shows it to no caller.
+    fn note_buffer(&self, _addresses: Range<Address>) {}
     /// The plan for a call.
     fn plan(&self, problem: &Problem, hardware: &Hardware) -> Arc<Plan>;
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use te_overlap_device::{DType, Error, Result, ensure};
+use te_overlap_device::{Address, DType, Error, Result, ensure};
 
 use crate::format::BYTES_PER_SCALE_BYTE;
 
@@ -126,4 +126,14 @@ impl Capacity {
         );
         Ok(())
     }
+}
+
+/// The memory that a call runs in.
+#[derive(Clone, Copy)]
+pub(crate) struct Buffers<'a> {
+    /// Where each rank's buffer starts.
+    pub addresses: &'a [Address],
+    pub capacity: Capacity,
+    /// Private room of the buffer's size, if the call may sum over ranks.
+    pub staging: Option<Address>,
 }

@@ -4,16 +4,18 @@ mod buffer;
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use te_overlap_device::{DType, DeviceKind, Error, Result, Stream};
+use te_overlap_device::{DType, DeviceKind, Result, Stream};
 use te_overlap_plan::{Hardware, Problem, Transport};
 use te_overlap_userbuffers::{Bootstrap, Group, Path, StagingBorrower, Window, refuse};
 
 use crate::bench_hooks::BenchHooks;
-use crate::capacity::{BufferShape, Capacity};
+use crate::capacity::{BufferShape, Buffers, Capacity};
+use crate::errors::on_error;
 use crate::executor::{Execution, Executor, Fusion, Lanes, Planned, Plans};
 use crate::first_contact;
 use crate::gemm::Gemm;
 use crate::request::{CallContext, CheckedCall};
+use crate::tensor::{RawTensor, Tensor};
 
 /// NCCL moves data with kernels, so its GEMMs leave this many SMs free.
 const NCCL_SMS: usize = 16;
@@ -62,6 +64,8 @@ pub(crate) struct ObjectKind<'a> {
     pub name: &'a str,
     /// If so, it needs the group's staging space.
     pub sums_over_ranks: bool,
+    /// If so, each call follows the one before, whatever their streams.
+    pub is_serial: bool,
 }
 
 struct State {
@@ -72,7 +76,8 @@ struct State {
 
 /// The part that [`Collective`](crate::Collective) and [`PointToPoint`](crate::PointToPoint) share.
 ///
-/// All ranks must make the same calls on an object in the same order. Between calls no peer touches
+/// All ranks must make the same calls on an object in the same order. A call that all refuse harms
+/// nothing, and one that only some refuse fails the group. Between calls no peer touches
 /// the buffer. Dropping the object waits for the device, and involves no other rank.
 pub struct Core {
     state: Mutex<State>,
@@ -82,6 +87,7 @@ pub struct Core {
     capacity: Capacity,
     shape: Mutex<BufferShape>,
     hardware: Hardware,
+    is_serial: bool,
 }
 
 impl Core {
@@ -137,6 +143,7 @@ impl Core {
             shape: Mutex::new(shape),
             window,
             hardware,
+            is_serial: kind.is_serial,
         })
     }
 
@@ -150,7 +157,7 @@ impl Core {
         self.window.path()
     }
 
-    /// [`Error::Failed`] once a peer has failed. Results are then NaN, not wrong.
+    /// [`Error::Failed`](crate::Error::Failed) once a peer has failed. Results are then NaN, not wrong.
     pub fn check(&self) -> Result<()> {
         self.window.check()
     }
@@ -171,37 +178,69 @@ impl Core {
         }
     }
 
-    /// What a request is checked against.
-    pub(crate) fn call_context(&self) -> CallContext<'_> {
-        self.call_context_as(&self.shape())
+    pub(crate) fn window(&self) -> &Window {
+        &self.window
     }
 
-    /// The same for a call that has a shape of its own, which must fit.
-    pub(crate) fn call_context_as(&self, shape: &BufferShape) -> CallContext<'_> {
-        CallContext {
-            rank: self.group().rank(),
-            ranks: self.group().ranks(),
-            device: self.group().device().info().id,
-            transport: self.path().transport,
+    /// Surrounds all of a call, from its first check on. If that ends with an error or a panic, the
+    /// call counts as refused, and this rank's next pairs only with peers that have refused as many.
+    /// Of nested guards one counts.
+    #[doc(hidden)]
+    pub fn guard<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        let skipped_before = self.window.total_skipped();
+        on_error(call, |error| {
+            if self.window.total_skipped() == skipped_before {
+                self.window.skip(1, &error.to_string());
+            }
+            error
+        })
+    }
+
+    /// The object's own.
+    fn buffers(&self) -> Buffers<'_> {
+        Buffers {
+            addresses: self.window.buffers(),
             capacity: self.capacity,
-            buffer: self.buffer_as(shape),
-            scales: self.scales_as(shape),
             staging: self.staging.as_ref().map(|staging| staging.address()),
         }
     }
 
-    /// The call that `check` makes of a request.
-    pub(crate) fn accept<'a>(
-        &'a self,
-        check: impl FnOnce(CallContext<'a>) -> Result<CheckedCall<'a>>,
-    ) -> Result<CheckedCall<'a>> {
-        check(self.call_context()).map_err(|error| self.refuse(error))
+    /// What a request on the object's buffer is checked against.
+    pub(crate) fn call_context(&self) -> CallContext<'_> {
+        self.call_context_in(self.buffers(), &self.shape())
     }
 
-    /// Applies [`OnRefusal`](crate::OnRefusal) to a request that has failed a check.
-    #[doc(hidden)]
-    pub fn refuse(&self, error: Error) -> Error {
-        self.window.refuse(error)
+    /// The same for any `buffers` of the group's, which `shape` must fit.
+    pub(crate) fn call_context_in<'a>(
+        &self,
+        buffers: Buffers<'a>,
+        shape: &BufferShape,
+    ) -> CallContext<'a> {
+        let (rank, ranks) = (self.group().rank(), self.group().ranks());
+        let (device, start) = (self.group().device().info().id, buffers.addresses[rank]);
+        let scales = start + buffers.capacity.scales().start;
+        let tensor =
+            |start, rows, cols, dtype| Tensor::on(device, RawTensor::new(start, rows, cols, dtype));
+        CallContext {
+            rank,
+            ranks,
+            device,
+            transport: self.path().transport,
+            buffers,
+            buffer: tensor(start, shape.rows, shape.cols, shape.dtype),
+            scales: tensor(scales, ranks, shape.scale_bytes, DType::Byte),
+        }
+    }
+
+    /// Checks a request on the object's buffer, and [runs](Self::run) it.
+    pub(crate) fn call<'a>(
+        &'a self,
+        gemm: Option<&dyn Gemm>,
+        sources: &[Stream],
+        stream: Stream,
+        check: impl FnOnce(CallContext<'a>) -> Result<CheckedCall<'a>>,
+    ) -> Result<()> {
+        self.guard(|| self.run(&check(self.call_context())?, gemm, sources, stream))
     }
 
     /// Gives a sum of products the depth by which all ranks plan it. An object nearly always serves
@@ -238,7 +277,7 @@ impl Core {
         let Planned { plan, fused } = fusion.plan(plans, call, problem, gemm, &self.window)?;
         let reduces = call.problem().operation.reduces();
         let staging = self.staging.as_ref().filter(|_| reduces);
-        let staging = staging.map(|staging| staging.borrow(stream, capture));
+        let loan = staging.map(|staging| staging.borrow(stream, capture));
         let execution = Execution {
             call,
             plan: &plan,
@@ -248,8 +287,8 @@ impl Core {
             sms: self.gemm_sms(),
             lanes: &self.lanes,
             window: &self.window,
-            staging: staging.as_ref(),
-            capacity: self.capacity,
+            loan: loan.as_ref(),
+            is_serial: self.is_serial,
         };
         executor.run(&execution, sources, stream)?;
         match self.group().device().info().kind {

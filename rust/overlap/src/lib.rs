@@ -13,6 +13,7 @@ pub mod bench_hooks;
 mod capacity;
 pub mod comm_gemm;
 mod core;
+mod errors;
 mod executor;
 mod first_contact;
 mod format;
@@ -26,7 +27,7 @@ mod tensor;
 pub use te_overlap_device::{DType, Device, DeviceKind, Error, OwnedStream, Result, Sharing};
 pub use te_overlap_device::{Stream, open_device};
 pub use te_overlap_userbuffers::{
-    Backend, Bootstrap, FirstContact, GemmChoice, Group, OnFailure, OnRefusal, Path,
+    Backend, Bootstrap, FirstContact, GemmChoice, Group, OnFailure, Path,
 };
 pub use te_overlap_userbuffers::{Settings, SharingChoice};
 

@@ -54,12 +54,11 @@ impl Core {
         output: Tensor,
         stream: Stream,
     ) -> Result<()> {
-        let call = self.accept(|context| {
+        self.call(Some(gemm), &[], stream, |context| {
             context
                 .holding_product(operands)?
                 .gemm_scatter(operands, output)
-        })?;
-        self.run(&call, Some(gemm), &[], stream)
+        })
     }
 }
 
@@ -77,6 +76,7 @@ impl PointToPoint {
                 Direction::ReduceScatter => "point-to-point reduce-scatter",
             },
             sums_over_ranks: direction == Direction::ReduceScatter,
+            is_serial: false,
         };
         Core::new(group, bootstrap, options, kind).map(Self)
     }
@@ -97,8 +97,9 @@ impl PointToPoint {
         copy: Option<Tensor>,
         stream: Stream,
     ) -> Result<()> {
-        let call = self.accept(|context| context.with_full_slots()?.gather_gemm(operands, copy))?;
-        self.run(&call, Some(gemm), &[], stream)
+        self.call(Some(gemm), &[], stream, |context| {
+            context.with_full_slots()?.gather_gemm(operands, copy)
+        })
     }
 }
 
@@ -112,6 +113,7 @@ impl Collective {
         let kind = ObjectKind {
             name: "collective",
             sums_over_ranks: true,
+            is_serial: false,
         };
         Core::new(group, bootstrap, options, kind).map(Self)
     }
@@ -123,8 +125,9 @@ impl Collective {
         operands: &Operands,
         stream: Stream,
     ) -> Result<()> {
-        let call = self.accept(|context| context.with_full_slots()?.bulk_gather(operands))?;
-        self.run(&call, Some(gemm), &[], stream)
+        self.call(Some(gemm), &[], stream, |context| {
+            context.with_full_slots()?.bulk_gather(operands)
+        })
     }
 
     /// Sums all ranks' buffers, beside a GEMM that must not depend on that. This rank's rows of the
@@ -135,12 +138,11 @@ impl Collective {
         operands: &Operands,
         stream: Stream,
     ) -> Result<()> {
-        let call = self.accept(|context| {
+        self.call(Some(gemm), &[], stream, |context| {
             context
                 .with_full_slots()?
                 .bulk_scatter(operands, self.buffer(), None)
-        })?;
-        self.run(&call, Some(gemm), &[], stream)
+        })
     }
 
     /// As [`bulk_reduce_scatter`](Self::bulk_reduce_scatter) for FP8, with the sum going to `output`.
@@ -153,18 +155,18 @@ impl Collective {
         output: Tensor,
         stream: Stream,
     ) -> Result<()> {
-        let call = self.accept(|context| {
+        self.call(Some(gemm), &[], stream, |context| {
             context
                 .with_full_slots()?
                 .bulk_scatter(operands, parts, Some(output))
-        })?;
-        self.run(&call, Some(gemm), &[], stream)
+        })
     }
 
     /// Gathers every rank's slot into the buffer once the work on `after` has run, beside what is
     /// queued on `stream` already. Later work on `stream` follows it.
     pub fn all_gather(&self, after: &[Stream], stream: Stream) -> Result<()> {
-        let call = self.accept(|context| Ok(context.with_full_slots()?.gather()))?;
-        self.run(&call, None, after, stream)
+        self.call(None, after, stream, |context| {
+            Ok(context.with_full_slots()?.gather())
+        })
     }
 }

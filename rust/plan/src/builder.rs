@@ -119,7 +119,7 @@ impl<'a> Builder<'a> {
         let ends = Lane::ALL.iter().filter_map(|&lane| self.last(lane));
         self.push(Lane::Main, &Vec::from_iter(ends), Action::Finish);
 
-        let mut plan = Plan {
+        let plan = Plan {
             problem: *self.problem,
             schedule,
             steps: self.steps,
@@ -142,16 +142,7 @@ impl<'a> Builder<'a> {
         let mut order: Vec<StepId> = (0..spans.len()).collect();
         order.sort_by_key(|&step| !matches!(plan.steps[step].lane, Lane::Main | Lane::Sum));
         order.sort_by(|&a, &b| turns[a].total_cmp(&turns[b]));
-        let mut new_ids = vec![0; order.len()];
-        for (new, &old) in order.iter().enumerate() {
-            new_ids[old] = new;
-        }
-        let mut steps: Vec<_> = plan.steps.into_iter().map(Some).collect();
-        plan.steps = order.iter().filter_map(|&old| steps[old].take()).collect();
-        for earlier in plan.steps.iter_mut().flat_map(|step| &mut step.after) {
-            *earlier = new_ids[*earlier];
-        }
-        plan
+        plan.reordered(&order)
     }
 
     /// The latest step on a lane.

@@ -118,7 +118,7 @@ impl Display for Action {
                 others,
                 output,
             } => write!(f, "sum {own} and {others} of each other block -> {output}"),
-            Self::CompareScales { own, peers } => write!(f, "compare {own} with {peers}"),
+            Self::CompareScales => write!(f, "compare the scales"),
             Self::Add { addend, output } => write!(f, "add {addend} to {output}"),
             Self::Activate { output } => write!(f, "gelu of {output}"),
         }

@@ -169,7 +169,7 @@ impl FusedGemm {
     }
 
     /// How many tiles the kernel counts for a sweep. An odd row block has an empty partner.
-    pub(crate) fn tiles_counted_in(&self, sweep: usize) -> usize {
+    pub fn tiles_counted_in(&self, sweep: usize) -> usize {
         2 * self.sweeps[sweep].pairs()
     }
 

@@ -126,8 +126,8 @@ pub enum Action {
         others: Region,
         output: Region,
     },
-    /// Fails the group unless a peer's scale equals this rank's, and clears the peer's.
-    CompareScales { own: Region, peers: Region },
+    /// Fails the group unless the scale of each peer that has rows equals this rank's.
+    CompareScales,
     /// Adds `addend` to `output`.
     Add { addend: Region, output: Region },
     /// Applies the call's GELU to `output`, in place.
@@ -174,4 +174,44 @@ pub struct Plan {
     pub schedule: Schedule,
     /// The steps.
     pub steps: Vec<Step>,
+}
+
+impl Plan {
+    /// The same steps, with the GEMMs and all that follows them queued last.
+    ///
+    /// CUDA loads a kernel at its first launch, and waits for all queued work to do so. That work may
+    /// be a receive whose sender first needs this call to end. In this order the peers have all that
+    /// they need of this rank by then. A sum of products cannot do that, and stays as it is.
+    pub fn with_gemms_last(&self) -> Self {
+        if self.problem.operation.sends_products() {
+            return self.clone();
+        }
+        let (mut is_late, mut lane_is_late) = (Vec::new(), [false; Lane::ALL.len()]);
+        for step in &self.steps {
+            let is_gemm = matches!(
+                step.action,
+                Action::Gemm { .. } | Action::Fused { .. } | Action::SideGemm
+            );
+            let lane = &mut lane_is_late[step.lane as usize];
+            *lane |= is_gemm || step.after.iter().any(|&earlier| is_late[earlier]);
+            is_late.push(*lane);
+        }
+        let mut order = Vec::from_iter(0..self.steps.len());
+        order.sort_by_key(|&step| is_late[step]);
+        self.clone().reordered(&order)
+    }
+
+    /// `order` has the present place of each step.
+    pub(crate) fn reordered(mut self, order: &[StepId]) -> Self {
+        let mut new_ids = vec![0; order.len()];
+        for (new, &old) in order.iter().enumerate() {
+            new_ids[old] = new;
+        }
+        let mut steps: Vec<_> = self.steps.into_iter().map(Some).collect();
+        self.steps = order.iter().filter_map(|&old| steps[old].take()).collect();
+        for earlier in self.steps.iter_mut().flat_map(|step| &mut step.after) {
+            *earlier = new_ids[*earlier];
+        }
+        self
+    }
 }

@@ -201,7 +201,12 @@ impl Problem {
         self.operation.gathers() && self.scale_bytes > 0
     }
 
-    /// Whether each rank checks its one scale of B against that of the rank ahead.
+    /// The ranks that have rows, whose scales are those that count.
+    pub fn scale_owners(&self) -> Range<usize> {
+        0..self.rows.div_ceil(self.slots().block())
+    }
+
+    /// Whether each rank checks its one scale of B against those of its peers.
     pub fn compares_scales(&self) -> bool {
         let has_one_scale = self.scaled && !self.gathers_scales();
         self.operation == Operation::GatherGemm && has_one_scale && self.ranks > 1

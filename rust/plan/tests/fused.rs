@@ -325,3 +325,59 @@ fn an_arrival_may_be_announced_before_the_launch() {
     let timeline = Timeline::of(&plans[0], &Hardware::H100);
     assert!(timeline.total_us > timeline.floor_us());
 }
+
+#[test]
+fn a_first_run_queues_all_that_peers_wait_for_ahead_of_its_gemms() {
+    let fused = layer(Operation::GatherGemm, 4, 1024, 1280, 8192);
+    let bulk = [Operation::BulkGather, Operation::BulkScatter];
+    let others = bulk.map(|operation| Problem { operation, ..fused });
+    for problem in [
+        fused,
+        Problem {
+            fusable: None,
+            ..fused
+        },
+    ]
+    .into_iter()
+    .chain(others)
+    {
+        let plans = each_rank(problem, |problem| best(problem).with_gemms_last());
+        assert_eq!(thrice(&plans), Ok(()));
+        let actions = || plans[1].steps.iter().map(|step| &step.action);
+        let first_gemm = actions().position(|action| {
+            matches!(
+                action,
+                Action::Gemm { .. } | Action::Fused { .. } | Action::SideGemm
+            )
+        });
+        let last_signal = actions().rposition(|action| matches!(action, Action::Signal { .. }));
+        assert!(last_signal < first_gemm, "{}", plans[1]);
+    }
+}
+
+#[test]
+fn only_over_nvlink_does_a_copy_take_some_columns_alone() {
+    let takes_columns = |link_gbps| {
+        let hardware = Hardware::H100.with_link_gbps(link_gbps);
+        let copies_columns = |action: &Action| match action {
+            Action::Copy { from, .. } => from.columns.is_some(),
+            Action::Batch { copies } => copies.iter().any(|copy| copy.from.columns.is_some()),
+            _ => false,
+        };
+        let shapes = [
+            (2, 256, 8192),
+            (4, 1024, 1280),
+            (8, 128, 3584),
+            (8, 1024, 8192),
+        ];
+        let mut problems = (FUSED.into_iter()).flat_map(|operation| {
+            shapes.map(|(ranks, rows, m)| layer(operation, ranks, rows, m, 8192))
+        });
+        problems.any(|problem| {
+            let plan = Plan::best(&problem, &hardware);
+            plan.steps.iter().any(|step| copies_columns(&step.action))
+        })
+    };
+    assert!(takes_columns(Hardware::H100.link_gbps));
+    assert!(!takes_columns(25.0) && !takes_columns(52.0));
+}

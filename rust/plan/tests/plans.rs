@@ -334,7 +334,7 @@ fn comparing_scales_takes_no_time_from_a_layer_and_cannot_be_left_out() {
         });
         assert_eq!(with, without, "{scaled:?}");
         let verdict = damaged(scaled, |action| {
-            if let Action::CompareScales { .. } = action {
+            if *action == Action::CompareScales {
                 *action = Action::Start;
             }
         });
@@ -458,6 +458,8 @@ proptest! {
         let finest = |it: &Plan| Plan::new(&it.problem, Schedule::finest(&it.problem, &Hardware::H100), &Hardware::H100);
         let finest: Vec<_> = plans.iter().map(finest).collect();
         prop_assert_eq!(verify(&[&plans, &plans, &finest, &finest, &plans]), Ok(()));
+        let first_runs = |it: &Plan| if it.problem.rank % 3 == 1 { it.clone() } else { it.with_gemms_last() };
+        prop_assert_eq!(thrice(&Vec::from_iter(finest.iter().map(first_runs))), Ok(()));
         for plan in [&plans[0], &finest[problem.ranks / 2]] {
             prop_assert_eq!(verify_alone(plan, &Hardware::H100), Ok(()));
         }

@@ -19,6 +19,8 @@ use crate::watchdog::Watchdog;
 
 /// The ranks of a trial have just left an all-gather together, and its calls are tiny.
 const TRIAL_TIMEOUT: Duration = Duration::from_secs(10);
+/// A tile of a trial gives up only where its rows cannot arrive, and not for a busy CPU.
+const TRIAL_TILE_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// An NCCL communicator that a later object of the same ranks can use again.
 #[derive(Clone)]
@@ -86,6 +88,7 @@ impl Group {
             on_failure: OnFailure::Nan,
             first_contact: FirstContact::Off,
             timeout: Some(TRIAL_TIMEOUT),
+            tile_timeout: TRIAL_TILE_TIMEOUT,
             finest_cuts: true,
             gemm: match self.gemm_choice() {
                 GemmChoice::Library => GemmChoice::Library,
@@ -192,8 +195,19 @@ impl Group {
         self.ranks
     }
 
+    /// Gives peers as long as the job's process group gives them, unless `UB_TIMEOUT` is set.
+    #[doc(hidden)]
+    pub fn follow_job_timeout(&self, timeout: Duration) {
+        if !self.settings.has_own_timeout {
+            self.watchdog.set_timeout(timeout);
+        }
+    }
+
     /// [`Error::Failed`] with the report, once the group has failed.
     pub fn check(&self) -> Result<()> {
+        if let Err(fault) = self.device.check() {
+            self.watchdog.fail(fault.to_string());
+        }
         self.watchdog
             .failure()
             .map_or(Ok(()), |report| Err(Error::Failed(report.into())))

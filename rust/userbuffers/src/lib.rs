@@ -7,12 +7,13 @@
 //! Each module uses only those to its right:
 //!
 //! ```text
-//! window > setup > group, registry > watchdog > signals, nccl, staging, process, trust, settings
+//! growing > window > setup > group, registry > watchdog > signals, nccl, staging, process, trust, settings
 //! ```
 //!
 //! This crate serves `te-overlap`, which re-exports what programs may rely on.
 
 mod group;
+mod growing;
 mod identity;
 mod logging;
 mod nccl;
@@ -23,22 +24,22 @@ mod setup;
 mod signals;
 mod staging;
 mod trust;
+mod variables;
 mod watchdog;
 mod window;
 
 pub use group::Group;
+pub use growing::GrowingMemory;
 pub use identity::Identity;
 pub use logging::start_log;
 pub use nccl::{Communicator, Nccl};
 pub use registry::name_buffer;
-pub use settings::{
-    Backend, FirstContact, GemmChoice, OnFailure, OnRefusal, Settings, SharingChoice,
-};
+pub use settings::{Backend, FirstContact, GemmChoice, OnFailure, Settings, SharingChoice};
 pub use setup::bootstrap::{Bootstrap, MAX_BOOTSTRAP_RANKS};
 pub use setup::path::Path;
 pub use setup::rendezvous::{agree, refuse};
 pub use signals::call_id::CallId;
-pub use signals::page::UNEQUAL_SCALES;
+pub use signals::page::{MAX_GIVE_UPS, UNEQUAL_SCALES};
 pub use signals::wait_word::MAX_RANKS;
 pub use staging::borrower::{LoanTurn, StagingBorrower, StagingLoan};
 pub use staging::space::Staging;

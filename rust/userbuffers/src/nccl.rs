@@ -199,8 +199,8 @@ impl Communicator {
         ))
     }
 
-    /// Queues an all-gather of `bytes` from each rank. On the host device it waits for all queued
-    /// work, and has finished when it returns.
+    /// Queues an all-gather of `bytes` from each rank. On the host device it waits for the
+    /// stream, and has finished when it returns.
     ///
     /// # Safety
     /// Both ranges are subject to the rules of [`Device`]. `mine` may be this rank's part of `all`.
@@ -213,7 +213,7 @@ impl Communicator {
         stream: Stream,
     ) -> Result<()> {
         let stream = match device.info().kind {
-            DeviceKind::Host => device.finish_all().map(|()| 0)?,
+            DeviceKind::Host => device.finish_stream(stream).map(|()| 0)?,
             _ => stream.raw_on(device.info().id)?,
         };
         let (raw, gather) = (self.alive()?, self.nccl.0.ncclAllGather);

@@ -8,10 +8,13 @@ use log::LevelFilter;
 use te_overlap_device::{DeviceKind, Error, Result, Sharing};
 use te_overlap_plan::AllGather;
 
+use crate::variables::{Variables, environment};
+
 /// Far below any real rate. Near 0 the cost model's times are infinite, and no plan is best.
 pub(crate) const LEAST_RATE: f64 = 0.01;
 
-pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(110);
+/// Where the job's own timeout is unknown. It is the longest default of PyTorch's process groups.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 /// What moves the data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,17 +55,6 @@ pub enum OnFailure {
     Restart,
 }
 
-/// What follows when an object refuses a call. Its rank may then repeat the call, or go on to its
-/// next and be a call behind its peers, and the two look alike.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum OnRefusal {
-    /// The object stays usable, and its next call warns.
-    Warn,
-    /// The group fails.
-    Fail,
-}
-
 /// When a group tries its path with real calls before it trusts it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -101,12 +93,17 @@ pub struct Settings {
     pub multicast: bool,
     /// `TE_OVERLAP_ON_FAILURE`.
     pub on_failure: OnFailure,
-    /// `TE_OVERLAP_ON_REFUSAL`.
-    pub on_refusal: OnRefusal,
     /// `TE_OVERLAP_FIRST_CONTACT`.
     pub first_contact: FirstContact,
     /// `UB_TIMEOUT`; `None` waits for ever.
     pub timeout: Option<Duration>,
+    /// Whether `UB_TIMEOUT` is set, and so outranks the timeout of the job's process group.
+    #[doc(hidden)]
+    pub has_own_timeout: bool,
+    /// How long a tile of the fused GEMM may wait for its rows. It holds SMs that the peer may need
+    /// indirectly, so it then gives up and leaves the waiting to a stream.
+    #[doc(hidden)]
+    pub tile_timeout: Duration,
     /// `TE_OVERLAP_LINK_GBPS`; `None` goes by the topology.
     pub link_gbps: Option<f64>,
     /// `TE_OVERLAP_COST_MODEL`; `None` goes by the GPU's generation.
@@ -141,9 +138,10 @@ impl Default for Settings {
             sharing: SharingChoice::Auto,
             multicast: false,
             on_failure: OnFailure::Abort,
-            on_refusal: OnRefusal::Warn,
             first_contact: FirstContact::Auto,
             timeout: Some(DEFAULT_TIMEOUT),
+            has_own_timeout: false,
+            tile_timeout: Duration::from_millis(10),
             link_gbps: None,
             cost_model: None,
             all_gather: AllGather::Auto,
@@ -185,7 +183,6 @@ const FAILURES: &[(&str, OnFailure)] = &[
     ("nan", OnFailure::Nan),
     ("restart", OnFailure::Restart),
 ];
-const REFUSALS: &[(&str, OnRefusal)] = &[("warn", OnRefusal::Warn), ("fail", OnRefusal::Fail)];
 const FIRST_CONTACTS: &[(&str, FirstContact)] = &[
     ("auto", FirstContact::Auto),
     ("always", FirstContact::Always),
@@ -197,16 +194,9 @@ const GEMMS: &[(&str, GemmChoice)] = &[
     ("fused", GemmChoice::Fused),
 ];
 const CUTS: &[(&str, bool)] = &[("auto", false), ("finest", true)];
-const SWITCHES: &[(&str, bool)] = &[
-    ("0", false),
-    ("1", true),
-    ("false", false),
-    ("true", true),
-    ("off", false),
-    ("on", true),
-];
 const LEVELS: &[(&str, LevelFilter)] = &[
     ("off", LevelFilter::Off),
+    ("error", LevelFilter::Error),
     ("warn", LevelFilter::Warn),
     ("info", LevelFilter::Info),
     ("debug", LevelFilter::Debug),
@@ -222,7 +212,13 @@ impl Settings {
 
     /// Reads `TE_OVERLAP_DEVICE` alone.
     pub fn device_from_env() -> Result<Option<DeviceKind>> {
-        Variables(&environment).device()
+        Variables(&environment).choice("TE_OVERLAP_DEVICE", DEVICES, None)
+    }
+
+    /// Reads `TE_OVERLAP_LOG` alone.
+    #[doc(hidden)]
+    pub fn log_from_env() -> Result<LevelFilter> {
+        Variables(&environment).choice("TE_OVERLAP_LOG", LEVELS, LevelFilter::Warn)
     }
 
     fn parse(lookup: &dyn Fn(&str) -> Option<String>, on_failure: OnFailure) -> Result<Self> {
@@ -234,28 +230,27 @@ impl Settings {
                 .filter(|it| (LEAST_RATE..=1e6).contains(it))
                 .map(Some)
         };
-        let multicast = vars.choice("TE_OVERLAP_MULTICAST", SWITCHES, default.multicast)?;
-        let forbidden = vars.choice("UB_SKIPMC", SWITCHES, false)?;
+        let (multicast, forbidden) = (
+            vars.switch("TE_OVERLAP_MULTICAST")?,
+            vars.switch("UB_SKIPMC")?,
+        );
+        let timeout = vars.timeout("UB_TIMEOUT")?;
         Ok(Self {
-            device: vars.device()?,
+            device: vars.choice("TE_OVERLAP_DEVICE", DEVICES, None)?,
             backend: vars.choice("TE_OVERLAP_BACKEND", BACKENDS, default.backend)?,
             sharing: vars.choice("TE_OVERLAP_SHARING", SHARINGS, default.sharing)?,
             multicast: multicast && !forbidden,
             on_failure: vars.choice("TE_OVERLAP_ON_FAILURE", FAILURES, on_failure)?,
-            on_refusal: vars.choice("TE_OVERLAP_ON_REFUSAL", REFUSALS, default.on_refusal)?,
             first_contact: vars.choice(
                 "TE_OVERLAP_FIRST_CONTACT",
                 FIRST_CONTACTS,
                 default.first_contact,
             )?,
-            timeout: vars.value(
-                "UB_TIMEOUT",
-                "seconds, or a number with ms, s, m or h, or 0 to wait for ever",
-                timeout,
-                default.timeout,
-            )?,
+            timeout: timeout.unwrap_or(default.timeout),
+            has_own_timeout: timeout.is_some(),
+            tile_timeout: default.tile_timeout,
             link_gbps: vars.value("TE_OVERLAP_LINK_GBPS", "a speed in GB/s", speed, None)?,
-            cost_model: vars.cost_model()?,
+            cost_model: cost_model(lookup("TE_OVERLAP_COST_MODEL"))?,
             all_gather: vars.choice("TE_OVERLAP_ALL_GATHER", ALL_GATHERS, default.all_gather)?,
             gemm: vars.choice("TE_OVERLAP_GEMM", GEMMS, default.gemm)?,
             finest_cuts: vars.choice("TE_OVERLAP_CUTS", CUTS, default.finest_cuts)?,
@@ -266,8 +261,8 @@ impl Settings {
                 0,
             )?,
             log: vars.choice("TE_OVERLAP_LOG", LEVELS, verbose.unwrap_or(default.log))?,
-            host_as_gpu: vars.choice("TE_OVERLAP_TEST_HOST_AS_GPU", SWITCHES, false)?,
-            separate_hosts: vars.choice("TE_OVERLAP_TEST_SEPARATE_HOSTS", SWITCHES, false)?,
+            host_as_gpu: vars.switch("TE_OVERLAP_TEST_HOST_AS_GPU")?,
+            separate_hosts: vars.switch("TE_OVERLAP_TEST_SEPARATE_HOSTS")?,
         })
     }
 
@@ -283,7 +278,7 @@ impl Settings {
         [
             ("TE_OVERLAP_BACKEND", word(BACKENDS, self.backend)),
             ("TE_OVERLAP_SHARING", word(SHARINGS, self.sharing)),
-            ("TE_OVERLAP_MULTICAST", word(SWITCHES, self.multicast)),
+            ("TE_OVERLAP_MULTICAST", u8::from(self.multicast).to_string()),
             ("TE_OVERLAP_ON_FAILURE", word(FAILURES, self.on_failure)),
             ("TE_OVERLAP_ALL_GATHER", word(ALL_GATHERS, self.all_gather)),
             ("TE_OVERLAP_CUTS", word(CUTS, self.finest_cuts)),
@@ -298,64 +293,13 @@ fn default_on_failure(mut arguments: impl Iterator<Item = OsString>) -> OnFailur
     }
 }
 
-fn environment(name: &str) -> Option<String> {
-    Some(std::env::var_os(name)?.to_string_lossy().into_owned())
-}
-
-struct Variables<'a>(&'a dyn Fn(&str) -> Option<String>);
-
-impl Variables<'_> {
-    fn device(&self) -> Result<Option<DeviceKind>> {
-        self.choice("TE_OVERLAP_DEVICE", DEVICES, None)
-    }
-
-    fn cost_model(&self) -> Result<Option<te_overlap_plan::Fit>> {
-        const NAME: &str = "TE_OVERLAP_COST_MODEL";
-        let text = (self.0)(NAME).filter(|text| !text.trim().is_empty());
-        text.map(|text| text.parse()).transpose().map_err(|cause| {
-            Error::Invalid(format!(
-                "{NAME} must be what `te-overlap bench --fit` prints: {cause}"
-            ))
-        })
-    }
-
-    fn value<T>(
-        &self,
-        name: &str,
-        expected: &str,
-        parse: impl Fn(&str) -> Option<T>,
-        default: T,
-    ) -> Result<T> {
-        let text = (self.0)(name).unwrap_or_default();
-        match text.trim() {
-            "" => Ok(default),
-            word => parse(&word.to_lowercase()).ok_or_else(|| {
-                Error::Invalid(format!("{name} is {text:?}; it must be {expected}"))
-            }),
-        }
-    }
-
-    fn choice<T: Copy>(&self, name: &str, table: &[(&str, T)], default: T) -> Result<T> {
-        let words: Vec<_> = table.iter().map(|it| it.0).collect();
-        let find = |word: &str| table.iter().find(|it| it.0 == word).map(|it| it.1);
-        self.value(name, &format!("one of {}", words.join(", ")), find, default)
-    }
-}
-
-fn timeout(text: &str) -> Option<Option<Duration>> {
-    let units = [
-        ("ms", 1e-3),
-        ("s", 1.0),
-        ("m", 60.0),
-        ("h", 3600.0),
-        ("", 1.0),
-    ];
-    let (number, unit) = units
-        .iter()
-        .find_map(|it| Some((text.strip_suffix(it.0)?, it.1)))?;
-    let seconds = number.trim().parse::<f64>().ok()? * unit;
-    let duration = Duration::try_from_secs_f64(seconds).ok()?;
-    Some((seconds != 0.0).then_some(duration))
+fn cost_model(text: Option<String>) -> Result<Option<te_overlap_plan::Fit>> {
+    let text = text.filter(|text| !text.trim().is_empty());
+    text.map(|text| text.parse()).transpose().map_err(|cause| {
+        Error::Invalid(format!(
+            "TE_OVERLAP_COST_MODEL must be what `te-overlap bench --fit` prints: {cause}"
+        ))
+    })
 }
 
 #[cfg(test)]
@@ -380,7 +324,10 @@ mod tests {
     #[test]
     fn timeouts_mean_what_they_say() {
         let cases = [
-            ("", 110.0),
+            ("", 1800.0),
+            ("30min", 1800.0),
+            ("2 Hours\r\n", 7200.0),
+            ("\"90 sec\"", 90.0),
             (" 7 ", 7.0),
             ("2m", 120.0),
             ("250ms", 0.25),
@@ -410,10 +357,21 @@ mod tests {
     }
 
     #[test]
-    fn skipmc_forbids_multicast() {
-        let asked = ("TE_OVERLAP_MULTICAST", "1");
-        assert!(with(&[asked]).unwrap().multicast);
-        assert!(!with(&[asked, ("UB_SKIPMC", "1")]).unwrap().multicast);
+    fn skipmc_forbids_multicast_however_it_is_spelt() {
+        let multicast = |skip| {
+            let variables = [("TE_OVERLAP_MULTICAST", "1"), ("UB_SKIPMC", skip)];
+            with(&variables).unwrap().multicast
+        };
+        assert!(!["1", "yes", "Y", "TRUE", "'on'"].into_iter().any(multicast));
+        assert!(["", "0", "no", "False", "off"].into_iter().all(multicast));
+    }
+
+    #[test]
+    fn log_levels_go_by_pythons_names_too() {
+        let level = |text| with(&[("TE_OVERLAP_LOG", text)]).unwrap().log;
+        assert_eq!(level("WARNING"), LevelFilter::Warn);
+        assert_eq!(level("error"), LevelFilter::Error);
+        assert_eq!(level("0"), LevelFilter::Off);
     }
 
     proptest! {

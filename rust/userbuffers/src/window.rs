@@ -1,16 +1,16 @@
 //! One buffer on every rank, and the signals between the ranks.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use te_overlap_device::{Address, Error, ProgressWords, Result, SignalOp, Stream};
-use te_overlap_plan::{Hardware, Operation, Phase, Ring, Transport};
+use te_overlap_plan::{Hardware, Phase, Ring, Transport};
 
 use crate::group::Group;
 use crate::nccl::{Message, SendReceive};
 use crate::process::all_survive;
-use crate::settings::{OnFailure, OnRefusal};
+use crate::settings::OnFailure;
 use crate::setup::Link;
 use crate::setup::bootstrap::Bootstrap;
 use crate::setup::path::Path;
@@ -28,11 +28,13 @@ use crate::watchdog::monitor::{DeviceFlags, Monitor, lock};
 /// together, and addresses are subject to the rules of [`Device`](te_overlap_device::Device).
 pub struct Window {
     monitor: Arc<Monitor>,
-    link: Link,
+    pub(crate) link: Link,
     /// The number of the latest call that has signalled, where flags are in device memory.
     latest_signalled: AtomicU64,
-    /// Whether a call has been refused since the last one began.
-    follows_refusal: AtomicBool,
+    /// How many calls this rank has [skipped](Self::skip) since the last that it queued.
+    skipped: AtomicU64,
+    /// The same since set-up.
+    total_skipped: AtomicU64,
     group: Arc<Group>,
 }
 
@@ -66,18 +68,12 @@ impl Window {
             own: signals.flags[group.rank()],
             silent_alarms: words.alarms.clone(),
         });
-        let monitor = Arc::new(Monitor {
-            page: signals.page.clone(),
-            rank: group.rank(),
-            object: group.next_object(),
-            buffer: link.mapped.buffers[group.rank()],
-            given_name: Mutex::default(),
-            peers: link.mapped.peers.clone(),
-            device_flags: Mutex::new(device_flags),
-            communicator: link.communicator.clone(),
-            calls: 0.into(),
-            waited: Mutex::default(),
-        });
+        let (rank, object) = (group.rank(), group.next_object());
+        let (page, peers) = (signals.page.clone(), link.mapped.peers.clone());
+        let mut monitor = Monitor::new(page, rank, object, link.mapped.buffers[rank], peers);
+        (monitor.device_flags, monitor.communicator) =
+            (device_flags.into(), link.communicator.clone());
+        let monitor = Arc::new(monitor);
         group.watchdog.watch(&monitor);
         for (way, reason) in &link.path.declined {
             log::info!("{}: no {way}: {reason}", monitor.name());
@@ -93,7 +89,8 @@ impl Window {
             monitor,
             link,
             latest_signalled: AtomicU64::new(0),
-            follows_refusal: AtomicBool::new(false),
+            skipped: AtomicU64::new(0),
+            total_skipped: AtomicU64::new(0),
             group: group.clone(),
         }
     }
@@ -106,6 +103,11 @@ impl Window {
     /// How the ranks reach each other.
     pub fn path(&self) -> &Path {
         &self.link.path
+    }
+
+    /// False for one rank, and for a [`mirrored`](Self::mirrored) window.
+    pub fn has_real_peers(&self) -> bool {
+        self.link.mapped.contact.group_ids.len() > 1
     }
 
     /// What all ranks plan for.
@@ -160,9 +162,14 @@ impl Window {
         Some(feature.name())
     }
 
-    /// A rank's buffer. A peer's is there only if the path has a way of sharing.
+    /// Each rank's buffer. A peer's is there only if the path has a way of sharing.
+    pub fn buffers(&self) -> &[Address] {
+        &self.link.mapped.buffers
+    }
+
+    /// One of the [`buffers`](Self::buffers).
     pub fn buffer(&self, rank: usize) -> Address {
-        self.link.mapped.buffers[rank]
+        self.buffers()[rank]
     }
 
     /// A rank's table of scales, an `f32` for each rank.
@@ -186,15 +193,6 @@ impl Window {
         signals.pinned_page.address() + signals.page.starved_offset(signals.rank)
     }
 
-    /// Whether it has.
-    pub fn is_starved(&self) -> bool {
-        let (page, rank) = (&self.monitor.page, self.group.rank());
-        page.mapping
-            .word::<AtomicU32>(page.starved_offset(rank))
-            .load(SeqCst)
-            != 0
-    }
-
     /// As [`Group::check`], and it sees a peer's alarm before the watchdog does.
     pub fn check(&self) -> Result<()> {
         self.group.check()?;
@@ -208,43 +206,53 @@ impl Window {
         Error::Failed(self.group.watchdog.fail(report).into())
     }
 
-    /// Records that a call, or what prepares one, was refused for `error`. Returns the error for the
-    /// caller.
+    /// Counts `calls` that have queued nothing, because they were refused or empty.
     ///
-    /// A rank that then repeats the call is right. One that goes on to its next makes the same
-    /// requests in the same order, and only its data is another call's. So no check can stop the
-    /// second alone, and [`OnRefusal`] chooses between stopping both and warning both.
-    pub fn refuse(&self, error: Error) -> Error {
-        if self.group.ranks() == 1 || !matches!(error, Error::Invalid(_)) {
-            return error;
-        }
-        let page = &self.monitor.page;
-        page.refusals(self.group.rank()).fetch_add(1, SeqCst);
-        self.follows_refusal.store(true, SeqCst);
-        match self.group.settings().on_refusal {
-            OnRefusal::Warn => error,
-            OnRefusal::Fail => self.fail(format!(
-                "{error}. That call was refused on {}, and TE_OVERLAP_ON_REFUSAL is fail",
-                self.name()
-            )),
-        }
+    /// If the other ranks have made such a call, this rank is now a call behind, and its next must not
+    /// pass for the one that they are in. So the count is part of the next signature.
+    pub fn skip(&self, calls: u64, reason: &str) {
+        self.skipped.fetch_add(calls, SeqCst);
+        self.total_skipped.fetch_add(calls, SeqCst);
+        let number = self.monitor.calls.load(SeqCst) + 1;
+        (self.monitor.page).show_skipped(self.group.rank(), number, reason);
     }
 
-    /// Counts a call. Ranks pass each other's waits only if their window, operation and `details`
-    /// are equal.
-    pub fn begin(&self, operation: Operation, details: &[usize]) -> CallId {
+    /// How many calls this rank has [skipped](Self::skip) since set-up.
+    pub fn total_skipped(&self) -> u64 {
+        self.total_skipped.load(SeqCst)
+    }
+
+    /// Counts a call. Ranks pass each other's waits only if they agree on the window, on the `terms`
+    /// and on how many calls they have skipped. `describe` puts the terms in words for a report.
+    pub fn begin(
+        &self,
+        terms: &[usize],
+        is_captured: bool,
+        describe: impl FnOnce() -> String,
+    ) -> CallId {
         let number = self.monitor.calls.fetch_add(1, SeqCst) + 1;
-        if self.follows_refusal.swap(false, SeqCst) {
-            log::warn!(
-                "{}: call {number} follows one that was refused. If the other ranks made that one \
-                 and this is not the same call again, this rank is a call behind and results are \
-                 wrong. TE_OVERLAP_ON_REFUSAL=fail stops the group at a refusal",
-                self.name()
-            );
-        }
-        let call = CallId::new(self.link.mapped.id, number, operation, details);
+        let skipped = match is_captured {
+            // The graph may never run, so the next eager call must carry the count too.
+            true => self.skipped.load(SeqCst),
+            false => self.skipped.swap(0, SeqCst),
+        };
+        let terms = terms.iter().map(|&term| term as u64);
+        let call = CallId::new(number, terms.chain([self.link.mapped.id.into(), skipped]));
+        self.monitor.remember(call.signature, || match skipped {
+            0 => describe(),
+            _ => format!("{}, after {skipped} refused or empty", describe()),
+        });
         self.group.call_sum.fetch_add(call.signature.into(), SeqCst);
         call
+    }
+
+    /// `call` as made by a rank whose GEMM has been refused. It passes only the waits of ranks that
+    /// have no product to send either.
+    pub fn without_data(&self, call: CallId) -> CallId {
+        let emptied = CallId::new(call.number, [call.signature.into()]);
+        let description = self.monitor.description(call.signature) + ", whose GEMM was refused";
+        self.monitor.remember(emptied.signature, || description);
+        emptied
     }
 
     /// Queues [`Action::Signal`](te_overlap_plan::Action::Signal). `ops` is room to build it in.
@@ -353,7 +361,7 @@ impl Window {
 
     /// Queues what turns a call's result into NaN if the group has failed by then. Where a failure
     /// aborts the process, no wait is ever released and there is nothing to do.
-    pub unsafe fn guard(&self, result: Range<Address>, stream: Stream) -> Result<()> {
+    pub unsafe fn poison_if_failed(&self, result: Range<Address>, stream: Stream) -> Result<()> {
         if self.group.settings().on_failure == OnFailure::Abort || result.is_empty() {
             return Ok(());
         }

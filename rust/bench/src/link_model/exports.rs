@@ -60,7 +60,7 @@ pub extern "C" fn nvte_overlap_mirror_predicted_us() -> f64 {
         .map_or(0.0, Candidates::predicted_us)
 }
 
-/// The address and the size of the latest object's buffer.
+/// The address and the size of the buffer in the latest call through the C entry.
 #[unsafe(no_mangle)]
 pub extern "C" fn nvte_overlap_mirror_buffer(bytes: &mut usize) -> usize {
     let buffer = LINK_MODEL.state().latest_buffer.clone();

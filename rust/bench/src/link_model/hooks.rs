@@ -32,7 +32,7 @@ pub struct State {
     /// Keeps alive the string that the worker was last given.
     pub schedule_text: Option<CString>,
     sink: Option<Arc<Sink>>,
-    /// That of the latest object, for a worker that has no other way to fill it.
+    /// That of the latest call through the C entry, for a worker that has no other way to fill it.
     pub latest_buffer: Range<usize>,
 }
 
@@ -85,10 +85,11 @@ unsafe impl BenchHooks for LinkModel {
 
     fn window(&self, group: &Arc<Group>, bytes: usize) -> Result<Window> {
         // SAFETY: `surround` has given the group a device that intercepts these addresses.
-        let window = unsafe { Window::mirrored(group, bytes, PEERS)? };
-        let start = window.buffer(group.rank());
-        self.state().latest_buffer = start..start + bytes;
-        Ok(window)
+        unsafe { Window::mirrored(group, bytes, PEERS) }
+    }
+
+    fn note_buffer(&self, addresses: Range<usize>) {
+        self.state().latest_buffer = addresses;
     }
 
     fn plan(&self, problem: &Problem, hardware: &Hardware) -> Arc<Plan> {

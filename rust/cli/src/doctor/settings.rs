@@ -49,7 +49,6 @@ pub fn in_force(settings: &Settings) -> BTreeMap<&'static str, String> {
             u8::from(settings.multicast).to_string(),
         ),
         ("TE_OVERLAP_ON_FAILURE", word(settings.on_failure)),
-        ("TE_OVERLAP_ON_REFUSAL", word(settings.on_refusal)),
         ("TE_OVERLAP_SHARING", sharing),
         (
             "UB_TIMEOUT",

@@ -57,7 +57,7 @@ fn look(action: &Action, plan: &Plan) -> Option<Look> {
         Action::Announce { .. } => bar(PROGRESS, "announce", ""),
         Action::AwaitTiles { .. } => bar(PROGRESS, "await tiles", ""),
         Action::SideGemm => bar(GEMM, "unrelated GEMM", "GEMM"),
-        Action::CompareScales { .. } => bar(SUM, "compare scales", ""),
+        Action::CompareScales => bar(SUM, "compare scales", ""),
         Action::Activate { .. } => bar(GEMM, "GELU", ""),
         Action::Signal { .. } if action.only_lowers_flags() => bar(SIGNAL, "lower", ""),
         Action::Signal { phase, .. } => bar(SIGNAL, &phase.to_string(), ""),

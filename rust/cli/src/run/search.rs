@@ -29,6 +29,8 @@ pub fn installed_te(program: Option<&Path>) -> Option<PathBuf> {
 
 fn ask(python: &Path) -> Option<PathBuf> {
     let mut command = Command::new(python);
+    // A sanitizer's runtime would have it end with a report of leaks.
+    command.env_remove("LD_PRELOAD");
     let answer = command.args(["-c", QUESTION]).stdin(Stdio::null()).output();
     let answer = answer.ok().filter(|answer| answer.status.success())?;
     // Start-up hooks may print lines of their own first.

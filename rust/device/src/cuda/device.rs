@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use te_overlap_plan::Hardware;
 
+use super::address_range::CudaRange;
 use super::context::Context;
 use super::driver::CUdevice_attribute::*;
 use super::driver::{self, CUevent_flags, CUstream, CUstream_flags, driver, output};
@@ -16,8 +17,8 @@ use super::multicast::CudaMulticast;
 use super::side_channel::SecondContext;
 use super::{batch, inventory, memory, pitched, signals};
 use crate::device::{
-    Device, DeviceInfo, Graph, Multicast, PitchedTransfer, Reach, SideChannel, SignalOp, Transfer,
-    copy_each,
+    AddressRange, Device, DeviceInfo, Graph, Multicast, PitchedTransfer, Reach, SideChannel,
+    SignalOp, Transfer, copy_each,
 };
 use crate::ensure;
 use crate::error::{Error, Result};
@@ -62,13 +63,14 @@ impl CudaDevice {
         let unknown = |cause: &Error| log::info!("the GPU's links are unknown: {cause}");
         let links = links.and_then(|links| links.inspect_err(unknown).ok());
         let jit = jit?;
+        let name = inventory::name(context.device)?;
         Ok(Self {
             context,
             info: DeviceInfo {
                 kind: DeviceKind::Cuda,
                 id: context.id(),
-                name: inventory::name(context.device)?,
-                hardware: Hardware::of_generation(major, sms, memory_gbps),
+                hardware: Hardware::of_gpu(&name, major, sms, memory_gbps),
+                name,
                 links,
                 top_priority,
                 gpu: Some(inventory::identity(context.device)?),
@@ -96,16 +98,6 @@ impl CudaDevice {
             device: self.info.id,
             _owner: Box::new(self.context.guard(move || destroy(raw))),
         }
-    }
-
-    /// Zeroes new memory on a stream of its own, since the caller's may be waiting for a peer.
-    fn zero(&self, memory: &Memory, bytes: usize) -> Result<()> {
-        let stream = self.create_stream(0)?;
-        // SAFETY: the memory is new and has that size.
-        self.on(stream.stream(), |stream| unsafe {
-            driver!(cuMemsetD8Async(memory.address(), 0, bytes, stream))?;
-            driver!(cuStreamSynchronize(stream))
-        })
     }
 }
 
@@ -217,9 +209,15 @@ unsafe impl Device for CudaDevice {
         self.context.run(|| unsafe { driver!(cuCtxSynchronize()) })
     }
 
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
+
     fn allocate(&self, bytes: usize) -> Result<Memory> {
         let memory = self.allocate_unzeroed(bytes)?;
-        self.zero(&memory, bytes).map(|()| memory)
+        self.context
+            .run(|| memory::zero(&memory, bytes))
+            .map(|()| memory)
     }
 
     fn allocate_unzeroed(&self, bytes: usize) -> Result<Memory> {
@@ -238,12 +236,18 @@ unsafe impl Device for CudaDevice {
     fn allocate_shared(&self, bytes: usize, sharing: Sharing) -> Result<(Memory, Handle)> {
         let allocate = || memory::allocate_shared(self.context, bytes, sharing);
         let (memory, handle) = self.context.run(allocate)?;
-        self.zero(&memory, bytes).map(|()| (memory, handle))
+        self.context
+            .run(|| memory::zero(&memory, bytes))
+            .map(|()| (memory, handle))
     }
 
     fn import(&self, bytes: usize, sharing: Sharing, handle: Handle) -> Result<Memory> {
         self.context
             .run(|| memory::import(self.context, bytes, sharing, handle))
+    }
+
+    fn reserve(&self, sharing: Sharing) -> Result<Arc<dyn AddressRange>> {
+        Ok(Arc::new(CudaRange::reserve(self.context, sharing)?))
     }
 
     fn pin(&self, mapping: Arc<Mapping>) -> Result<Memory> {
@@ -306,8 +310,8 @@ unsafe impl Device for CudaDevice {
         self.on(stream, |stream| unsafe { signals::queue(ops, stream) })
     }
 
-    fn load(&self, variant: Variant) -> Result<()> {
-        self.jit.load(variant)
+    fn compile(&self, variant: Variant) -> Result<()> {
+        self.jit.compile(variant)
     }
 
     unsafe fn launch(&self, kernel: &dyn Kernel, stream: Stream) -> Result<()> {

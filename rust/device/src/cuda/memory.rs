@@ -8,7 +8,7 @@ use super::driver::{self as sys, CUmemAllocationHandleType as HandleType};
 use super::driver::{allocation_error, driver, output};
 use crate::error::{Error, Result};
 use crate::mapping::Mapping;
-use crate::memory::{Handle, Memory, Sharing};
+use crate::memory::{Address, Handle, Memory, Sharing};
 
 pub(super) fn allocate(context: Context, bytes: usize) -> Result<Memory> {
     // SAFETY: the guard frees what was allocated, once.
@@ -19,6 +19,29 @@ pub(super) fn allocate(context: Context, bytes: usize) -> Result<Memory> {
             start,
             context.guard(move || driver!(cuMemFree_v2(start))),
         ))
+    }
+}
+
+/// Zeroes new memory on a stream of its own, since the caller's may be waiting for a peer.
+pub(super) fn zero(memory: &Memory, bytes: usize) -> Result<()> {
+    let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+    // SAFETY: the memory is new and has that size, and the stream is destroyed once.
+    unsafe {
+        let stream = output(|out| driver!(cuStreamCreateWithPriority(out, flags, 0)))?;
+        let zeroed = driver!(cuMemsetD8Async(memory.address(), 0, bytes, stream))
+            .and_then(|()| driver!(cuStreamSynchronize(stream)));
+        zeroed.and(driver!(cuStreamDestroy_v2(stream)))
+    }
+}
+
+/// Addresses with no memory behind them.
+pub(super) fn reserve_addresses(context: Context, bytes: usize) -> Result<Memory> {
+    // SAFETY: the guard frees what was reserved, once.
+    unsafe {
+        let start = output(|out| driver!(cuMemAddressReserve(out, bytes, 0, 0, 0)))
+            .map_err(allocation_error(bytes))?;
+        let guard = context.guard(move || driver!(cuMemAddressFree(start, bytes)));
+        Ok(Memory::new(start, guard))
     }
 }
 
@@ -74,13 +97,8 @@ pub(super) fn allocate_shared(
             Handle::Bytes(handle.reserved.map(|byte| byte.to_ne_bytes()[0])),
         ));
     }
-    let Layout { properties, size } = layout(context, bytes, sharing)?;
-    // SAFETY: the handle is new, and so ours to own.
-    let physical = unsafe {
-        let raw = output(|out| driver!(cuMemCreate(out, size, &properties, 0)))
-            .map_err(allocation_error(bytes))?;
-        Physical::own(context, raw)
-    };
+    let physical = Physical::create(context, bytes, sharing)?;
+    let size = layout(context, bytes, sharing)?.size;
     let (mapped, handle) = (physical.map(size)?, physical.export(sharing)?);
     // CUDA does not promise that an exported fabric handle outlives the exporter's reference.
     Ok((Memory::new(mapped.address(), (mapped, physical)), handle))
@@ -184,6 +202,16 @@ impl Physical {
         }
     }
 
+    pub fn create(context: Context, bytes: usize, sharing: Sharing) -> Result<Self> {
+        let Layout { properties, size } = layout(context, bytes, sharing)?;
+        // SAFETY: the handle is new, and so ours to own.
+        unsafe {
+            let raw = output(|out| driver!(cuMemCreate(out, size, &properties, 0)))
+                .map_err(allocation_error(bytes))?;
+            Ok(Self::own(context, raw))
+        }
+    }
+
     pub fn import(context: Context, sharing: Sharing, handle: Handle) -> Result<Self> {
         // A descriptor is passed as the pointer's value, and a fabric handle by address.
         let shareable = match (sharing, &handle) {
@@ -218,20 +246,24 @@ impl Physical {
 
     /// Maps all `size` bytes for this device to read and write. That fails without peer access.
     pub fn map(&self, size: usize) -> Result<Memory> {
+        let reserved = reserve_addresses(self.context, size)?;
+        let start = reserved.address();
+        Ok(Memory::new(start, (self.map_at(start, size)?, reserved)))
+    }
+
+    /// The same at reserved addresses. The driver refuses those that are mapped already.
+    pub fn map_at(&self, start: Address, size: usize) -> Result<Guard> {
         let context = self.context;
         let access = sys::CUmemAccessDesc {
             location: location(context),
             flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
         };
-        // SAFETY: each guard undoes its own step, the later one first.
+        // SAFETY: the driver checks the addresses, and the guard unmaps them, once.
         unsafe {
-            let start = output(|out| driver!(cuMemAddressReserve(out, size, 0, 0, 0)))
-                .map_err(allocation_error(size))?;
-            let reserved = context.guard(move || driver!(cuMemAddressFree(start, size)));
             driver!(cuMemMap(start, size, 0, self.raw, 0))?;
             let mapped = context.guard(move || driver!(cuMemUnmap(start, size)));
-            driver!(cuMemSetAccess(start, size, &access, 1))?;
-            Ok(Memory::new(start, (mapped, reserved)))
+            driver!(cuMemSetAccess(start, size, &access, 1)).map_err(allocation_error(size))?;
+            Ok(mapped)
         }
     }
 }

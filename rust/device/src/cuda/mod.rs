@@ -1,5 +1,6 @@
 //! The CUDA device, on the driver API. Copy engines move the data.
 
+mod address_range;
 mod batch;
 mod context;
 mod device;

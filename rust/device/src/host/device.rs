@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use te_overlap_plan::Hardware;
 
+use super::address_range::HostRange;
 use super::capture::Capture;
 use super::event::HostEvent;
 use super::futex;
@@ -12,7 +13,9 @@ use super::graph::HostGraph;
 use super::multicast::HostMulticast;
 use super::stream::HostStream;
 use super::worker::{Workers, lock};
-use crate::device::{Device, DeviceInfo, Graph, Multicast, Reach, SideChannel, SignalOp};
+use crate::device::{
+    AddressRange, Device, DeviceInfo, Graph, Multicast, Reach, SideChannel, SignalOp,
+};
 use crate::error::{Error, Result};
 use crate::identity::{DeviceId, DeviceKind};
 use crate::kernel::{Kernel, Variant};
@@ -153,6 +156,10 @@ unsafe impl Device for HostDevice {
         self.forbid_in_any_capture("waiting for the device")
     }
 
+    fn check(&self) -> Result<()> {
+        self.workers.check()
+    }
+
     fn allocate(&self, bytes: usize) -> Result<Memory> {
         self.pin(Arc::new(Mapping::private(bytes)?))
     }
@@ -178,6 +185,11 @@ unsafe impl Device for HostDevice {
 
     fn import(&self, bytes: usize, _: Sharing, handle: Handle) -> Result<Memory> {
         self.pin(Arc::new(Mapping::open(handle.descriptor()?, bytes)?))
+    }
+
+    fn reserve(&self, sharing: Sharing) -> Result<Arc<dyn AddressRange>> {
+        only_descriptors(sharing)?;
+        Ok(Arc::new(HostRange::reserve()?))
     }
 
     fn pin(&self, mapping: Arc<Mapping>) -> Result<Memory> {
@@ -245,7 +257,7 @@ unsafe impl Device for HostDevice {
         self.stream(stream)?.run(move || ops.iter().for_each(run))
     }
 
-    fn load(&self, _: Variant) -> Result<()> {
+    fn compile(&self, _: Variant) -> Result<()> {
         Ok(())
     }
 

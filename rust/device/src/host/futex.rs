@@ -25,7 +25,7 @@ pub fn store(word: &AtomicU32, value: u32) {
 }
 
 /// Has no deadline, as on CUDA: the watchdog supplies it.
-pub(super) fn await_value(word: &AtomicU32, passes: impl Fn(u32) -> bool) {
+pub(crate) fn await_value(word: &AtomicU32, passes: impl Fn(u32) -> bool) {
     loop {
         match word.load(SeqCst) {
             seen if passes(seen) => return,

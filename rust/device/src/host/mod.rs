@@ -1,5 +1,6 @@
 //! The host device: memory is `memfd` regions, streams are threads and waits sleep on futexes.
 
+mod address_range;
 mod capture;
 mod device;
 mod event;

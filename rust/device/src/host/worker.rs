@@ -1,5 +1,10 @@
 //! The threads that run the host device's work, and the points at which they wait for each other.
+//!
+//! Work that panics ends the device, as a fault ends a CUDA context: no more work runs on any of its
+//! streams, so nothing passes garbage on. Points are still passed, so no stream waits for ever.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::thread::JoinHandle;
@@ -26,10 +31,16 @@ impl Point {
         self.0.get().is_some()
     }
 
-    /// The work that passes it.
+    /// The work that passes it. Dropping that work unrun does so too.
     pub fn pass(&self) -> impl FnOnce() + Send + use<> {
-        let point = self.0.clone();
-        move || *point.get_or_init(|| ())
+        struct PassOnDrop(Point);
+        impl Drop for PassOnDrop {
+            fn drop(&mut self) {
+                self.0.0.get_or_init(|| ());
+            }
+        }
+        let passing = PassOnDrop(self.clone());
+        move || drop(passing)
     }
 
     /// The work that waits until it has been passed.
@@ -41,20 +52,34 @@ impl Point {
 
 /// All workers of one device.
 #[derive(Default)]
-pub(super) struct Workers(Mutex<Vec<Weak<Queue>>>);
+pub(super) struct Workers {
+    queues: Mutex<Vec<Weak<Queue>>>,
+    has_panicked: Arc<AtomicBool>,
+}
 
 impl Workers {
     pub fn add(&self) -> Worker {
-        let queue = Arc::new(Queue::default());
-        let mut queues = lock(&self.0);
+        let queue = Arc::new(Queue {
+            thread: Mutex::default(),
+            has_panicked: self.has_panicked.clone(),
+        });
+        let mut queues = lock(&self.queues);
         queues.retain(|known| known.strong_count() > 0);
         queues.push(Arc::downgrade(&queue));
         Worker(queue)
     }
 
+    /// An error once any work has panicked.
+    pub fn check(&self) -> Result<()> {
+        match self.has_panicked.load(SeqCst) {
+            true => Err(panicked()),
+            false => Ok(()),
+        }
+    }
+
     /// Waits for every worker, also after an error: the caller may be about to free their memory.
     pub fn finish_all(&self) -> Result<()> {
-        let queues = lock(&self.0).clone();
+        let queues = lock(&self.queues).clone();
         let mut outcome = Ok(());
         for queue in queues.iter().filter_map(Weak::upgrade) {
             outcome = outcome.and(queue.finish());
@@ -89,8 +114,11 @@ struct Thread {
     handle: JoinHandle<()>,
 }
 
-#[derive(Default)]
-struct Queue(Mutex<Option<Thread>>);
+struct Queue {
+    thread: Mutex<Option<Thread>>,
+    /// The device's.
+    has_panicked: Arc<AtomicBool>,
+}
 
 fn panicked() -> Error {
     Error::System("a host stream has panicked".into())
@@ -98,14 +126,20 @@ fn panicked() -> Error {
 
 impl Queue {
     fn push(&self, work: Work) -> Result<()> {
-        let mut thread = lock(&self.0);
+        let mut thread = lock(&self.thread);
         let thread = match &mut *thread {
             Some(running) => running,
             unstarted => {
                 let (sender, receiver) = channel::<Work>();
+                let has_panicked = self.has_panicked.clone();
+                let run = move |work: Work| {
+                    if !has_panicked.load(SeqCst) && catch_unwind(AssertUnwindSafe(work)).is_err() {
+                        has_panicked.store(true, SeqCst);
+                    }
+                };
                 let handle = std::thread::Builder::new()
                     .name("te-overlap-lane".into())
-                    .spawn(move || receiver.into_iter().for_each(|work| work()))
+                    .spawn(move || receiver.into_iter().for_each(run))
                     .map_err(Error::os("starting a stream's thread"))?;
                 unstarted.insert(Thread { sender, handle })
             }
@@ -114,10 +148,10 @@ impl Queue {
     }
 
     fn finish(&self) -> Result<()> {
-        if lock(&self.0).is_none() {
+        if lock(&self.thread).is_none() {
             return Ok(());
         }
-        // A thread that panics drops the rest of its work, and with that the sender.
+        // After a panic the thread drops its work, and with that the sender.
         let (reached, wait) = channel();
         self.push(Box::new(move || _ = reached.send(())))?;
         wait.recv().map_err(|_| panicked())
@@ -126,7 +160,7 @@ impl Queue {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        if let Some(Thread { sender, handle }) = lock(&self.0).take() {
+        if let Some(Thread { sender, handle }) = lock(&self.thread).take() {
             drop(sender);
             let _ = handle.join();
         }

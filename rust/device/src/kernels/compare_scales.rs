@@ -1,9 +1,10 @@
-//! Raises an alarm if two ranks have different scales.
+//! Raises an alarm if any peer's scale differs from this rank's.
 
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use crate::error::Result;
-use crate::host_memory::{read_f32, write_f32};
+use crate::host::futex;
+use crate::host_memory::read_f32;
 use crate::kernel::{Argument, Grid, HostTwin, InstructionSet, Kernel, Launcher, Program};
 use crate::memory::Address;
 use crate::source;
@@ -19,44 +20,47 @@ pub(super) static PROGRAM: Program = Program {
 /// One thread finds room beside a GEMM, or as soon as any of its blocks ends.
 const GRID: Grid = Grid::new(1, 1);
 
-/// Compares the bits of two `f32`s, and zeroes the peer's.
-///
-/// A peer's 0 counts as nothing received. Round a ring of ranks that loses nothing: if some have 0
-/// and others do not, one that has 0 follows one that has not.
+/// Compares the bits of an `f32` with those in a table.
 #[derive(Clone, Copy, Debug)]
 pub struct CompareScales {
     /// This rank's.
     pub own: Address,
-    /// What a peer has sent.
-    pub peers: Address,
+    /// What each rank has sent.
+    pub table: Address,
+    /// How many entries of the table to compare.
+    pub count: u32,
+    /// The entry to leave out.
+    pub rank: u32,
     /// 32 bits, which are 0 while all is well.
     pub alarm: Address,
     /// What the alarm becomes if the scales differ and it is 0.
     pub code: u32,
+    /// If they differ, the kernel runs until the alarm is 0 again, so that no later work does.
+    pub holds_stream: bool,
 }
 
 impl Kernel for CompareScales {
     unsafe fn launch(&self, gpu: &dyn Launcher) -> Result<()> {
-        let [own, peers, alarm] = [&self.own, &self.peers, &self.alarm].map(Argument::of);
-        let arguments = [own, peers, alarm, Argument::of(&self.code)];
+        let holds_stream = u32::from(self.holds_stream);
+        let [own, table, alarm] = [&self.own, &self.table, &self.alarm].map(Argument::of);
+        let [count, rank, code, holds] =
+            [&self.count, &self.rank, &self.code, &holds_stream].map(Argument::of);
+        let arguments = [own, table, count, rank, alarm, code, holds];
         // SAFETY: these are the kernel's parameters, and the caller vouches for the addresses.
         unsafe { gpu.launch(PROGRAM.variant(&[]), PROGRAM.entries[0], GRID, &arguments) }
     }
 
     unsafe fn host_twin(&self) -> HostTwin {
-        let Self {
-            own,
-            peers,
-            alarm,
-            code,
-        } = *self;
-        // SAFETY: the caller keeps all three words valid until the work has run.
+        let it = *self;
+        // SAFETY: the caller keeps the scales and the alarm valid until the work has run.
         Box::new(move || unsafe {
-            let received = read_f32(peers).to_bits();
-            if received != 0 && received != read_f32(own).to_bits() {
-                let _ = AtomicU32::from_ptr(alarm as _).compare_exchange(0, code, SeqCst, SeqCst);
+            let bits = |address| read_f32(address).to_bits();
+            let of_peer = |peer: u32| bits(it.table + size_of::<f32>() * peer as usize);
+            if (0..it.count).any(|peer| peer != it.rank && of_peer(peer) != bits(it.own)) {
+                let alarm = AtomicU32::from_ptr(it.alarm as _);
+                let _ = alarm.compare_exchange(0, it.code, SeqCst, SeqCst);
+                futex::await_value(alarm, |value| !it.holds_stream || value == 0);
             }
-            write_f32(peers, 0.0);
         })
     }
 }

@@ -5,6 +5,7 @@ mod copy_columns;
 mod fold_max;
 pub(crate) mod fused;
 mod host_only;
+mod increment;
 mod poison;
 mod sum;
 
@@ -18,6 +19,7 @@ pub use copy_columns::CopyColumns;
 pub use fold_max::FoldMax;
 pub use fused::{FusedLaunch, FusedPass, FusedVariant, ProgressWords};
 pub use host_only::HostOnly;
+pub use increment::Increment;
 pub use poison::Poison;
 pub use sum::Sum;
 
@@ -26,6 +28,7 @@ pub(crate) static BUILT_IN: &[&Program] = &[
     &compare_scales::PROGRAM,
     &copy_columns::PROGRAM,
     &fold_max::PROGRAM,
+    &increment::PROGRAM,
     &poison::PROGRAM,
     &sum::PROGRAM,
 ];

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use te_overlap_device::{Address, DType, Device, FusedLaunch, FusedPass, FusedVariant};
-use te_overlap_device::{PitchedTransfer, ProgressWords, Result, Stream};
+use te_overlap_device::{PitchedTransfer, ProgressWords, Reach, Result, Stream, WithStartEvent};
 use te_overlap_plan::{Action, Fusable, FusedForm, Hardware, Operation, Plan};
 use te_overlap_plan::{Problem, Region, RowCopy, Schedule, Space};
 
@@ -21,6 +21,10 @@ pub enum Peers {
     Prompt,
     /// After the first launch has given up and ended.
     Late,
+    /// Once the kernel's start event has come, as in a graph. The kernel may have given up by then if
+    /// it `lacks_sms`.
+    #[allow(dead_code, reason = "only a GPU has SMs to lack")]
+    BehindStart { lacks_sms: bool },
 }
 
 pub type Work<'a> = &'a dyn Fn() -> Result<()>;
@@ -239,7 +243,7 @@ impl Case {
             )?
         };
         device.finish_all()?;
-        variant.load(&**device)?;
+        variant.compile(&**device)?;
 
         for &Call {
             clusters,
@@ -261,8 +265,12 @@ impl Case {
             let x = Buffer::new(device, &at_first);
             let mut gemm = plan.schedule.fused_gemm().unwrap().clone();
             Arc::make_mut(&mut gemm).clusters = clusters;
+            let is_captured = matches!(peers, Peers::BehindStart { .. });
             let launch = FusedLaunch {
-                problem,
+                problem: Problem {
+                    is_captured,
+                    ..problem
+                },
                 gemm,
                 variant,
                 pass: FusedPass::First,
@@ -296,7 +304,13 @@ impl Case {
             };
             // SAFETY: every range has the problem's size, and the buffers wait for the device.
             around(&|| unsafe {
-                device.launch(&launch, main.stream())?;
+                if is_captured {
+                    let start = device.create_event()?;
+                    device.launch(&WithStartEvent(&launch, &start), main.stream())?;
+                    device.wait(side.stream(), &start, Reach::Local)?;
+                } else {
+                    device.launch(&launch, main.stream())?;
+                }
                 if peers == Peers::Late {
                     device.finish_stream(main.stream())?;
                 }
@@ -325,7 +339,9 @@ impl Case {
                 check_results();
                 check("D", &d, &wanted_d);
                 let gave_up = peers == Peers::Late && (gathers || self.sums);
-                assert_eq!(starved.read(), u32::from(gave_up).to_ne_bytes(), "{self:?}");
+                if peers != (Peers::BehindStart { lacks_sms: true }) {
+                    assert_eq!(starved.read(), u32::from(gave_up).to_ne_bytes(), "{self:?}");
+                }
                 if !gathers {
                     // What was sent is what had been stored when its wait ended.
                     device.copy(d.address(), outgoing, theirs.len(), Stream::NULL)?;

@@ -11,10 +11,10 @@ use crate::common::fused::{Call, Peers, Work, cases, variants};
 use crate::on_gpu;
 
 /// Compiling takes seconds for each variant.
-fn load_all(gpu: &Arc<dyn Device>) {
+fn compile_all(gpu: &Arc<dyn Device>) {
     std::thread::scope(|scope| {
         for variant in variants() {
-            scope.spawn(move || variant.load(&**gpu).unwrap());
+            scope.spawn(move || variant.compile(&**gpu).unwrap());
         }
     });
 }
@@ -27,7 +27,7 @@ fn tiles_wait_for_their_rows_or_give_up_and_are_made_again() {
         [0, 1, 2].map(|index| Call::alone(clusters[index], peers[index]))
     };
     on_gpu(|gpu| {
-        load_all(gpu);
+        compile_all(gpu);
         for variant in variants() {
             // With one cluster, many tiles go through each ring of barriers. 100 do not fit at once.
             for (scale, clusters) in [(1, [1, 2, 3]), (3, [100, 100, 1])] {
@@ -80,12 +80,24 @@ impl Kernel for HoldSms {
     }
 }
 
-/// The rival ends only after the GEMM has, and the GEMM may not give up a wait.
+/// The rival ends only after the GEMM has. That may not give up a wait, unless its rows wait for
+/// clusters that cannot start.
 #[test]
 #[ignore = "needs a GPU of compute capability 9.0"]
 fn it_finishes_on_the_sms_that_another_kernel_leaves() {
     on_gpu(|gpu| {
-        gpu.load(RIVAL.variant(&[]))?;
+        // A first launch would wait for the rival.
+        let summing = Vec::from_iter(cases(variants()[0], 4).into_iter().filter(|case| case.sums));
+        let all_clusters = gpu.info().hardware.sms / 2;
+        for case in &summing {
+            case.check(
+                gpu,
+                &[Call::alone(
+                    all_clusters,
+                    Peers::BehindStart { lacks_sms: false },
+                )],
+            )?;
+        }
         let (all, stream) = (
             u32::try_from(gpu.info().hardware.sms).unwrap(),
             gpu.create_stream(0)?,
@@ -112,13 +124,17 @@ fn it_finishes_on_the_sms_that_another_kernel_leaves() {
             };
             let call = Call {
                 around: &around,
-                ..Call::alone(all as usize / 2, Peers::Prompt)
+                ..Call::alone(all_clusters, Peers::Prompt)
             };
             for case in cases(variants()[0], 4)
                 .into_iter()
                 .filter(|case| case.slot_rows > 1)
             {
                 case.check(gpu, &[call])?;
+            }
+            let peers = Peers::BehindStart { lacks_sms: true };
+            for case in &summing {
+                case.check(gpu, &[Call { peers, ..call }])?;
             }
         }
         Ok(())

@@ -65,15 +65,7 @@ fn blocks_of_a_cluster_read_each_others_shared_memory() {
                 output: output.address(),
             };
             // SAFETY: the output has room for all blocks, and waits for the device.
-            let launch = || unsafe { gpu.launch(&kernel, stream.stream()) };
-            assert!(
-                launch()
-                    .unwrap_err()
-                    .to_string()
-                    .contains("not been loaded")
-            );
-            gpu.load(PROGRAM.variant(&kernel.defines))?;
-            launch()?;
+            unsafe { gpu.launch(&kernel, stream.stream())? };
             let others = |block: u32| (0..WORDS).map(move |word| (block ^ 1) * WORDS + word + salt);
             let expected = (0..BLOCKS).flat_map(others).flat_map(u32::to_ne_bytes);
             assert!(output.read().into_iter().eq(expected), "{:?}", kernel.entry);

@@ -64,9 +64,16 @@ fn finish_all_waits_for_a_stream_that_another_thread_is_dropping() -> Result<()>
 fn finish_all_waits_for_the_other_streams_when_one_has_panicked() -> Result<()> {
     let device = host();
     let (broken, sound) = (device.create_stream(0)?, device.create_stream(0)?);
+    let (done, (start, has_started)) = (Arc::new(AtomicBool::new(false)), channel());
+    let flag = done.clone();
+    let work = move || {
+        start.send(()).unwrap();
+        std::thread::sleep(Duration::from_millis(100));
+        flag.store(true, SeqCst);
+    };
+    device.call_host(sound.stream(), Box::new(work))?;
+    has_started.recv_timeout(PATIENCE).unwrap();
     device.call_host(broken.stream(), Box::new(|| panic!("on purpose")))?;
-    assert!(device.finish_stream(broken.stream()).is_err());
-    let done = slow_work(&*device, sound.stream())?;
     assert!(device.finish_all().is_err());
     assert!(done.load(SeqCst));
     Ok(())
@@ -82,4 +89,22 @@ fn finish_all_does_not_wait_for_another_device() -> Result<()> {
     ours.finish_all()?;
     release.send(()).unwrap();
     theirs.finish_all()
+}
+
+#[test]
+fn work_that_panics_ends_the_device_and_leaves_no_stream_waiting() -> Result<()> {
+    let device = host();
+    let (first, second) = (device.create_stream(0)?, device.create_stream(0)?);
+    let (event, (release, hold)) = (device.create_event()?, channel::<()>());
+    device.call_host(
+        first.stream(),
+        Box::new(move || panic!("as planned: {:?}", hold.recv())),
+    )?;
+    device.record(&event, first.stream(), Reach::Local)?;
+    device.wait(second.stream(), &event, Reach::Local)?;
+    let has_run = slow_work(&*device, second.stream())?;
+    drop(release);
+    assert!(device.finish_stream(second.stream()).is_err());
+    assert!(device.check().is_err() && !has_run.load(SeqCst));
+    Ok(())
 }

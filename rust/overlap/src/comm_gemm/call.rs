@@ -3,7 +3,7 @@
 use std::fmt;
 
 use te_overlap_device::{DeviceId, ensure};
-use te_overlap_plan::Slots;
+use te_overlap_plan::{Operation, Slots};
 
 use crate::gemm::{check_input, check_plain};
 use crate::{Operands, RawTensor, Result, Shape, Tensor};
@@ -35,6 +35,9 @@ pub struct Call<'a> {
     pub comm_sms: i32,
     /// Where an all-gather leaves all of B, on the project's own back ends.
     pub(super) gathered: Option<Tensor<'a>>,
+    /// There if this rank knows only its own part of the weight, and `shape` takes the others' to be
+    /// alike. The ranks must then agree on this text instead of on `shape`.
+    pub(super) note: Option<&'a str>,
 }
 
 /// A rank and the size of its group.
@@ -68,6 +71,16 @@ impl fmt::Display for Call<'_> {
     }
 }
 
+impl Pattern {
+    pub(super) fn operation(self) -> Operation {
+        match self {
+            Self::AllGather => Operation::GatherGemm,
+            Self::ReduceScatter => Operation::GemmScatter,
+            Self::AllReduce => Operation::GemmAllReduce,
+        }
+    }
+}
+
 impl<'a> Call<'a> {
     /// A call with no hints.
     pub fn new(pattern: Pattern, shape: Shape, operands: Operands<'a>) -> Self {
@@ -78,7 +91,14 @@ impl<'a> Call<'a> {
             algorithm: 0,
             comm_sms: 0,
             gathered: None,
+            note: None,
         }
+    }
+
+    /// Whether nothing would travel. All ranks then have an empty D, and the call does nothing.
+    #[doc(hidden)]
+    pub fn is_empty(&self) -> bool {
+        self.shape.n == 0 || (self.shape.m == 0 && self.pattern != Pattern::AllGather)
     }
 
     /// After this, no product of two sizes and an element's overflows.
@@ -86,8 +106,13 @@ impl<'a> Call<'a> {
         const LARGEST: usize = 1 << 30;
         let Shape { m, n, k } = self.shape;
         ensure!(
-            [m, n, k].iter().all(|it| (1..=LARGEST).contains(it)),
-            "{self}: each size must be from 1 to {LARGEST}"
+            m.max(n).max(k) <= LARGEST,
+            "{self}: no size may be over {LARGEST}"
+        );
+        let gathers_no_width = k == 0 && self.pattern == Pattern::AllGather;
+        ensure!(
+            !gathers_no_width || n == 0,
+            "{self}: the rows to gather are empty"
         );
         Ok(())
     }

@@ -1,38 +1,35 @@
 //! The project's own plans, over shared buffers or NCCL's sends and receives.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use te_overlap_device::{Address, DType, Device, Memory, Result, Stream, ensure};
-use te_overlap_plan::{Operation, Transport};
-use te_overlap_userbuffers::{Backend, Bootstrap, Group, Settings, refuse};
+use te_overlap_device::{Address, DType, Device, Result, Stream, ensure};
+use te_overlap_plan::Transport;
+use te_overlap_userbuffers::{Backend, Bootstrap, Group, GrowingMemory, Settings, agree, refuse};
 
 use super::call::{Call, Pattern, Place};
-use super::grow_only::{GrowOnly, STEP};
-use crate::capacity::BufferShape;
+use super::grow_only::{STEP, check_may_grow};
+use crate::capacity::{BufferShape, Buffers, Capacity};
 use crate::core::{Core, ObjectKind, Options};
 use crate::gemm::{Gemm, Operands, Shape};
 use crate::process::bench_hooks;
-use crate::request::{CheckedCall, SpreadSum};
+use crate::request::{Label, SpreadSum};
 use crate::tensor::{RawTensor, Tensor};
 
 /// The contracted width of a GEMM on zeros.
 const ZERO_WIDTH: usize = 16;
 
-pub(super) struct Engine {
-    // Dropping a core waits for the device, so these go before the plain memory.
-    gathers: GrowOnly<Core>,
-    /// Apart from the others, as only sums need staging space.
-    sums: GrowOnly<Core>,
-    /// Never written.
-    zeros: GrowOnly<Memory>,
-    /// A sum on its way to being added to D.
-    addend: GrowOnly<Memory>,
-    group: Arc<Group>,
-    transport: Transport,
-    /// Calls that this rank has refused. Ranks must agree on it: one that has been refused alone is
-    /// a call behind, and its next must not pass for the one that its peers are in.
-    refusals: usize,
+/// A call's private memory, as sizes or as addresses: the staging space, zeros that are never
+/// written, and room for a sum on its way to being added to D.
+type Private = [usize; 3];
+
+/// Runs calls one after another, whatever their streams. Its callers surround each with the core's
+/// [guard](Core::guard).
+pub(super) struct Engine<B> {
+    /// Its own buffer serves only the ranks' meetings. Dropping it waits for the device, so it goes
+    /// before the memory.
+    core: Core,
+    growing: Mutex<(GrowingMemory<3>, B)>,
 }
 
 /// This rank's checked operands, and the private memory that their call needs.
@@ -44,164 +41,171 @@ struct Prepared<'a> {
     addend: Option<Range<Address>>,
 }
 
-impl Engine {
-    /// Sets up a first small buffer, so that the ranks know at once how they reach each other.
-    pub fn new(
-        device: &Arc<dyn Device>,
-        mut settings: Settings,
-        bootstrap: &mut dyn Bootstrap,
-    ) -> Result<Self> {
+impl<B: Bootstrap> Engine<B> {
+    /// Makes it together with all other ranks. If one fails, all do.
+    pub fn new(device: &Arc<dyn Device>, mut settings: Settings, mut bootstrap: B) -> Result<Self> {
+        // A multicast object cannot grow.
+        settings.multicast = false;
         let device = match bench_hooks() {
             Some(hooks) => hooks.surround(device.clone(), &mut settings)?,
             None => device.clone(),
         };
         let group = Group::new(device, settings, bootstrap.rank(), bootstrap.ranks());
-        let group = group.map_err(|error| refuse(bootstrap, error))?;
-        let mut gathers = GrowOnly::default();
-        let first = |bytes| connect(&group, bootstrap, bytes, None);
-        let transport = gathers.get(STEP, false, first)?.path().transport;
+        let group = group.map_err(|error| refuse(&mut bootstrap, error))?;
+        let mut options = Options::new(group.ranks(), 1, DType::F32);
+        options.bench_hooks = bench_hooks();
+        let kind = ObjectKind {
+            name: "comm_gemm context",
+            sums_over_ranks: false,
+            is_serial: true,
+        };
+        let core = Core::new(&group, &mut bootstrap, &options, kind)?;
+        let memory = match GrowingMemory::new(core.window()) {
+            reserved if core.window().has_real_peers() => agree(&mut bootstrap, reserved, &[])?,
+            reserved => reserved?,
+        };
         Ok(Self {
-            gathers,
-            sums: GrowOnly::default(),
-            zeros: GrowOnly::default(),
-            addend: GrowOnly::default(),
-            group,
-            transport,
-            refusals: 0,
+            core,
+            growing: Mutex::new((memory, bootstrap)),
         })
     }
 
     pub fn backend(&self) -> Backend {
-        match self.transport {
+        match self.core.path().transport {
             Transport::Messages => Backend::Nccl,
             _ => Backend::Userbuffers,
         }
     }
 
-    pub fn group(&self) -> &Arc<Group> {
-        &self.group
+    pub fn core(&self) -> &Core {
+        &self.core
     }
 
-    pub fn count_refusal(&mut self) {
-        self.refusals += 1;
+    pub fn place(&self) -> Place {
+        Place {
+            rank: self.core.group().rank(),
+            ranks: self.core.group().ranks(),
+        }
+    }
+
+    /// Lets `change` at the bootstrap, once no call is using it.
+    pub fn change_bootstrap(&self, change: impl FnOnce(&mut B)) {
+        change(
+            &mut self
+                .growing
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .1,
+        );
     }
 
     /// Queues a call, which is being `captured` into a graph or not.
-    pub fn run(
-        &mut self,
-        bootstrap: &mut dyn Bootstrap,
-        gemm: &dyn Gemm,
-        call: &Call,
-        captured: bool,
-        stream: Stream,
-    ) -> Result<()> {
-        let mut accepted = false;
-        let outcome = self.accept(bootstrap, call, captured, stream, |core, checked| {
-            accepted = true;
-            core.run(checked, Some(gemm), &[], stream)
-        });
-        if !accepted {
-            self.count_refusal();
-        }
-        outcome
-    }
-
-    /// Checks a call and makes room for it. If both succeed it goes to `queue`.
-    fn accept(
-        &mut self,
-        bootstrap: &mut dyn Bootstrap,
-        call: &Call,
-        captured: bool,
-        stream: Stream,
-        queue: impl FnOnce(&Core, &CheckedCall) -> Result<()>,
-    ) -> Result<()> {
+    pub fn run(&self, gemm: &dyn Gemm, call: &Call, captured: bool, stream: Stream) -> Result<()> {
         call.check_sizes()?;
-        self.group.check()?;
-        let mut prepared = self.prepare(call, captured);
-        let (place, Shape { m, n, k }) = (place_in(&self.group), call.shape);
+        self.core.check()?;
+        let (place, window) = (self.place(), self.core.window());
+        let local = check(call, place, &**window.group().device())?;
+        if call.is_empty() {
+            // A peer whose call is not empty must not pair it with this rank's next.
+            window.skip(1, "it was empty");
+            return Ok(());
+        }
         let travels = what_travels(call, place);
-        let bytes = travels.bytes_to_hold(place.ranks);
-        if !self.cores(call.pattern).fits(bytes) && !captured {
-            self.meet(stream)?;
-            // The other ranks are about to wait for this one in set-up, so they get its error.
-            prepared = prepared.map_err(|error| refuse(bootstrap, error));
-        }
-        let (prepared, group) = (prepared?, self.group.clone());
-        let terms = [m, n, k, self.refusals];
-        let larger = |bytes| connect(&group, bootstrap, bytes, Some(call));
-        let core = &*self.cores(call.pattern).get(bytes, captured, larger)?;
+        let capacity = capacity_for(&travels, place)?;
+        let (shared, private) = (
+            capacity.scales().end,
+            private_bytes(call, &local, capacity, place),
+        );
+        let label = call.note.map_or(Label::Sizes(call.shape), Label::Text);
 
-        let (context, local) = (core.call_context_as(&travels), &prepared.local);
-        let operation = match call.pattern {
-            Pattern::AllGather => {
-                let gather =
-                    context.spread_gather(local, place.shares(m), call.gathered, &terms)?;
-                return queue(core, &gather);
+        let (memory, bootstrap) = &mut *self.growing.lock().unwrap_or_else(PoisonError::into_inner);
+        if memory.find(shared, private).is_none() {
+            check_may_grow(
+                private.into_iter().fold(shared, usize::saturating_add),
+                captured,
+            )?;
+            if !memory.has_shared(shared) {
+                self.meet(
+                    &format!("{} of {travels}{label}", call.pattern.operation()),
+                    stream,
+                )?;
             }
-            Pattern::ReduceScatter => Operation::GemmScatter,
-            Pattern::AllReduce => Operation::GemmAllReduce,
-        };
-        let (product, activation) = (prepared.product(call.shape, place), prepared.activation());
-        let sum = SpreadSum {
-            operation,
-            product: &product,
-            depth: place.shares(k).block() * local.b.dtype.size(),
-            output: local.d,
-            addend: prepared.addend.clone(),
-            activation: activation.as_ref(),
-        };
-        queue(core, &context.spread_sum(sum, &terms)?)
-    }
-
-    fn cores(&mut self, pattern: Pattern) -> &mut GrowOnly<Core> {
-        match pattern {
-            Pattern::AllGather => &mut self.gathers,
-            Pattern::ReduceScatter | Pattern::AllReduce => &mut self.sums,
+            memory.grow(window, bootstrap, shared, private)?;
         }
-    }
-
-    /// Waits until all ranks are about to set up a buffer. The watchdog bounds this wait and names a
-    /// peer that does not come, as nothing could for a wait in the caller's communicator.
-    fn meet(&self, stream: Stream) -> Result<()> {
-        let core = self.gathers.latest().expect("a context starts with one");
-        let meeting = core.call_context().meeting(&[self.refusals]);
-        core.run(&meeting, None, &[], stream)?;
-        self.group.device().finish_stream(stream)?;
-        core.check()
-    }
-
-    /// All that this rank can check and allocate by itself.
-    fn prepare<'a>(&mut self, call: &Call<'a>, captured: bool) -> Result<Prepared<'a>> {
-        let (device, place) = (&**self.group.device(), place_in(&self.group));
-        let local = check(call, place, device)?;
-        let reserve = |room: &mut GrowOnly<Memory>, bytes| -> Result<Range<Address>> {
-            // Queued work may still use the memory that this replaces.
-            let larger = |bytes| device.finish_all().and(device.allocate(bytes));
-            let start = room.get(bytes, captured, larger)?.address();
-            Ok(start..start + bytes)
+        let (addresses, [staging, zeros, addend]) =
+            memory.find(shared, private).expect("it has grown");
+        if let Some(hooks) = bench_hooks() {
+            hooks.note_buffer(addresses[place.rank]..addresses[place.rank] + capacity.bytes);
+        }
+        let buffers = Buffers {
+            addresses,
+            capacity,
+            staging: Some(staging),
         };
-        let (Shape { m, n, k }, element) = (call.shape, local.d.dtype.size());
-        let sums = call.pattern != Pattern::AllGather;
-        let zeros = match sums && (local.gelu.is_some() || place.shares(k).any_is_empty()) {
-            true => reserve(&mut self.zeros, m.max(n) * ZERO_WIDTH * element)?.start,
-            false => 0,
-        };
-        let addend = (sums && local.accumulate)
-            .then(|| reserve(&mut self.addend, local.d.count() * element))
-            .transpose()?;
-        Ok(Prepared {
+        let context = self.core.call_context_in(buffers, &travels);
+        if call.pattern == Pattern::AllGather {
+            let gather = context.spread_gather(&local, call.gathered)?;
+            return self
+                .core
+                .run(&gather.labelled(label), Some(gemm), &[], stream);
+        }
+
+        let addend =
+            (local.accumulate).then(|| addend..addend + local.d.extent(local.d.rowwise).len());
+        let prepared = Prepared {
             local,
             zeros,
             addend,
-        })
+        };
+        let (product, activation) = (prepared.product(call, place), prepared.activation());
+        let sum = context.spread_sum(SpreadSum {
+            operation: call.pattern.operation(),
+            product: &product,
+            depth: match call.note {
+                Some(_) => 0,
+                None => place.shares(call.shape.k).block() * local.b.dtype.size(),
+            },
+            output: local.d,
+            addend: prepared.addend.clone(),
+            activation: activation.as_ref(),
+        })?;
+        self.core.run(&sum.labelled(label), Some(gemm), &[], stream)
+    }
+
+    /// Waits until all ranks are about to allocate for the same `call`. The watchdog bounds this wait
+    /// and names a peer that does not come, as nothing could for a wait in the caller's communicator.
+    fn meet(&self, call: &str, stream: Stream) -> Result<()> {
+        let meeting = self
+            .core
+            .call_context()
+            .gather()
+            .labelled(Label::Growth(call));
+        self.core.run(&meeting, None, &[], stream)?;
+        self.core.group().device().finish_stream(stream)?;
+        self.core.check()
     }
 }
 
-fn place_in(group: &Group) -> Place {
-    Place {
-        rank: group.rank(),
-        ranks: group.ranks(),
+/// It depends on nothing but what travels, so all ranks lay out their buffers alike.
+fn capacity_for(travels: &BufferShape, place: Place) -> Result<Capacity> {
+    let bytes = travels.bytes_to_hold(place.ranks);
+    let rounded = bytes.checked_next_multiple_of(STEP).unwrap_or(bytes);
+    let row_for_each_rank =
+        BufferShape::new(place.ranks, rounded.div_ceil(place.ranks), DType::Byte);
+    Capacity::new(row_for_each_rank, place.ranks)
+}
+
+fn private_bytes(call: &Call, local: &Operands, capacity: Capacity, place: Place) -> Private {
+    if call.pattern == Pattern::AllGather {
+        return [0; 3];
     }
+    let (Shape { m, n, k }, element) = (call.shape, local.d.dtype.size());
+    let multiplies_zeros = local.gelu.is_some() || place.shares(k).any_is_empty();
+    [
+        capacity.bytes,
+        usize::from(multiplies_zeros) * m.max(n) * ZERO_WIDTH * element,
+        usize::from(local.accumulate) * local.d.count() * element,
+    ]
 }
 
 /// The shape that the buffer takes for `call`.
@@ -215,22 +219,6 @@ fn what_travels(call: &Call, place: Place) -> BufferShape {
         scale_bytes: layout.map_or(0, |layout| layout.bytes(place.shares(n).block(), k)),
         ..BufferShape::new(n, k, b.dtype)
     }
-}
-
-/// A buffer of at least `bytes` on every rank, for `call`.
-fn connect(
-    group: &Arc<Group>,
-    bootstrap: &mut dyn Bootstrap,
-    bytes: usize,
-    call: Option<&Call>,
-) -> Result<Core> {
-    let mut options = Options::new(group.ranks(), bytes.div_ceil(group.ranks()), DType::Byte);
-    options.bench_hooks = bench_hooks();
-    let kind = ObjectKind {
-        name: &call.map_or("comm_gemm context".into(), Call::to_string),
-        sums_over_ranks: call.is_some_and(|call| call.pattern != Pattern::AllGather),
-    };
-    Core::new(group, bootstrap, &options, kind)
 }
 
 /// Refuses, on all ranks alike, what the plans cannot do.
@@ -272,22 +260,25 @@ fn check<'a>(call: &Call<'a>, place: Place, device: &dyn Device) -> Result<Opera
 }
 
 impl<'a> Prepared<'a> {
-    /// This rank's part of a sum over ranks. The bias is in rank 0's alone.
-    fn product(&self, global: Shape, place: Place) -> Operands<'a> {
-        let local = self.local;
+    /// This rank's part of a sum over ranks. A global product's bias is in rank 0's alone.
+    fn product(&self, call: &Call, place: Place) -> Operands<'a> {
+        let (local, global) = (self.local, call.shape);
         // It goes to the staging space, so it has no address of its own.
         let d = local
             .d
             .with(RawTensor::new(0, global.n, global.m, local.d.dtype));
-        if local.a.count() == 0 {
-            return self.product_of_zeros(d);
-        }
+        let bias = local
+            .bias
+            .filter(|_| place.rank == 0 || call.note.is_some());
+        let product = match local.a.count() {
+            0 => self.product_of_zeros(d),
+            _ => Operands { d, ..local },
+        };
         Operands {
-            d,
-            bias: local.bias.filter(|_| place.rank == 0),
+            bias,
             gelu: None,
             accumulate: false,
-            ..local
+            ..product
         }
     }
 

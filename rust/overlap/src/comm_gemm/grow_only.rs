@@ -1,4 +1,4 @@
-//! Memory that is replaced when a call needs more.
+//! Memory that is added to when a call needs more.
 
 use te_overlap_device::ensure;
 
@@ -7,15 +7,19 @@ use crate::{Error, Result};
 /// Sizes are rounded up to this, so that calls of about one size grow it once.
 pub(super) const STEP: usize = 1 << 20;
 
-struct Held<T> {
-    value: T,
-    bytes: usize,
-    /// A graph may hold its addresses.
-    captured: bool,
+/// Refuses to allocate `bytes` for a call that is being `captured`.
+pub(super) fn check_may_grow(bytes: usize, captured: bool) -> Result<()> {
+    ensure!(
+        !captured,
+        "the context must allocate {bytes} bytes for this call, which it cannot do while a CUDA graph \
+         is being captured. Make the same call once before the capture"
+    );
+    Ok(())
 }
 
-/// The largest `T` so far, and the smaller ones that graphs use.
-pub(super) struct GrowOnly<T>(Vec<Held<T>>);
+/// Blocks and their sizes, each at least twice the one before. None is freed, which would wait for
+/// the device. A call takes the smallest that fits, and so always the one that its graphs name.
+pub(super) struct GrowOnly<T>(Vec<(T, usize)>);
 
 impl<T> Default for GrowOnly<T> {
     fn default() -> Self {
@@ -24,75 +28,44 @@ impl<T> Default for GrowOnly<T> {
 }
 
 impl<T> GrowOnly<T> {
-    pub fn fits(&self, bytes: usize) -> bool {
-        self.0.last().is_some_and(|it| it.bytes >= bytes)
-    }
-
-    pub fn latest(&self) -> Option<&T> {
-        self.0.last().map(|held| &held.value)
-    }
-
-    /// A `T` of at least `bytes` for a call, which is `captured` or not. `make` gives a new one, and
-    /// must see to it that the one before can be dropped.
+    /// A `T` of at least `bytes` for a call, which is `captured` or not. `make` gives a new one.
     pub fn get(
         &mut self,
         bytes: usize,
         captured: bool,
         make: impl FnOnce(usize) -> Result<T>,
     ) -> Result<&mut T> {
-        if !self.fits(bytes) {
-            ensure!(
-                !captured,
-                "the context must allocate {bytes} bytes for this call, which it cannot do while a \
-                 CUDA graph is being captured. Make the same call once before the capture"
-            );
-            let rounded = bytes.max(1).checked_next_multiple_of(STEP);
-            let bytes = rounded.ok_or(Error::OutOfMemory(bytes))?;
-            let value = make(bytes)?;
-            self.0.retain(|it| it.captured);
-            self.0.push(Held {
-                value,
-                bytes,
-                captured,
-            });
+        let index = self.0.partition_point(|(_, size)| *size < bytes);
+        if index == self.0.len() {
+            check_may_grow(bytes, captured)?;
+            let least = self.0.last().map_or(1, |(_, size)| 2 * size);
+            let size = bytes.max(least).checked_next_multiple_of(STEP);
+            let size = size.ok_or(Error::OutOfMemory(bytes))?;
+            self.0.push((make(size)?, size));
         }
-        let last = self.0.len() - 1;
-        self.0[last].captured |= captured;
-        Ok(&mut self.0[last].value)
+        Ok(&mut self.0[index].0)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::rc::Rc;
-
     use super::*;
 
     #[test]
-    fn only_what_a_graph_uses_outlives_growth() {
-        let tokens = [(); 3].map(Rc::new);
+    fn a_size_keeps_its_block_and_a_failure_to_grow_loses_none() {
         let mut grow_only = GrowOnly::default();
-        let mut get = |steps: usize, captured| {
-            let make = |_| Ok(tokens[steps - 1].clone());
-            grow_only.get(steps * STEP, captured, make).map(drop)
+        let mut steps = |steps, captured| {
+            grow_only
+                .get(steps * STEP, captured, Ok)
+                .map(|it| *it / STEP)
         };
-        get(1, false).unwrap();
-        get(1, true).unwrap();
-        let refusal = get(2, true).unwrap_err().to_string();
+        let sizes = [3, 4, 5, 3, 20, 6].map(|size| steps(size, false).unwrap());
+        assert_eq!(sizes, [3, 6, 6, 3, 20, 6]);
+        let refusal = steps(21, true).unwrap_err().to_string();
         assert!(refusal.ends_with("once before the capture"), "{refusal}");
-        get(2, false).unwrap();
-        get(3, false).unwrap();
-        get(2, false).unwrap();
-        assert_eq!(tokens.each_ref().map(Rc::strong_count), [2, 1, 2]);
-    }
-
-    #[test]
-    fn a_failure_to_grow_keeps_what_there_was() {
-        let mut grow_only = GrowOnly::default();
-        grow_only.get(1, false, Ok).unwrap();
-        let full = |bytes| Err(Error::OutOfMemory(bytes));
-        assert!(grow_only.get(STEP + 1, false, full).is_err());
         assert!(grow_only.get(usize::MAX, false, Ok).is_err());
-        assert_eq!(grow_only.get(STEP, true, full).copied(), Ok(STEP));
+        let full = |bytes| Err(Error::OutOfMemory(bytes));
+        assert!(grow_only.get(21 * STEP, false, full).is_err());
+        assert_eq!(grow_only.get(20 * STEP, true, full).copied(), Ok(20 * STEP));
     }
 }

@@ -26,20 +26,20 @@ pub use cublasmp::cublasmp_version;
 use engine::Engine;
 
 enum Worker {
-    Engine(Engine),
-    CublasMp(CublasMp),
+    Engine(Box<Engine<OverNccl>>),
+    CublasMp(Mutex<CublasMp>),
 }
 
 /// One rank's part in a series of distributed GEMMs.
 ///
-/// All ranks must make the same calls in the same order, each ordered after the one before. A call
+/// All ranks must make the same calls in the same order. One with no rows does nothing. A call
 /// that needs more room than any before it blocks until all ranks have made it, and cannot be
 /// captured. Graphs that were captured earlier stay valid. A call that is refused on some ranks alone
 /// fails the group, at their next call if not before.
 pub struct Context {
     place: Place,
     device: Arc<dyn Device>,
-    state: Mutex<(Worker, OverNccl)>,
+    worker: Worker,
 }
 
 impl Context {
@@ -80,20 +80,22 @@ impl Context {
         let worker = match agree(&mut bootstrap, prepared, &terms)? {
             (Some(library), _) => {
                 // SAFETY: the caller vouches for the communicator.
-                Worker::CublasMp(unsafe { CublasMp::new(library, &device, communicator, place)? })
+                Worker::CublasMp(
+                    unsafe { CublasMp::new(library, &device, communicator, place)? }.into(),
+                )
             }
-            (None, settings) => Worker::Engine(Engine::new(&device, settings, &mut bootstrap)?),
+            (None, settings) => Worker::Engine(Engine::new(&device, settings, bootstrap)?.into()),
         };
         Ok(Self {
             place,
             device,
-            state: Mutex::new((worker, bootstrap)),
+            worker,
         })
     }
 
     /// The back end in use, which is never `Auto`.
     pub fn backend(&self) -> Backend {
-        match &self.state.lock().unwrap_or_else(PoisonError::into_inner).0 {
+        match &self.worker {
             Worker::Engine(engine) => engine.backend(),
             Worker::CublasMp(_) => Backend::CublasMp,
         }
@@ -105,24 +107,26 @@ impl Context {
         self.place.share(size)
     }
 
-    /// For a binding that has refused a call before it could reach [`run`](Self::run).
+    /// See [`Core::guard`](crate::Core::guard). cuBLASMp has no way to tell calls apart.
     #[doc(hidden)]
-    pub fn count_refusal(&self) {
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        if let (Worker::Engine(engine), _) = &mut *state {
-            engine.count_refusal();
+    pub fn guard<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        match &self.worker {
+            Worker::Engine(engine) => engine.core().guard(call),
+            Worker::CublasMp(_) => call(),
         }
     }
 
     /// Queues a call. cuBLASMp has its own GEMM, and does not use `gemm`.
     pub fn run(&self, gemm: &dyn Gemm, call: &Call, stream: Stream) -> Result<()> {
-        let captured = self.device.capture_of(stream)?.is_some();
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        match &mut *state {
-            (Worker::Engine(engine), bootstrap) => {
-                engine.run(bootstrap, gemm, call, captured, stream)
+        self.guard(|| {
+            let captured = self.device.capture_of(stream)?.is_some();
+            match &self.worker {
+                Worker::Engine(engine) => engine.run(gemm, call, captured, stream),
+                Worker::CublasMp(library) => {
+                    let mut library = library.lock().unwrap_or_else(PoisonError::into_inner);
+                    library.run(call, captured, stream)
+                }
             }
-            (Worker::CublasMp(library), _) => library.run(call, captured, stream),
-        }
+        })
     }
 }

@@ -2,13 +2,13 @@
 
 use std::sync::PoisonError;
 
-use te_overlap_device::{DType, Result, Stream, ensure};
+use te_overlap_device::{Result, Stream, ensure};
 use te_overlap_plan::Slots;
 
 use super::Core;
 use crate::capacity::BufferShape;
 use crate::format::Form;
-use crate::tensor::{RawTensor, Tensor};
+use crate::tensor::Tensor;
 
 impl Core {
     /// What the buffer holds at present. At first that is what it was constructed with.
@@ -22,8 +22,7 @@ impl Core {
     /// All ranks must have set the same by their next call. It queues nothing, and work that is
     /// queued or captured keeps its shape.
     pub fn set_shape(&self, shape: BufferShape) -> Result<()> {
-        let fits = self.capacity.check("the shape", &shape);
-        fits.map_err(|error| self.refuse(error))?;
+        self.guard(|| self.capacity.check("the shape", &shape))?;
         *self.shape.lock().unwrap_or_else(PoisonError::into_inner) = shape;
         Ok(())
     }
@@ -44,16 +43,12 @@ impl Core {
         self.slot_as(&self.shape(), rank)
     }
 
-    pub(super) fn buffer_as(&self, shape: &BufferShape) -> Tensor<'_> {
-        let start = self.window.buffer(self.group().rank());
-        let raw = RawTensor::new(start, shape.rows, shape.cols, shape.dtype);
-        Tensor::on(self.group().device().info().id, raw)
+    fn buffer_as(&self, shape: &BufferShape) -> Tensor<'_> {
+        self.call_context_in(self.buffers(), shape).buffer
     }
 
-    pub(super) fn scales_as(&self, shape: &BufferShape) -> Tensor<'_> {
-        let (buffer, ranks) = (self.buffer_as(shape), self.group().ranks());
-        let start = buffer.rowwise.data + self.capacity.scales().start;
-        buffer.with(RawTensor::new(start, ranks, shape.scale_bytes, DType::Byte))
+    fn scales_as(&self, shape: &BufferShape) -> Tensor<'_> {
+        self.call_context_in(self.buffers(), shape).scales
     }
 
     fn slot_as(&self, shape: &BufferShape, rank: usize) -> Result<Tensor<'_>> {
@@ -77,8 +72,7 @@ impl Core {
         rowwise: bool,
         stream: Stream,
     ) -> Result<()> {
-        self.check_and_copy(source, local, rowwise, stream)
-            .map_err(|error| self.refuse(error))
+        self.guard(|| self.check_and_copy(source, local, rowwise, stream))
     }
 
     fn check_and_copy(

@@ -19,13 +19,13 @@ impl Execution<'_> {
 
     /// The neighbour ring sends from its result to the neighbour's. After a failure a released rank
     /// would pass on rows that never came, perhaps once the neighbour has turned its own into NaN.
-    fn guard_forwarded(&self, from: &Region, to: &Region, stream: Stream) -> Result<()> {
+    fn poison_forwarded(&self, from: &Region, to: &Region, stream: Stream) -> Result<()> {
         if from.space != Space::Buffer || to.rank == self.plan.problem.rank {
             return Ok(());
         }
         // SAFETY: the rows have been located. They are written only after a failure, when every
         // result that another step makes from them becomes NaN too.
-        unsafe { self.window.guard(self.locate(from)?, stream) }
+        unsafe { self.window.poison_if_failed(self.locate(from)?, stream) }
     }
 
     pub(super) fn copy(&self, from: &Region, to: &Region, stream: Stream) -> Result<()> {
@@ -36,7 +36,7 @@ impl Execution<'_> {
             let (from, to) = (from.clone(), to.clone());
             return self.pitched(&[RowCopy { from, to }], stream);
         }
-        self.guard_forwarded(from, to, stream)?;
+        self.poison_forwarded(from, to, stream)?;
         let Transfer { to, from, bytes } = self.transfer(from, to)?;
         // SAFETY: both sides have been located, with this size.
         unsafe { self.device().copy(to, from, bytes, stream) }
@@ -48,7 +48,7 @@ impl Execution<'_> {
         }
         let transfers = &mut [Transfer::default(); BATCH_COPIES][..copies.len()];
         for (transfer, copy) in transfers.iter_mut().zip(copies) {
-            self.guard_forwarded(&copy.from, &copy.to, stream)?;
+            self.poison_forwarded(&copy.from, &copy.to, stream)?;
             *transfer = self.transfer(&copy.from, &copy.to)?;
         }
         // SAFETY: both sides of each have been located, with its size.
@@ -59,7 +59,7 @@ impl Execution<'_> {
     fn pitched(&self, copies: &[RowCopy], stream: Stream) -> Result<()> {
         let transfers = &mut [PitchedTransfer::default(); BATCH_COPIES][..copies.len()];
         for (transfer, RowCopy { from, to }) in transfers.iter_mut().zip(copies) {
-            self.guard_forwarded(from, to, stream)?;
+            self.poison_forwarded(from, to, stream)?;
             let (whole, rows) = (self.transfer(from, to)?, from.rows.len());
             let pitch = whole.bytes / rows;
             let columns = from.columns.clone().unwrap_or(0..pitch);

@@ -5,7 +5,6 @@ use te_overlap_plan::Plan;
 use te_overlap_userbuffers::{StagingLoan, Window};
 
 use super::lanes::Lanes;
-use crate::capacity::Capacity;
 use crate::gemm::Gemm;
 use crate::request::{CheckedCall, FusedOperands};
 
@@ -23,10 +22,10 @@ pub(crate) struct Execution<'a> {
     pub capture: Option<u64>,
     pub lanes: &'a Lanes,
     pub window: &'a Window,
-    /// `None` unless the call sums over ranks.
-    pub staging: Option<&'a StagingLoan<'a>>,
-    /// What each rank has allocated. The staging space is at least as large as the buffer.
-    pub capacity: Capacity,
+    /// The group's staging space, which takes the place of the call's.
+    pub loan: Option<&'a StagingLoan<'a>>,
+    /// Whether it must follow the object's previous call, whatever stream that was on.
+    pub is_serial: bool,
 }
 
 impl Execution<'_> {
@@ -36,7 +35,7 @@ impl Execution<'_> {
 
     /// Fails the group on all ranks, and returns the error for the caller.
     pub(super) fn fail(&self, cause: &Error) -> Error {
-        let (object, operation) = (self.window.name(), self.plan.problem.operation);
-        self.window.fail(format!("{object}, {operation}: {cause}"))
+        let (object, call) = (self.window.name(), self.call);
+        self.window.fail(format!("{object}, {call}: {cause}"))
     }
 }

@@ -1,20 +1,12 @@
 //! Queues the steps of the fused GEMM, as [`steps`](super::steps) does the others.
 
-use std::time::Duration;
-
 use te_overlap_device::{
     Error, Event, FusedLaunch, FusedPass, Result, SignalOp, Stream, WithStartEvent,
 };
 use te_overlap_plan::{Region, Space};
+use te_overlap_userbuffers::MAX_GIVE_UPS;
 
 use super::execution::Execution;
-
-/// A wait in the kernel holds its SMs, which whoever it waits for may need. It gives up after so
-/// long, and leaves the waiting to a stream. That costs the call its overlap, which is little beside
-/// such a delay.
-pub(super) const PATIENCE: Duration = Duration::from_millis(10);
-/// A late peer makes a call give up now and then. So many in a row are worth a warning.
-pub(super) const MOST_GIVE_UPS: u32 = 50;
 
 impl Execution<'_> {
     /// The first launch, which leaves any sum in `sum`.
@@ -29,9 +21,9 @@ impl Execution<'_> {
             gemm: gemm.clone(),
             variant: operands.variant(gemm.width),
             pass: FusedPass::First,
-            patience: PATIENCE,
+            patience: self.window.group().settings().tile_timeout,
             starved: self.window.starved_word(),
-            most_give_ups: MOST_GIVE_UPS,
+            most_give_ups: MAX_GIVE_UPS,
             progress: self.window.progress_words(),
             x: operands.x,
             w: operands.w,

@@ -32,21 +32,25 @@ impl Execution<'_> {
 
     /// All of the region's space, as it was allocated or passed in. Empty if the call has none.
     fn extent(&self, region: &Region) -> Range<Address> {
-        let (window, private) = (self.window, self.call.memory());
+        let (buffers, private) = (self.call.buffers(), self.call.memory());
         let sized = |start: Address, bytes| start..start + bytes;
         match region.space {
-            Space::Buffer => sized(window.buffer(region.rank), self.capacity.bytes),
+            Space::Buffer => sized(buffers.addresses[region.rank], buffers.capacity.bytes),
             Space::Scales if self.call.problem().gathers_scales() => {
-                let offsets = self.capacity.scales();
-                sized(window.buffer(region.rank) + offsets.start, offsets.len())
+                let offsets = buffers.capacity.scales();
+                sized(
+                    buffers.addresses[region.rank] + offsets.start,
+                    offsets.len(),
+                )
             }
             Space::Scales => {
                 let bytes = self.call.problem().ranks * size_of::<f32>();
-                sized(window.scales(region.rank), bytes)
+                sized(self.window.scales(region.rank), bytes)
             }
-            Space::Staging => self.staging.map_or(0..0, |staging| {
-                sized(staging.address(), self.capacity.bytes)
-            }),
+            Space::Staging => {
+                let start = self.loan.map(|loan| loan.address()).or(buffers.staging);
+                start.map_or(0..0, |start| sized(start, buffers.capacity.bytes))
+            }
             Space::Input => private.input.clone(),
             Space::Output => private.output.clone(),
             Space::Copy => private.copy.clone(),

@@ -32,7 +32,7 @@ mod steps;
 
 use std::sync::Arc;
 
-use te_overlap_device::{Device, Event, Reach, Result, SignalOp, Stream};
+use te_overlap_device::{Device, Error, Event, Reach, Result, SignalOp, Stream};
 use te_overlap_userbuffers::Turns;
 
 use events::StepEvents;
@@ -42,13 +42,16 @@ pub(crate) use lanes::Lanes;
 pub(crate) use plans::Plans;
 use steps::StepQueue;
 
+use crate::errors::on_error;
+
 /// What an object's calls reuse, so that only the first allocates.
 pub(crate) struct Executor {
     events: StepEvents,
     /// Orders the main lane with the caller's streams.
     hand_over: Event,
-    /// All-gathers with the fused GEMM share its words. Sums take turns at the staging space anyway.
-    fused_gathers: Turns,
+    /// For serial calls, and for those with the fused GEMM, which share its words. Calls that borrow
+    /// a staging space take turns there instead.
+    turns: Turns,
     /// Marks the start of a fused GEMM that is being captured.
     fused_start: Event,
     signal_ops: Vec<SignalOp>,
@@ -59,7 +62,7 @@ impl Executor {
         Ok(Self {
             events: StepEvents::default(),
             hand_over: device.create_event()?,
-            fused_gathers: Turns::new(device.clone())?,
+            turns: Turns::new(device.clone())?,
             fused_start: device.create_event()?,
             signal_ops: Vec::new(),
         })
@@ -85,26 +88,34 @@ impl Executor {
             let usable = device.capture_of(source)? == capture;
             self.order(device, if usable { source } else { stream }, main)?;
         }
-        let turn = execution
-            .staging
-            .map(|staging| staging.take_turn(main, capture))
-            .transpose()?;
-        let gathers_turn = (execution.fused.is_some() && turn.is_none())
-            .then(|| self.fused_gathers.take(main, capture))
+        let loan_turn = (execution.loan.map(|loan| loan.take_turn(main, capture))).transpose()?;
+        let needs_turn = execution.is_serial || execution.fused.is_some();
+        let own_turn = (needs_turn && loan_turn.is_none())
+            .then(|| self.turns.take(main, capture))
             .transpose()?;
 
-        let queue = StepQueue::begin(execution, &self.fused_start, &mut self.signal_ops);
-        let outcome = queue_steps(execution, &self.events, queue, main);
-        if outcome.is_ok() {
-            for result in execution.call.results() {
+        let mut signal_ops = std::mem::take(&mut self.signal_ops);
+        let queue_all = || {
+            let queue = StepQueue::begin(execution, &self.fused_start, &mut signal_ops);
+            let refusal = queue_steps(execution, &self.events, queue, main)?;
+            for result in execution
+                .call
+                .results()
+                .iter()
+                .filter(|_| refusal.is_none())
+            {
                 // SAFETY: a result is the extent of one of the call's tensors, and the main lane has
                 // joined all others, after every peer has closed.
-                unsafe { execution.window.guard(result.clone(), main)? };
+                unsafe { execution.window.poison_if_failed(result.clone(), main)? };
             }
-        }
-        let ended = turn.map_or(Ok(()), |turn| turn.end(main));
-        let ended = ended.and(gathers_turn.map_or(Ok(()), |turn| turn.end(main)));
-        outcome.and(ended).and(self.order(device, main, stream))
+            loan_turn.map_or(Ok(()), |turn| turn.end(main))?;
+            own_turn.map_or(Ok(()), |turn| turn.end(main))?;
+            self.order(device, main, stream).map(|()| refusal)
+        };
+        // Peers would wait for ever for the rest of a call.
+        let refusal = on_error(queue_all, |error| execution.fail(&error))?;
+        self.signal_ops = signal_ops;
+        refusal.map_or(Ok(()), Err)
     }
 
     fn order(&self, device: &dyn Device, first: Stream, then: Stream) -> Result<()> {
@@ -116,21 +127,19 @@ impl Executor {
     }
 }
 
-/// A step that cannot be queued fails the group, as peers would wait for ever.
+/// Returns the error of a GEMM that has refused its operands.
 fn queue_steps(
     execution: &Execution,
     events: &StepEvents,
     mut queue: StepQueue,
     main: Stream,
-) -> Result<()> {
+) -> Result<Option<Error>> {
     let (plan, streams) = (execution.plan, execution.lanes.streams(main));
     let mut order = events.order(execution.device(), plan, streams);
     for (id, step) in plan.steps.iter().enumerate() {
-        order
-            .await_predecessors(step)
-            .and_then(|()| queue.push(id, &step.action, streams[step.lane as usize]))
-            .map_err(|error| execution.fail(&error))?;
+        order.await_predecessors(step)?;
+        queue.push(id, &step.action, streams[step.lane as usize])?;
         order.mark_queued(id, step);
     }
-    queue.end()
+    Ok(queue.end())
 }

@@ -9,6 +9,7 @@ use te_overlap_plan::{Hardware, Plan, Problem, Schedule, Violation, check_bounds
 use te_overlap_userbuffers::Window;
 
 use crate::bench_hooks::BenchHooks;
+use crate::request::GemmKind;
 
 /// A caller whose shapes never repeat must not fill memory with plans.
 const MOST_PLANS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
@@ -16,9 +17,15 @@ const MOST_PLANS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 /// ranks on one machine. So in a group larger than this only the first and the last rank do it.
 const MOST_VERIFYING_RANKS: usize = 32;
 
+struct Made {
+    plan: Arc<Plan>,
+    /// The kinds of GEMM that have run it, whose kernels are thus loaded.
+    kinds: Vec<Option<GemmKind>>,
+}
+
 /// The only source of the plans that the executor runs.
 pub(crate) struct Plans {
-    made: LruCache<Problem, Arc<Plan>>,
+    made: LruCache<Problem, Made>,
     hardware: Hardware,
     bench_hooks: Option<&'static dyn BenchHooks>,
 }
@@ -33,7 +40,12 @@ impl Plans {
     }
 
     /// The plan for a call on `window`. One that is wrong fails the group.
-    pub fn get(&mut self, problem: &Problem, window: &Window) -> Result<Arc<Plan>> {
+    pub fn get(
+        &mut self,
+        problem: &Problem,
+        kind: Option<GemmKind>,
+        window: &Window,
+    ) -> Result<Arc<Plan>> {
         let fail = |violation: Violation| {
             let (object, operation) = (window.name(), problem.operation);
             window.fail(format!(
@@ -48,22 +60,25 @@ impl Plans {
             }
             return Ok(plan);
         }
-        if let Some(plan) = self.made.get(problem) {
-            return Ok(plan.clone());
+        let hardware = &self.hardware;
+        let make = || {
+            let plan = Arc::new(match window.group().settings().finest_cuts {
+                true => Plan::new(problem, Schedule::finest(problem, hardware), hardware),
+                false => Plan::best(problem, hardware),
+            });
+            log::debug!("{}: {plan}", window.name());
+            let kinds = Vec::new();
+            check(&plan, hardware).map(|()| Made { plan, kinds })
+        };
+        let made = self
+            .made
+            .try_get_or_insert_mut(*problem, make)
+            .map_err(fail)?;
+        if problem.is_captured || made.kinds.contains(&kind) {
+            return Ok(made.plan.clone());
         }
-
-        let plan = Arc::new(match window.group().settings().finest_cuts {
-            true => Plan::new(
-                problem,
-                Schedule::finest(problem, &self.hardware),
-                &self.hardware,
-            ),
-            false => Plan::best(problem, &self.hardware),
-        });
-        log::debug!("{}: {plan}", window.name());
-        check(&plan, &self.hardware).map_err(fail)?;
-        self.made.put(*problem, plan.clone());
-        Ok(plan)
+        made.kinds.push(kind);
+        Ok(Arc::new(made.plan.with_gemms_last()))
     }
 }
 

@@ -10,7 +10,7 @@ use te_overlap_device::{
 };
 use te_overlap_plan::{Action, Effect, Phase, Region};
 use te_overlap_plan::{Problem, Space, StepId, Transport};
-use te_overlap_userbuffers::{CallId, UNEQUAL_SCALES};
+use te_overlap_userbuffers::{CallId, OnFailure, UNEQUAL_SCALES};
 
 use super::execution::Execution;
 use crate::gemm::{Gemm, Operands};
@@ -43,13 +43,13 @@ impl<'a> StepQueue<'a> {
         fused_start: &'a Event,
         signal_ops: &'a mut Vec<SignalOp>,
     ) -> Self {
-        let problem = execution.call.problem();
-        let mut agreed = execution.call.terms();
-        agreed.push(execution.plan.schedule.tail_rows());
+        let (call, is_captured) = (execution.call, execution.capture.is_some());
+        let mut terms = call.terms();
+        terms.push(execution.plan.schedule.tail_rows());
         Self {
             execution,
-            problem,
-            id: execution.window.begin(problem.operation, &agreed),
+            problem: call.problem(),
+            id: (execution.window).begin(&terms, is_captured, || call.to_string()),
             signal_ops,
             gemms_queued: 0,
             launched: None,
@@ -63,8 +63,8 @@ impl<'a> StepQueue<'a> {
     }
 
     /// The GEMM's refusal, if there was one.
-    pub fn end(self) -> Result<()> {
-        self.refusal.map_or(Ok(()), Err)
+    pub fn end(self) -> Option<Error> {
+        self.refusal
     }
 
     /// Queues one step. After an error the ranks cannot stay in step.
@@ -112,7 +112,7 @@ impl<'a> StepQueue<'a> {
                 others,
                 output,
             } => self.sum(own, others, output, stream),
-            Action::CompareScales { own, peers } => self.compare_scales(own, peers, stream),
+            Action::CompareScales => self.compare_scales(stream),
             Action::Add { addend, output } => self.add(addend, output, stream),
             Action::Activate { .. } => self.activate(stream),
         }
@@ -196,16 +196,28 @@ impl<'a> StepQueue<'a> {
         unsafe { execution.device().sum(&sum, stream) }
     }
 
-    fn compare_scales(&self, own: &Region, peers: &Region, stream: Stream) -> Result<()> {
-        let execution = self.execution;
+    fn compare_scales(&self, stream: Stream) -> Result<()> {
+        let (window, problem) = (self.execution.window, self.problem);
+        // A rank with neither rows nor columns need have no scale.
+        if self.execution.call.memory().scale.is_empty() {
+            return Ok(());
+        }
+        let own = Region::new(problem.rank, Space::Scale, 0..1);
+        let narrow = |ranks: usize| u32::try_from(ranks).unwrap_or(u32::MAX);
+        // No copy reaches a benchmark's table.
+        let is_checked = window.has_real_peers();
         let compare = CompareScales {
-            own: execution.locate_sized(own, size_of::<f32>())?,
-            peers: execution.locate_sized(peers, size_of::<f32>())?,
-            alarm: execution.window.alarm_word(),
-            code: UNEQUAL_SCALES,
+            own: self.execution.locate_sized(&own, size_of::<f32>())?,
+            table: window.scales(problem.rank),
+            count: narrow(problem.scale_owners().end),
+            rank: narrow(problem.rank),
+            alarm: window.alarm_word(),
+            code: if is_checked { UNEQUAL_SCALES } else { 0 },
+            // Nothing turns the result into NaN then, so nothing may read it before the abort.
+            holds_stream: is_checked && window.group().settings().on_failure == OnFailure::Abort,
         };
-        // SAFETY: both scales have been located, and the alarm is the window's.
-        unsafe { execution.device().launch(&compare, stream) }
+        // SAFETY: this rank's scale has been located. The window has the alarm, and a scale for each rank.
+        unsafe { self.execution.device().launch(&compare, stream) }
     }
 
     fn add(&self, addend: &Region, output: &Region, stream: Stream) -> Result<()> {
@@ -293,7 +305,7 @@ impl<'a> StepQueue<'a> {
             if step > FIRST_GEMM || self.problem.transport == Transport::Messages {
                 return Err(refusal);
             }
-            self.id = self.id.without_data();
+            self.id = self.execution.window.without_data(self.id);
         }
         self.refusal = Some(refusal);
         Ok(())

@@ -8,6 +8,7 @@ use te_overlap_device::{Sum, ensure};
 use te_overlap_plan::Slots;
 use te_overlap_userbuffers::{Bootstrap, Group, Path, agree};
 
+use super::crowding::Crowding;
 use crate::{
     Accumulation, Array, BufferShape, Collective, Core, DType, Device, Direction, Gemm, Operands,
     Options,
@@ -20,7 +21,7 @@ const COLS: usize = 256;
 /// Calls of one kind in a row. Each could spoil the data of its neighbours.
 const REPEATS: usize = 3;
 /// Far longer than a call, so that whoever fails to wait for a rank is sure to be too early.
-const SKEW: Duration = Duration::from_micros(500);
+pub(super) const SKEW: Duration = Duration::from_micros(500);
 
 /// What multiplies.
 #[derive(Clone, Copy, PartialEq)]
@@ -139,6 +140,8 @@ pub(super) struct Burst<'a> {
     collective: &'a Collective,
     round: Round,
     data: Data,
+    /// For the fused GEMM.
+    crowding: Option<Crowding>,
 }
 
 struct Data {
@@ -190,14 +193,19 @@ impl Objects {
         } = self;
         let prepare = || {
             ring.set_shape(BufferShape::new(*rows, COLS, round.dtype()))?;
-            Data::new(ring.group(), *rows, round)
+            let crowding = (round == Round::Fused).then(|| Crowding::new(ring));
+            Ok((
+                Data::new(ring.group(), *rows, round)?,
+                crowding.transpose()?,
+            ))
         };
-        let data = agree(bootstrap, prepare(), &[])?;
+        let (data, crowding) = agree(bootstrap, prepare(), &[])?;
         Ok(Burst {
             ring,
             collective,
             round,
             data,
+            crowding,
         })
     }
 }
@@ -209,6 +217,8 @@ impl Burst<'_> {
             ensure!(taken == path.to_string(), "a second set-up gave {taken}");
         }
         let queued = self.round.calls().try_for_each(|call| self.queue(call));
+        let crowd = |crowding: &Crowding| crowding.run(self.ring, self.data.stream.stream());
+        let queued = queued.and_then(|()| self.crowding.as_ref().map_or(Ok(()), crowd));
         let finished = self.ring.group().device().finish_all();
         queued.and(self.ring.check()).and(self.collective.check())?;
         finished

@@ -6,6 +6,7 @@
 //! part of their path and set up again. A second burst tries the fused GEMM, which is given up alone.
 
 mod burst;
+mod crowding;
 
 use std::sync::Arc;
 use std::time::Instant;

@@ -3,9 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use te_overlap_device::{Device, DeviceKind, Result, current_context, open_device, open_host};
+use te_overlap_device::{
+    Device, DeviceKind, Result, Stream, current_context, open_device, open_host,
+};
 use te_overlap_userbuffers::Settings;
 
+use super::calls::{self, Replays, Tally};
 use crate::gemm::PlainGemms;
 
 /// Enough for a margin, and for NCCL to be left its share.
@@ -14,7 +17,7 @@ const SMS_OF_HOST_AS_GPU: usize = 64;
 type ByContext<T> = Mutex<BTreeMap<usize, T>>;
 
 /// They are kept, as opening one loads its kernels. A context that has been reset has a new number.
-static CUDA_DEVICES: ByContext<Arc<dyn Device>> = Mutex::new(BTreeMap::new());
+static CUDA_DEVICES: ByContext<CurrentDevice> = Mutex::new(BTreeMap::new());
 static PLAIN_GEMMS: ByContext<&PlainGemms> = Mutex::new(BTreeMap::new());
 
 /// The device on which the calling thread's tensors are.
@@ -24,6 +27,8 @@ pub struct CurrentDevice {
     pub device: Arc<dyn Device>,
     /// The number of its CUDA context; 0 on the host.
     pub(super) context: usize,
+    /// Callers in other languages cannot capture on the host.
+    replays: Option<&'static Replays>,
 }
 
 impl CurrentDevice {
@@ -41,18 +46,35 @@ impl CurrentDevice {
                 true => open_host(SMS_OF_HOST_AS_GPU),
                 false => open_device(Some(DeviceKind::Host), 0)?,
             };
-            return Ok(Self { device, context: 0 });
+            let (context, replays) = (0, None);
+            return Ok(Self {
+                device,
+                context,
+                replays,
+            });
         }
         let mut devices = CUDA_DEVICES.lock().unwrap_or_else(PoisonError::into_inner);
-        let context = current_context()?;
-        if let Some(device) = devices.get(&context).cloned() {
-            return Ok(Self { device, context });
+        if let Some(known) = devices.get(&current_context()?) {
+            return Ok(known.clone());
         }
-        let opened = open_device(Some(DeviceKind::Cuda), 0)?;
+        let device = open_device(Some(DeviceKind::Cuda), 0)?;
         // A thread that had no context has one now, and it may be a known one.
         let context = current_context()?;
-        let device = devices.entry(context).or_insert(opened).clone();
-        Ok(Self { device, context })
+        if let Some(known) = devices.get(&context) {
+            return Ok(known.clone());
+        }
+        let replays = Some(Replays::leak(&*device)?);
+        let opened = Self {
+            device,
+            context,
+            replays,
+        };
+        Ok(devices.entry(context).or_insert(opened).clone())
+    }
+
+    /// Counts an operation that has just been queued on `stream`, for the process and in `own`.
+    pub fn count_call(&self, own: Option<&Tally>, stream: Stream) -> Result<()> {
+        calls::count(&*self.device, self.replays, own, stream)
     }
 }
 

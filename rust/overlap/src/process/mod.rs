@@ -3,40 +3,28 @@
 //! TE's interfaces have no place to keep what their objects share, so it is kept here, once for the
 //! process: devices, groups and a count of calls.
 
+mod calls;
 mod devices;
 mod groups;
 mod guards;
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use te_overlap_device::Result;
 use te_overlap_userbuffers::{Settings, start_log};
 
 use crate::bench_hooks::BenchHooks;
+pub use calls::{Tally, calls};
 pub use devices::{CurrentDevice, plain_gemms};
 pub use groups::group;
 pub use guards::{ProcessOwned, guarded};
 pub use te_overlap_userbuffers::name_buffer;
 
-static CALLS: AtomicU64 = AtomicU64::new(0);
 static BENCH_HOOKS: OnceLock<&'static dyn BenchHooks> = OnceLock::new();
 
 /// The library's version. It ends in a NUL, for C.
 pub fn version() -> &'static str {
     concat!(env!("CARGO_PKG_VERSION"), "\0")
-}
-
-/// How many operations [`counted`] has seen succeed.
-pub fn calls() -> u64 {
-    CALLS.load(Relaxed)
-}
-
-/// As [`guarded`], for an entry that queues an overlapped operation.
-pub fn counted(operation: impl FnOnce() -> Result<()>) -> Result<()> {
-    guarded(operation)?;
-    CALLS.fetch_add(1, Relaxed);
-    Ok(())
 }
 
 /// Reads the environment, and starts the log that it asks for.

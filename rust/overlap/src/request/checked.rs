@@ -1,5 +1,6 @@
 //! A call that has passed its checks. Only the checks can make or change one.
 
+use std::fmt;
 use std::ops::Range;
 
 use smallvec::SmallVec;
@@ -7,8 +8,9 @@ use te_overlap_device::{Address, DType};
 use te_overlap_plan::Problem;
 
 use super::chunks::Chunks;
-use crate::format::Format;
-use crate::gemm::{Operands, Reading};
+use crate::capacity::Buffers;
+use crate::format::{BlockScales, Format, Scaling};
+use crate::gemm::{Operands, Reading, Shape};
 use crate::tensor::RawTensor;
 
 /// The addresses of the plan's spaces that are not the object's own. A space that no step touches,
@@ -22,6 +24,13 @@ pub(crate) struct CallMemory {
     pub scale: Range<Address>,
 }
 
+/// What decides, besides the sizes, which kernel a library's GEMM takes.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct GemmKind {
+    formats: [(DType, Scaling); 3],
+    options: [bool; 6],
+}
+
 /// A problem, and the memory and operands for its plan.
 pub(crate) struct CheckedCall<'a> {
     pub(super) problem: Problem,
@@ -31,14 +40,29 @@ pub(crate) struct CheckedCall<'a> {
     pub(super) sum_type: DType,
     pub(super) sum_row_bytes: usize,
     pub(super) memory: CallMemory,
+    buffers: Buffers<'a>,
     /// No call has more of either today, so none allocates.
     results: SmallVec<[Range<Address>; 6]>,
-    terms: SmallVec<[usize; 8]>,
+    /// How a GEMM reads the gathered bytes: whether across memory, and with which block scales.
+    reading: (bool, Option<BlockScales>),
+    label: Label<'a>,
+}
+
+/// What a caller adds to the facts that all ranks must agree on.
+#[derive(Clone, Copy)]
+pub(crate) enum Label<'a> {
+    None,
+    /// The global sizes of a GEMM.
+    Sizes(Shape),
+    /// Such as the shape that the rows had before they were flattened.
+    Text(&'a str),
+    /// The call is the ranks' meeting before they allocate for the call that this describes.
+    Growth(&'a str),
 }
 
 impl<'a> CheckedCall<'a> {
     /// A call on `buffer` alone, for the checks to fill in.
-    pub(super) fn new(problem: Problem, buffer: &RawTensor) -> Self {
+    pub(super) fn new(problem: Problem, buffer: &RawTensor, buffers: Buffers<'a>) -> Self {
         Self {
             problem,
             operands: None,
@@ -48,21 +72,20 @@ impl<'a> CheckedCall<'a> {
             sum_row_bytes: buffer.row_bytes(),
             memory: CallMemory::default(),
             results: SmallVec::new(),
-            terms: SmallVec::new(),
+            buffers,
+            reading: (false, None),
+            label: Label::None,
         }
     }
 
-    /// Declares facts in which ranks must not differ, or they would misread each other's bytes.
-    pub(super) fn agree_on(&mut self, terms: &[usize]) {
-        self.terms.extend_from_slice(terms);
+    /// The same call, which now pairs only with calls that have this `label`.
+    pub fn labelled(self, label: Label<'a>) -> Self {
+        Self { label, ..self }
     }
 
     /// Declares how a GEMM reads the gathered bytes, and with which scale.
     pub(super) fn gather_as(&mut self, format: Format, reading: &Reading) {
-        let scales = format
-            .block_scales()
-            .map_or(0, |layout| 1 + layout as usize);
-        self.agree_on(&[reading.k_inner.into(), scales]);
+        self.reading = (!reading.k_inner, format.block_scales());
         if format.dtype.is_fp8() && format.has_one_scale() {
             self.scale_parts(reading.usage.scale_inv);
         }
@@ -94,17 +117,43 @@ impl<'a> CheckedCall<'a> {
         &self.problem
     }
 
-    /// All that every rank's call must have in common, besides the operation.
+    /// All that every rank's call must have in common, or they would misread each other's bytes.
+    /// `Display` puts the same in words.
     pub fn terms(&self) -> SmallVec<[usize; 16]> {
-        let problem = &self.problem;
-        let what_travels = [
+        let (problem, (is_transposed, block_scales)) = (&self.problem, self.reading);
+        let mut terms = SmallVec::from_slice(&[
+            problem.operation as usize,
             problem.rows,
             problem.row_bytes,
             self.dtype as usize,
             problem.scaled.into(),
             problem.scale_bytes,
-        ];
-        what_travels.iter().chain(&self.terms).copied().collect()
+            is_transposed.into(),
+            block_scales.map_or(0, |layout| 1 + layout as usize),
+        ]);
+        match self.label {
+            Label::None => {}
+            Label::Sizes(Shape { m, n, k }) => terms.extend([m, n, k]),
+            Label::Text(text) | Label::Growth(text) => {
+                terms.extend(text.as_bytes().chunks(3).map(|letters| {
+                    (letters.iter()).fold(0, |term, &letter| term << 8 | usize::from(letter))
+                }))
+            }
+        }
+        terms
+    }
+
+    pub fn gemm_kind(&self) -> Option<GemmKind> {
+        let all = &self.operands.as_ref()?.all;
+        let (bias, gelu) = (all.bias.is_some(), all.gelu.is_some());
+        Some(GemmKind {
+            formats: [all.a, all.b, all.d].map(|tensor| (tensor.dtype, tensor.scaling)),
+            options: [all.transa, all.transb, all.grad, all.accumulate, bias, gelu],
+        })
+    }
+
+    pub fn buffers(&self) -> &Buffers<'a> {
+        &self.buffers
     }
 
     /// Those of the plan's GEMMs.
@@ -138,6 +187,40 @@ impl<'a> CheckedCall<'a> {
     /// All that depends on a peer, and so must not look valid after a failure.
     pub fn results(&self) -> &[Range<Address>] {
         &self.results
+    }
+}
+
+impl fmt::Display for CheckedCall<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if let Label::Growth(call) = self.label {
+            return write!(f, "{call}, which needs more memory");
+        }
+        let (problem, dtype, (is_transposed, block_scales)) =
+            (&self.problem, self.dtype, self.reading);
+        let (operation, cols) = (problem.operation, problem.row_bytes / dtype.size());
+        write!(f, "{operation} of [{}, {cols}] {dtype}", problem.rows)?;
+        if is_transposed {
+            write!(f, ", transposed")?;
+        }
+        if let Some(layout) = block_scales {
+            write!(f, ", in {layout}")?;
+        }
+        match (problem.scale_bytes, problem.scaled) {
+            (0, false) => {}
+            (0, true) => write!(f, ", with a scale")?,
+            (bytes, _) => write!(f, ", with {bytes} bytes of scales")?,
+        }
+        self.label.fmt(f)
+    }
+}
+
+impl fmt::Display for Label<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::None | Self::Text("") => Ok(()),
+            Self::Sizes(Shape { m, n, k }) => write!(f, " (m={m}, n={n}, k={k})"),
+            Self::Text(text) | Self::Growth(text) => write!(f, " ({text})"),
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use te_overlap_device::{Address, DType, DeviceId, Result, ensure};
 use te_overlap_plan::{Grain, Operation, Problem, Transport};
 
 use super::checked::{CheckedCall, scalar_extent};
-use crate::capacity::{BufferShape, Capacity};
+use crate::capacity::{BufferShape, Buffers};
 use crate::gemm::{Operands, Shape, check_plain};
 use crate::tensor::{RawTensor, Tensor};
 
@@ -17,12 +17,11 @@ pub(crate) struct CallContext<'a> {
     pub ranks: usize,
     pub device: DeviceId,
     pub transport: Transport,
-    pub capacity: Capacity,
+    pub buffers: Buffers<'a>,
     /// The tensor that travels, at the buffer's address. The buffer has room for `ranks` full slots.
     pub buffer: Tensor<'a>,
     /// The block scales that an all-gather gathers, as a row of bytes for each rank.
     pub scales: Tensor<'a>,
-    pub staging: Option<Address>,
 }
 
 pub(super) fn overlap(a: &Range<Address>, b: &Range<Address>) -> bool {
@@ -67,7 +66,7 @@ impl<'a> CallContext<'a> {
     pub fn holding_product(self, operands: &Operands) -> Result<Self> {
         let (Shape { m, n, .. }, dtype) = (operands.shape()?, operands.d.dtype);
         let shape = BufferShape::new(n, m, dtype);
-        self.capacity.check("the product of A and B", &shape)?;
+        (self.buffers.capacity).check("the product of A and B", &shape)?;
         let product = RawTensor::new(self.buffer.rowwise.data, n, m, dtype);
         Ok(Self {
             buffer: self.buffer.with(product),
@@ -96,7 +95,7 @@ impl<'a> CallContext<'a> {
             },
             ..Problem::bf16(operation, rank, ranks, rows, gemm.m, gemm.k)
         };
-        let mut call = CheckedCall::new(problem, &self.buffer);
+        let mut call = CheckedCall::new(problem, &self.buffer, self.buffers);
         if operation.gathers() {
             call.add_result(&self.buffer);
             call.add_result(&self.scales);
@@ -107,7 +106,7 @@ impl<'a> CallContext<'a> {
     /// All the memory for block scales, whether or not this call gathers any.
     pub(super) fn room_for_scales(&self) -> Range<Address> {
         let start = self.scales.rowwise.data;
-        start..start + self.capacity.scales().len()
+        start..start + self.buffers.capacity.scales().len()
     }
 
     /// Refuses a bias or a scale that lies in the buffer or among its scales. `b_scales` are those

@@ -83,24 +83,32 @@ impl<'a> CallContext<'a> {
             Grain::Slots
         };
         call.gather_as(format, &reading);
-        if let Some(copy) = copy {
-            copy.check_device("B_copy", self.device)?;
-            ensure!(
-                copy.count() == buffer.count(),
-                "B_copy is {}, and the buffer is {buffer}",
-                *copy
-            );
-            ensure!(copy.rowwise.data != 0, "B_copy has no row-wise data");
-            self.check_element_size("B_copy", &copy)?;
-            self.check_outside("B_copy", &copy)?;
-            (call.problem.keep_copy, call.memory.copy) = (true, copy.extent(copy.rowwise));
-        }
+        self.keep_copy(&mut call, copy)?;
         if let Some(gelu) = operands.gelu {
             self.check_outside("pre_gelu_out", &gelu)?;
         }
-        declare_results(&mut call, operands, copy);
+        declare_results(&mut call, operands);
         (call.dtype, call.operands) = (b.dtype, Some(chunks));
         Ok(call)
+    }
+
+    /// Has the gathered rows go to `copy` too, if there is one.
+    pub(super) fn keep_copy(&self, call: &mut CheckedCall, copy: Option<Tensor>) -> Result<()> {
+        let (Some(copy), buffer) = (copy, *self.buffer) else {
+            return Ok(());
+        };
+        copy.check_device("B_copy", self.device)?;
+        ensure!(
+            copy.count() == buffer.count(),
+            "B_copy is {}, and the buffer is {buffer}",
+            *copy
+        );
+        ensure!(copy.rowwise.data != 0, "B_copy has no row-wise data");
+        self.check_element_size("B_copy", &copy)?;
+        self.check_outside("B_copy", &copy)?;
+        (call.problem.keep_copy, call.memory.copy) = (true, copy.extent(copy.rowwise));
+        call.add_result(&copy);
+        Ok(())
     }
 
     /// The buffer and the scales that are gathered with it, in place of B's `given` usage.
@@ -148,14 +156,14 @@ impl<'a> CallContext<'a> {
 }
 
 /// The GEMM reads the peers' rows, so all that it writes depends on them.
-fn declare_results(call: &mut CheckedCall, operands: &Operands, copy: Option<Tensor>) {
+fn declare_results(call: &mut CheckedCall, operands: &Operands) {
     call.add_result(&operands.d);
     let epilogue_output = match operands.grad {
         true => operands.bias,
         false => operands.gelu,
     };
-    for tensor in [copy, epilogue_output].iter().flatten() {
-        call.add_result(tensor);
+    if let Some(tensor) = epilogue_output {
+        call.add_result(&tensor);
     }
     if operands.d.dtype.is_fp8() {
         call.add_scalar_result(operands.d.amax);

@@ -9,7 +9,7 @@ mod gather;
 mod scatter;
 mod spread;
 
-pub(crate) use checked::CheckedCall;
+pub(crate) use checked::{CheckedCall, GemmKind, Label};
 pub(crate) use chunks::{Chunk, Chunks};
 pub(crate) use context::CallContext;
 pub(crate) use fusable::FusedOperands;

@@ -26,7 +26,7 @@ impl<'a> CallContext<'a> {
         let (buffer, mut d) = (*self.buffer, *operands.d);
         let no_staging =
             || Error::Invalid("the object was built for all-gather, not for reduce-scatter".into());
-        d.rowwise.data = self.staging.ok_or_else(no_staging)?;
+        d.rowwise.data = self.buffers.staging.ok_or_else(no_staging)?;
         ensure!(
             !operands.accumulate,
             "accumulate does not work with reduce-scatter"

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use te_overlap_device::{Address, DType, Result};
-use te_overlap_plan::{Operation, Slots};
+use te_overlap_device::{Address, Result};
+use te_overlap_plan::Operation;
 
 use super::checked::CheckedCall;
 use super::context::CallContext;
 use crate::gemm::{Operands, Reading, Shape, check_input};
-use crate::tensor::{RawTensor, Tensor};
+use crate::tensor::Tensor;
 
 /// A GEMM whose contracted width is spread over the ranks, and the sum of its products.
 pub(crate) struct SpreadSum<'a> {
@@ -16,7 +16,7 @@ pub(crate) struct SpreadSum<'a> {
     pub operation: Operation,
     /// This rank's product.
     pub product: &'a Operands<'a>,
-    /// The bytes in a full share of the contracted width.
+    /// The bytes in a full share of the contracted width, or 0 if no rank knows its peers'.
     pub depth: usize,
     pub output: Tensor<'a>,
     /// Room for the sum, if that is to be added to the output.
@@ -27,14 +27,11 @@ pub(crate) struct SpreadSum<'a> {
 
 impl<'a> CallContext<'a> {
     /// An all-gather that starts from this rank's rows and block scales in B, rather than in its slot.
-    /// The ranks share out D's `columns`. All rows also go to `copy`, if this rank has any of those.
-    /// `terms` are what else the ranks must agree on.
+    /// All rows also go to `copy`.
     pub fn spread_gather(
         &self,
         operands: &Operands<'a>,
-        columns: Slots,
         copy: Option<Tensor>,
-        terms: &[usize],
     ) -> Result<CheckedCall<'a>> {
         let (b, k_last) = (&operands.b, !operands.transb);
         check_input("B", b, k_last)?;
@@ -51,34 +48,17 @@ impl<'a> CallContext<'a> {
             let nothing = Shape { m: 0, n: 0, k: 0 };
             let mut call = self.call(Operation::GatherGemm, nothing, self.buffer.dtype);
             call.gather_as(b.format(), &reading);
+            self.keep_copy(&mut call, copy)?;
             call
         };
-        // A rank with neither rows nor columns need have no scale to compare.
-        if call.problem.slots().any_is_empty() && columns.any_is_empty() {
-            call.problem.scaled = false;
-        }
         call.problem.local.fill_slot = true;
         call.memory.input = b.extent(reading.usage);
         call.memory.scale = b.scales_extent(reading.usage);
-        call.agree_on(terms);
         Ok(call)
     }
 
-    /// Moves next to nothing, and ends once all ranks have come to it with the same `terms`.
-    pub fn meeting(&self, terms: &[usize]) -> CheckedCall<'a> {
-        let start = self.buffer.rowwise.data;
-        let buffer = self
-            .buffer
-            .with(RawTensor::new(start, self.ranks, 1, DType::F32));
-        let mut call = Self { buffer, ..*self }.gather();
-        call.agree_on(terms);
-        call
-    }
-
-    /// `terms` are what else the ranks must agree on.
-    pub fn spread_sum(&self, sum: SpreadSum<'a>, terms: &[usize]) -> Result<CheckedCall<'a>> {
+    pub fn spread_sum(&self, sum: SpreadSum<'a>) -> Result<CheckedCall<'a>> {
         let mut call = self.gemm_sum(sum.operation, sum.product, sum.output)?;
-        call.agree_on(terms);
         call.problem.agreed_depth = Some(sum.depth);
 
         if let Some(addend) = sum.addend {

@@ -14,7 +14,7 @@ pub fn refused(outcome: Result<()>, words: &str) {
 }
 
 #[test]
-fn bad_calls_on_one_rank_leave_the_group_in_step() {
+fn bad_calls_are_refused_by_name_and_leave_the_group_in_step() {
     threads::run(2, |bootstrap| {
         let (rank, options) = (
             Rank::new(bootstrap, |_| ()),
@@ -34,29 +34,27 @@ fn bad_calls_on_one_rank_leave_the_group_in_step() {
             object.gemm_reduce_scatter(gemm, &operands, output, stream)
         };
 
-        if bootstrap.rank() == 1 {
-            refused(scatter(&|it| it.transa = false, sum), "contract 4 with 6");
-            refused(scatter(&|it| it.accumulate = true, sum), "accumulate");
-            refused(scatter(&|it| it.gelu = Some(it.d), sum), "GELU");
-            refused(scatter(&|it| it.bias = Some(it.a), sum), "4 elements");
-            let halves = |it: &mut Operands| it.b = it.b.reinterpret(DType::F16).unwrap();
-            refused(scatter(&halves, sum), "A is bf16 and B is fp16");
-            refused(scatter(&|_| (), whole), "must be [4, 4]");
-            refused(
-                scatter(&|_| (), object.slot(0).unwrap()),
-                "lies in the communication buffer",
-            );
-            refused(
-                ring.gemm_reduce_scatter(gemm, &good, sum, stream),
-                "built for all-gather",
-            );
-            refused(
-                ring.all_gather_gemm(gemm, &good, None, stream),
-                "must match the buffer",
-            );
-            refused(ring.copy_into_buffer(wide, false, true, stream), "[8, 5]");
-            refused(ring.slot(2).map(drop), "no slot 2");
-        }
+        refused(scatter(&|it| it.transa = false, sum), "contract 4 with 6");
+        refused(scatter(&|it| it.accumulate = true, sum), "accumulate");
+        refused(scatter(&|it| it.gelu = Some(it.d), sum), "GELU");
+        refused(scatter(&|it| it.bias = Some(it.a), sum), "4 elements");
+        let halves = |it: &mut Operands| it.b = it.b.reinterpret(DType::F16).unwrap();
+        refused(scatter(&halves, sum), "A is bf16 and B is fp16");
+        refused(scatter(&|_| (), whole), "must be [4, 4]");
+        refused(
+            scatter(&|_| (), object.slot(0).unwrap()),
+            "lies in the communication buffer",
+        );
+        refused(
+            ring.gemm_reduce_scatter(gemm, &good, sum, stream),
+            "built for all-gather",
+        );
+        refused(
+            ring.all_gather_gemm(gemm, &good, None, stream),
+            "must match the buffer",
+        );
+        refused(ring.copy_into_buffer(wide, false, true, stream), "[8, 5]");
+        refused(ring.slot(2).map(drop), "no slot 2");
         scatter(&|_| (), sum).unwrap();
         assert_eq!(arrays[2].read().unwrap(), [12.0; 16]);
     });
@@ -109,10 +107,10 @@ fn a_refused_gemm_leaves_the_ranks_in_step_or_fails_the_group() {
         let only_on_rank_1: &dyn Gemm = if own == 1 { &Refusing } else { &rank.gemm };
 
         // No peer needs an all-gather's product.
-        for (value, gemm) in [(1.0, only_on_rank_1), (2.0, &rank.gemm)] {
+        for (value, gemm) in [(1.0, &Refusing as &dyn Gemm), (2.0, &rank.gemm)] {
             ring.slot(own).unwrap().write(device, &[value; 16]).unwrap();
             let outcome = ring.all_gather_gemm(gemm, &operands, None, Stream::NULL);
-            assert_eq!(outcome.is_err(), own == 1 && value == 1.0);
+            assert_eq!(outcome.is_err(), value == 1.0);
             assert_eq!(ring.buffer().read(device).unwrap(), [value; 48]);
         }
 

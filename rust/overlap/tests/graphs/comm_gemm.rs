@@ -3,6 +3,8 @@
 use std::ffi::c_int;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 use std::sync::Once;
+use std::sync::mpsc::channel;
+use std::time::Duration;
 
 use te_overlap::comm_gemm::{Call, Context, Pattern};
 use te_overlap::{Bootstrap, Error, Result, Shape, Tensor};
@@ -10,6 +12,9 @@ use te_overlap::{Bootstrap, Error, Result, Shape, Tensor};
 use crate::nccl::Communicator;
 use crate::rank::*;
 use crate::threads::{self, Threads};
+
+/// Of a product that is over the first 2 MiB of room.
+const MANY_ROWS: usize = 24000 * RANKS;
 
 unsafe extern "C" fn all_gather(
     threads: usize,
@@ -95,9 +100,7 @@ fn each_pattern_replays_among_eager_calls() {
 }
 
 #[test]
-fn growth_is_refused_under_capture_and_spares_earlier_graphs() {
-    /// Of a product that is over the first MiB of room.
-    const MANY_ROWS: usize = 12000 * RANKS;
+fn growth_is_refused_under_capture_and_parts_no_graph_from_eager_calls() {
     on_all_ranks(|rank, context| {
         let (d, large) = (
             rank.zeros(ROWS)?,
@@ -110,8 +113,9 @@ fn growth_is_refused_under_capture_and_spares_earlier_graphs() {
         let run_large = || run(large[0].tensor(), large[1].tensor());
 
         run_small()?;
+        let mut graph = rank.capture(stream, run_small)?;
         // The refusal leaves the capture sound.
-        let mut graph = rank.capture(stream, || {
+        rank.capture(stream, || {
             let refusal = run_large().unwrap_err();
             let advises = |text: &str| text.ends_with("once before the capture");
             assert!(
@@ -122,8 +126,33 @@ fn growth_is_refused_under_capture_and_spares_earlier_graphs() {
         })?;
         rounds.queue(0, || graph.replay(stream))?;
         run_large()?;
-        rounds.queue(1, || graph.replay(stream))?;
+        match rank.rank {
+            0 => rounds.queue(1, || graph.replay(stream))?,
+            _ => rounds.queue(1, run_small)?,
+        }
         assert!(rounds.results()? == [sum_of_products(0), sum_of_products(1)]);
         rank.capture(stream, run_large).map(drop)
+    });
+}
+
+/// As with a receive that has been posted, and whose sender first makes the same call.
+#[test]
+fn growth_waits_for_no_other_stream() {
+    on_all_ranks(|rank, context| {
+        let sizes = [ROWS, MANY_ROWS, 3 * MANY_ROWS];
+        let arrays = sizes.map(|rows| [(); 2].map(|()| rank.zeros(rows).unwrap()));
+        let [blocked, own] = [(); 2].map(|()| rank.device.create_stream(0).unwrap());
+        let ((release, hold), (report, outcome)) = (channel::<()>(), channel());
+        let block = move || _ = report.send(hold.recv_timeout(Duration::from_secs(60)));
+        rank.device.call_host(blocked.stream(), Box::new(block))?;
+        for [b, d] in &arrays {
+            let mut call = call(rank, Pattern::AllReduce, b.tensor(), d.tensor());
+            call.operands.accumulate = true;
+            context.run(&rank.gemm, &call, own.stream())?;
+        }
+        rank.device.finish_stream(own.stream())?;
+        _ = release.send(());
+        assert_eq!(outcome.recv(), Ok(Ok(())));
+        Ok(())
     });
 }

@@ -81,6 +81,7 @@ fn a_fault_that_only_the_fused_gemm_meets_takes_all_to_library_gemms() {
     for (quirk, left) in [
         (Quirk::None, GemmChoice::Fused),
         (Quirk::ShortPitchedCopies, GemmChoice::Library),
+        (Quirk::NoCopiesBesideKernels, GemmChoice::Library),
     ] {
         threads::run(RANKS, |bootstrap| {
             let device = Quirky::open(if bootstrap.rank() == 1 {

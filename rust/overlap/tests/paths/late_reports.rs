@@ -15,8 +15,8 @@ fn fp8_ring(group: &Arc<Group>, bootstrap: &mut dyn Bootstrap) -> PointToPoint {
     PointToPoint::new(group, bootstrap, &options, Direction::AllGather).unwrap()
 }
 
-/// Rank 1 has another scale than the others. The call has returned before any of its work runs.
-fn gather_with_unequal_scales(ring: &PointToPoint) -> Result<Vec<f32>> {
+/// The call has returned before any of its work runs.
+fn gather_with_scale(ring: &PointToPoint, scale: f32) -> Result<Vec<f32>> {
     let (group, device) = (ring.group(), ring.group().device());
     let filled =
         |rows, cols, dtype, value| Array::new(device, rows, cols, dtype, &vec![value; rows * cols]);
@@ -26,7 +26,7 @@ fn gather_with_unequal_scales(ring: &PointToPoint) -> Result<Vec<f32>> {
     );
     let product = filled(group.ranks(), 16, DType::F32, 0.0)?;
     let one = filled(1, 1, DType::F32, 1.0)?;
-    let scale = filled(1, 1, DType::F32, if group.rank() == 1 { 2.0 } else { 1.0 })?;
+    let scale = filled(1, 1, DType::F32, scale)?;
     let operands = Operands::new(
         weight.tensor().with_scale_inv(one.tensor())?,
         input.tensor().with_scale_inv(scale.tensor())?,
@@ -41,9 +41,9 @@ fn gather_with_unequal_scales(ring: &PointToPoint) -> Result<Vec<f32>> {
 }
 
 #[test]
-fn unequal_scales_in_the_last_call_are_reported_by_a_destructor_or_by_exit() {
+fn unequal_scales_give_nothing_readable_and_are_reported_even_in_the_last_call() {
     const NAME: &str =
-        "late_reports::unequal_scales_in_the_last_call_are_reported_by_a_destructor_or_by_exit";
+        "late_reports::unequal_scales_give_nothing_readable_and_are_reported_even_in_the_last_call";
     let Some(case) = child_case() else {
         for case in ["abort, drop", "abort, exit", "nan, drop", "nan, exit"] {
             let output = run_as_child(NAME, case);
@@ -51,6 +51,8 @@ fn unequal_scales_in_the_last_call_are_reported_by_a_destructor_or_by_exit() {
                 String::from_utf8_lossy(&output.stderr).contains("scale_inv"),
                 "{case}"
             );
+            let printed = String::from_utf8_lossy(&output.stdout);
+            assert!(!printed.contains("has read Some"), "{case}: {printed}");
             assert_eq!(
                 output.status.signal().is_some(),
                 case.starts_with("abort"),
@@ -68,14 +70,16 @@ fn unequal_scales_in_the_last_call_are_reported_by_a_destructor_or_by_exit() {
             }
         });
         let ring = fp8_ring(&group, bootstrap);
-        let _ = gather_with_unequal_scales(&ring);
+        if let Ok(result) = gather_with_scale(&ring, [1.0, 2.0][group.rank()]) {
+            println!("has read {:?}", result.iter().find(|value| !value.is_nan()));
+        }
         case.ends_with("exit").then_some(ring)
     });
     std::mem::forget(rings);
     std::process::exit(0)
 }
 
-/// Ranks 2 and 3 agree with their neighbours, and so find nothing themselves.
+/// Rank 0's device fails between calls.
 #[test]
 fn a_rank_that_is_not_stuck_tells_other_hosts_of_its_failure() {
     threads::run(4, |bootstrap| {
@@ -83,11 +87,16 @@ fn a_rank_that_is_not_stuck_tells_other_hosts_of_its_failure() {
             settings.separate_hosts = true
         });
         let ring = fp8_ring(&group, bootstrap);
-        let _ = gather_with_unequal_scales(&ring);
-        let ring = (group.rank() >= 2).then_some(ring);
+        if group.rank() == 0 {
+            let (device, crash) = (group.device(), Box::new(|| panic!("on purpose")));
+            let stream = device.create_stream(0).unwrap();
+            device.call_host(stream.stream(), crash).unwrap();
+            assert!(device.finish_all().is_err() && group.check().is_err());
+        }
+        let ring = (group.rank() > 0).then_some(ring);
         bootstrap.all_gather(&[0], &mut [0; 4]).unwrap();
         if let Some(ring) = ring {
-            let result = gather_with_unequal_scales(&ring);
+            let result = gather_with_scale(&ring, 1.0);
             assert!(result.is_err() || result.unwrap().iter().all(|value| value.is_nan()));
             let report = ring.check().unwrap_err().to_string();
             assert!(report.contains("has found a failure"), "{report}");

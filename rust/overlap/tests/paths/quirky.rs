@@ -3,10 +3,11 @@
 use std::cell::Cell;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use te_overlap::{Device, Error, OwnedStream, Result, Sharing, Stream};
 use te_overlap_device::{
-    Address, DeviceInfo, Event, GpuIdentity, Graph, Handle, Kernel, Mapping, Memory,
+    Address, AddressRange, DeviceInfo, Event, GpuIdentity, Graph, Handle, Kernel, Mapping, Memory,
 };
 use te_overlap_device::{
     Multicast, PitchedTransfer, Reach, SideChannel, SignalOp, Variant, forward, open_host,
@@ -24,6 +25,8 @@ pub enum Quirk {
     ShortPeerCopies,
     /// A copy of parts of rows loses its last row.
     ShortPitchedCopies,
+    /// A copy of parts of narrow rows, as the call with the most clusters has, outlasts their patience.
+    NoCopiesBesideKernels,
     /// A wait on registered host memory passes at once.
     NoWaitsOnHostMemory,
     /// A stream write to registered host memory is lost.
@@ -119,7 +122,9 @@ unsafe impl Device for Quirky {
         fn finish_stream(stream: Stream) -> Result<()>;
         fn finish_all() -> Result<()>;
         fn open_side_channel() -> Result<Box<dyn SideChannel>>;
-        fn load(variant: Variant) -> Result<()>;
+        fn compile(variant: Variant) -> Result<()>;
+        fn check() -> Result<()>;
+        fn reserve(sharing: Sharing) -> Result<Arc<dyn AddressRange>>;
     }
 
     fn info(&self) -> &DeviceInfo {
@@ -199,6 +204,10 @@ unsafe impl Device for Quirky {
     }
 
     unsafe fn copy_pitched(&self, transfers: &[PitchedTransfer], stream: Stream) -> Result<()> {
+        if self.quirk == Quirk::NoCopiesBesideKernels && transfers[0].from_pitch < 512 {
+            let outlast_tiles = || std::thread::sleep(Duration::from_millis(400));
+            self.device.call_host(stream, Box::new(outlast_tiles))?;
+        }
         let lost = usize::from(self.quirk == Quirk::ShortPitchedCopies);
         let shortened = |&copy: &PitchedTransfer| PitchedTransfer {
             rows: copy.rows - lost,

@@ -53,7 +53,10 @@ fn without_operations_of_64_bits_calls_are_exact_and_a_late_peer_is_named() {
                     .unwrap_err()
                     .to_string();
                 assert!(error.contains("rank 3 has not answered"), "{error}");
-                assert!(error.ends_with("external all-gather, call 1"), "{error}");
+                assert!(
+                    error.ends_with("call 1, external all-gather of [4, 512] fp32"),
+                    "{error}"
+                );
             }
             bootstrap.all_gather(&[0], &mut [0; 4]).unwrap();
         });

@@ -103,12 +103,15 @@ impl Hardware {
         }
     }
 
-    /// A GPU of compute capability `major`, on the NVLink of its generation, which stands where the
-    /// [`Topology`](crate::Topology) is unknown.
+    /// The GPU with the product `name` and compute capability `major`, on the NVLink of its generation,
+    /// which stands where the [`Topology`](crate::Topology) is unknown.
     #[doc(hidden)]
-    pub fn of_generation(major: u32, sms: usize, peak_memory_gbps: f64) -> Self {
+    pub fn of_gpu(name: &str, major: u32, sms: usize, peak_memory_gbps: f64) -> Self {
+        let is_h20 = name.split([' ', '-']).any(|word| word == "H20");
         let (sm_gflops, link_gbps) = match major {
             ..=8 => (2600.0, 250.0),
+            // Its tensor cores are throttled, which no attribute shows: 78 SMs reach 142 TFLOP/s.
+            9 if is_h20 => (1820.0, Self::H100.link_gbps),
             9 => (Self::H100.sm_gflops, Self::H100.link_gbps),
             10 | 11 => (11000.0, 750.0),
             // These have no NVLink.
@@ -149,6 +152,12 @@ impl Hardware {
         self.overheads.kernel_us + (fourth(compute) + fourth(memory)).sqrt().sqrt()
     }
 
+    /// Whether the link is an NVLink, going by its speed. Over PCIe a copy of some columns alone has
+    /// been measured at 4 to 20% of a plain copy's rate.
+    pub(crate) fn has_fast_pitched_copies(&self) -> bool {
+        self.link_gbps >= 100.0
+    }
+
     /// Moving `bytes` over the link, without the cost of starting.
     #[doc(hidden)]
     pub fn link_us(&self, bytes: usize) -> f64 {
@@ -162,5 +171,22 @@ impl Hardware {
 
     pub(super) fn memory_us(&self, bytes: f64) -> f64 {
         bytes / (self.memory_gbps * 1e3)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_h20_is_no_h100_and_an_h200_is() {
+        let tflops = |name, sms| {
+            let us = Hardware::of_gpu(name, 9, sms, 4000.0).gemm_us(8192, 8192, 8192, 2);
+            2.0 * 8192_f64.powi(3) / us / 1e6
+        };
+        for name in ["NVIDIA H20", "NVIDIA H20-3e"] {
+            assert!((125.0..148.0).contains(&tflops(name, 78)), "{name}");
+        }
+        assert!(tflops("NVIDIA H200", 132) > 600.0);
     }
 }

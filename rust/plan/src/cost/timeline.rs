@@ -184,7 +184,7 @@ fn duration(action: &Action, problem: &Problem, hardware: &Hardware) -> f64 {
         Action::Resume { .. } => RESUME_US,
         Action::SideGemm => gemm(problem.rows),
         Action::Sum { own, .. } => hardware.sum_us(bytes(own), problem.ranks),
-        Action::CompareScales { .. } => hardware.overheads.kernel_us,
+        Action::CompareScales => hardware.overheads.kernel_us,
         Action::Add { output, .. } => hardware.sum_us(bytes(output), 2),
         Action::Activate { output } => hardware.sum_us(bytes(output), 1),
     }

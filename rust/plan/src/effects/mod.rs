@@ -190,11 +190,19 @@ impl Action {
                 let words = (0..*arrivals).map(Word::Arrived);
                 (words.chain((0..*sweeps).map(Word::Stored)).map(Clear)).collect()
             }
-            Self::CompareScales { own, peers } => vec![
-                Read(own.clone()),
-                Read(peers.clone()),
-                Write(peers.clone(), Formula::Comparison),
-            ],
+            Self::CompareScales => {
+                let peers = problem.scale_owners().filter(|&owner| owner != ring.rank);
+                let compare = |owner| {
+                    let theirs = Region::scales(ring.rank, owner);
+                    let own = Read(problem.own(Space::Scale, 0..1));
+                    [
+                        own,
+                        Read(theirs.clone()),
+                        Write(theirs, Formula::Comparison),
+                    ]
+                };
+                peers.flat_map(compare).collect()
+            }
             Self::Add { addend, output } => vec![
                 Read(output.clone()),
                 Read(addend.clone()),

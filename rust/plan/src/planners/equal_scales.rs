@@ -1,38 +1,67 @@
 //! The check that the ranks of an FP8 all-gather have one scale, as only the bytes are gathered.
 //!
-//! Each rank gives its scale to the rank behind, which compares it with its own. If any two differ,
-//! then so do two neighbours. No GEMM waits for either step.
+//! Every rank gets the scale of each rank that has rows, and compares them with its own before its
+//! call ends. So no rank needs word from another that its result is wrong. No GEMM waits for any of it.
 
 use crate::builder::Builder;
-use crate::plan::{Action, Lane, StepId};
-use crate::problem::Transport;
+use crate::handshake::LatestTransfers;
+use crate::plan::{Action, BATCH_COPIES, Lane, RowCopy, StepId};
+use crate::problem::{Problem, Transport};
 use crate::spaces::{Region, Space};
 
-/// Sends the scale, if there is one, once the rank behind is open after `gate`. The caller must
-/// close that rank after the step that this returns.
-pub(super) fn offer(builder: &mut Builder, gate: StepId) -> Option<StepId> {
+/// Sends this rank's scale to all peers, once all are open after `gate`. Their `transfers` then end
+/// with that.
+pub(super) fn send_to_all(builder: &mut Builder, gate: StepId, transfers: &mut LatestTransfers) {
     let (problem, ring) = (builder.problem, builder.problem.ring());
-    let own = problem.own(Space::Scale, 0..1);
-    problem.compares_scales().then(|| match problem.transport {
-        Transport::Messages => {
-            let receive = Region::scales(ring.rank, ring.ahead(1));
-            builder.exchange(&[gate], ring.ranks - 1, own, receive)
+    if !problem.compares_scales() {
+        return;
+    }
+    let distances = Vec::from_iter(ring.distances());
+    if problem.transport == Transport::Messages {
+        for distance in distances {
+            let (send, receive) = message(problem, ring.rank, ring.behind(distance));
+            builder.exchange(&[gate], distance, send, receive);
         }
-        Transport::Copies | Transport::Multicast => {
-            builder.copy(&[gate], own, Region::scales(ring.behind(1), ring.rank))
+    } else if problem.scale_owners().contains(&ring.rank) {
+        for batch in distances.chunks(BATCH_COPIES) {
+            let to_peer = |&distance: &usize| copy(problem, ring.rank, ring.ahead(distance));
+            let sent = builder.copy_all(&[gate], batch.iter().map(to_peer).collect());
+            batch
+                .iter()
+                .for_each(|&distance| transfers.set(distance, sent));
         }
-    })
+    }
+}
+
+/// The copy that gives `peer` the scale of `owner`, which this rank has or has been given.
+pub(super) fn copy(problem: &Problem, owner: usize, peer: usize) -> RowCopy {
+    RowCopy {
+        from: held(problem, owner),
+        to: Region::scales(peer, owner),
+    }
+}
+
+/// What an exchange sends for the scale of `sent`, and where it receives that of `received`.
+pub(super) fn message(problem: &Problem, sent: usize, received: usize) -> (Region, Region) {
+    let if_any = |owner, region: Region| match problem.scale_owners().contains(&owner) {
+        true => region,
+        false => region.with_rows(0..0),
+    };
+    let landing = Region::scales(problem.rank, received);
+    (if_any(sent, held(problem, sent)), if_any(received, landing))
+}
+
+fn held(problem: &Problem, owner: usize) -> Region {
+    match owner == problem.rank {
+        true => problem.own(Space::Scale, 0..1),
+        false => Region::scales(problem.rank, owner),
+    }
 }
 
 /// Follows all of the all-gather's transfers and signals.
 pub(super) fn compare(builder: &mut Builder) {
-    let problem = builder.problem;
-    if problem.compares_scales() {
-        let compare = Action::CompareScales {
-            own: problem.own(Space::Scale, 0..1),
-            peers: Region::scales(problem.rank, problem.ring().ahead(1)),
-        };
+    if builder.problem.compares_scales() {
         let transfers = Vec::from_iter(builder.last(Lane::Copy));
-        builder.push(Lane::Signal, &transfers, compare);
+        builder.push(Lane::Signal, &transfers, Action::CompareScales);
     }
 }

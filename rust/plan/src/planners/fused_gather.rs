@@ -60,9 +60,7 @@ pub(super) fn plan(
         };
         announcements.push(builder.push(lane, &[fetched], Action::Announce { arrival: index }));
     }
-    if let Some(offered) = equal_scales::offer(builder, gates.all) {
-        transfers.set(problem.ranks - 1, offered);
-    }
+    equal_scales::send_to_all(builder, gates.all, &mut transfers);
     let lowering = Lowering::InLastSignal;
     handshake.report(builder, Phase::Close, &transfers, last, lowering);
     equal_scales::compare(builder);

@@ -84,9 +84,7 @@ pub(super) fn plan(
             arrives(rows, step);
         }
     }
-    if let Some(offered) = equal_scales::offer(builder, gates.all) {
-        transfers.set(problem.ranks - 1, offered);
-    }
+    equal_scales::send_to_all(builder, gates.all, &mut transfers);
     let lowering = Lowering::InLastSignal;
     handshake.report(builder, Phase::Close, &transfers, pace, lowering);
     pieces
@@ -95,7 +93,12 @@ pub(super) fn plan(
 fn multicast(builder: &mut Builder, handshake: &Handshake, after: StepId) -> Vec<Piece> {
     let (problem, pace) = (builder.problem, Pace::Relaxed);
     let gates = handshake.open(builder, after, pace);
-    equal_scales::offer(builder, gates.all);
+    // The multicast follows the scales on their lane.
+    equal_scales::send_to_all(
+        builder,
+        gates.all,
+        &mut LatestTransfers::new(problem, after),
+    );
     let rows = problem.own_slot();
     let others = [0..rows.start, rows.end..problem.rows];
     let sent = builder.push(Lane::Copy, &[gates.all], Action::Multicast { rows });

@@ -19,7 +19,7 @@ use super::equal_scales;
 use super::pieces::{Piece, providers};
 use crate::builder::Builder;
 use crate::parcels::Parcels;
-use crate::plan::{Action, Lane, Phase, StepId};
+use crate::plan::{Action, Lane, Phase, RowCopy, StepId};
 use crate::problem::{Problem, Transport};
 use crate::spaces::{Region, Space};
 
@@ -56,11 +56,7 @@ fn by_copies(builder: &mut Builder, parcels: &Parcels, after: StepId) -> Vec<Pie
     for parcel in parcels.all() {
         // Only the first `Open` guards memory: every parcel lands on rows of its own.
         let gate = match gate {
-            None => {
-                let opened = signal_then_lower(builder, Phase::Open, after);
-                equal_scales::offer(builder, opened);
-                *gate.insert(opened)
-            }
+            None => *gate.insert(signal_then_lower(builder, Phase::Open, after)),
             Some(gate) => {
                 acknowledge(builder);
                 gate
@@ -71,6 +67,10 @@ fn by_copies(builder: &mut Builder, parcels: &Parcels, after: StepId) -> Vec<Pie
         let from = problem.own(Space::Buffer, rows.clone());
         let to = problem.at(behind, Space::Buffer, rows.clone());
         let sent = match scales_with(problem, &rows) {
+            Some(owner) if problem.compares_scales() => {
+                let scale = equal_scales::copy(problem, owner, to.rank);
+                builder.copy_all(&ready, vec![RowCopy { from, to }, scale])
+            }
             Some(owner) => builder.copy_with_scales(&ready, from, to, owner),
             None => builder.copy(&ready, from, to),
         };
@@ -82,10 +82,11 @@ fn by_copies(builder: &mut Builder, parcels: &Parcels, after: StepId) -> Vec<Pie
     pieces
 }
 
-/// The rank whose block scales go with a parcel, if that is the first of its slot.
+/// The rank whose scale or block scales go with a parcel, if that is the first of its slot.
 fn scales_with(problem: &Problem, rows: &Range<usize>) -> Option<usize> {
     let starts_slot = rows.start.is_multiple_of(problem.slots().block());
-    let carries_scales = problem.gathers_scales() && starts_slot && !rows.is_empty();
+    let has_scales = problem.gathers_scales() || problem.compares_scales();
+    let carries_scales = has_scales && starts_slot && !rows.is_empty();
     carries_scales.then(|| problem.slots().owner(rows.start))
 }
 
@@ -121,7 +122,8 @@ fn by_messages(builder: &mut Builder, parcels: &Parcels, after: StepId) -> Vec<P
     let mut pieces = Vec::new();
     for parcel in parcels.all() {
         let rows = parcel.received(problem);
-        if let Some(owner) = scales_with(problem, &parcel.sent(problem)) {
+        let owner = scales_with(problem, &parcel.sent(problem));
+        if let Some(owner) = owner.filter(|_| problem.gathers_scales()) {
             let scales_of = |owner| Region::scales(problem.rank, owner % problem.ranks);
             builder.exchange(
                 &[gate],
@@ -135,6 +137,10 @@ fn by_messages(builder: &mut Builder, parcels: &Parcels, after: StepId) -> Vec<P
         let step = builder.exchange(&[gate], problem.ranks - 1, send, receive);
         pieces.push(Piece { rows, step });
     }
-    equal_scales::offer(builder, gate);
+    let ring = problem.ring();
+    for hop in (0..ring.ranks - 1).filter(|_| problem.compares_scales()) {
+        let (send, receive) = equal_scales::message(problem, ring.ahead(hop), ring.ahead(hop + 1));
+        builder.exchange(&[gate], ring.ranks - 1, send, receive);
+    }
     pieces
 }

@@ -146,7 +146,7 @@ fn check_form(id: StepId, step: &Step, problem: &Problem) -> Result<(), Violatio
         Action::Fused { .. } | Action::Resume { .. } => {}
         Action::Announce { .. } | Action::AwaitTiles { .. } => {}
         Action::Copy { .. } | Action::Sum { .. } | Action::Add { .. } => {}
-        Action::CompareScales { .. } => {}
+        Action::CompareScales => {}
         Action::Batch { copies } => check_batch(copies)?,
         Action::Multicast { .. } => require!(
             problem.transport == Transport::Multicast,

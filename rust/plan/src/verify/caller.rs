@@ -77,8 +77,8 @@ impl Caller<'_> {
                 self.expect(Space::Output, 0, summed, total)
             }
         }?;
-        if problem.compares_scales() {
-            let rank = problem.ring().ahead(1);
+        let is_compared = |&owner: &usize| problem.compares_scales() && owner != rank;
+        for rank in problem.scale_owners().filter(is_compared) {
             self.expect(Space::Scales, rank, 0..1, |_| Value::ComparedScale {
                 call,
                 rank,

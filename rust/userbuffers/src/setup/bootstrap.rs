@@ -26,6 +26,9 @@ pub trait Bootstrap {
     fn identity(&self) -> Identity {
         Identity::in_group(self.rank(), self.ranks())
     }
+    /// Has the caller's allocator give back what it caches, as an allocation has failed.
+    #[doc(hidden)]
+    fn release_cached_memory(&mut self) {}
     /// A communicator of exactly this group, for the NCCL back end to use instead of making its own.
     #[doc(hidden)]
     fn communicator(&self) -> Option<Arc<Communicator>> {

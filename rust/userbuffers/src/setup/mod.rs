@@ -4,6 +4,7 @@
 //! take every decision on the same facts. The usual path takes two rounds, whatever the group's size.
 
 pub(crate) mod bootstrap;
+pub(crate) mod growth;
 mod layout;
 mod links;
 mod mapped;

@@ -15,10 +15,12 @@ use super::record::{
 use crate::group::Group;
 use crate::identity::Identity;
 use crate::process::{Peer, all_alive};
-use crate::settings::{DEFAULT_TIMEOUT, Settings};
+use crate::settings::Settings;
 
 /// How often a round that takes long is looked at.
 const TICK: Duration = Duration::from_millis(250);
+/// A round that takes this long is worth a warning, whatever the timeout.
+const SLOW_ROUND: Duration = Duration::from_secs(120);
 
 /// The outcome of a round that all ranks have passed.
 pub(super) struct Settled<Kept, Told> {
@@ -166,7 +168,7 @@ impl<'a> Rendezvous<'a> {
                 "{} is in the bootstrap all-gather after {phase}",
                 self.identity
             ),
-            timeout: timeout.unwrap_or(DEFAULT_TIMEOUT),
+            timeout: timeout.unwrap_or(SLOW_ROUND).min(SLOW_ROUND),
             peers: &self.peers,
         };
         log::debug!("{}, {:.1?} into set-up", delay.waiter, self.start.elapsed());

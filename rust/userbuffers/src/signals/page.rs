@@ -2,15 +2,17 @@
 //! other. The numbers are bytes.
 //!
 //! ```text
-//! | alarm 4 | report length 4 | report ... | row of rank 0 | row of rank 1 | ...
+//! | alarm 4 | report | row of rank 0 | row of rank 1 | ...
 //!
-//! row:  | wait word 8 | closed 4 | far alarm 4 | probe 8 | proposal 8 | refusals 8 | starved 4 | ... | Open, Head, Close flags |
+//! row:  | wait word 8 | closed 4 | far alarm 4 | probe 8 | proposal 8 | skipped call 8 | starved 4 |
+//!       | described signature 4 | its description | why a call was skipped | Open, Head, Close flags |
 //! ```
 //!
 //! Ranks on one host share one page. A CPU can then release a waiting stream, which no other stream
 //! can do under `CUDA_DEVICE_MAX_CONNECTIONS=1`. Otherwise each rank has its own, and the flags
 //! that peers raise are in device memory.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
@@ -22,22 +24,27 @@ use super::flags::{flag_offset, flags_bytes};
 
 // Offsets in the page.
 pub(super) const ALARM: usize = 0;
-const REPORT_LENGTH: usize = 4;
-const REPORT: usize = 8;
-const FIRST_ROW: usize = 1024;
+const REPORT: Range<usize> = 4..FIRST_ROW;
+const FIRST_ROW: usize = 2048;
 // Offsets in a row.
 const CLOSED: usize = 8;
 const FAR_ALARM: usize = 12;
 const PROBE: usize = 16;
 const PROPOSAL: usize = 24;
-const REFUSALS: usize = 32;
+const SKIPPED: usize = 32;
 const STARVED: usize = 40;
-const FLAGS: usize = 128;
+const DESCRIBED: usize = 44;
+const DESCRIPTION: Range<usize> = 48..256;
+const SKIP_REASON: Range<usize> = 256..FLAGS;
+const FLAGS: usize = 512;
 
 /// What the CPU stores in the alarm word. A report follows it.
 const REPORTED: u32 = 1;
 /// What a kernel stores in the alarm word if the ranks' FP8 scales differ.
 pub const UNEQUAL_SCALES: u32 = 2;
+/// A late peer makes the fused GEMM give up a wait now and then. After so many calls in a row it sets
+/// the rank's starved word.
+pub const MAX_GIVE_UPS: u32 = 50;
 
 /// The page, as the CPU sees it.
 #[derive(Clone)]
@@ -94,9 +101,44 @@ impl Page {
         self.mapping.word(self.wait_word_offset(0) + PROPOSAL)
     }
 
-    /// How many calls the rank's window has refused.
-    pub fn refusals(&self, rank: usize) -> &AtomicU64 {
-        self.mapping.word(self.wait_word_offset(rank) + REFUSALS)
+    pub fn starved(&self, rank: usize) -> &AtomicU32 {
+        self.mapping.word(self.starved_offset(rank))
+    }
+
+    /// Shows the peers that `rank` has skipped the call that would have had `number`, and why.
+    pub fn show_skipped(&self, rank: usize, number: u64, reason: &str) {
+        self.write_text(self.in_row(rank, SKIP_REASON), reason);
+        self.skipped_word(rank).store(number, SeqCst);
+    }
+
+    /// The number of the latest call that `rank` has skipped, or 0.
+    pub fn skipped(&self, rank: usize) -> u64 {
+        self.skipped_word(rank).load(SeqCst)
+    }
+
+    pub fn skip_reason(&self, rank: usize) -> String {
+        self.read_text(self.in_row(rank, SKIP_REASON))
+    }
+
+    fn skipped_word(&self, rank: usize) -> &AtomicU64 {
+        self.mapping.word(self.wait_word_offset(rank) + SKIPPED)
+    }
+
+    /// Shows the peers what the call with `signature`, in which `rank` is waiting, looks like.
+    pub fn show_description(&self, rank: usize, signature: u32, description: &str) {
+        self.described(rank).store(0, SeqCst);
+        self.write_text(self.in_row(rank, DESCRIPTION), description);
+        self.described(rank).store(signature, SeqCst);
+    }
+
+    /// What `rank` has shown, if that is of `signature`.
+    pub fn description(&self, rank: usize, signature: u32) -> Option<String> {
+        let is_shown = self.described(rank).load(SeqCst) == signature;
+        is_shown.then(|| self.read_text(self.in_row(rank, DESCRIPTION)))
+    }
+
+    fn described(&self, rank: usize) -> &AtomicU32 {
+        self.mapping.word(self.wait_word_offset(rank) + DESCRIBED)
     }
 
     /// Not 0 once the rank has finished its work and destroyed its window.
@@ -115,14 +157,7 @@ impl Page {
         if alarm.compare_exchange(0, REPORTED, SeqCst, SeqCst).is_err() {
             return;
         }
-        let mut length = 0;
-        for (offset, byte) in (REPORT..FIRST_ROW).zip(report.bytes()) {
-            self.mapping.word::<AtomicU8>(offset).store(byte, SeqCst);
-            length += 1;
-        }
-        self.mapping
-            .word::<AtomicU32>(REPORT_LENGTH)
-            .store(length, SeqCst);
+        self.write_text(REPORT, report);
     }
 
     /// The report, if any rank has sounded the alarm.
@@ -130,24 +165,40 @@ impl Page {
         match self.mapping.word::<AtomicU32>(ALARM).load(SeqCst) {
             0 => return None,
             UNEQUAL_SCALES => {
-                let report = "the ranks gave an FP8 all-gather different values of B's scale_inv. Only \
-                              its bytes are gathered, so all must quantize with one scale: reduce the \
-                              amax over the group. TE's fused linear operations (te.ops) do not with current \
-                              scaling, unless te-overlap's Python layer is on: use `te-overlap run` or \
-                              `te_overlap.enable()`";
+                let report = "the ranks gave an FP8 all-gather different values of B's scale_inv \
+                              (a's scale in C and PyTorch). Only its bytes are gathered, so all must \
+                              quantize with one scale: reduce the amax over the group";
                 return Some(report.into());
             }
             _ => {}
         }
-        let length = || self.mapping.word::<AtomicU32>(REPORT_LENGTH).load(SeqCst) as usize;
-        if length() == 0 {
+        if self.read_text(REPORT).is_empty() {
             // It is being written.
             std::thread::sleep(Duration::from_millis(100));
         }
-        let offsets = (REPORT..FIRST_ROW).take(length());
-        let text: Vec<_> = offsets
-            .map(|offset| self.mapping.word::<AtomicU8>(offset).load(SeqCst))
-            .collect();
-        Some(String::from_utf8_lossy(&text).into())
+        Some(self.read_text(REPORT))
+    }
+
+    fn in_row(&self, rank: usize, field: Range<usize>) -> Range<usize> {
+        let row = self.wait_word_offset(rank);
+        row + field.start..row + field.end
+    }
+
+    /// A text field is its length, which is written last, and as much of the text as fits.
+    fn write_text(&self, field: Range<usize>, text: &str) {
+        let (length_word, mut length) = (self.mapping.word::<AtomicU32>(field.start), 0);
+        length_word.store(0, SeqCst);
+        for (offset, byte) in field.skip(size_of::<u32>()).zip(text.bytes()) {
+            self.mapping.word::<AtomicU8>(offset).store(byte, SeqCst);
+            length += 1;
+        }
+        length_word.store(length, SeqCst);
+    }
+
+    fn read_text(&self, field: Range<usize>) -> String {
+        let length = self.mapping.word::<AtomicU32>(field.start).load(SeqCst);
+        let offsets = field.skip(size_of::<u32>()).take(length as usize);
+        let bytes = offsets.map(|offset| self.mapping.word::<AtomicU8>(offset).load(SeqCst));
+        String::from_utf8_lossy(&Vec::from_iter(bytes)).into()
     }
 }

@@ -180,7 +180,6 @@ mod tests {
     use std::sync::Arc;
 
     use te_overlap_device::{DeviceKind, Mapping, open_device};
-    use te_overlap_plan::Operation;
 
     use super::*;
     use crate::signals::call_id::CallId;
@@ -197,7 +196,7 @@ mod tests {
             device_words: None,
         };
         let wait = Wait {
-            call: CallId::new(0, 1, Operation::Gather, &[]),
+            call: CallId::new(1, []),
             phase: Phase::Open,
             distances: 1..4,
         };

@@ -2,7 +2,7 @@
 //! bits, the highest first.
 //!
 //! ```text
-//! | seen 1 | signature 24 | call number 21 | phase 2 | first distance 8 | last distance 8 |
+//! | seen 1 | signature 29 | call number 16 | phase 2 | first distance 8 | last distance 8 |
 //! ```
 //!
 //! The stream writes the word before it waits, and 0 before it lowers the flags. The watchdog sets
@@ -12,16 +12,16 @@ use std::ops::Range;
 
 use te_overlap_plan::Phase;
 
-use super::call_id::CallId;
+use super::call_id::{CallId, SIGNATURE_BITS};
 
 /// The largest group.
 // A distance has 8 bits.
 pub const MAX_RANKS: usize = 256;
 
 pub(crate) const SEEN: u64 = 1 << 63;
-const SIGNATURE_SHIFT: u32 = 39;
+const SIGNATURE_SHIFT: u32 = 63 - SIGNATURE_BITS;
 const NUMBER_SHIFT: u32 = 18;
-const NUMBER_MASK: u64 = (1 << 21) - 1;
+const NUMBER_MASK: u64 = (1 << (SIGNATURE_SHIFT - NUMBER_SHIFT)) - 1;
 
 /// A stream's wait for its flags of one phase.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -57,10 +57,7 @@ impl Wait {
 
 #[cfg(test)]
 mod tests {
-    use te_overlap_plan::Operation;
-
     use super::*;
-    use crate::signals::call_id::operation_of;
 
     #[test]
     fn call_numbers_past_32_bits_are_reported_exactly() {
@@ -72,8 +69,8 @@ mod tests {
             1 << 32,
             (1 << 40) + 5,
         ] {
-            for operation in Operation::ALL {
-                let call = CallId::new(0, number, operation, &[8192, 16384]);
+            for signature in [1, (1 << SIGNATURE_BITS) - 1] {
+                let call = CallId { number, signature };
                 let wait = Wait {
                     call,
                     phase: Phase::Close,
@@ -83,7 +80,6 @@ mod tests {
                     Wait::decode(wait.encode() | SEEN, number + 1000),
                     Some(wait)
                 );
-                assert_eq!(operation_of(call.signature), operation.to_string());
             }
         }
     }

@@ -8,14 +8,14 @@ mod release;
 
 use std::io::Write;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use te_overlap_device::{Device, Error, Result};
 
 use crate::settings::OnFailure;
-use monitor::{Deadline, Monitor};
+use monitor::{Deadline, Monitor, lock};
 
 const TICK: Duration = Duration::from_millis(25);
 /// Time for which this process was suspended, perhaps with the whole job, is not a peer's fault.
@@ -31,7 +31,7 @@ const RESTART_DEADLINE: Deadline = Deadline {
 /// What the thread shares with its group.
 struct Shared {
     device: Arc<dyn Device>,
-    timeout: Option<Duration>,
+    timeout: Mutex<Option<Duration>>,
     on_failure: OnFailure,
     /// How many destructors are waiting for the device.
     destructors: AtomicUsize,
@@ -66,7 +66,7 @@ impl Watchdog {
     ) -> Result<Self> {
         let shared = Arc::new(Shared {
             device,
-            timeout,
+            timeout: Mutex::new(timeout),
             on_failure,
             destructors: AtomicUsize::new(0),
             monitors: Mutex::default(),
@@ -82,6 +82,11 @@ impl Watchdog {
             shared,
             thread: Some(thread.map_err(Error::os("starting the watchdog"))?),
         })
+    }
+
+    /// It applies to the waits that are under way too.
+    pub fn set_timeout(&self, timeout: Duration) {
+        *lock(&self.shared.timeout) = Some(timeout);
     }
 
     pub fn watch(&self, monitor: &Arc<Monitor>) {
@@ -109,7 +114,11 @@ impl Watchdog {
     /// Acts at once on any alarm, for a caller that is about to destroy a window or to exit. The
     /// thread's next look would come too late.
     pub fn look_a_last_time(&self) {
-        let alarm = || self.monitors().iter().find_map(|monitor| monitor.relayed());
+        let monitors = self.monitors();
+        monitors
+            .iter()
+            .for_each(|monitor| monitor.warn_if_starved());
+        let alarm = || monitors.iter().find_map(|monitor| monitor.relayed());
         if let Some(report) = self.failure().map(String::from).or_else(alarm) {
             self.shared.announce(self.shared.fail(report));
             self.shared.await_other_hosts_told();
@@ -138,7 +147,7 @@ impl Drop for Watchdog {
 
 impl Shared {
     fn list(&self) -> MutexGuard<'_, Vec<Weak<Monitor>>> {
-        self.monitors.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.monitors)
     }
 
     fn monitors(&self) -> Vec<Arc<Monitor>> {
@@ -183,7 +192,12 @@ impl Shared {
             let interval = before.elapsed().min(LONGEST_TICK);
             let deadline = self.deadline();
             let inspect = |monitor: &Arc<Monitor>| monitor.inspect(interval, deadline);
-            if let Some(report) = self.monitors().iter().find_map(inspect) {
+            let monitors = self.monitors();
+            monitors
+                .iter()
+                .for_each(|monitor| monitor.warn_if_starved());
+            let device_fault = || Some(self.device.check().err()?.to_string());
+            if let Some(report) = device_fault().or_else(|| monitors.iter().find_map(inspect)) {
                 self.fail(report);
             }
         }
@@ -201,7 +215,7 @@ impl Shared {
     }
 
     fn deadline(&self) -> Option<Deadline> {
-        let usual = self.timeout.map(Deadline::usual);
+        let usual = lock(&self.timeout).map(Deadline::usual);
         let is_leaving = self.on_failure == OnFailure::Restart
             && (self.destructors.load(SeqCst) > 0 || self.peers_have_destroyed_most());
         let deadlines = usual

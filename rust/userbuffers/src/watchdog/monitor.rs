@@ -1,23 +1,30 @@
 //! What the watchdog knows of one window: whether it is stuck, on whom, and how to free it.
 
 use std::collections::BTreeSet;
+use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 use std::time::Duration;
 
+use lru::LruCache;
 use te_overlap_device::{Address, Result, SideChannel, futex};
 use te_overlap_plan::Ring;
 
 use crate::identity::Identity;
 use crate::nccl::Communicator;
 use crate::process::Peer;
-use crate::signals::call_id::operation_of;
 use crate::signals::flags::flag_offset;
-use crate::signals::page::Page;
+use crate::signals::page::{MAX_GIVE_UPS, Page};
 use crate::signals::wait_word::{SEEN, Wait};
 
 /// Where the flags cannot be read, a wait this long on a dead peer is taken to be stuck.
 const BLIND_PATIENCE: Duration = Duration::from_secs(2);
+/// How long a peer that has refused the call is left to print its own error.
+const REFUSAL_PATIENCE: Duration = Duration::from_secs(2);
+/// How long the watchdog of a peer that is in another call is given to describe it.
+const DESCRIPTION_PATIENCE: Duration = Duration::from_millis(500);
+/// A caller whose shapes never repeat must not fill memory with descriptions.
+const MAX_DESCRIPTIONS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 /// A report has to fit the page.
 const NAME_CHARS: usize = 64;
 
@@ -30,7 +37,7 @@ pub(crate) struct Monitor {
     /// Where this rank's buffer starts.
     pub buffer: Address,
     /// What the caller calls the object.
-    pub given_name: Mutex<Option<String>>,
+    given_name: Mutex<Option<String>>,
     pub peers: Vec<Peer>,
     pub communicator: Option<Arc<Communicator>>,
     /// There if the flags are in device memory, until that is freed.
@@ -38,7 +45,10 @@ pub(crate) struct Monitor {
     /// How many calls have been queued.
     pub calls: AtomicU64,
     /// How long the current wait has lasted.
-    pub waited: Mutex<Duration>,
+    waited: Mutex<Duration>,
+    /// The latest kinds of call, by signature.
+    descriptions: Mutex<LruCache<u32, String>>,
+    starvation_warning: Once,
 }
 
 /// The words in device memory that a release writes to.
@@ -79,6 +89,49 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Monitor {
+    /// For flags on the page, and no communicator.
+    pub fn new(page: Page, rank: usize, object: u64, buffer: Address, peers: Vec<Peer>) -> Self {
+        Self {
+            page,
+            rank,
+            object,
+            buffer,
+            given_name: Mutex::default(),
+            peers,
+            communicator: None,
+            device_flags: Mutex::default(),
+            calls: 0.into(),
+            waited: Mutex::default(),
+            descriptions: Mutex::new(LruCache::new(MAX_DESCRIPTIONS)),
+            starvation_warning: Once::new(),
+        }
+    }
+
+    /// Keeps the words for calls with `signature`. `describe` runs only for a new one.
+    pub fn remember(&self, signature: u32, describe: impl FnOnce() -> String) {
+        lock(&self.descriptions).get_or_insert(signature, describe);
+    }
+
+    pub fn description(&self, signature: u32) -> String {
+        let known = lock(&self.descriptions).peek(&signature).cloned();
+        known.unwrap_or("a call that was queued or captured long ago".into())
+    }
+
+    /// Warns once. The object keeps to its plans, which must not depend on a timing.
+    pub fn warn_if_starved(&self) {
+        if self.page.starved(self.rank).load(SeqCst) == 0 {
+            return;
+        }
+        self.starvation_warning.call_once(|| {
+            log::warn!(
+                "{}: in {MAX_GIVE_UPS} calls in a row the fused GEMM has given up waiting for its \
+                 peers, and so has not overlapped. Unless a peer is always late, it cannot run beside \
+                 the copies or another kernel here, and TE_OVERLAP_GEMM=library is faster",
+                self.name()
+            );
+        });
+    }
+
     /// The rank and the object, as reports name them.
     pub fn name(&self) -> String {
         let given = lock(&self.given_name)
@@ -127,6 +180,8 @@ impl Monitor {
             // The wait is new since the last look.
             let _ = wait_word.compare_exchange(word, word | SEEN, SeqCst, SeqCst);
             *waited = Duration::ZERO;
+            let signature = wait.call.signature;
+            (self.page).show_description(self.rank, signature, &self.description(signature));
             return None;
         }
         *waited += interval;
@@ -134,7 +189,6 @@ impl Monitor {
         let certain = distances.find_map(|distance| self.certain_cause(&wait, distance, *waited));
         let expired = deadline.filter(|deadline| *waited >= deadline.timeout);
         let cause = certain.or_else(|| self.blame(expired?))?;
-        let cause = cause + &self.refusal_at_a_peer().unwrap_or_default();
         // The flags that were read belong to this wait only if the stream is still in it.
         (wait_word.load(SeqCst) == word)
             .then(|| format!("{cause}. Seen by {}", self.position(Some(&wait))))
@@ -214,7 +268,11 @@ impl Monitor {
     /// The rank, the object and the call.
     fn position(&self, wait: Option<&Wait>) -> String {
         let call = wait.map(|Wait { call, .. }| {
-            format!(", {}, call {}", operation_of(call.signature), call.number)
+            format!(
+                ", call {}, {}",
+                call.number,
+                self.description(call.signature)
+            )
         });
         self.name() + &call.unwrap_or_default()
     }
@@ -264,15 +322,32 @@ impl Monitor {
         (!ends.is_empty()).then(|| format!("{cause}. {advice}"))
     }
 
-    /// A peer that has skipped a refused call is found only when this rank waits for a call too
-    /// many. The harm may be far older than that, and the report must say so.
-    fn refusal_at_a_peer(&self) -> Option<String> {
-        let refusals = |rank| self.page.refusals(rank).load(SeqCst);
-        let peer = (0..self.page.ranks).find(|&peer| refusals(peer) > refusals(self.rank))?;
+    /// That `peer` has skipped the call in which this rank waits, if it has. Its next call may be on
+    /// another object, where it would raise no flag that shows the difference.
+    fn skipped_by(&self, peer: usize, wait: &Wait) -> Option<String> {
+        let (page, number) = (&self.page, wait.call.number);
+        (page.skipped(peer) == number && page.skipped(self.rank) < number)
+            .then(|| format!(". Its cause: {}", page.skip_reason(peer)))
+    }
+
+    /// The report for a `peer` that has raised `signature`, once it has had time to describe that.
+    fn other_call(
+        &self,
+        peer: usize,
+        signature: u32,
+        wait: &Wait,
+        waited: Duration,
+    ) -> Option<String> {
+        let theirs = match self.page.description(peer, signature) {
+            Some(description) => format!(": {description}"),
+            None if waited < DESCRIPTION_PATIENCE => return None,
+            None => ", which its own report describes".into(),
+        };
         Some(format!(
-            ". Before that, rank {} had a call on this object refused. If it went on without \
-             repeating the call, the object's results since then are wrong",
-            self.peers[peer].identity.rank
+            "{}{theirs}{}. All ranks must make the same calls on the same objects, and a call that \
+             one refuses must be refused by all",
+            self.peers[peer].identity.who("is in a different call"),
+            self.skipped_by(peer, wait).unwrap_or_default()
         ))
     }
 
@@ -284,18 +359,16 @@ impl Monitor {
         let (exit, identity) = (self.peers[peer].exit(), &self.peers[peer].identity);
         match self.flag(self.rank, wait, distance) {
             Some(value) if value == wait.call.signature => None,
-            Some(value) if value != 0 => Some(format!(
-                "{}. All ranks must make the same calls on the same objects, with the same shapes, \
-                 types and layouts. A call that was refused on one rank alone counts as skipped",
-                identity.who(&format!(
-                    "is in a different call, of {}",
-                    operation_of(value)
-                ))
-            )),
+            Some(value) if value != 0 => self.other_call(peer, value, wait, waited),
             None if waited < BLIND_PATIENCE => None,
-            _ => exit.or_else(|| {
-                closed.then(|| identity.who("has destroyed the object without making this call"))
-            }),
+            _ => {
+                let skipped = self.skipped_by(peer, wait);
+                let left = closed
+                    .then(|| identity.who("has destroyed the object without making this call"));
+                let is_due = skipped.is_some() && waited >= REFUSAL_PATIENCE;
+                let refused = is_due.then(|| identity.who("has skipped this call"));
+                Some(exit.or(left).or(refused)? + &skipped.unwrap_or_default())
+            }
         }
     }
 }
@@ -303,7 +376,7 @@ impl Monitor {
 #[cfg(test)]
 mod tests {
     use te_overlap_device::Mapping;
-    use te_overlap_plan::{Operation, Phase};
+    use te_overlap_plan::Phase;
 
     use super::*;
     use crate::signals::call_id::CallId;
@@ -312,27 +385,19 @@ mod tests {
     #[test]
     fn a_wait_on_ranks_outside_the_group_counts_as_none() {
         let mapping = Arc::new(Mapping::private(Page::bytes(2)).unwrap());
-        let monitor = Monitor {
-            page: Page {
-                mapping,
-                ranks: 2,
-                holds_flags: true,
-            },
-            rank: 0,
-            object: 0,
-            buffer: 0,
-            given_name: Mutex::default(),
-            device_flags: Mutex::default(),
-            peers: Vec::from([0, 1].map(|rank| Peer {
-                identity: Identity::in_job(rank, 2),
-                ..Peer::default()
-            })),
-            communicator: None,
-            calls: 1.into(),
-            waited: Mutex::default(),
+        let page = Page {
+            mapping,
+            ranks: 2,
+            holds_flags: true,
         };
+        let peers = [0, 1].map(|rank| Peer {
+            identity: Identity::in_job(rank, 2),
+            ..Peer::default()
+        });
+        let monitor = Monitor::new(page, 0, 0, 0, peers.into());
+        monitor.calls.store(1, SeqCst);
         let show = |rank, distances| {
-            let (call, phase) = (CallId::new(0, 1, Operation::Gather, &[]), Phase::Close);
+            let (call, phase) = (CallId::new(1, []), Phase::Close);
             let wait = Wait {
                 call,
                 phase,

@@ -7,20 +7,28 @@ mod nvrtc;
 mod target;
 
 use std::ffi::CStr;
-use std::sync::{PoisonError, RwLock};
+use std::sync::{Mutex, PoisonError, RwLock};
 
 use super::context::Context;
 use super::driver::{CUevent, CUstream};
 use crate::error::{Error, Result};
-use crate::kernel::{Argument, Grid, Launcher, TensorMap, TiledTensor, Variant};
+use crate::kernel::{Argument, Define, Grid, Launcher, Program, TensorMap, TiledTensor, Variant};
 use cache::Cache;
 use compiler::Compiler;
 use module::Module;
 
-/// The kernels that are loaded into a context.
+/// A variant that has been compiled, and not yet loaded.
+struct Compiled {
+    program: &'static Program,
+    defines: Vec<Define>,
+    image: Vec<u8>,
+}
+
+/// The kernels of a context.
 pub(super) struct Jit {
     context: Context,
     compiler: Compiler,
+    compiled: Mutex<Vec<Compiled>>,
     modules: RwLock<Vec<Module>>,
 }
 
@@ -30,24 +38,45 @@ impl Jit {
         Ok(Self {
             context,
             compiler: Compiler::new(capability, Cache::from_env())?,
+            compiled: Mutex::default(),
             modules: RwLock::default(),
         })
     }
 
-    /// Makes a variant ready to launch. It stays loaded until `self` is dropped.
-    pub fn load(&self, variant: Variant) -> Result<()> {
-        if self.with_module(variant, |_| ()).is_some() {
-            return Ok(());
+    /// Keeps a variant's code for [`load`](Self::load). It does not touch the GPU.
+    pub fn compile(&self, variant: Variant) -> Result<()> {
+        if self.with_module(variant, |_| ()).is_none() {
+            let compiled = Compiled {
+                image: self.image(variant)?,
+                program: variant.program,
+                defines: variant.defines.to_vec(),
+            };
+            let mut all = self.compiled.lock().unwrap_or_else(PoisonError::into_inner);
+            all.push(compiled);
         }
-        // No lock is held meanwhile, so launches go on. Two threads may then both load a variant,
-        // which only wastes memory.
-        let image = self.compiler.image(variant)?;
+        Ok(())
+    }
+
+    /// Loads a variant, which waits for all queued work. It stays loaded until `self` is dropped.
+    ///
+    /// No lock is held meanwhile. Two threads may then both load a variant, which only wastes memory.
+    pub fn load(&self, variant: Variant) -> Result<()> {
+        let image = self.image(variant)?;
         // SAFETY: the image is NVRTC's for this variant.
         let load = || unsafe { Module::load(self.context, variant, &image) };
         let module = self.context.run(load)?;
         let mut modules = self.modules.write().unwrap_or_else(PoisonError::into_inner);
         modules.push(module);
         Ok(())
+    }
+
+    /// Takes the code that [`compile`](Self::compile) has kept, or else makes it.
+    fn image(&self, variant: Variant) -> Result<Vec<u8>> {
+        let mut all = self.compiled.lock().unwrap_or_else(PoisonError::into_inner);
+        let kept = (all.iter()).position(|it| it.program.variant(&it.defines) == variant);
+        let kept = kept.map(|index| all.swap_remove(index).image);
+        drop(all);
+        kept.map_or_else(|| self.compiler.image(variant), Ok)
     }
 
     /// Use it with the context current.
@@ -83,15 +112,14 @@ impl Launcher for StreamLauncher<'_> {
         grid: Grid,
         arguments: &[Argument],
     ) -> Result<()> {
-        let found = self
-            .jit
-            .with_module(variant, |module| module.function(entry));
-        let function = found.flatten().ok_or_else(|| {
-            let (file, defines) = (variant.program.source.name, variant.defines);
-            Error::Invalid(format!(
-                "{entry:?} of {file} with {defines:?} has not been loaded"
-            ))
-        })?;
+        let find = || (self.jit).with_module(variant, |module| module.function(entry));
+        let function = match find() {
+            None => self.jit.load(variant).map(|()| find())?,
+            found => found,
+        };
+        let file = variant.program.source.name;
+        let absent = || Error::Invalid(format!("{entry:?} is no entry of {file}"));
+        let function = function.flatten().ok_or_else(absent)?;
         // SAFETY: the function's module lives as long as `jit`, and the caller vouches for the rest.
         unsafe { module::launch(function, grid, arguments, self.stream, self.start_event) }
     }

@@ -50,7 +50,7 @@ impl Module {
     }
 
     pub fn is(&self, variant: Variant) -> bool {
-        std::ptr::eq(self.program, variant.program) && self.defines == variant.defines
+        self.program.variant(&self.defines) == variant
     }
 
     pub fn function(&self, entry: &CStr) -> Option<CUfunction> {

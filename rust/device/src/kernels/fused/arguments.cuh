@@ -10,8 +10,10 @@ constexpr u32 kNone = ~0u;
 // The words through which the kernel and the streams see each other. They start as 0.
 struct Progress {
   u32 arrived[kMostPieces];  // A stream raises one when that arrival is complete.
-  u32 stored[kMostPieces];   // How many warps have stored their part of a tile of that sweep.
+  u32 stored[kMostPieces];   // The sweep's `counts`, once all its tiles have been stored.
+  u32 storing[kMostPieces];  // How many warps have stored their part of a tile of that sweep.
   u32 next_ticket;
+  u32 started_clusters;
   u32 gave_up;
   u32 give_ups_running;  // How many calls in a row have. It alone outlasts a call.
 };
@@ -28,6 +30,7 @@ struct Sweep {
   u32 first_column, columns;
   u32 group_pairs;  // So many pairs of row blocks go through the columns together.
   u32 urgent;       // As in `Tile`.
+  u32 counts;       // Where its word in `Progress::storing` ends.
 };
 
 // Rows of X that are there from `first_k_block` on, up to where a later arrival takes over.
@@ -47,6 +50,7 @@ struct Arguments {
   u64 patience_ns;
   u32 most_give_ups;
   u32 is_second_launch;
+  u32 gating_clusters;  // Nothing can arrive before so many clusters have started.
   u32 ranks, rank;
   u32 first_slot;  // That of row block 0. The row blocks go on from there, round the slots.
   u32 slot_rows, slot_blocks, m, k_blocks;

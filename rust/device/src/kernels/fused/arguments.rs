@@ -14,7 +14,9 @@ const WARP_ROWS: usize = 16;
 pub(super) struct Progress {
     pub arrived: [u32; MOST_PIECES],
     pub stored: [u32; MOST_PIECES],
+    storing: [u32; MOST_PIECES],
     next_ticket: u32,
+    started_clusters: u32,
     pub gave_up: u32,
     pub give_ups_running: u32,
 }
@@ -29,6 +31,7 @@ struct Sweep {
     columns: u32,
     group_pairs: u32,
     urgent: u32,
+    counts: u32,
 }
 
 #[repr(C)]
@@ -53,6 +56,7 @@ pub(super) struct Arguments {
     patience_ns: u64,
     most_give_ups: u32,
     is_second_launch: u32,
+    gating_clusters: u32,
     ranks: u32,
     rank: u32,
     first_slot: u32,
@@ -78,7 +82,7 @@ impl Arguments {
     pub fn of(launch: &FusedLaunch, gpu: &dyn Launcher) -> Result<Self> {
         let (problem, gemm) = (&launch.problem, &launch.gemm);
         let (mut sweeps, mut tickets) = ([Sweep::default(); MOST_PIECES], 0);
-        for (to, sweep) in sweeps.iter_mut().zip(&gemm.sweeps) {
+        for (index, (to, sweep)) in sweeps.iter_mut().zip(&gemm.sweeps).enumerate() {
             tickets += sweep.pairs();
             *to = Sweep {
                 end_ticket: narrow(tickets)?,
@@ -88,6 +92,7 @@ impl Arguments {
                 columns: narrow(sweep.columns.len())?,
                 group_pairs: narrow(sweep.group_pairs)?,
                 urgent: sweep.urgent.into(),
+                counts: narrow(gemm.tiles_counted_in(index) * super::COUNTS_IN_TILE as usize)?,
             };
         }
         let (mut arrivals, mut arrival_mask) = ([Arrival::default(); MOST_PIECES], 0);
@@ -114,6 +119,10 @@ impl Arguments {
             total: launch.total,
             patience_ns: launch.patience.as_nanos().try_into().unwrap_or(u64::MAX),
             is_second_launch: (launch.pass == FusedPass::Resume).into(),
+            gating_clusters: match problem.needs_start_event() {
+                true => narrow(gemm.clusters)?,
+                false => 0,
+            },
             ranks: narrow(problem.ranks)?,
             rank: narrow(problem.rank)?,
             first_slot: narrow(problem.first_slot())?,

@@ -53,8 +53,11 @@ DEVICE void multiply_tiles(const Arguments &arguments, Shared &shared, u32 warp)
 // The second launch follows all of the call's arrivals, and every wait for its stores.
 DEVICE void end_call(const Arguments &arguments, bool gave_up) {
   Progress &progress = *arguments.progress;
-  if (threadIdx.x < kMostPieces) progress.arrived[threadIdx.x] = progress.stored[threadIdx.x] = 0;
+  if (threadIdx.x < kMostPieces)
+    progress.arrived[threadIdx.x] = progress.stored[threadIdx.x] = progress.storing[threadIdx.x] =
+        0;
   if (threadIdx.x == 0) {
+    progress.started_clusters = 0;
     progress.give_ups_running = gave_up ? progress.give_ups_running + 1 : 0;
     if (progress.give_ups_running == arguments.most_give_ups) *arguments.starved = 1;
   }
@@ -74,6 +77,9 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(kThreads,
   const bool schedules = warp == kSchedulerWarp && cluster_rank() == 0;
   // A draw of the second launch can clear `gave_up`, so the whole cluster reads that word first.
   u32 ticket = schedules && !arguments.is_second_launch ? draw_ticket(arguments) : 0;
+  if (schedules && !arguments.is_second_launch && lane_id() == 0) {
+    atomicAdd(&arguments.progress->started_clusters, 1);
+  }
   if (warp == kLoaderWarp && lane_id() < 3) prefetch_map((&arguments.x)[lane_id()]);
   if (warp == kFirstMathWarp) {
     if (lane_id() < kStages) init_barrier(&shared.stage_full[lane_id()], 1);

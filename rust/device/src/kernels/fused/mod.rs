@@ -81,9 +81,9 @@ impl FusedVariant {
         ])
     }
 
-    /// Compiles and loads it, as [`Device::load`](crate::Device::load) does.
-    pub fn load(&self, device: &dyn crate::Device) -> Result<()> {
-        device.load(PROGRAM.variant(&self.defines()?))
+    /// See [`Device::compile`](crate::Device::compile).
+    pub fn compile(&self, device: &dyn crate::Device) -> Result<()> {
+        device.compile(PROGRAM.variant(&self.defines()?))
     }
 }
 
@@ -138,7 +138,8 @@ impl ProgressWords {
         self.0 + offset_of!(Progress, stored) + size_of::<u32>() * sweep
     }
 
-    fn give_ups_running(self) -> Address {
+    /// 32 bits that count how many calls in a row have given up a wait.
+    pub fn give_ups_running(self) -> Address {
         self.0 + offset_of!(Progress, give_ups_running)
     }
 
@@ -164,7 +165,7 @@ pub struct FusedLaunch {
     pub problem: Problem,
     /// The schedule, from a plan for that problem whose bounds have been checked.
     pub gemm: Arc<FusedGemm>,
-    /// It has been loaded, and has the schedule's width.
+    /// It has the schedule's width.
     pub variant: FusedVariant,
     /// Which launch.
     pub pass: FusedPass,

@@ -10,6 +10,17 @@ DEVICE u64 nanoseconds() {
   return now;
 }
 
+// A launch starts all of its clusters within this time, if there are SMs for them.
+constexpr u64 kLaunchNanoseconds = 50000;
+
+// In a graph the streams of a sum start behind CUDA's launch completion event, which comes only
+// when every cluster has started. Beside another kernel the last start only when the first end, so
+// these must not wait.
+DEVICE u64 patience(const Arguments &arguments) {
+  const volatile u32 &started = arguments.progress->started_clusters;
+  return started < arguments.gating_clusters ? kLaunchNanoseconds : arguments.patience_ns;
+}
+
 // Waits until `arrival` is complete, and returns a mask of all that are. Needs the whole warp.
 //
 // A wait that runs out of patience returns a full mask, so the kernel goes on with garbage and
@@ -26,7 +37,7 @@ DEVICE u32 await_arrival(const Arguments &arguments, u32 arrival) {
     u32 seen = __ballot_sync(~0u, raised != 0);
     if (!(seen >> arrival & 1)) {
       volatile u32 &gave_up = arguments.progress->gave_up;
-      if (__any_sync(~0u, gave_up != 0 || nanoseconds() - start > arguments.patience_ns)) {
+      if (__any_sync(~0u, gave_up != 0 || nanoseconds() - start > patience(arguments))) {
         gave_up = 1;
         seen = ~0u;
       }
@@ -37,12 +48,23 @@ DEVICE u32 await_arrival(const Arguments &arguments, u32 arrival) {
 }
 
 // Counts this warp's part of a tile, once its stores are complete. Lane 0 has made them.
+//
+// The readers are a stream and a copy engine, which only the system's scope covers. A release at
+// that scope is slow, so the sweep's last warp makes it for all.
 DEVICE void count_stores(const Arguments &arguments, u32 counter) {
   if (counter != kNone && lane_id() == 0) {
     asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
-    asm volatile(
-        "red.release.gpu.global.add.u32 [%0], 1;" ::"l"(&arguments.progress->stored[counter])
-        : "memory");
+    u32 before;
+    asm volatile("atom.release.gpu.global.add.u32 %0, [%1], 1;"
+                 : "=r"(before)
+                 : "l"(&arguments.progress->storing[counter])
+                 : "memory");
+    if (before + 1 >= arguments.sweeps[counter].counts) {
+      asm volatile("fence.acq_rel.sys; st.relaxed.sys.global.u32 [%0], %1;" ::"l"(
+                       &arguments.progress->stored[counter]),
+                   "r"(before + 1)
+                   : "memory");
+    }
   }
   __syncwarp();
 }

@@ -120,6 +120,9 @@ impl CublasMp {
         let (api, id) = (&grids.api, device.info().id);
         call.check_sizes()?;
         let local = call.local(self.place, id)?;
+        if call.is_empty() {
+            return Ok(());
+        }
         ensure!(
             local.a.format().has_one_scale() && local.b.format().has_one_scale(),
             "A or B has scales for blocks, which only the userbuffers and nccl back ends take"
@@ -136,9 +139,9 @@ impl CublasMp {
             if status != 0 {
                 return Ok(status);
             }
-            let allocate = |it| device.finish_all().and(Workspace::new(grids, device, it));
+            let allocate = |it| Workspace::new(grids, device, it);
             let address = workspace.get(bytes, captured, allocate)?.address();
-            let on_host = |it| device.finish_all().map(|()| vec![0; it]);
+            let on_host = |it| Ok(vec![0; it]);
             let host = host_workspace.get(host_bytes, captured, on_host)?;
             // SAFETY: the workspace has that size, and is kept until the device has finished.
             Ok::<_, Error>(unsafe { matmul.queue(address, bytes, host) })

@@ -42,6 +42,10 @@ pub struct Matmul<'a> {
     pub d: Matrix<'a>,
     /// Where an all-gather leaves all ranks' `a`.
     pub gathered: Option<Matrix<'a>>,
+    /// One row, which this rank adds to each row of its product.
+    pub bias: Option<Matrix<'a>>,
+    /// What else the ranks must agree on, for a caller whose rows stand for more dimensions.
+    pub note: &'a str,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -89,10 +93,12 @@ impl<'a> Matmul<'a> {
         });
         let operands = Operands {
             transa,
+            bias: self.bias.map(|bias| bias.tensor),
             ..Operands::new(stored, self.a.tensor, self.d.tensor)
         };
         let mut call = Call::new(self.pattern, shape, operands);
         call.gathered = self.gathered.map(|gathered| gathered.tensor);
+        call.note = Some(self.note);
         call.check_sizes()?;
         self.check_memory()?;
         Ok(call)
@@ -119,10 +125,6 @@ impl<'a> Matmul<'a> {
         );
         let gathers = self.pattern == Pattern::AllGather;
         let n = if gathers { d } else { a }.tensor.rows;
-        ensure!(
-            m.min(n).min(k) > 0,
-            "a is {a}, b is {b} and d is {d}, so the product is empty"
-        );
         let (a_rows, d_rows) = match self.pattern {
             Pattern::AllGather => (place.share(n), n),
             Pattern::ReduceScatter => (n, place.share(n)),

@@ -3,15 +3,14 @@
 
 mod matmul;
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use te_overlap_device::ensure;
-use te_overlap_userbuffers::{Group, refuse};
+use te_overlap_userbuffers::refuse;
 
-use super::call::Place;
 use super::engine::Engine;
 use crate::process::{self, CurrentDevice};
-use crate::{Bootstrap, CpuGemm, CublasLt, Device, DeviceKind, Gemm, Result, Stream};
+use crate::{Bootstrap, CpuGemm, CublasLt, DeviceKind, Result, Stream};
 pub use matmul::{Layout, Matmul, Matrix};
 
 enum OwnGemm {
@@ -19,77 +18,72 @@ enum OwnGemm {
     Cuda(Box<CublasLt>),
 }
 
-struct State<B> {
-    engine: Engine,
-    bootstrap: B,
-}
-
-/// As [`super::Context`], with a bootstrap of the caller's and a GEMM of its own. Calls on different
-/// streams follow each other.
+/// As [`super::Context`], with a bootstrap of the caller's and a GEMM of its own.
 pub struct Context<B> {
-    place: Place,
-    device: Arc<dyn Device>,
-    /// The engine's, outside the lock that a call holds while it waits for other ranks.
-    group: Arc<Group>,
-    state: Mutex<State<B>>,
+    engine: Engine<B>,
     gemm: OwnGemm,
+    current: CurrentDevice,
 }
 
 impl<B: Bootstrap> Context<B> {
     /// Makes it together with all other ranks. If one fails, or has no `kind`, all fail.
     pub fn new(kind: Result<DeviceKind>, mut bootstrap: B) -> Result<Self> {
         let prepared = kind.and_then(|kind| {
-            let settings = process::settings()?;
-            let device = CurrentDevice::of_kind(kind)?.device;
+            let (settings, current) = (process::settings()?, CurrentDevice::of_kind(kind)?);
             let gemm = match kind {
-                DeviceKind::Host => OwnGemm::Cpu(CpuGemm::new(&device)?),
-                _ => OwnGemm::Cuda(Box::new(CublasLt::new(&device)?)),
+                DeviceKind::Host => OwnGemm::Cpu(CpuGemm::new(&current.device)?),
+                _ => OwnGemm::Cuda(Box::new(CublasLt::new(&current.device)?)),
             };
-            Ok((settings, device, gemm))
+            Ok((settings, current, gemm))
         });
-        let (settings, device, gemm) = prepared.map_err(|error| refuse(&mut bootstrap, error))?;
-        let engine = Engine::new(&device, settings, &mut bootstrap)?;
+        let (settings, current, gemm) = prepared.map_err(|error| refuse(&mut bootstrap, error))?;
         Ok(Self {
-            place: Place {
-                rank: bootstrap.rank(),
-                ranks: bootstrap.ranks(),
-            },
-            device,
-            group: engine.group().clone(),
-            state: Mutex::new(State { engine, bootstrap }),
+            engine: Engine::new(&current.device, settings, bootstrap)?,
             gemm,
+            current,
         })
     }
 
-    /// An error once the group has failed.
+    /// An error once the group has failed. It does not wait for a call that is under way.
     pub fn check(&self) -> Result<()> {
-        self.group.check()
+        self.engine.core().group().check()
     }
 
-    /// Queues a product. An error in its place counts as a refused call, so that this rank's next
-    /// cannot pass for the one that its peers are in.
-    pub fn run(&self, matmul: Result<Matmul>, stream: Stream) -> Result<()> {
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        let State { engine, bootstrap } = &mut *state;
-        let mut reached_engine = false;
-        let outcome = matmul.and_then(|matmul| {
-            let call = matmul.to_call(self.place)?;
-            let mut queue = |gemm: &dyn Gemm| {
-                let captured = self.device.capture_of(stream)?.is_some();
-                reached_engine = true;
-                engine.run(bootstrap, gemm, &call, captured, stream)
-            };
+    /// See [`Group::follow_job_timeout`](crate::Group::follow_job_timeout).
+    pub fn follow_job_timeout(&self, timeout: Duration) {
+        self.engine.core().group().follow_job_timeout(timeout);
+    }
+
+    /// Lets `change` at the bootstrap, once no call is using it.
+    pub fn change_bootstrap(&self, change: impl FnOnce(&mut B)) {
+        self.engine.change_bootstrap(change);
+    }
+
+    /// Counts `calls` that a binding has refused before they came here.
+    pub fn count_refused(&self, calls: u64, reason: &str) {
+        self.engine.core().window().skip(calls, reason);
+    }
+
+    /// Queues the product that `read` gives.
+    pub fn run<'a>(&self, read: impl FnOnce() -> Result<Matmul<'a>>, stream: Stream) -> Result<()> {
+        self.engine.core().guard(|| {
+            let (engine, call) = (&self.engine, read()?.to_call(self.engine.place())?);
+            let is_host = matches!(self.gemm, OwnGemm::Cpu(_));
+            ensure!(
+                !is_host || stream.raw() == 0,
+                "on the host the stream must be null"
+            );
+            let captured = self.current.device.capture_of(stream)?.is_some();
             match &self.gemm {
-                OwnGemm::Cuda(gemm) => gemm.in_one_turn(stream, queue),
-                OwnGemm::Cpu(gemm) => {
-                    ensure!(stream.raw() == 0, "on the host the stream must be null");
-                    queue(gemm)
+                OwnGemm::Cuda(gemm) => {
+                    engine.run(&gemm.in_callers_order()?, &call, captured, stream)?
                 }
+                OwnGemm::Cpu(gemm) => engine.run(gemm, &call, captured, stream)?,
             }
-        });
-        if !reached_engine {
-            engine.count_refusal();
-        }
-        outcome
+            match call.is_empty() {
+                true => Ok(()),
+                false => self.current.count_call(None, stream),
+            }
+        })
     }
 }

@@ -26,9 +26,14 @@ pub(super) mod operation {
     pub const BIAS_DATA_TYPE: i32 = 26;
 }
 
+/// The `cublasLtReductionScheme_t` that keeps the parts of a split contraction in fp32. The others
+/// round each to the result's type.
+pub(super) const REDUCTION_IN_COMPUTE_TYPE: u32 = 2;
+
 /// `cublasLtMatmulPreferenceAttributes_t`.
 pub(super) mod preference {
     pub const MAX_WORKSPACE_BYTES: i32 = 1;
+    pub const REDUCTION_SCHEME_MASK: i32 = 3;
     /// For A, B, C and D.
     pub const MIN_ALIGNMENT_BYTES: [i32; 4] = [5, 6, 7, 8];
 }

@@ -54,21 +54,14 @@ impl CublasLt {
         })
     }
 
-    /// Runs `call` in one turn on `stream`, after the calls before it. Its GEMMs must follow each
-    /// other, and have joined `stream` at its end. They then need no turns of their own.
-    pub(crate) fn in_one_turn(
-        &self,
-        stream: Stream,
-        call: impl FnOnce(&dyn Gemm) -> Result<()>,
-    ) -> Result<()> {
-        // This also gives the device's context to a thread that has none.
-        let capture = self.device.capture_of(stream)?;
+    /// The GEMM for a caller that sees to it that all its uses follow each other, and so needs no
+    /// turns. The thread must have a context, which any call on the device gives it.
+    pub(crate) fn in_callers_order(&self) -> Result<impl Gemm> {
         ensure!(
             thread_context() == self.context,
             "the thread's current CUDA context is not the one that the GEMM was made in"
         );
-        let turn = self.workspace.take_turn(stream, capture)?;
-        call(&InTurn(self)).and(turn.end(stream))
+        Ok(InTurn(self))
     }
 
     fn new_product(&self, operands: &Operands, sms: usize) -> Result<Product> {
@@ -98,7 +91,10 @@ impl Gemm for CublasLt {
     }
 
     fn run(&self, operands: &Operands, sms: usize, stream: Stream) -> Result<()> {
-        self.in_one_turn(stream, |gemm| gemm.run(operands, sms, stream))
+        let capture = self.device.capture_of(stream)?;
+        let gemm = self.in_callers_order()?;
+        let turn = self.workspace.take_turn(stream, capture)?;
+        gemm.run(operands, sms, stream).and(turn.end(stream))
     }
 }
 

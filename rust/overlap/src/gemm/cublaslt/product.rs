@@ -5,7 +5,9 @@ use std::ops::Range;
 
 use te_overlap_device::Address;
 
-use super::api::{Api, EPILOGUE_BIAS, Heuristic, Object, operation, preference};
+use super::api::{
+    Api, EPILOGUE_BIAS, Heuristic, Object, REDUCTION_IN_COMPUTE_TYPE, operation, preference,
+};
 use crate::gemm::Reading;
 use crate::gemm::cublas_types::cuda_type;
 use crate::{DType, Error, Operands, Result, Shape, Stream};
@@ -123,6 +125,11 @@ impl Product {
         ];
         let (operation, wishes) = (describe(api, operands, [a, b], sms)?, api.preference()?);
         api.prefer(&wishes, preference::MAX_WORKSPACE_BYTES, workspace_bytes)?;
+        api.prefer(
+            &wishes,
+            preference::REDUCTION_SCHEME_MASK,
+            REDUCTION_IN_COMPUTE_TYPE,
+        )?;
         for (attribute, alignment) in preference::MIN_ALIGNMENT_BYTES
             .into_iter()
             .zip(alignments(operands))

@@ -34,8 +34,9 @@ fn search_slices(
 ) {
     let late_stages = stages.iter().filter(|stage| is_late(cost, stage)).count();
     let ends_late = link_us(cost) + 2.0 * cost.best_tile_us > gemm_us(cost);
+    let may_slice = cost.hardware.has_fast_pitched_copies();
     let most = |may_pay: bool| match effort {
-        _ if !may_pay => 1,
+        _ if !(may_pay && may_slice) => 1,
         Effort::Quick => 3,
         Effort::Thorough => 4,
     };
@@ -56,7 +57,7 @@ fn search_slices(
 
     let mut best = consider(Slices::WHOLE);
     // Where several stages are late, slicing one alone gains nothing.
-    if late_stages > 1 {
+    if late_stages > 1 && may_slice {
         let (first, late, last) = (2, 2, most(ends_late).min(2));
         best = consider(Slices { first, late, last });
     }

@@ -89,10 +89,10 @@ fn suits_a_graph(priced: &Priced) -> bool {
 /// A schedule with as many pieces as the problem allows, for tests of small problems.
 pub(super) fn finest(problem: &Problem, hardware: &Hardware, tail: Tail) -> Option<Schedule> {
     let fusable = applicable(problem, hardware).filter(|fusable| fusable.forced)?;
-    let (width, clusters) = (
-        *fusable.form.widths().last()?,
-        (hardware.sms / 2).clamp(1, 3),
-    );
+    let width = *fusable.form.widths().last()?;
+    // Few enough that each takes several tiles.
+    let pairs = problem.row_blocks().div_ceil(2) * problem.m.div_ceil(width);
+    let clusters = (hardware.sms / 2).clamp(1, (pairs / 2).max(3));
     let cost = TileCost::new(problem, hardware, width, clusters);
     Some(match problem.operation.sends_products() {
         // Every other rank's kernel sums.

@@ -85,7 +85,8 @@ impl Layout<'_> {
                 let is_kept = waves.len() <= MOST_CUTS || from_edge.is_power_of_two();
                 let is_wide =
                     made >= column + least_columns && made + least_columns <= cost.columns;
-                if made == cost.columns || (is_kept && is_wide) {
+                let may_cut = is_kept && is_wide && cost.hardware.has_fast_pitched_copies();
+                if made == cost.columns || may_cut {
                     column = made;
                     cuts.push(Cut {
                         blocks: blocks.clone(),

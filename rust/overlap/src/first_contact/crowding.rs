@@ -1,0 +1,69 @@
+//! Whether rows can arrive while the fused GEMM holds every SM. Where a copy between GPUs takes an SM
+//! they cannot, and each call would wait until its tiles give up.
+
+use te_overlap_device::ensure;
+
+use super::burst::SKEW;
+use crate::{
+    Accumulation, Array, BufferShape, DType, Gemm, Operands, PointToPoint, RawTensor, Result,
+    Stream, Tensor,
+};
+
+/// The contracted width. The GEMM is there only to wait.
+const DEPTH: usize = 128;
+/// With the buffer's rows, so many columns for each SM give every cluster two tiles.
+const COLS_PER_SM: usize = 64;
+const CALLS: u32 = 2;
+
+/// Where the fused GEMM is not taken there is nothing to find out.
+struct FusedOrNothing;
+
+impl Gemm for FusedOrNothing {
+    fn fused_accumulation(&self) -> Option<Accumulation> {
+        Some(Accumulation::Split)
+    }
+
+    fn run(&self, _: &Operands, _sms: usize, _: Stream) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// The operands of the calls. Making them involves no other rank.
+pub(super) struct Crowding {
+    weight: Array,
+    product: Array,
+}
+
+impl Crowding {
+    pub fn new(ring: &PointToPoint) -> Result<Self> {
+        let device = ring.group().device();
+        let cols = device.info().hardware.sms * COLS_PER_SM;
+        Ok(Self {
+            weight: Array::zeros(device, cols, DEPTH, DType::Bf16)?,
+            product: Array::zeros(device, ring.shape().rows, cols, DType::Bf16)?,
+        })
+    }
+
+    /// An error if every call has given up. Rank 0 is late, so its peers' tiles are waiting by the time
+    /// that its rows can be fetched.
+    pub fn run(&self, ring: &PointToPoint, stream: Stream) -> Result<()> {
+        let (group, device) = (ring.group(), &**ring.group().device());
+        ring.set_shape(BufferShape::new(ring.shape().rows, DEPTH, DType::Bf16))?;
+        let operands = Operands::new(self.weight.tensor(), ring.buffer(), self.product.tensor());
+        for _ in 0..CALLS {
+            if group.rank() == 0 {
+                device.call_host(stream, Box::new(|| std::thread::sleep(SKEW)))?;
+            }
+            ring.all_gather_gemm(&FusedOrNothing, &operands, None, stream)?;
+        }
+        device.finish_stream(stream)?;
+        ring.check()?;
+        let word = ring.window().progress_words().give_ups_running();
+        let word = Tensor::on(device.info().id, RawTensor::new(word, 1, 1, DType::F32));
+        ensure!(
+            word.read(device)?[0].to_bits() < CALLS,
+            "no rows arrived while the fused GEMM held every SM"
+        );
+        Ok(())
+    }
+}

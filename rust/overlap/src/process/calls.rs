@@ -1,0 +1,156 @@
+//! Counts overlapped operations: an eager one when it is queued, and a captured one in each replay.
+//!
+//! A replay never enters the library. So each graph gets one more kernel, which counts its replays in
+//! a word of host memory.
+
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use te_overlap_device::{Device, Increment, Mapping, Memory, Result, Stream};
+
+/// Nothing tells when a graph is destroyed, so no word is used twice. A later graph's calls count once.
+const MOST_GRAPHS: usize = 1 << 16;
+
+static ALL_CALLS: Tally = Tally::new();
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// How many operations the process has run or queued.
+pub fn calls() -> u64 {
+    ALL_CALLS.total()
+}
+
+/// A count of operations.
+#[derive(Default)]
+pub struct Tally {
+    eager: AtomicU64,
+    /// For each graph, its count of replays and how many of the operations it holds.
+    graphs: Mutex<Vec<(&'static AtomicU32, u64)>>,
+}
+
+impl Tally {
+    /// Of none so far.
+    pub const fn new() -> Self {
+        Self {
+            eager: AtomicU64::new(0),
+            graphs: Mutex::new(Vec::new()),
+        }
+    }
+
+    /// With the replays that have run by now.
+    pub fn total(&self) -> u64 {
+        let graphs = lock(&self.graphs);
+        let replayed =
+            (graphs.iter()).map(|(replays, calls)| u64::from(replays.load(Relaxed)) * calls);
+        self.eager.load(Relaxed) + replayed.sum::<u64>()
+    }
+
+    fn add(&self, replays: Option<&'static AtomicU32>) {
+        let Some(replays) = replays else {
+            self.eager.fetch_add(1, Relaxed);
+            return;
+        };
+        let mut graphs = lock(&self.graphs);
+        match graphs
+            .iter_mut()
+            .rfind(|(known, _)| std::ptr::eq(*known, replays))
+        {
+            Some((_, calls)) => *calls += 1,
+            None => graphs.push((replays, 1)),
+        }
+    }
+}
+
+/// The counts of replays of one device's graphs.
+pub(super) struct Replays {
+    words: Arc<Mapping>,
+    on_device: Memory,
+    /// The capture that each word belongs to.
+    captures: Mutex<Vec<u64>>,
+}
+
+impl Replays {
+    /// They last as long as the process, since a graph may.
+    pub fn leak(device: &dyn Device) -> Result<&'static Self> {
+        let (words, on_device) = device.allocate_host(MOST_GRAPHS * size_of::<u32>())?;
+        let captures = Mutex::default();
+        Ok(Box::leak(Box::new(Self {
+            words,
+            on_device,
+            captures,
+        })))
+    }
+
+    /// The count for the graph that `stream` is being captured into, if there is one.
+    fn of(
+        &'static self,
+        device: &dyn Device,
+        stream: Stream,
+    ) -> Result<Option<&'static AtomicU32>> {
+        let Some(capture) = device.capture_of(stream)? else {
+            return Ok(None);
+        };
+        let mut captures = lock(&self.captures);
+        let known = captures.iter().rposition(|&known| known == capture);
+        let offset = known.unwrap_or(captures.len()) * size_of::<u32>();
+        if known.is_none() {
+            if captures.len() == MOST_GRAPHS {
+                return Ok(None);
+            }
+            // SAFETY: the word is this graph's alone, and is never freed.
+            unsafe { device.launch(&Increment(self.on_device.address() + offset), stream)? };
+            captures.push(capture);
+        }
+        Ok(Some(self.words.word(offset)))
+    }
+}
+
+/// Counts an operation that has just been queued on `stream`, for the process and in `own`.
+pub(super) fn count(
+    device: &dyn Device,
+    replays: Option<&'static Replays>,
+    own: Option<&Tally>,
+    stream: Stream,
+) -> Result<()> {
+    let graph = replays
+        .map(|replays| replays.of(device, stream))
+        .transpose()?;
+    (own.into_iter().chain([&ALL_CALLS])).for_each(|tally| tally.add(graph.flatten()));
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use te_overlap_device::open_host;
+
+    use super::*;
+
+    #[test]
+    fn a_captured_call_counts_in_each_replay() {
+        let (device, tallies) = (open_host(1), [Tally::new(), Tally::new()]);
+        let (replays, owner) = (
+            Replays::leak(&*device).ok(),
+            device.create_stream(0).unwrap(),
+        );
+        let call = |object: usize| {
+            count(&*device, replays, Some(&tallies[object]), owner.stream()).unwrap()
+        };
+        let capture = |objects: &[usize]| {
+            // SAFETY: the graphs name only words that are never freed.
+            unsafe { device.begin_capture(owner.stream()).unwrap() };
+            objects.iter().copied().for_each(call);
+            device.end_capture(owner.stream()).unwrap()
+        };
+        let totals = || tallies.each_ref().map(Tally::total);
+        call(0);
+        let mut graphs = [capture(&[0, 1, 1]), capture(&[1])];
+        assert_eq!(totals(), [1, 0]);
+        for graph in [0, 0, 1] {
+            graphs[graph].replay(owner.stream()).unwrap();
+        }
+        device.finish_all().unwrap();
+        assert_eq!(totals(), [3, 5]);
+    }
+}

@@ -1,0 +1,77 @@
+//! Reads environment variables as people write them.
+//!
+//! Case, white space and quotes around a value do not count, and each of [`SYNONYMS`] stands for its
+//! word. `python/te_overlap/_settings.py` has the same rule, and a test holds the two together.
+
+use std::time::Duration;
+
+use te_overlap_device::{Error, Result};
+
+const SYNONYMS: [(&str, &[&str]); 3] = [
+    ("on", &["1", "true", "yes", "y"]),
+    ("off", &["0", "false", "no", "n", "none"]),
+    ("warn", &["warning"]),
+];
+
+/// Each unit of time in seconds, and its names.
+const UNITS: [(f64, &[&str]); 4] = [
+    (1e-3, &["ms", "msec"]),
+    (1.0, &["", "s", "sec", "secs", "second", "seconds"]),
+    (60.0, &["m", "min", "mins", "minute", "minutes"]),
+    (3600.0, &["h", "hr", "hrs", "hour", "hours"]),
+];
+
+pub(crate) fn environment(name: &str) -> Option<String> {
+    Some(std::env::var_os(name)?.to_string_lossy().into_owned())
+}
+
+/// Looks up a variable's text by its name.
+pub(crate) struct Variables<'a>(pub &'a dyn Fn(&str) -> Option<String>);
+
+impl Variables<'_> {
+    /// `default` if the variable is unset or empty. An error says that it must be `expected`.
+    pub fn value<T>(
+        &self,
+        name: &str,
+        expected: &str,
+        parse: impl Fn(&str) -> Option<T>,
+        default: T,
+    ) -> Result<T> {
+        let text = (self.0)(name).unwrap_or_default();
+        match text.trim().trim_matches(['"', '\'']).trim() {
+            "" => Ok(default),
+            word => parse(&word.to_lowercase()).ok_or_else(|| {
+                Error::Invalid(format!("{name} is {text:?}; it must be {expected}"))
+            }),
+        }
+    }
+
+    pub fn choice<T: Copy>(&self, name: &str, table: &[(&str, T)], default: T) -> Result<T> {
+        let words: Vec<_> = table.iter().map(|it| it.0).collect();
+        let find = |given: &str| {
+            let synonym = SYNONYMS.iter().find(|(_, others)| others.contains(&given));
+            let word = synonym.map_or(given, |(word, _)| word);
+            table.iter().find(|it| it.0 == word).map(|it| it.1)
+        };
+        self.value(name, &format!("one of {}", words.join(", ")), find, default)
+    }
+
+    /// Off by default.
+    pub fn switch(&self, name: &str) -> Result<bool> {
+        self.choice(name, &[("on", true), ("off", false)], false)
+    }
+
+    /// `None` if it is not set, and `Some(None)` for no limit.
+    pub fn timeout(&self, name: &str) -> Result<Option<Option<Duration>>> {
+        let parse = |text: &str| {
+            let number = text.trim_end_matches(char::is_alphabetic);
+            let unit = &text[number.len()..];
+            let (unit_seconds, _) = UNITS.iter().find(|(_, names)| names.contains(&unit))?;
+            let seconds = number.trim().parse::<f64>().ok()? * unit_seconds;
+            let duration = Duration::try_from_secs_f64(seconds).ok()?;
+            Some(Some((seconds != 0.0).then_some(duration)))
+        };
+        let expected = "seconds, or a number with ms, s, min or h, or 0 to wait for ever";
+        self.value(name, expected, parse, None)
+    }
+}
