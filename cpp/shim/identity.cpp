@@ -75,6 +75,8 @@ void te_overlap::require_fit() {
   if (mismatch != nullptr) throw std::runtime_error(std::string("te-overlap: ") + mismatch);
 }
 
+// TE's initialize_ub asks this before it constructs any object, so the layer is in time for all.
 bool transformer_engine::ubuf_built_with_mpi() {
+  te_overlap::call_rust("the Python layer", te_overlap::install_layer);
   return kWithMpi;
 }

@@ -95,6 +95,7 @@ Members attach(CommOverlapCore *self, Construction &arguments,
                const std::vector<size_t> &buffer_shape, const ExtAllgatherOp &all_gather) {
   const Range range("constructor");
   watch_for_exit();
+  call_rust("the Python layer", install_layer);
   std::copy(buffer_shape.begin(), buffer_shape.end(), std::back_inserter(arguments.buffer_shape));
   Gatherer gatherer(arguments, all_gather);
   const auto build = [&] { return construct(arguments, gatherer); };

@@ -1,5 +1,6 @@
 """Puts the library ahead of TE and the layer on top of it, on request or as the variables say."""
 
+import ctypes
 import functools
 import os
 
@@ -17,8 +18,7 @@ def enable(library: str | os.PathLike[str] | None) -> None:
         raise RuntimeError(reason)
     elif _library.is_inside_te():
         _announce()
-    if _settings.switch("TE_OVERLAP_PYTHON_LAYER") is not False:
-        _imports.after(f"{_TE}.pytorch", _install_layer)
+    _imports.after(f"{_TE}.pytorch", _install_layer)
 
 
 def follow_variables() -> None:
@@ -54,32 +54,40 @@ def _announce() -> None:
 
 @functools.cache
 def _install_layer() -> None:
-    from te_overlap import _layer
+    """The library carries its layer, and would install it by itself once TE first calls it."""
+    if _library.bound_file() is None or _library.mismatch() is not None:
+        cause = "This process runs TE's own overlap module. Mend what keeps te-overlap out"
+    elif _linker.address_of("nvte_overlap_private_layer") is None:
+        cause = f"{_library.bound_file()} is older than the te-overlap package. Rebuild it"
+        _refuse_if_required(cause)
+        _settings.say(cause)
+    else:
+        return exec(_library.function("private_layer", ctypes.c_char_p)(), {})
+    from te_overlap._layer import guard
 
-    if _library.bound_file() is not None and _library.mismatch() is None:
-        _layer.install()
+    guard.install(cause)
+
+
+def _refuse_if_required(cause: object) -> None:
+    if _settings.switch("TE_OVERLAP_REQUIRE"):
+        raise RuntimeError(f"te-overlap: TE_OVERLAP_REQUIRE is set, but: {cause}") from None
 
 
 def _enable_if_asked() -> None:
-    required = _settings.switch("TE_OVERLAP_REQUIRE")
-    if not (_settings.switch("TE_OVERLAP_ENABLE") or required):
+    if not (_settings.switch("TE_OVERLAP_REQUIRE") or _settings.switch("TE_OVERLAP_ENABLE")):
         return
     _settings.switch("TE_OVERLAP_PYTHON_LAYER")  # A bad value is an error, not a reason to go on.
     try:
         enable(None)
     except RuntimeError as error:
-        if required:
-            raise RuntimeError(f"te-overlap: TE_OVERLAP_REQUIRE is set, but: {error}") from None
+        _refuse_if_required(error)
+        _imports.after(f"{_TE}.pytorch", _install_layer)
         _settings.say(f"this process will use TE's own overlap module: {error}")
 
 
 def _check_if_required() -> None:
     """Only a loaded TE shows whether a preloaded library fits it."""
-    if not _settings.switch("TE_OVERLAP_REQUIRE"):
-        return
     if _library.bound_file() is None:
-        reason: str | None = f"the overlap classes come from {_library.file_with_classes()}"
-    else:
-        reason = _library.mismatch()
-    if reason:
-        raise RuntimeError(f"te-overlap: TE_OVERLAP_REQUIRE is set, but: {reason}")
+        _refuse_if_required(f"the overlap classes come from {_library.file_with_classes()}")
+    elif reason := _library.mismatch():
+        _refuse_if_required(reason)

@@ -2,9 +2,10 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any
 
 Action = Callable[[], None]
 
@@ -22,7 +23,8 @@ class _Watcher:
     ) -> ModuleSpec | None:
         if name not in self.before and name not in self.after:
             return None
-        behind = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        finders = list(sys.meta_path)
+        behind = finders[finders.index(self) + 1 :]
         specs = (
             each.find_spec(name, path, target) for each in behind if hasattr(each, "find_spec")
         )
@@ -50,6 +52,17 @@ class _Watcher:
 _watcher = _Watcher()
 
 
+class _Finders(list[Any]):
+    """A `sys.meta_path` on which the watcher is asked first. A finder that is put ahead of it, such
+    as typeguard's, may find a module without asking the others."""
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(sorted(super().__iter__(), key=lambda finder: finder is not _watcher))
+
+    def __radd__(self, ahead: list[Any]) -> "_Finders":
+        return _Finders([*ahead, *self])
+
+
 def _watch(actions: list[Action], action: Action) -> None:
     if _watcher not in sys.meta_path:
         sys.meta_path.insert(0, _watcher)
@@ -58,8 +71,10 @@ def _watch(actions: list[Action], action: Action) -> None:
 
 
 def before(module: str, action: Action) -> None:
-    """Call `action` when `module` is about to be imported."""
+    """Call `action` when `module` is about to be imported. It is for Python's start, when nothing
+    else refers to `sys.meta_path`."""
     _watch(_watcher.before[module], action)
+    sys.meta_path = _Finders(sys.meta_path)
 
 
 def after(module: str, action: Action) -> None:

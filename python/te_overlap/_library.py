@@ -2,11 +2,12 @@
 
 import ctypes
 import os
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from te_overlap import _linker
+from . import _linker
 
 # One out-of-line member of each overlap class, with the same name in every supported TE.
 _CLASS_SYMBOLS = (
@@ -15,9 +16,11 @@ _CLASS_SYMBOLS = (
     "_ZN18transformer_engine18CommOverlapP2PBaseD2Ev",
 )
 _TE_SYMBOL = "nvte_create_tensor"
-_PLAIN_SYMBOL = "nvte_overlap_group_create"
+_PLAIN_SYMBOL = "nvte_overlap_private_matmul"
 # What `without_te` has loaded. The global scope does not show it.
 _private: list[ctypes.CDLL] = []
+# The groups that `te_overlap.torch` is serving.
+plain_groups: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def function(name: str, result: Any, *parameters: Any) -> Callable[..., Any]:

@@ -5,11 +5,12 @@ import sys
 
 # Where launchers put a process's rank, or else its host's. rust/cli/src/run.rs has the same list.
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID", "NODE_RANK")
-_ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+# rust/userbuffers/src/variables.rs has the same rule for reading a value, and the same words.
+_ON, _OFF = ("on", "1", "true", "yes", "y"), ("off", "0", "false", "no", "n", "none")
 
 
 def _value(variable: str) -> str:
-    return os.environ.get(variable, "").strip().lower()
+    return os.environ.get(variable, "").strip().strip("\"'").strip().lower()
 
 
 def switch(variable: str) -> bool | None:
@@ -36,6 +37,6 @@ def is_first_rank() -> bool:
 
 
 def say(message: str) -> None:
-    if _value("TE_OVERLAP_LOG") != "off":
+    if _value("TE_OVERLAP_LOG") not in (*_OFF, "error"):
         # In one write, since ranks share the stream.
         print(f"te-overlap: {message}\n", end="", file=sys.stderr, flush=True)

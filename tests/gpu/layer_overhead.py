@@ -18,7 +18,8 @@ import transformer_engine.pytorch as te
 from transformer_engine.common.recipe import Float8CurrentScaling
 from transformer_engine.pytorch.module import base
 
-from te_overlap._layer import block_fp8, buffers, modules
+# The library's copy of the layer, which the import of TE has installed.
+from _te_overlap._layer import block_fp8, buffers, modules  # isort: skip
 
 TOKENS, HIDDEN = 1024, 512
 CALLS, REPEATS = 1000, 21

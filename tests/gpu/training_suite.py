@@ -3,7 +3,8 @@
     te-overlap run -- python tests/gpu/training_suite.py
 
 It needs a Hopper GPU, TE with its extension, and megatron-core. training/cases.py has the cases.
-Their ranks share one GPU unless there are four.
+Their ranks share one GPU unless there are four. It also runs with the library merely preloaded.
+Under TE_OVERLAP_PYTHON_LAYER=0 it runs the cases that would go wrong, and each must be stopped.
 """
 
 import argparse
@@ -24,6 +25,7 @@ from training import cases
 
 JOB = Path(__file__).resolve().parent / "training/job.py"
 SHOWN_CHARACTERS = 600
+LAYER_IS_OFF = os.environ.get("TE_OVERLAP_PYTHON_LAYER") == "0"
 PACKAGES = ("transformer-engine", "megatron-core", "torch")
 
 
@@ -41,6 +43,8 @@ def parse_arguments():
         if not (matches := fnmatch.filter(cases.CASES, pattern)):
             parser.error(f"no case matches {pattern!r}. There are: {' '.join(cases.CASES)}")
         args.names += [name for name in matches if name not in args.names]
+    if LAYER_IS_OFF:
+        args.names = [name for name in args.names if cases.CASES[name].hazard]
     return args
 
 
@@ -113,8 +117,10 @@ def run_all(args, folder, end):
             continue
         name, began = running.pop(pid)
         log = (folder / name / "log").read_text(errors="replace")
-        report(name, status == 0, time.time() - began, log, args.results)
-        passed += [name] * (status == 0)
+        words = cases.CASES[name].hazard if LAYER_IS_OFF else cases.CASES[name].report
+        has_passed = status != 0 and words in log if words else status == 0
+        report(name, has_passed, time.time() - began, log, args.results)
+        passed += [name] * has_passed
     if waiting:
         print(f"the deadline came before these: {' '.join(waiting)}")
     return passed

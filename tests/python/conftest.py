@@ -47,7 +47,7 @@ def without_te():
     return Environment({"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}"})
 
 
-@pytest.fixture(scope="session", params=[*(f"2.{n}.0" for n in range(9, 20)), "2.20.2", "2.21.0"])
+@pytest.fixture(scope="session", params=[f"2.{n}.{2 * (n == 20)}" for n in range(9, 23)])
 def te_python(request, tmp_path_factory):
     """The `pytorch` directory of each release that the layer serves."""
     wheel = DEPS / f"te-python/transformer_engine-{request.param}-py3-none-any.whl"

@@ -84,7 +84,7 @@ class Buffer:
     def __init__(self, buffer_shape, buffer_dtype, helper, tp_size, *_, **__):
         self.whole = Tensor(tuple(buffer_shape), buffer_dtype, address=len(state.buffers) + 1)
         self.size_in_bytes = self.whole.numel() * buffer_dtype.itemsize
-        self.scale_bytes, self.skipmc = 0, os.environ.get("UB_SKIPMC")
+        self.scale_bytes, self.skipmc, self.helper = 0, os.environ.get("UB_SKIPMC"), helper
         state.buffers[self.whole.address] = self
 
     def with_cublasmp(self):
@@ -181,7 +181,8 @@ class Projection:
         self.ub_overlap_ag_fprop = self.ub_bulk_dgrad = self.ub_bulk_wgrad = is_column
         self.ub_overlap_rs_fprop = self.ub_overlap_ag_dgrad = not is_column
         self.ub_overlap_rs_dgrad = False
-        self.weight_names, self._parameters = ["weight"], {"weight": Tensor(widths)}
+        self.weight_names, self.weight = ["weight"], Tensor(widths)
+        self._parameters = {"weight": self.weight}
         self.wgrad_store = SimpleNamespace(delay_wgrad_compute=lambda: False)
 
     def forward(self, inp, fails=False):
@@ -231,6 +232,14 @@ def _overlapped(*_, **__):
     return "overlapped"
 
 
+def _ubuf_built_with_mpi():
+    """The library's own, if the process has it. TE's extension calls that without Python's lock."""
+    name = "_ZN18transformer_engine19ubuf_built_with_mpiEv"
+    if hasattr(process := ctypes.CDLL(None), "nvte_overlap_version"):
+        process[name]()
+    return False
+
+
 def _install_torch():
     def nothing(*_, **__):
         return None
@@ -244,7 +253,11 @@ def _install_torch():
         get_autocast_dtype=lambda _: state.autocast,
         as_tensor=lambda source: Tensor(source.__cuda_array_interface__["shape"], FP32),
     )
-    _module("torch.cuda", get_device_capability=lambda: (9, 0))
+    _module(
+        "torch.cuda",
+        **dict.fromkeys(("empty_cache", "is_current_stream_capturing"), nothing),
+        get_device_capability=lambda: (9, 0),
+    )
     _module(
         "torch.compiler",
         **dict.fromkeys(("is_compiling", "is_dynamo_compiling", "reset"), nothing),
@@ -260,7 +273,8 @@ def _install_torch():
     )
     _module(
         "transformer_engine_torch",
-        **dict.fromkeys(("CommOverlapHelper", "ubuf_built_with_mpi"), nothing),
+        CommOverlapHelper=lambda *groups: groups,
+        ubuf_built_with_mpi=_ubuf_built_with_mpi,
         CommOverlap=_class("CommOverlap", Buffer),
         CommOverlapP2P=_class("CommOverlapP2P", Buffer),
         CommOverlapType=SimpleNamespace(RS=0, AG=1),

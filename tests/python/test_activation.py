@@ -8,13 +8,32 @@ from pathlib import Path
 import pytest
 
 import te_overlap
+from te_overlap import _settings
 
 PACKAGE_DIR = Path(te_overlap.__file__).parent
 RUN = ("te-overlap", "run", "--")
 REPORT = """
 import transformer_engine.pytorch as te
-print(te_overlap.active(), "te_overlap" in te.Linear.forward.__code__.co_filename)
+print(te_overlap.active(), te.Linear.forward.__code__.co_filename.endswith("_layer/modules.py"))
 """
+# Prints whether TE would have reduced the dgrad of a frozen weight, with nothing of the package's.
+FROZEN = """
+import stand_in, transformer_engine.pytorch as te
+stand_in.state.has_multicast, stand_in.state.rank = True, 1  # TE prints on rank 0.
+te.initialize_ub([64, 16], 2)
+linear = te.LayerNormLinear("fc1", "column", 16, 16)
+linear.weight.requires_grad = False
+print("ub_overlap_rs_dgrad" in linear.forward(stand_in.Tensor((32, 16)))[1])
+"""
+# As typeguard's, it finds TE without asking the finders behind it.
+HOOK = """
+import sys, importlib.machinery
+class Hook:
+    def find_spec(self, name, path=None, target=None):
+        if name.startswith("transformer_engine"):
+            return importlib.machinery.PathFinder.find_spec(name, path)
+"""
+BARE_PYTHON = Path(sys.base_prefix, "bin/python3")
 # The package loads TE's library, as the real one does, and its `pytorch` is stand_in.py.
 PACKAGE = """
 import ctypes, os
@@ -68,6 +87,7 @@ def test_only_the_first_rank_prints(te):
         {"RANK": 3, "SLURM_PROCID": 0},
         {"SLURM_PROCID": 1},
         {"TE_OVERLAP_LOG": "off"},
+        {"TE_OVERLAP_LOG": "ERROR"},
     ):
         assert te.run(*RUN, "true", **variables).stderr == ""
         assert te.python("te_overlap.enable()", **variables).stderr == ""
@@ -90,10 +110,79 @@ def test_a_python_without_the_package_gets_it_and_keeps_its_sitecustomize(te, ha
         (te.te.parent / "te_overlap").mkdir()
         (te.te.parent / "te_overlap/__init__.py").touch()
     (te.te.parent / "sitecustomize.py").write_text("print('theirs')")
-    python = Path(sys.base_prefix, "bin/python3")
     run = (PACKAGE_DIR / "bin/te-overlap", "run", "--")  # The script would import the older one.
-    result = te.run(*run, "env", "-u", "LD_PRELOAD", python, "-c", "import te_overlap" + REPORT)
+    result = te.run(
+        *run, "env", "-u", "LD_PRELOAD", BARE_PYTHON, "-c", "import te_overlap" + REPORT
+    )
     assert result.stdout == "theirs\nTrue True\n", result.stderr
+
+
+def test_the_library_alone_brings_the_layer(te):
+    result = te.run(BARE_PYTHON, "-c", FROZEN, LD_PRELOAD=te.library)
+    assert (result.stdout, result.stderr) == ("True\n", "")
+    core = te.te / "wheel_lib/libtransformer_engine.so"
+    core.unlink()
+    core.symlink_to(te.library)
+    assert te.run(BARE_PYTHON, "-c", FROZEN).stdout == "True\n"
+
+
+def test_a_worker_whose_path_is_built_from_sys_path_gets_the_layer(te):
+    launcher = f"""
+import os, sys
+os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
+del os.environ["LD_PRELOAD"]
+os.execv(sys.executable, [sys.executable, "-c", {FROZEN!r}])
+"""
+    result = te.run(*RUN, BARE_PYTHON, "-c", launcher, TE_OVERLAP_REQUIRE=1)
+    assert result.stdout == "True\n", result.stderr
+
+
+@pytest.mark.parametrize("ahead", [".insert(0, Hook())", " = [Hook()] + sys.meta_path"])
+def test_another_import_hook_ahead_of_ours_loses_nothing(te, ahead):
+    code = HOOK + f"sys.meta_path{ahead}" + REPORT
+    result = te.python(code, TE_OVERLAP_REQUIRE=1)
+    assert result.stdout == "True True\n", result.stderr
+
+
+def test_an_install_with_target_starts_from_its_startup_directory(te, tmp_path):
+    shutil.copytree(PACKAGE_DIR, tmp_path / "target/te_overlap")
+    path = f"{tmp_path}/target/te_overlap/_startup:{te.variables['PYTHONPATH']}"
+    result = te.run(BARE_PYTHON, "-c", FROZEN, PYTHONPATH=path, TE_OVERLAP_REQUIRE=1)
+    assert result.stdout == "True\n", result.stderr
+
+
+def test_a_job_without_the_layer_stops_before_a_wrong_gradient(te, tmp_path):
+    (tmp_path / "source/module").mkdir(parents=True)
+    shutil.copy(Path(te.variables["TE_SOURCE"], "module/base.py"), tmp_path / "source/module")
+    for variables, remedy in (
+        ({"LD_PRELOAD": te.library, "TE_OVERLAP_PYTHON_LAYER": 0}, "Unset TE_OVERLAP_PYTHON_LAYER"),
+        ({"LD_PRELOAD": te.library, "TE_SOURCE": tmp_path / "source"}, "does not know this TE"),
+        ({"TE_OVERLAP_ENABLE": 1, "TE_OVERLAP_LIBRARY": "/no/such.so"}, "TE's own overlap module"),
+    ):
+        result = te.run("python3", "-c", FROZEN, **variables)
+        assert not result.stdout
+        assert re.search(f"RuntimeError: .*dgrad unreduced.*{remedy}", result.stderr)
+
+
+def test_the_library_carries_every_file_of_the_layer(te):
+    code = "import transformer_engine.pytorch, sys; print(*sys.meta_path[-1]._files)"
+    carried = {Path(path).name for path in te.python(code, *RUN).stdout.split()}
+    assert {file.name for file in PACKAGE_DIR.glob("_layer/*.py")} - carried == {"embedded.py"}
+
+
+@pytest.mark.parametrize(
+    "word",
+    ["1", "Y", " yes\r", "TRUE", '"on"', "0", "n", "No", "'off'", "none", "false", "of", "2"],
+)
+def test_python_and_rust_read_a_switch_alike(without_te, monkeypatch, word):
+    monkeypatch.setenv("UB_SKIPMC", word)
+    try:
+        in_python = _settings.switch("UB_SKIPMC")
+    except RuntimeError:
+        in_python = None
+    result = without_te.run("te-overlap", "doctor", TE_OVERLAP_DEVICE="host", UB_SKIPMC=word)
+    said = result.stdout + result.stderr
+    assert in_python == (None if "must be one of" in said else "UB_SKIPMC forbids it" in said)
 
 
 def test_the_layer_can_be_switched_off(te):
@@ -109,7 +198,7 @@ def test_the_layer_stands_aside_on_a_te_that_it_does_not_recognise(te, tmp_path)
     result = te.python(REPORT + "te_overlap.enable()", *RUN, TE_SOURCE=tmp_path / "source")
     assert result.stdout == "True False\n"
     assert result.stderr.count("stands aside") == 1
-    assert "module/_common.py" in result.stderr and "frozen weights" in result.stderr
+    assert "module/_common.py" in result.stderr
     required = te.python(REPORT, TE_SOURCE=tmp_path / "source", TE_OVERLAP_REQUIRE=1)
     assert not required.stdout
     assert "TE_OVERLAP_REQUIRE is set, but: the Python layer stands aside" in required.stderr
@@ -139,9 +228,9 @@ def test_a_te_with_te_overlap_inside_gets_the_layer(te):
 def test_the_layers_declarations_fit_the_library(te):
     code = """
 import transformer_engine.pytorch
-from te_overlap._layer import buffers
+from _te_overlap._layer import buffers
 import torch
-from te_overlap._layer.rules import BufferFacts
+from _te_overlap._layer.rules import BufferFacts
 print(buffers._scales(1 << 40))
 buffers.Shape(1 << 40, BufferFacts(2, 8, 1024, False, False), torch.bfloat16).fit(64, torch.float16)
 """

@@ -131,3 +131,12 @@ def test_bad_paths_are_refused(with_te, tmp_path):
     assert "is not te-overlap's library" in refusal(with_te, "--library", sys.executable)
     (tmp_path / "a b.so").symlink_to(with_te.library)
     assert "a space or a colon" in refusal(with_te, "--library", tmp_path / "a b.so")
+
+
+def test_a_sanitizer_stays_ahead_of_the_library(with_te):
+    found = with_te.run("cc", "-print-file-name=libasan.so").stdout.strip()
+    if not found.startswith("/"):
+        pytest.skip("the C compiler has no libasan.so")
+    command = ("te-overlap", "run", "--", "printenv", "LD_PRELOAD")
+    result = with_te.run(*command, LD_PRELOAD=f"{found} libm.so.6", ASAN_OPTIONS="detect_leaks=0")
+    assert result.stdout == f"{found}:{with_te.library}:libm.so.6\n", result.stderr

@@ -3,6 +3,7 @@
 import os
 import random
 import sys
+from datetime import timedelta
 from types import SimpleNamespace
 from unittest.mock import ANY
 
@@ -10,7 +11,7 @@ import pytest
 
 import stand_in
 from stand_in import BF16, FP16, FP32, RANKS, UINT8, Tensor, state
-from te_overlap import _layer, _library, _linker
+from te_overlap import _layer, _library
 
 TOKENS, WIDTH = 1024, 256
 COLUMN = {"ub_overlap_ag_fprop", "ub_bulk_dgrad", "ub_bulk_wgrad"}
@@ -43,7 +44,8 @@ class Job:
 
     def start_backward(self, gradient, mode, quantizer=None, **attributes):
         context = SimpleNamespace(sequence_parallel=True, debug=False, backward_override=None)
-        vars(context).update(ub_bulk_wgrad=False, ub_overlap_ag=False, use_bias=False)
+        vars(context).update(ub_bulk_wgrad=False, ub_bulk_dgrad=False)
+        vars(context).update(ub_overlap_ag=False, use_bias=False)
         vars(context).update(fp8=quantizer is not None, tp_group=None, **attributes)
         preprocess = self.base.TransformerEngineBaseModule.grad_output_preprocess
         return preprocess(context, gradient, mode == "row", quantizer)[0]
@@ -53,19 +55,31 @@ class Job:
 
 
 @pytest.fixture
-def job(te_python, monkeypatch, capsys):
-    before = dict(sys.modules)
-    functions = {"set_shape": stand_in.set_shape}
-    monkeypatch.setattr(_library, "function", lambda name, *_: functions.get(name, lambda *_: 1))
-    monkeypatch.setattr(_linker, "address_of", lambda _: 1)
+def bare_job(te_python, monkeypatch, capsys):
+    """Without the layer. `state.told` has the calls of the library's other functions."""
+
+    def function(name, *_):
+        def recorded(*arguments):
+            state.told.append((name, *arguments))
+            return 0 if name == "calls_on" else 1
+
+        return stand_in.set_shape if name == "set_shape" else recorded
+
+    before, state.told = dict(sys.modules), []
+    monkeypatch.setattr(_library, "function", function)
     monkeypatch.delenv("UB_SKIPMC", raising=False)
-    te = stand_in.install(te_python)
-    _layer.install()
-    yield Job(te, capsys)
+    yield Job(stand_in.install(te_python), capsys)
+    _layer.install.cache_clear()
     for name in set(sys.modules) - set(before):
         if name.startswith(("torch", "transformer_engine", "te_overlap._layer.")):
             del sys.modules[name]
             vars(_layer).pop(name.removeprefix("te_overlap._layer."), None)
+
+
+@pytest.fixture
+def job(bare_job):
+    _layer.install()
+    return bare_job
 
 
 def shard(tokens, dtype=BF16):
@@ -174,12 +188,115 @@ def test_too_many_tokens_take_the_ordinary_path_with_one_warning(job, rank):
 
 
 @one_release
-def test_the_capacity_is_in_bytes(job):
+def test_fp32_gets_as_many_tokens_as_the_buffers_were_made_for(job):
     job.initialize()
-    assert job.column().forward(shard(TOKENS // 2, FP32))[1] == COLUMN
-    assert job.column().forward(shard(TOKENS, FP32))[1] == set()
     state.autocast = FP16
     assert job.column().forward(shard(TOKENS, FP32))[1] == COLUMN
+    narrow = job.base.get_ub("fc1_fprop", False)
+    assert narrow.size_in_bytes == TOKENS * WIDTH * 2
+    state.autocast = None
+    for dtype in (FP32, BF16):
+        assert job.column().forward(shard(TOKENS, dtype))[1] == COLUMN
+        assert job.fill("fc1_fprop", shard(TOKENS, dtype)).dtype == dtype
+    wide = job.base.get_ub("fc1_fprop", False)
+    assert (wide.size_in_bytes, wide.helper) == (TOKENS * WIDTH * 4, ((0, 1), None))
+    assert not job.warnings()
+
+
+@one_release
+def test_a_subclass_may_compute_its_attributes(job):
+    job.initialize()
+
+    class Pruned(job.te.LayerNormLinear):
+        def __getattr__(self, name):
+            return {"in_features": WIDTH, "ub_bulk_wgrad": True}[name]
+
+    pruned = Pruned("fc1", "column", WIDTH, 512)
+    del pruned.in_features, pruned.ub_bulk_wgrad
+    pruned.weight.requires_grad = False
+    assert pruned.forward(shard(512))[1] == {"ub_overlap_ag_fprop", "ub_overlap_rs_dgrad"}
+    assert pruned.ub_bulk_wgrad
+
+
+@one_release
+def test_the_buffers_follow_the_timeout_of_the_layers_group(job):
+    class Group(tuple):
+        options = SimpleNamespace(_timeout=timedelta(minutes=30))
+        _device_types = (SimpleNamespace(type="cuda"),)
+
+        def _get_backend(self, _):
+            return self
+
+    job.initialize()
+    column = job.column()
+    column.tp_group = Group((0, 1))
+    for minutes in (30, 30, 2):
+        Group.options._timeout = timedelta(minutes=minutes)
+        column.forward(shard(512))
+    told = [call[1:] for call in state.told if call[0] == "private_job_timeout"]
+    assert sorted(told) == [(it, ms) for it in state.buffers for ms in (120_000, 1_800_000)]
+
+
+@one_release
+def test_a_forward_call_that_raises_counts_as_refused_on_every_buffer(job):
+    job.initialize()
+    with pytest.raises(ValueError):
+        job.column().forward(shard(512), fails=True)
+    told = [call[1:] for call in state.told if call[0] == "private_refused"]
+    assert sorted(told) == [(it, b"ValueError: TE's forward failed") for it in state.buffers]
+
+
+def test_a_frozen_weight_that_has_come_past_the_layer_stops_backward(job):
+    job.initialize()
+    options = {"ub_name": "fc1", "ub_bulk_wgrad": True, "requires_wgrad": False}
+    with pytest.raises(RuntimeError, match="would leave the dgrad unreduced"):
+        job.start_backward(Tensor((512, 512)), "column", **options)
+
+
+HAZARDS = {
+    "dgrad unreduced": lambda layer: setattr(layer.weight, "requires_grad", False),
+    "a delayed wgrad": lambda layer: setattr(layer.wgrad_store, "delay_wgrad_compute", lambda: 1),
+    "consecutive ranks": lambda layer: setattr(layer, "tp_group", (0, 2)),
+}
+
+
+@one_release
+@pytest.mark.parametrize("words", HAZARDS)
+def test_without_the_layer_a_call_that_would_go_wrong_is_stopped(bare_job, monkeypatch, words):
+    monkeypatch.setenv("TE_OVERLAP_PYTHON_LAYER", "no")
+    _layer.install()
+    column = bare_job.column()
+    assert column.forward(shard(TOKENS))[1] == COLUMN
+    HAZARDS[words](column)
+    with pytest.raises(RuntimeError, match=f"{words}.*Unset TE_OVERLAP_PYTHON_LAYER"):
+        column.forward(shard(TOKENS))
+
+
+@one_release
+def test_without_the_layer_a_missing_gather_or_gradient_is_stopped_too(bare_job, monkeypatch):
+    monkeypatch.setenv("TE_OVERLAP_PYTHON_LAYER", "0")
+    _layer.install()
+    mlp, no_gradient = bare_job.te.LayerNormMLP(512), Tensor((512, 512), requires_grad=False)
+    mlp.return_layernorm_output_gathered = True
+    for layer, words in ((mlp, "gathered norm"), (bare_job.row(), "skip the all-gather")):
+        state.grad_enabled = False
+        layer.forward(no_gradient)
+        state.grad_enabled = True
+        with pytest.raises(RuntimeError, match=words):
+            layer.forward(no_gradient)
+
+
+@pytest.mark.parametrize("recipe", [stand_in.DelayedScaling, stand_in.CurrentScaling])
+def test_a_layer_that_comes_within_initialize_ub_serves_that_call(bare_job, monkeypatch, recipe):
+    tex = sys.modules["transformer_engine_torch"]
+    tex.ubuf_built_with_mpi = _layer.install
+    monkeypatch.setenv("TE_OVERLAP_MAX_TOKENS", str(2 * TOKENS))
+    state.has_multicast = True
+    bare_job.initialize(recipe, ub_cfgs={"fc2_fprop": {"method": "pipeline", "fp8_buf": True}})
+    assert bare_job.column().forward(shard(2 * TOKENS))[1] == COLUMN
+    assert ("private_name_buffer", ANY, b"fc1_fprop") in state.told
+    flags = bare_job.row().forward(Tensor((TOKENS, 512)))[1]
+    assert ("ub_overlap_rs_fprop" in flags) == (recipe is stand_in.DelayedScaling)
 
 
 @one_release

@@ -8,48 +8,42 @@
 | `buffers` | makes each buffer a capacity, whose shape follows the calls |
 | `modules`, `fusible` | apply the rules to TE's modules and to its fusible operations |
 | `block_fp8` | all-gathers block-scaled FP8 |
+| `guard` | stops a call that would give wrong gradients, where the rest is not installed |
+| `embedded` | imports the copy of these files that the library carries |
 
 TE's files stay as they are. Only names in its imported modules are bound to wrappers.
+The library's copy has another package name, so all imports here are relative.
 """
 
+import functools
 import sys
 from pathlib import Path
 
-from te_overlap import _linker, _settings
-from te_overlap._layer import recognition
+from .. import _settings
+from . import recognition
 
 
+@functools.cache
 def install() -> None:
-    """Wrap the imported `transformer_engine.pytorch`, or say why not."""
-    if reason := _obstacle():
-        message = f"the Python layer stands aside, because {reason}."
+    """Wrap the imported `transformer_engine.pytorch`, or else guard it."""
+    from . import guard
+
+    if _settings.switch("TE_OVERLAP_PYTHON_LAYER") is False:
+        return guard.install("te-overlap's Python layer is off. Unset TE_OVERLAP_PYTHON_LAYER")
+    folder = Path(sys.modules["transformer_engine.pytorch"].__path__[0])
+    if difference := recognition.difference(folder):
+        cause = f"the Python layer stands aside, as it does not recognise this TE ({difference})."
         if _settings.switch("TE_OVERLAP_REQUIRE"):
             raise RuntimeError(
-                f"te-overlap: TE_OVERLAP_REQUIRE is set, but: {message} Set "
+                f"te-overlap: TE_OVERLAP_REQUIRE is set, but: {cause} Set "
                 "TE_OVERLAP_PYTHON_LAYER=0 to go on without it."
             )
         if _settings.is_first_rank():
-            _settings.say(
-                f"{message} Overlap still runs on te-overlap, but within TE's limits: every call "
-                "needs the buffers' exact shape. With frozen weights or a delayed wgrad, turn "
-                "overlap off, or gradients may be wrong."
-            )
-        return
-    from te_overlap._layer import block_fp8, buffers, fusible, modules
+            _settings.say(f"{cause} Every overlapped call needs the buffers' exact shape.")
+        return guard.install("te-overlap's Python layer does not know this TE. Use 2.9 to 2.21")
+    from . import block_fp8, buffers, fusible, modules
 
     buffers.install()
     block_fp8.install()
     modules.install()
     fusible.install()
-
-
-def _obstacle() -> str | None:
-    base = sys.modules.get("transformer_engine.pytorch.module.base")
-    folder = Path(sys.modules["transformer_engine.pytorch"].__path__[0])
-    if difference := recognition.difference(folder):
-        return f"it does not recognise this TE ({difference}); it serves TE 2.9 to 2.21"
-    if _linker.address_of("nvte_overlap_set_shape") is None:
-        return "the loaded library is older than this package"
-    if getattr(base, "_ub_communicators", None):
-        return "initialize_ub() was called before te_overlap.enable()"
-    return None

@@ -24,7 +24,7 @@ from transformer_engine.pytorch.tensor.storage.float8_blockwise_tensor_storage i
     Float8BlockwiseQTensorStorage as Storage,
 )
 
-from te_overlap._layer import buffers
+from . import buffers
 
 
 def refusal() -> str:

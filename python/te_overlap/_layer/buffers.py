@@ -12,7 +12,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,8 +21,9 @@ import transformer_engine_torch as tex
 from transformer_engine.pytorch.module import base
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
-from te_overlap import _library, _settings
-from te_overlap._layer import rules
+from .. import _library, _settings
+from .._job import TimeoutFollower, is_end_of_recomputation
+from . import rules
 
 # TE's numbers for the types among which a buffer may change. FP8 travels as bytes.
 _WIDE_TYPES = {torch.float32: 4, torch.float16: 5, torch.bfloat16: 6}
@@ -33,9 +34,15 @@ _size, _address = ctypes.c_size_t, ctypes.c_void_p
 # that seldom change in the form that ctypes passes as it is, which is what from_param returns.
 _set_shape = _library.function("set_shape", ctypes.c_char_p)
 _scales = _library.function("scales", _address, _address)
+_calls_on = _library.function("calls_on", ctypes.c_uint64, _address)
+_set_name = _library.function("private_name_buffer", None, _address, ctypes.c_char_p)
+_count_refusal = _library.function("private_refused", None, _address, ctypes.c_char_p)
+_set_timeout = _library.function("private_job_timeout", None, _address, ctypes.c_uint64)
 
 # What has been decided for each kind of call. New buffers make it void.
 decisions: dict[Any, Any] = {}
+# It has one member once a layer has shown its process group, and each forward call runs that.
+timeout_followers: list[Callable[[], None]] = []
 
 
 class Shape:
@@ -91,6 +98,19 @@ class Shape:
         return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface))
 
 
+def _with_room(shape: Sequence[int], dtype: torch.dtype, ranks: int) -> Sequence[int]:
+    tokens = _settings.max_tokens()
+    if dtype.itemsize == 2 and tex.ubuf_built_with_mpi():
+        tokens *= 2  # Such buffers cannot be widened for fp32 later.
+    if len(shape) != 2 or tokens <= shape[0]:
+        return shape
+    return [math.ceil(tokens / ranks) * ranks, shape[1]]
+
+
+def _is_on_cublasmp(buffer: Any) -> bool:
+    return bool(getattr(buffer, "with_cublasmp", bool)())
+
+
 def _with_capacity(te_class: Any) -> type:
     copy_into_buffer, get_buffer = te_class.copy_into_buffer, te_class.get_buffer
     is_ring = te_class is tex.CommOverlapP2P
@@ -108,17 +128,24 @@ def _with_capacity(te_class: Any) -> type:
             *args: Any,
             **kwargs: Any,
         ) -> None:
-            te_class.__init__(self, buffer_shape, buffer_dtype, helper, tp_size, *args, **kwargs)
+            self.remake = lambda *first: Buffer(*first, tp_size, *args, **kwargs)
+            self.constructed = buffer_shape, buffer_dtype
+            room = _with_room(buffer_shape, buffer_dtype, tp_size)
+            if _restarts_in_process():
+                os.environ.setdefault("TE_OVERLAP_ON_FAILURE", "restart")
+            torch.cuda.empty_cache()  # The library allocates beside PyTorch.
+            te_class.__init__(self, room, buffer_dtype, helper, tp_size, *args, **kwargs)
             decisions.clear()
-            if buffer_dtype in _TYPES and not getattr(self, "with_cublasmp", bool)():
+            if buffer_dtype in _TYPES and not _is_on_cublasmp(self):
                 facts = rules.BufferFacts(
                     ranks=tp_size,
-                    width=buffer_shape[-1],
-                    size_in_bytes=math.prod(buffer_shape) * buffer_dtype.itemsize,
+                    width=room[-1],
+                    size_in_bytes=math.prod(room) * buffer_dtype.itemsize,
                     holds_fp8=buffer_dtype is torch.uint8,
                     is_ring=is_ring,
                 )
                 self.shape = Shape(get_buffer(self).data_ptr(), facts, buffer_dtype)
+                self.shape.fit(math.prod(buffer_shape), buffer_dtype)
 
         def copy_into_buffer(self, input: torch.Tensor, local_chunk: bool = False) -> None:
             if shape := self.shape:
@@ -147,12 +174,72 @@ def _with_capacity(te_class: Any) -> type:
     return Buffer
 
 
-def facts(mode: Any) -> dict[str, rules.BufferFacts] | None:
-    """The buffers of a quantization mode, by name. None if they are left to TE."""
+def _registered() -> dict[tuple[str, Any], Any]:
+    """The buffers that have a `Shape`, by name and quantization mode."""
+    buffers = base._ub_communicators or {}
+    return {key: buffer for key, buffer in buffers.items() if getattr(buffer, "shape", None)}
+
+
+def shapes() -> set[Shape]:
+    return {buffer.shape for buffer in _registered().values()}
+
+
+def are_left_to_te() -> bool:
+    """With no buffers TE has its own error, and cuBLASMp needs no rules."""
     buffers = base._ub_communicators
-    if not buffers or not all(getattr(buffer, "shape", None) for buffer in buffers.values()):
-        return None
-    return {name: buffer.shape.facts for (name, its), buffer in buffers.items() if its is mode}
+    return not buffers or any(map(_is_on_cublasmp, buffers.values()))
+
+
+def facts(mode: Any) -> dict[str, rules.BufferFacts]:
+    """The buffers of a quantization mode, by name."""
+    return {
+        name: buffer.shape.facts for (name, its), buffer in _registered().items() if its is mode
+    }
+
+
+def prepare(mode: Any, group: Any, ranks: int, element_size: int) -> None:
+    """Does what needs a layer's process group, together with all its ranks."""
+    group = torch.distributed.group.WORLD if group is None else group
+    if element_size == torch.float32.itemsize and all(it.ranks == ranks for it in shapes()):
+        _widen(mode, group)
+    for (name, _), buffer in _registered().items():
+        if rules.BORROWED not in name:
+            _set_name(buffer.shape.address, name.encode())
+
+    def set_timeout(milliseconds: int) -> None:
+        for shape in shapes():
+            _set_timeout(shape.address, milliseconds)
+
+    timeout_followers[:] = [follow := TimeoutFollower(group, set_timeout).follow]
+    follow()  # Compiled code will not.
+
+
+def _widen(mode: Any, group: Any) -> None:
+    """Makes buffers of 16 bits again in fp32. Megatron asks for bf16 whatever its own type."""
+    if tex.ubuf_built_with_mpi() or torch.cuda.is_current_stream_capturing():
+        return
+    # initialize_ub() has set them up over the whole job, of which only this group is here now.
+    helper, made = functools.cache(lambda: tex.CommOverlapHelper(group, None)), {}
+    for key, old in _registered().items():
+        shape, dtype = old.constructed
+        if key[1] is not mode or dtype.itemsize != 2:
+            continue
+        if id(old) not in made:
+            made[id(old)] = new = old.remake(shape, torch.float32, helper())
+            if "is_fp8_ubuf" in vars(old):
+                new.is_fp8_ubuf = old.is_fp8_ubuf
+            # A graph may use it.
+            new.replaced = old if _calls_on(old.shape.address) else None
+        base._ub_communicators[key] = made[id(old)]
+
+
+def count_refusal(error: BaseException) -> None:
+    """A layer that has raised has left out some of its calls. Its peers must not pair theirs with
+    its next, so ranks that differ in this count get a report."""
+    if not is_end_of_recomputation(error):
+        reason = f"{type(error).__name__}: {error}".encode(errors="replace")
+        for shape in shapes():
+            _count_refusal(shape.address, reason)
 
 
 def lend_wgrad_buffer(name: str, mode: Any) -> None:
@@ -201,16 +288,10 @@ def _restarts_in_process() -> bool:
     return any(type(thread).__module__ == monitor for thread in threading.enumerate())
 
 
-def _name_buffers(buffers: dict[tuple[str, Any], Any]) -> None:
-    """Tell the library the names, such as qkv_fprop, for its reports."""
-    with suppress(LookupError):
-        set_name = _library.function("private_name_buffer", None, _address, ctypes.c_char_p)
-        for (name, _), buffer in buffers.items():
-            if buffer.shape:
-                set_name(buffer.shape.address, name.encode())
-
-
 def _wrap_initialize_ub(initialize_ub: Callable[..., None]) -> Callable[..., None]:
+    """Nothing that results depend on goes here. The library installs a layer that is still missing
+    from within that function, whose call then is not wrapped."""
+
     @functools.wraps(initialize_ub)
     def wrapper(*args: Any, **kwargs: Any) -> None:
         call = inspect.signature(initialize_ub).bind(*args, **kwargs)
@@ -218,9 +299,7 @@ def _wrap_initialize_ub(initialize_ub: Callable[..., None]) -> Callable[..., Non
         if given.get("with_cublasmp"):
             return initialize_ub(*args, **kwargs)
 
-        ranks, shape = given["tp_size"], given["shape"]
-        if len(shape) == 2 and (tokens := _settings.max_tokens()) > shape[0]:
-            given["shape"] = [math.ceil(tokens / ranks) * ranks, shape[1]]
+        _settings.max_tokens()  # A bad value must not leave TE half set up.
 
         # Only delayed scaling makes a product in FP8, and the recipe is not known yet. So such a
         # buffer is made wide enough for any recipe, and claims to hold FP8 only under that one.
@@ -230,13 +309,10 @@ def _wrap_initialize_ub(initialize_ub: Callable[..., None]) -> Callable[..., Non
         elif configs:
             given["ub_cfgs"] = _without_fp8_sums(configs)
 
-        if _restarts_in_process():
-            os.environ.setdefault("TE_OVERLAP_ON_FAILURE", "restart")
         with nullcontext() if tex.device_supports_multicast() else _multicast_waived():
             initialize_ub(*call.args, **call.kwargs)
 
         fp8, buffers = base.UserBufferQuantizationMode.FP8, base._ub_communicators
-        _name_buffers(buffers)
         modes = list(dict.fromkeys(mode for _, mode in buffers))
         if fp8 in modes:
             config = configs[modes.index(fp8)] if isinstance(configs, list | tuple) else configs

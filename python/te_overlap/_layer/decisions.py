@@ -7,17 +7,17 @@ from transformer_engine.common.recipe import DelayedScaling, Float8CurrentScalin
 from transformer_engine.pytorch.module import base
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
-from te_overlap import _settings
-from te_overlap._layer import block_fp8, buffers, rules
-from te_overlap._layer.rules import Format
+from .. import _settings
+from . import block_fp8, buffers, guard, rules
+from .rules import Format
 
 _FORMATS = {
     "plain": Format.PLAIN,
     "fp8": Format.FP8,
+    "delayed": Format.FP8,
     "block": Format.BLOCK_FP8,
     "mxfp8": Format.MXFP8,
 }
-_PER_TENSOR = (Float8CurrentScaling, DelayedScaling)
 _SERVED = "Overlap serves bf16, fp16, per-tensor FP8, block-scaled FP8 and MXFP8"
 _REFUSALS = {
     "block-2d": "activations or gradients are scaled in 2D blocks. Give Float8BlockScaling "
@@ -25,7 +25,7 @@ _REFUSALS = {
     "nvfp4": f"NVFP4 cannot be overlapped. {_SERVED}",
     "custom": f"a custom recipe cannot be overlapped. {_SERVED}",
 }
-# For a module without overlap, or buffers that are left to TE: as it would be without the layer.
+# For a module without overlap, or one on cuBLASMp: as it would be without the layer.
 _UNCHANGED = rules.Rule("", 0, 1, (), (), ())
 
 _warned: set[str] = set()
@@ -39,8 +39,10 @@ def recipe_name() -> str:
     if not _is_fp8_enabled():
         return "plain"
     recipe = _get_fp8_recipe()
-    if isinstance(recipe, _PER_TENSOR):
+    if isinstance(recipe, Float8CurrentScaling):
         return "fp8"
+    if isinstance(recipe, DelayedScaling):
+        return "delayed"
     if recipe.float8_block_scaling():
         is_1d = recipe.x_block_scaling_dim == recipe.grad_block_scaling_dim == 1
         return "block" if is_1d else "block-2d"
@@ -53,32 +55,23 @@ def decide(recipe: str, group: Any, refusal: str = "", **layer: Any) -> rules.Ru
     """The rule for a `rules.Layer` with these fields, under the recipe of this name."""
     modes = base.UserBufferQuantizationMode
     mode = modes.NONE if recipe == "plain" else modes.FP8
-    facts = buffers.facts(mode)
-    if facts is None or not layer["flags"]:
+    if not layer["flags"] or buffers.are_left_to_te():
         return _UNCHANGED
     refusal = refusal or _REFUSALS.get(recipe, "")
-    if not _is_buffers_group(group, layer["ranks"]):
-        refusal = (
-            "a layer's tensor-parallel group is not a run of consecutive ranks, as the buffers' "
-            "groups are. Make tensor parallelism the innermost dimension"
-        )
+    if not guard.is_buffers_group(group, layer["ranks"]):
+        refusal = f"{rules.OTHER_GROUP}. Make tensor parallelism the innermost dimension"
     if recipe == "block":
         refusal = refusal or block_fp8.refusal()
-    format = _FORMATS.get(recipe, Format.FP8)
-    rule = rules.decide(rules.Layer(format=format, refusal=refusal, **layer), facts)
+    if not refusal:
+        buffers.prepare(mode, group, layer["ranks"], layer["element_size"])
+    format, is_delayed = _FORMATS.get(recipe, Format.FP8), recipe == "delayed"
+    described = rules.Layer(format=format, is_delayed_scaling=is_delayed, refusal=refusal, **layer)
+    rule = rules.decide(described, buffers.facts(mode))
     if rule.borrows:
         buffers.lend_wgrad_buffer(rule.name, mode)
     for warning in rule.warnings:
         _warn(warning, warning)
     return rule
-
-
-def _is_buffers_group(group: Any, ranks: int) -> bool:
-    """initialize_ub() takes no group: it cuts the world into runs of consecutive ranks."""
-    first = torch.distributed.get_rank() // ranks * ranks
-    group = torch.distributed.group.WORLD if group is None else group
-    members = torch.distributed.get_process_group_ranks(group)
-    return list(members) == list(range(first, first + ranks))
 
 
 def explain(rule: rules.Rule, tokens: int) -> None:
@@ -97,6 +90,6 @@ def _warn(cause: str, message: str) -> None:
     """Once for each cause, on the first rank of the group. Groups may meet different causes."""
     if cause not in _warned:
         _warned.add(cause)
-        ranks = next(iter(base._ub_communicators.values())).shape.ranks
+        ranks = next((shape.ranks for shape in buffers.shapes()), 1)
         if torch.distributed.get_rank() % ranks == 0:
             _settings.say(f"some calls run without overlap, on TE's ordinary path: {message}.")

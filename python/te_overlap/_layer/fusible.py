@@ -17,7 +17,7 @@ from transformer_engine.pytorch.ops.fused.userbuffers_backward_linear import (
 )
 from transformer_engine.pytorch.ops.fused.userbuffers_forward_linear import UserbuffersForwardLinear
 
-from te_overlap._layer import buffers, decisions, rules
+from . import buffers, decisions, rules
 
 _OVERLAPPED = "_te_overlap_overlapped"  # Tells a backward call, through the linear's context.
 
@@ -108,7 +108,13 @@ def _wrap_forward(original: Callable[..., Any]) -> Callable[..., Any]:
         overlaps = _overlaps(self, contexts[0], input_)
         setattr(contexts[0], _OVERLAPPED, overlaps)
         if overlaps:
-            return original(self, contexts, input_, **kwargs)
+            for follow_timeout in buffers.timeout_followers:
+                follow_timeout()
+            try:
+                return original(self, contexts, input_, **kwargs)
+            except BaseException as error:
+                buffers.count_refusal(error)
+                raise
         steps = zip(self.basic_ops, contexts, kwargs["basic_op_kwargs"], strict=True)
         for operation, context, options in steps:
             input_, _ = operation.fuser_forward(

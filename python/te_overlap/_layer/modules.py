@@ -6,8 +6,8 @@ recomputation runs before its backward.
 """
 
 import functools
-from collections.abc import Callable
-from operator import itemgetter
+from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,8 +17,8 @@ from transformer_engine.pytorch import LayerNormLinear, LayerNormMLP, Linear
 from transformer_engine.pytorch.module import base
 from transformer_engine.pytorch.module._common import WeightGradStore
 
-from te_overlap._layer import block_fp8, buffers, decisions, rules
-from te_overlap._layer.decisions import recipe_name
+from . import block_fp8, buffers, decisions, guard, rules
+from .decisions import recipe_name
 
 # What a rule depends on among a module's attributes: its flags, and then these.
 _GROUP = ("tp_group", "tp_size")
@@ -59,7 +59,7 @@ def _decide(call: tuple[Any, ...]) -> rules.Rule:
 
 
 def _settings_when_traced(module: Any, names: tuple[str, ...]) -> tuple[Any, ...]:
-    """torch.compile cannot trace itemgetter, which is quicker."""
+    """torch.compile cannot trace attrgetter, which is quicker."""
     return tuple(getattr(module, name) for name in names)
 
 
@@ -71,13 +71,13 @@ def _wrap_forward(module_class: Any) -> None:
     names = flag_names + (_MLP_SETTINGS if is_mlp else _LINEAR_SETTINGS)
     # TE keeps torch.compile out of the others with a decorator.
     is_traceable = is_linear and not hasattr(original, "__wrapped__")
-    settings_of, known_rule = itemgetter(*names), buffers.decisions.get
+    settings_of, known_rule = attrgetter(*names), buffers.decisions.get
+    timeout_followers = buffers.timeout_followers
 
     # Every layer of every micro-batch comes through here, so the usual path calls little.
     @functools.wraps(original, updated=())
     def forward(self: Any, inp: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        attributes = self.__dict__
-        if not is_mlp and attributes["ub_name"] is None:
+        if not is_mlp and self.ub_name is None:
             return original(self, inp, *args, **kwargs)
 
         is_traced = is_dynamo_compiling()
@@ -86,22 +86,22 @@ def _wrap_forward(module_class: Any) -> None:
         if is_traced and not is_traceable:
             return untraced(self, inp, *args, **kwargs)
 
-        is_column = is_mlp or attributes["parallel_mode"] == "column"
+        is_column = is_mlp or self.parallel_mode == "column"
         is_frozen = skips_dgrad = delays_wgrad = False
         if is_grad_enabled():
-            delays_wgrad = attributes["wgrad_store"].delay_wgrad_compute()
+            delays_wgrad = self.wgrad_store.delay_wgrad_compute()
             skips_dgrad = is_linear and not inp.requires_grad
             if is_column and not is_mlp:
-                for name in attributes["weight_names"]:
+                for name in self.weight_names:
                     # getattr() takes a microsecond, but a wrapper may have moved the parameter.
-                    weight = attributes["_parameters"].get(name)
+                    weight = self._parameters.get(name)
                     if (getattr(self, name) if weight is None else weight).requires_grad:
                         break
                 else:
                     is_frozen = True
-        width = inp.shape[-1] if is_mlp else attributes["in_features"]
+        width = inp.shape[-1] if is_mlp else self.in_features
         call = (
-            _settings_when_traced(self, names) if is_traced else settings_of(attributes),
+            _settings_when_traced(self, names) if is_traced else settings_of(self),
             width if is_mlp else None,  # A linear has it among its settings.
             torch.get_autocast_dtype("cuda") if is_autocast_enabled() else inp.dtype,
             recipe_name(),
@@ -111,35 +111,48 @@ def _wrap_forward(module_class: Any) -> None:
         )
         rule = (None if is_traced else known_rule(call)) or _decide(call)
 
-        tokens = inp.numel() // width * (attributes["tp_size"] if is_column else 1)
+        tokens = inp.numel() // width * (self.tp_size if is_column else 1)
         if 0 < tokens <= rule.capacity and tokens % rule.multiple == 0:
             changes = rule.overlapped
         else:
             changes = rule.ordinary
             decisions.explain(rule, tokens)
-        if changes:
-            return _call_with(changes, attributes, original, (self, inp, *args), kwargs)
-        return original(self, inp, *args, **kwargs)
+        if not (changes or rule.capacity):
+            return original(self, inp, *args, **kwargs)
+        if is_traced:
+            return _call_with(changes, original, self, inp, *args, **kwargs)
+        for follow_timeout in timeout_followers:
+            follow_timeout()
+        try:
+            if changes:
+                return _call_with(changes, original, self, inp, *args, **kwargs)
+            return original(self, inp, *args, **kwargs)
+        except BaseException as error:
+            buffers.count_refusal(error)
+            raise
 
     untraced = torch.compiler.disable(forward)
     module_class.forward = forward
 
 
 def _call_with(
-    changes: rules.Changes,
-    attributes: dict[str, Any],
-    forward: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
+    changes: rules.Changes, forward: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    before = [(name, attributes[name]) for name, _ in changes]
-    for name, value in changes:
-        attributes[name] = value
+    before = [(name, getattr(module, name)) for name, _ in changes]
+    _set(module, changes)
     try:
-        return forward(*args, **kwargs)
+        return forward(module, *args, **kwargs)
     finally:
-        for name, value in before:
-            attributes[name] = value
+        _set(module, before)
+
+
+def _set(module: Any, values: Iterable[tuple[str, Any]]) -> None:
+    attributes = module.__dict__
+    for name, value in values:
+        if name in attributes:
+            attributes[name] = value  # A module's setattr() takes microseconds.
+        else:
+            setattr(module, name, value)
 
 
 def _wrap_start_of_backward(preprocess: Callable[..., Any]) -> Callable[..., Any]:
@@ -149,6 +162,8 @@ def _wrap_start_of_backward(preprocess: Callable[..., Any]) -> Callable[..., Any
     def wrapper(
         ctx: Any, grad_output: torch.Tensor, row_parallel_mode: bool, quantizer: Any
     ) -> Any:
+        if ctx.ub_bulk_wgrad or ctx.ub_overlap_ag or ctx.ub_bulk_dgrad:
+            guard.check_backward(ctx, "Have the module's forward call that of TE's class")
         result = preprocess(ctx, grad_output, row_parallel_mode, quantizer)
         is_gathered = row_parallel_mode and ctx.sequence_parallel
         if ctx.ub_bulk_wgrad:

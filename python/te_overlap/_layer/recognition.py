@@ -7,7 +7,7 @@ later release that has changed none of this, is served too.
 import re
 from pathlib import Path
 
-from te_overlap._layer.rules import LINEAR_FLAGS, MLP_FLAGS
+from .rules import LINEAR_FLAGS, MLP_FLAGS
 
 _PROJECTION_TEXTS = (
     "def forward(self,inp:",

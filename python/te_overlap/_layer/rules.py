@@ -33,6 +33,10 @@ _FLAGS_TIED_TO_WGRAD = _BULK_FLAGS | {"ub_overlap_ag_dgrad", "ub_overlap_ag"}
 _DGRAD_SCATTER_FLAGS = frozenset({"ub_bulk_wgrad", "ub_overlap_rs_dgrad"})
 _BACKWARD_FLAGS = _BULK_FLAGS | {"ub_overlap_ag_dgrad", "ub_overlap_rs_dgrad"}
 
+_DELAYED_WGRAD = "a delayed wgrad would read a buffer that later layers have overwritten"
+_GATHERED_NORM = "LayerNormMLP would lose the gradient of its gathered norm output"
+OTHER_GROUP = "the buffers join runs of consecutive ranks, and so would mix other groups' data"
+
 
 class Format(Enum):
     """What the GEMMs' operands are in."""
@@ -46,6 +50,8 @@ class Format(Enum):
 class Operation(Enum):
     GATHER = auto()
     SCATTER = auto()
+    # That of the output, which travels in FP8 if its buffer holds that.
+    FPROP_SCATTER = auto()
     BULK_GATHER = auto()
     BULK_SCATTER = auto()
     # Formats with blocks gather the output's gradient a second time, column-wise, for the wgrad.
@@ -55,7 +61,7 @@ class Operation(Enum):
 # The buffers that each flag uses. `{}` stands for the module's `ub_name`.
 _USES = {
     "ub_overlap_ag_fprop": {"{}_fprop": Operation.GATHER},
-    "ub_overlap_rs_fprop": {"{}_fprop": Operation.SCATTER},
+    "ub_overlap_rs_fprop": {"{}_fprop": Operation.FPROP_SCATTER},
     "ub_overlap_ag_dgrad": {"{}_dgrad": Operation.GATHER, "{}_wgrad": Operation.SECOND_GATHER},
     "ub_overlap_rs_dgrad": {"{}_dgrad": Operation.SCATTER},
     "ub_bulk_dgrad": {"{}_dgrad": Operation.BULK_GATHER},
@@ -65,9 +71,9 @@ _USES = {
         "fc2_dgrad": Operation.GATHER,
         "fc2_wgrad": Operation.SECOND_GATHER,
     },
-    "ub_overlap_rs": {"fc2_fprop": Operation.SCATTER},
+    "ub_overlap_rs": {"fc2_fprop": Operation.FPROP_SCATTER},
 }
-_SCATTERS = (Operation.SCATTER, Operation.BULK_SCATTER)
+_SCATTERS = (Operation.SCATTER, Operation.FPROP_SCATTER, Operation.BULK_SCATTER)
 # What a rank's share of the tokens must be a multiple of.
 _ROW_MULTIPLE = {Format.PLAIN: 1, Format.FP8: 8, Format.BLOCK_FP8: BLOCK, Format.MXFP8: BLOCK}
 
@@ -93,6 +99,8 @@ class Layer(NamedTuple):
     element_size: int
     """Of unquantized activations."""
     format: Format
+    is_delayed_scaling: bool = False
+    """Only that recipe makes a product in FP8, as a buffer with `fp8_buf` needs."""
     refusal: str = ""
     """Why the recipe cannot be overlapped at all, and the remedy."""
     can_borrow: bool = True
@@ -122,6 +130,25 @@ class Rule(NamedTuple):
     borrows: bool = False
 
 
+def hazard(
+    flags: frozenset[str],
+    is_frozen: bool,
+    skips_dgrad: bool = False,
+    delays_wgrad: bool = False,
+    returns_gathered_norm: bool = False,
+) -> str | None:
+    """What TE would get wrong with these flags as they are. `decide` mends each of these."""
+    if is_frozen and "ub_bulk_wgrad" in flags:
+        return "with a frozen weight, TE would leave the dgrad unreduced"
+    if delays_wgrad and not is_frozen and flags & _FLAGS_TIED_TO_WGRAD:
+        return _DELAYED_WGRAD
+    if returns_gathered_norm and flags & _DGRAD_SCATTER_FLAGS:
+        return _GATHERED_NORM
+    if skips_dgrad and not is_frozen and flags & {"ub_bulk_dgrad", "ub_overlap_ag_dgrad"}:
+        return "with an input that needs no gradient, TE would skip the all-gather for the wgrad"
+    return None
+
+
 def decide(layer: Layer, buffers: Mapping[str, BufferFacts]) -> Rule:
     """`buffers` are those of the layer's quantization mode, by name."""
     ordinary = tuple((flag, False) for flag in sorted(layer.flags))
@@ -132,14 +159,13 @@ def decide(layer: Layer, buffers: Mapping[str, BufferFacts]) -> Rule:
     if layer.delays_wgrad and not layer.is_frozen and flags & _FLAGS_TIED_TO_WGRAD:
         flags -= _FLAGS_TIED_TO_WGRAD
         warnings.append(
-            "a delayed wgrad would read a buffer that later layers have overwritten. Turn "
-            "delay_wgrad_compute off to overlap these all-gathers"
+            f"{_DELAYED_WGRAD}. Turn delay_wgrad_compute off to overlap these all-gathers"
         )
     if layer.returns_gathered_norm and flags & _DGRAD_SCATTER_FLAGS:
         flags -= _DGRAD_SCATTER_FLAGS
         warnings.append(
-            "LayerNormMLP would lose the gradient of its gathered norm output. Turn "
-            "return_layernorm_output_gathered off to overlap its dgrad's reduce-scatter"
+            f"{_GATHERED_NORM}. Turn return_layernorm_output_gathered off to overlap its dgrad's "
+            "reduce-scatter"
         )
     if layer.skips_dgrad:
         flags -= _BACKWARD_FLAGS  # TE would skip their collectives along with that GEMM.
@@ -227,16 +253,19 @@ def _uses(flag: str, layer: Layer) -> dict[str, Operation]:
     }
 
 
-def _moves_fp8(operation: Operation, layer: Layer) -> bool:
+def _moves_fp8(buffer: BufferFacts, operation: Operation, layer: Layer) -> bool:
+    if operation is Operation.FPROP_SCATTER:
+        return buffer.holds_fp8 and layer.is_delayed_scaling
     return layer.format is not Format.PLAIN and operation not in _SCATTERS
 
 
 def _serves(buffer: BufferFacts | None, operation: Operation, layer: Layer) -> bool:
-    if buffer is None or buffer.holds_fp8 != _moves_fp8(operation, layer):
+    if buffer is None or buffer.holds_fp8 != _moves_fp8(buffer, operation, layer):
         return False
-    return operation is Operation.SCATTER or buffer.is_ring == (operation is Operation.GATHER)
+    takes_either_class = operation in (Operation.SCATTER, Operation.FPROP_SCATTER)
+    return takes_either_class or buffer.is_ring == (operation is Operation.GATHER)
 
 
 def _capacity(buffer: BufferFacts, operation: Operation, layer: Layer) -> int:
-    element_size = 1 if _moves_fp8(operation, layer) else layer.element_size
+    element_size = 1 if _moves_fp8(buffer, operation, layer) else layer.element_size
     return buffer.size_in_bytes // (layer.width * element_size)

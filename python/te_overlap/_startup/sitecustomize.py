@@ -30,6 +30,8 @@ def _start():  # type: () -> None
 
 
 def _hand_over():  # type: () -> None
+    # It goes back on the path, from which a launcher may build its workers' PYTHONPATH.
+    places = [place for place, entry in enumerate(sys.path) if os.path.abspath(entry) == _HERE]
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     this_module = sys.modules.pop("sitecustomize")
     try:
@@ -39,6 +41,7 @@ def _hand_over():  # type: () -> None
             raise
     finally:
         sys.modules.setdefault("sitecustomize", this_module)
+        sys.path.insert(places[0] if places else 0, _HERE)
 
 
 try:

@@ -8,6 +8,7 @@ use te_overlap::process::name_buffer;
 
 use crate::comm_gemm::{CommGemm, create_comm_gemm};
 use crate::construct::construct;
+use crate::layer::install_layer;
 use crate::matrix::tensor_chunk;
 use crate::object::Object;
 
@@ -222,6 +223,7 @@ mod bridge {
         fn slot_chunk(self: &Object, source: &Matrix, slot: usize) -> Result<Matrix>;
 
         fn name_buffer(address: usize, name: &[u8]);
+        fn install_layer() -> Result<()>;
     }
 
     // A back end is an `NVTEOverlapBackend`.

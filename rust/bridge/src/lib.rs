@@ -6,6 +6,7 @@ mod comm_gemm;
 mod construct;
 mod ffi;
 mod gemm;
+mod layer;
 mod matrix;
 mod object;
 

@@ -43,6 +43,10 @@ class Case:
     """The tokens of a forward pass under no_grad that follows each step."""
     warning: str | None = None
     """Part of the one warning that the group must print. Without it there must be none."""
+    report: str | None = None
+    """Part of the report with which the job must end."""
+    hazard: str | None = None
+    """The same under TE_OVERLAP_PYTHON_LAYER=0."""
     tolerance: float = 0
     """0 asks for the same bits."""
     backend: str = "nccl"
@@ -77,8 +81,7 @@ CASES = {
         4 * LAYER, tokens=(CAPACITY + 256, 512), environment={"TE_OVERLAP_MAX_TOKENS": "1280"}
     ),
     "recomputation": Case(4 * (LAYER + FORWARD), tokens=(768, 512), config=RECOMPUTE),
-    # A replay queues nothing through the library. gpt.py counts what was captured.
-    "cuda_graphs": Case(2 * LAYER, tokens=(CAPACITY, 512, 640, CAPACITY), change="capture_graphs"),
+    "cuda_graphs": Case(8 * LAYER, tokens=(CAPACITY, 512, 640, CAPACITY), change="capture_graphs"),
     "ring_reduce_scatter": Case(
         4 * (LAYER - 2),
         tokens=(768, 512),
@@ -87,13 +90,21 @@ CASES = {
     ),
     "main_grad": Case(4 * LAYER, tokens=(768, 512), change="accumulate_in_fp32"),
     # A frozen column-parallel weight has one overlap backward rather than two.
-    "frozen_weight": Case(2 * (2 * LAYER - 1), tokens=(CAPACITY, 768), change="freeze_one_fc1"),
+    "frozen_weight": Case(
+        2 * (2 * LAYER - 1),
+        tokens=(CAPACITY, 768),
+        change="freeze_one_fc1",
+        hazard="dgrad unreduced",
+    ),
     "frozen_weight_fp8": Case(2 * LAYER - 1, change="freeze_one_fc1", recipe="tensorwise"),
     # The first layer's qkv has nothing to send a gradient to.
     "lora": Case(2 * (2 * FORWARD + 7), tokens=(CAPACITY, 768), change="add_lora"),
     "lora_block_fp8": Case(2 * FORWARD + 7, change="add_lora", recipe="blockwise"),
-    "only_fc2_trained": Case(2 * FORWARD + 4, change="train_only_first_fc2"),
+    "only_fc2_trained": Case(
+        2 * FORWARD + 4, change="train_only_first_fc2", hazard="skip the all-gather"
+    ),
     "fp16": Case(4 * LAYER, tokens=(CAPACITY, 768), dtype="float16"),
+    "fp32": Case(4 * LAYER, tokens=(CAPACITY, 768), dtype="float32"),
     "fp8_delayed": Case(4 * LAYER, tokens=(CAPACITY, 528), recipe="delayed"),
     "fp8_current": Case(4 * LAYER, tokens=(CAPACITY, 528), recipe="tensorwise"),
     "fp8_buf_current": Case(2 * LAYER, recipe="tensorwise", ub_cfgs=FP8_BUF),
@@ -107,7 +118,7 @@ CASES = {
         2 * BLOCK_LAYER, tokens=(640, 512), recipe="blockwise", warning="a multiple of 256 tokens"
     ),
     "block_fp8_cuda_graphs": Case(
-        5 + 1, tokens=(CAPACITY, 512, 768), model="graphed_mlp", recipe="blockwise"
+        3 * (5 + 1), tokens=(CAPACITY, 512, 768), model="graphed_mlp", recipe="blockwise"
     ),
     "pipeline": Case(
         5 * (LAYER + FORWARD),
@@ -128,7 +139,14 @@ CASES = {
         5, model="linears", recipe="delayed", ub_cfgs=FP8_BUF, tolerance=E4M3_ROUNDING
     ),
     "fusible_ops_fp8": Case(2 * 5, tokens=(768, 512), model="ops", recipe="tensorwise"),
-    "delayed_wgrad": Case(2 * 2, model="delayed_wgrad", warning="delay_wgrad_compute"),
+    "delayed_wgrad": Case(
+        2 * 2, model="delayed_wgrad", warning="delay_wgrad_compute", hazard="a delayed wgrad"
+    ),
+    "computed_attributes": Case(5, model="pruned"),
+    "timeout_of_the_group": Case(
+        0, model="late", backend="gloo", environment={"UB_TIMEOUT": ""}, report="within 2s"
+    ),
+    "batch_skipped_by_one_rank": Case(0, model="skipping", report="after 1 refused"),
     "fusible_ops": Case(
         2 * 5,
         tokens=(768, 1280, 512),

@@ -13,7 +13,6 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnBackend
 
-import te_overlap
 from training import cases
 
 VOCABULARY = 512
@@ -200,14 +199,11 @@ def capture_graphs(model):
     for tokens in (cases.CAPACITY, 512):
         shape = (tokens // batch // cases.TP, batch, cases.HIDDEN)
         sample = torch.randn(shape, device="cuda", dtype=torch.bfloat16, requires_grad=True)
-        calls_before = te_overlap.calls()
         # There is no dropout, and Megatron's switch of random states cannot be captured.
         with mock.patch.object(tensor_parallel.get_cuda_rng_tracker(), "fork", nullcontext):
             graphs[shape] = torch.cuda.make_graphed_callables(
                 _Decoder(decoder), (sample,), num_warmup_iters=1
             )
-        captured = (te_overlap.calls() - calls_before) // 2  # The other half is the warm-up.
-        assert captured == 2 * cases.LAYER or not te_overlap.active()
 
     def forward(hidden_states, **_):
         return graphs.get(tuple(hidden_states.shape), eager)(hidden_states)

@@ -24,6 +24,7 @@ def train(model, case):
             parameter.grad = torch.zeros_like(parameter)
         calls_before = te_overlap.calls()
         outputs = model.step(torch.Generator().manual_seed(step))
+        torch.cuda.synchronize()  # A graph's calls count when they run.
         calls.append(te_overlap.calls() - calls_before)
         with torch.no_grad():
             for name, parameter in trained.items():
@@ -48,7 +49,8 @@ def relative_errors(results, expected):
 
 def run(case):
     os.environ.update(case.environment)
-    if te_overlap.active():
+    # Only a layer that is there before initialize_ub() can waive multicast.
+    if hasattr(te.module.base.initialize_ub, "__wrapped__"):
         os.environ.pop("UB_SKIPMC", None)
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group(case.backend)

@@ -1,6 +1,9 @@
 """Small MLPs of TE's own modules, for the ways into overlap that Megatron's GPT does not take."""
 
+import contextlib
+import datetime
 import os
+import time
 
 import torch
 import torch.distributed as dist
@@ -117,6 +120,37 @@ class DelayedWgrad(Model):
                 module.backward_dw()
 
 
+class Pruned(Linears):
+    """As under ModelOpt, the widths are computed and not stored."""
+
+    class Linear(te.Linear):
+        in_features = property(lambda self: self.weight.shape[1])
+
+    def build(self):
+        for linear in (linears := self.linears())[::2]:
+            del linear.in_features
+            linear.__class__ = self.Linear
+        return torch.nn.Sequential(*linears)
+
+
+class Late(Linears):
+    def forward(self, tokens):
+        self.module(tokens)
+        dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=2))
+        time.sleep(20 * dist.get_rank())
+        return self.module(tokens)
+
+
+class Skipping(Linears):
+    """One rank's batch is refused in TE's Python, and that rank goes on to its next."""
+
+    def forward(self, tokens):
+        if dist.get_rank() == 1:
+            with contextlib.suppress(Exception):
+                self.module(tokens.cpu())
+        return self.module(tokens)
+
+
 class Compiled(Linears):
     """With a frozen weight, so that the layer has attributes to change while it is traced."""
 
@@ -158,4 +192,7 @@ MODELS = {
     "delayed_wgrad": DelayedWgrad,
     "compiled": Compiled,
     "ops": Ops,
+    "pruned": Pruned,
+    "late": Late,
+    "skipping": Skipping,
 }

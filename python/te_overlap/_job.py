@@ -1,0 +1,32 @@
+"""What the layer and `te_overlap.torch` both need to know of a PyTorch job."""
+
+import datetime
+from collections.abc import Callable
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any
+
+_MILLISECOND = datetime.timedelta(milliseconds=1)
+
+
+class TimeoutFollower:
+    """Reads a process group's timeout, which may change at any time. It keeps no group alive."""
+
+    def __init__(self, group: Any, apply: Callable[[int], object]) -> None:
+        """`apply` gets each new timeout, in milliseconds."""
+        self._apply, self._known = apply, None
+        self._options: Any = SimpleNamespace(_timeout=None)
+        # Some back ends, such as MPI's, have no options. The library's default then stands.
+        with suppress(AttributeError, RuntimeError):
+            gpu_first = sorted(group._device_types, key=lambda device: device.type != "cuda")
+            self._options = group._get_backend(gpu_first[0]).options or self._options
+
+    def follow(self) -> None:
+        if (timeout := self._options._timeout) != self._known:
+            self._apply(timeout // _MILLISECOND)
+            self._known = timeout
+
+
+def is_end_of_recomputation(error: BaseException) -> bool:
+    """Activation checkpointing raises this once it has all that it needs. No call is lost by it."""
+    return type(error).__name__ == "_StopRecomputationError"

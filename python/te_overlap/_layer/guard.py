@@ -1,0 +1,104 @@
+"""Stops a call in which TE's overlap would give wrong gradients, where the layer cannot mend it.
+
+It must hold on a TE that the layer does not recognise, so it insists on no attribute.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformer_engine.pytorch as te
+
+from . import rules
+
+_FLAGS = rules.LINEAR_FLAGS + rules.MLP_FLAGS
+
+
+def is_buffers_group(group: Any, ranks: int) -> bool:
+    """initialize_ub() takes no group: it cuts the world into runs of consecutive ranks."""
+    first = torch.distributed.get_rank() // ranks * ranks
+    group = torch.distributed.group.WORLD if group is None else group
+    members = torch.distributed.get_process_group_ranks(group)
+    return list(members) == list(range(first, first + ranks))
+
+
+def _flags_of(owner: Any) -> frozenset[str]:
+    return frozenset(flag for flag in _FLAGS if getattr(owner, flag, False))
+
+
+def _delays_wgrad(owner: Any) -> bool:
+    store = getattr(owner, "wgrad_store", None)
+    return store is not None and bool(store.delay_wgrad_compute())
+
+
+def _stop(hazard: str | None, remedy: str) -> None:
+    """cuBLASMp, which TE can use in the place of buffers, is free of these."""
+    base = sys.modules["transformer_engine.pytorch.module.base"]
+    if hazard and not getattr(base, "using_cublasmp_backend", bool)():
+        raise RuntimeError(
+            f"te-overlap: this call would give wrong results, because {hazard}. {remedy}, or turn "
+            "the module's overlap off."
+        )
+
+
+def check_backward(context: Any, remedy: str) -> None:
+    """The last chance, for a call that has come past the wrapper of `forward`."""
+    is_frozen, delays_wgrad = not getattr(context, "requires_wgrad", True), _delays_wgrad(context)
+    if is_frozen or delays_wgrad:
+        # A context's `ub_overlap_ag` is about backward alone.
+        _stop(rules.hazard(_flags_of(context), is_frozen, delays_wgrad=delays_wgrad), remedy)
+
+
+def _hazard_of(module: Any, inp: torch.Tensor) -> str | None:
+    if not (flags := _flags_of(module)):
+        return None
+    if not is_buffers_group(module.tp_group, module.tp_size):
+        return rules.OTHER_GROUP
+    if not torch.is_grad_enabled():
+        return None
+    # LayerNormMLP has no such list, and minds frozen weights by itself.
+    trained = [getattr(module, name).requires_grad for name in getattr(module, "weight_names", ())]
+    is_mlp = isinstance(module, te.LayerNormMLP)
+    return rules.hazard(
+        flags,
+        is_frozen=bool(trained) and not any(trained),
+        skips_dgrad=isinstance(module, te.Linear) and not inp.requires_grad,
+        delays_wgrad=_delays_wgrad(module),
+        returns_gathered_norm=is_mlp and getattr(module, "return_layernorm_output_gathered", False),
+    )
+
+
+def _check_first(owner: Any, name: str, check: Callable[..., None]) -> Callable[..., Any]:
+    original = getattr(owner, name)
+
+    @functools.wraps(original, updated=())
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        check(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    return wrapper
+
+
+def install(remedy: str) -> None:
+    """`remedy` says why there is no layer, and how to get it."""
+
+    def check_forward(self: Any, inp: torch.Tensor, *_: Any, **__: Any) -> None:
+        _stop(_hazard_of(self, inp), remedy)
+
+    def check_context(ctx: Any, *_: Any, **__: Any) -> None:
+        check_backward(ctx, remedy)
+
+    def check_group(self: Any, *_: Any, **__: Any) -> None:
+        fits = is_buffers_group(self.tensor_parallel_group, self.tensor_parallel_size)
+        _stop(None if fits else rules.OTHER_GROUP, remedy)
+
+    for module_class in (te.Linear, te.LayerNormLinear, te.LayerNormMLP):
+        module_class.forward = _check_first(module_class, "forward", check_forward)
+    owner, name = te.module.base.TransformerEngineBaseModule, "grad_output_preprocess"
+    if hasattr(owner, name):
+        setattr(owner, name, staticmethod(_check_first(owner, name, check_context)))
+    fused = sys.modules.get("transformer_engine.pytorch.ops.fused.userbuffers_forward_linear")
+    if operation := getattr(fused, "UserbuffersForwardLinear", None):
+        operation.fuser_forward = _check_first(operation, "fuser_forward", check_group)
