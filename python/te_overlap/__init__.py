@@ -26,11 +26,17 @@ def active() -> bool:
     """Whether TE's overlap classes bind to te-overlap in this process, and it fits that TE.
 
     The dynamic linker gives the answer, however te-overlap was loaded. Before TE is imported, it
-    says what TE will bind to.
+    says what TE will bind to. In a process with neither, it says whether `te_overlap.torch` has set
+    up a group.
     """
+    if _library.file_with_classes() is None:
+        return bool(_library.plain_groups)
     return _library.bound_file() is not None and _library.mismatch() is None
 
 
 def calls() -> int:
-    """How many overlapped operations te-overlap has queued in this process."""
+    """How many overlapped operations te-overlap has queued in this process.
+
+    One that is captured in a CUDA graph counts each time that a replay runs it.
+    """
     return _library.calls()

@@ -1,6 +1,6 @@
 """Bad input raises before anything is queued, and ranks that disagree get a report."""
 
-import time
+import datetime
 from unittest import mock
 
 import pytest
@@ -21,6 +21,8 @@ from numbers_for_tests import (
     needs_gpu,
     scale,
 )
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
 
 
 def ones(*shape, dtype=torch.bfloat16):
@@ -36,6 +38,14 @@ def in_fp8(**changes):
     return operands | {"a_scale": scale(1), "b_scale": scale(1)} | changes
 
 
+def freed(rows, cols):
+    """As FSDP leaves a parameter. Its address is not null."""
+    whole = ones(4 + rows, cols)
+    part = whole[4:]
+    whole.untyped_storage().resize_(0)
+    return part
+
+
 BAD = {
     "a must be a tensor, not list": lambda: {"a": [1.0]},
     "b must be a tensor, not NoneType": lambda: {"b": None},
@@ -43,8 +53,8 @@ BAD = {
     r"a is \[16\] and b is \[16, 32\], not": lambda: {"a": ones(16)},
     r"b is \[32, 16\], not": lambda: {"b": ones(32, 16)},
     r"b is \[16, 16, 32\], not": lambda: {"b": ones(16, 16, 32)},
-    "neither may be empty": lambda: {"a": ones(0, 16)},
-    "a is on meta, and must be": lambda: {"a": good()["a"].to("meta")},
+    "a needs a storage of .* bytes, and has one of 0": lambda: {"a": freed(2 * RANKS, 16)},
+    "b needs a storage of .* bytes, and has one of 0": lambda: {"b": freed(16, 32)},
     "and b is on meta": lambda: {"b": good()["b"].to("meta")},
     "must be dense": lambda: {"b": good()["b"].to_sparse()},
     "a is torch.float64, and must be": lambda: {"a": good()["a"].double()},
@@ -89,7 +99,7 @@ def test_rows_that_cannot_be_shared_out():
 def test_an_op_that_is_called_directly_checks_too():
     a, b, name = ones(4, 16, dtype=E4M3), ones(16, 16, dtype=E4M3), dist.group.WORLD.group_name
     with pytest.raises(ValueError, match="must hold one fp32"):
-        torch.ops.te_overlap.matmul_all_reduce(a, b, ones(1), ones(1), None, RANKS, name)
+        torch.ops.te_overlap.product(REDUCE.__name__, a, b, ones(1), ones(1), None, 0, RANKS, name)
 
 
 @needs_gpu
@@ -141,13 +151,57 @@ def test_a_rank_that_alone_was_refused_is_reported(own_group, is_set_up):
     expect_report("different call", lambda: GATHER(**good(), group=own_group))
 
 
-def test_ranks_of_different_shapes_are_reported(own_group):
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_a_rank_that_alone_ran_out_of_memory_is_reported(own_group, in_backward):
+    problem = Problem(GATHER, (2, 4), dim=1)
+
+    def step():
+        a = problem.a().requires_grad_()
+        result = problem.run(a, problem.b(), own_group)
+        return torch.autograd.grad(result, a, result)[0] if in_backward else result
+
+    step()
+    if RANK == 0:
+        # In the copy for `dim`, or ahead of the backward pass's collective.
+        place = "_ops.widened" if in_backward else "_operands.Operands.as_stored"
+        failing = mock.patch(f"te_overlap.torch.{place}", side_effect=torch.OutOfMemoryError)
+        with failing, pytest.raises(torch.OutOfMemoryError):
+            step()
+    expect_report("different call.*after 1 refused", step)
+
+
+def test_ranks_of_different_shapes_are_reported_with_both(own_group):
     Problem(REDUCE).check(own_group)
-    expect_report("different call", lambda: REDUCE(ones(4 + RANK, 16), ones(16, 32), own_group))
+    both = r"(?=.*all-reduce of \[4, 32\] bf16)(?=.*all-reduce of \[5, 32\] bf16)"
+    expect_report(both, lambda: REDUCE(ones(4 + RANK % 2, 16), ones(16, 32), own_group))
 
 
-def test_ranks_that_gather_with_different_scales_are_reported(own_group):
-    with pytest.raises(RuntimeError, match="different values of B's scale_inv"):
-        for _ in range(100):  # The watchdog finds it, soon after the call.
-            GATHER(**in_fp8(a_scale=scale(1 + RANK)), group=own_group)
-            time.sleep(0.1)
+@pytest.mark.parametrize("differ_in", ["dim", "shape"])
+def test_ranks_whose_matrices_alone_agree_are_reported(own_group, differ_in):
+    Problem(GATHER).check(own_group)
+    shape, dim = ((3, 3), RANK % 2) if differ_in == "dim" else ([(2, 3), (3, 2)][RANK % 2], 0)
+    first = r"\[3, 3, k\] and dim is 1" if differ_in == "dim" else r"\[3, 2, k\]"
+    expect_report(first, lambda: GATHER(ones(*shape, 16), ones(16, 32), own_group, dim=dim))
+
+
+def test_ranks_that_gather_with_different_scales_get_nothing_readable(own_group):
+    operands = in_fp8(a_scale=scale(1 + RANK))
+    expect_report("different values of B's", lambda: GATHER(**operands, group=own_group))
+
+
+def test_a_wait_lasts_as_long_as_the_process_group_allows(own_group):
+    problem = Problem(REDUCE)
+    problem.check(own_group)
+    dist.distributed_c10d._set_pg_timeout(datetime.timedelta(milliseconds=300), own_group)
+    if RANK == 0:
+        expect_report("not answered within 300ms", lambda: REDUCE(**good(), group=own_group))
+
+
+def test_a_dtensor_and_a_mesh_of_two_dimensions_get_their_remedies():
+    mesh = init_device_mesh(DEVICE.type, (1, RANKS), mesh_dim_names=("dp", "tp"))
+    a = DTensor.from_local(good()["a"], mesh["tp"], [Shard(0)], run_check=False)
+    with pytest.raises(ValueError, match=r"a is a DTensor. Pass a.to_local\(\)"):
+        GATHER(a, good()["b"], mesh["tp"])
+    with pytest.raises(ValueError, match=r'as in mesh\["tp"\]'):
+        GATHER(**good(), group=mesh)
+    Problem(GATHER).check(mesh["tp"])

@@ -2,12 +2,16 @@
 
 import pytest
 import torch
+import torch._functorch.config
+import torch._inductor.config
 import torch.distributed as dist
+import torch.utils.checkpoint
 from numbers_for_tests import (
     DEVICE,
     E4M3,
     FUNCTIONS,
     GATHER,
+    RANK,
     RANKS,
     REDUCE,
     SCATTER,
@@ -29,12 +33,10 @@ def forget_compiled_code():
 def test_pytorchs_own_checks_of_an_op(function, in_fp8):
     problem = Problem(function)
     scales = (scale(1), scale(2)) if in_fp8 else (None, None)
-    operands = problem.a().requires_grad_(), problem.b().requires_grad_(), *scales, None
-    options = (True,) if function is GATHER else ()
-    arguments = (*operands, *options, RANKS, dist.group.WORLD.group_name)
-    checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
-    op = getattr(torch.ops.te_overlap, function.__name__).default
-    torch.library.opcheck(op, arguments, test_utils=checks)
+    operands = problem.a(), problem.b(), *scales, None
+    arguments = (*operands, 0, function is GATHER, RANKS, dist.group.WORLD.group_name)
+    op = getattr(torch.ops._c10d_functional, f"te_overlap_{function.__name__}").default
+    torch.library.opcheck(op, arguments, test_utils=["test_schema", "test_faketensor"])
 
 
 @each_function
@@ -96,12 +98,71 @@ def test_inductor_gives_what_eager_code_does(mode, calls):
         wanted, before = step(all_three, operands_of(seed)), calls()
         for result, eager in zip(step(compiled, operands_of(seed)), wanted, strict=True):
             torch.testing.assert_close(result, eager, rtol=2**-7, atol=1)
-    # A replay does not pass through the library.
-    assert calls() - before == (6 if mode == "default" else 0)
+    assert calls() - before == 6
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("ranks_differ_in", ["order", "use"])
+def test_ranks_keep_their_collectives_however_they_use_the_results(backend, ranks_differ_in):
+    first, second = (Problem(REDUCE, seed=seed) for seed in (1, 2))
+    is_odd = RANK % 2 == 1
+
+    @torch.compile(backend=backend, fullgraph=True)
+    def both(a, b, other_a, other_b):
+        p, q = REDUCE(a, b), REDUCE(other_a, other_b)
+        if not is_odd:
+            return p * 2, q * 4
+        return (q * 4, p * 2) if ranks_differ_in == "order" else (q * 4,)
+
+    wanted = [2 * first.wanted, 4 * second.wanted]
+    for needs_gradient in (False, True):
+        operands = (first.a(), first.b(), second.a(), second.b())
+        results = both(*(tensor.requires_grad_(needs_gradient) for tensor in operands))
+        for result, right in zip(results, wanted[::-1] if is_odd else wanted, strict=False):
+            assert_same(result, right)
+
+
+def test_inductors_scheduler_takes_them_for_collectives_and_so_keeps_their_order():
+    problem, found = Problem(GATHER), []
+
+    def look(nodes):
+        found.extend(filter(torch._inductor.utils.contains_collective, nodes))
+        return nodes
+
+    options = {"_pre_fusion_custom_pass": look, "force_disable_caches": True}
+    with torch._inductor.config.patch(options):
+        torch.compile(lambda a, b: [it(a, b) for it in FUNCTIONS])(problem.a(), problem.b())
+    assert len(found) == len(FUNCTIONS)
+
+
+def mlp(a, b):
+    return SCATTER(GATHER(a, b, dim=1).relu(), b.T, dim=1).relu()
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("saving", ["checkpoint", "budget"])
+def test_compiled_code_may_recompute_to_save_memory(backend, saving, calls):
+    problem = Problem(GATHER, (2, 4), dim=1)
+
+    def gradients(function):
+        operands = [it(torch.float32).requires_grad_() for it in (problem.a, problem.b)]
+        return torch.autograd.grad(function(*operands).sum(), operands)
+
+    def checkpointed(a, b):
+        return torch.utils.checkpoint.checkpoint(mlp, a, b, use_reentrant=False)
+
+    wanted, before = gradients(mlp), calls()
+    function, budget = (checkpointed, 1.0) if saving == "checkpoint" else (mlp, 0.3)
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        results = gradients(torch.compile(function, backend=backend, fullgraph=True))
+    for result, right in zip(results, wanted, strict=True):
+        assert_same(result, right.cpu().double())
+    # As with PyTorch's own collectives, only a checkpoint repeats one.
+    assert calls() - before == (6 if saving == "checkpoint" else 4)
 
 
 @needs_gpu
-def test_a_cuda_graph_replays_among_eager_calls():
+def test_a_cuda_graph_replays_among_eager_calls(calls):
     problems = [Problem(function) for function in FUNCTIONS]
     a, b = problems[0].a(), problems[0].b()
     for problem in problems:
@@ -113,7 +174,14 @@ def test_a_cuda_graph_replays_among_eager_calls():
         problems = [Problem(function, seed=seed) for function in FUNCTIONS]
         a.copy_(problems[0].a())
         b.copy_(problems[0].b())
-        graph.replay()
+        before = calls()
+        if seed % RANKS == RANK:
+            for function, result in zip(FUNCTIONS, results, strict=True):
+                result.copy_(function(a, b))
+        else:
+            graph.replay()
+        torch.cuda.synchronize()
+        assert calls() - before == len(FUNCTIONS)
         # This one outgrows the buffers that the graph uses.
         Problem(SCATTER, (8000 * seed * RANKS,)).check()
         for problem, result in zip(problems, results, strict=True):
@@ -123,7 +191,7 @@ def test_a_cuda_graph_replays_among_eager_calls():
 @needs_gpu
 def test_set_up_and_growth_are_refused_in_a_capture(own_group):
     b = torch.ones(64, 64, device=DEVICE)
-    for rows in (4, 8192):
+    for rows in (4, 16384):
         a, graph = torch.ones(rows, 64, device=DEVICE), torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph), pytest.raises(Exception, match="once before the capture"):
             GATHER(a, b, own_group)

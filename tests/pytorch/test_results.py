@@ -1,5 +1,6 @@
 """Results and gradients, which are exact."""
 
+import ctypes
 import gc
 import sys
 import threading
@@ -19,10 +20,13 @@ from numbers_for_tests import (
     SCATTER,
     Problem,
     assert_same,
+    drawn,
     each_function,
     needs_gpu,
     scale,
 )
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import te_overlap
 
@@ -43,7 +47,7 @@ def test_each_type_and_layout_with_gradients(function, dtype, b_is_row_major, ca
 def test_te_is_neither_needed_nor_replaced():
     Problem(GATHER).check()
     assert "transformer_engine" not in sys.modules
-    assert not te_overlap.active()
+    assert te_overlap.active() and not hasattr(ctypes.CDLL(None), "nvte_overlap_version")
 
 
 @pytest.mark.parametrize("function", [GATHER, SCATTER])
@@ -266,3 +270,94 @@ def test_set_up_over_nccl():
         Problem(function).check(group)
     dist.barrier()
     dist.destroy_process_group(group)
+
+
+@each_function
+@pytest.mark.parametrize("leading, dim", [((0,), 0), ((0, RANKS), 1), ((RANKS, 0), 1)])
+def test_a_batch_of_no_rows_queues_nothing(function, leading, dim, calls):
+    problem = Problem(function, leading, dim=dim)
+    a, b = problem.a().requires_grad_(), problem.b().requires_grad_()
+    problem.check_backward(problem.run(a, b), a, b)
+    assert calls() == 0
+    Problem(function).check()
+
+
+@each_function
+@pytest.mark.parametrize("k, m", [(0, 8), (8, 0)])
+def test_an_empty_weight(function, k, m):
+    problem = Problem(function, k=k, m=m)
+    a, b = problem.a().requires_grad_(), problem.b().requires_grad_()
+    problem.check_backward(function(a, b), a, b)
+
+
+@each_function
+def test_meta_tensors_give_shapes(function, calls):
+    problem = Problem(function, (2, 3 * RANKS), dim=1)
+    a, b = (tensor.to("meta").requires_grad_() for tensor in (problem.a(), problem.b()))
+    result = problem.run(a, b)
+    result.sum().backward()
+    assert (result.is_meta, result.shape, a.grad.shape) == (True, problem.wanted.shape, a.shape)
+    assert calls() == 0
+
+
+def test_each_rank_has_a_share_of_the_weights_of_its_own_size():
+    widths = [17, *[16] * (RANKS - 1)]
+    whole = [drawn(shape, seed) for seed, shape in enumerate([(4 * RANKS, 8), (8, sum(widths))])]
+    x, up = (tensor.requires_grad_() for tensor in whole)
+    wanted = x @ up @ up.T
+    wanted.sum().backward()
+    own = x.detach().chunk(RANKS)[RANK], up.detach().split(widths, 1)[RANK]
+    own_x, own_up = (tensor.float().to(DEVICE).requires_grad_() for tensor in own)
+    result = SCATTER(GATHER(own_x, own_up), own_up.T)
+    result.sum().backward()
+    assert_same(result, wanted.chunk(RANKS)[RANK])
+    assert_same(own_x.grad, x.grad.chunk(RANKS)[RANK])
+    assert_same(own_up.grad, up.grad.split(widths, 1)[RANK])
+
+
+@each_function
+@pytest.mark.parametrize("by_grad", [False, True])
+def test_a_backward_pass_makes_only_the_gradient_that_is_asked_for(function, by_grad, calls):
+    problem = Problem(function)
+    a, b = problem.a().requires_grad_(), problem.b().requires_grad_()
+    result, gradient = function(a, b), problem.gradient.to(DEVICE, a.dtype)
+    if by_grad:
+        (b.grad,) = torch.autograd.grad(result, b, gradient)
+    else:
+        result.backward(gradient, inputs=[b])
+    assert_same(b.grad, problem.b_gradient)
+    # A reduce-scatter's weight needs all ranks' gradients.
+    assert calls() == (2 if function is SCATTER else 1)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_fsdp_trains_through_a_result_that_is_changed_in_place(dim):
+    class Block(torch.nn.Linear):
+        def forward(self, x):
+            return SCATTER(x, self.weight.T, dim=dim)
+
+    problem = Problem(SCATTER, (RANKS, 2 * RANKS), dim=dim)
+    block = Block(problem.k, problem.m, bias=False, device=DEVICE)
+    block.weight.data.copy_(problem.all_b[0].detach().T)
+    # Each rank is a replica by itself, so that the weight is gathered and freed with no peer.
+    mesh = init_device_mesh(DEVICE.type, (RANKS, 1), mesh_dim_names=("tp", "dp"))
+    fully_shard(block, mesh=mesh["dp"], reshard_after_forward=True)
+    a = problem.a(torch.float32).requires_grad_()
+    result = block(a)
+    assert result._base is None
+    result += 1
+    result.sum().backward()
+    assert_same(a.grad, problem.all_b[0].sum(1).expand(a.shape))
+
+
+@needs_gpu
+def test_a_long_contraction_is_rounded_once():
+    """cuBLASLt splits this one, and would by its own choice round each part."""
+    generator = torch.Generator(DEVICE).manual_seed(0)
+    shapes = (512 // RANKS, 50257), (50257, 1024)
+    a, b = (
+        torch.randint(-2, 3, it, generator=generator, device=DEVICE).bfloat16() for it in shapes
+    )
+    for weight in (b, b.T.contiguous().T):
+        wanted = (a.double() @ b.double()).bfloat16().repeat(RANKS, 1)
+        assert torch.equal(GATHER(a, weight), wanted)

@@ -1,6 +1,7 @@
 """PyTorch's fused ops after `route_symm_mem`. Here its own kernels only say that they ran."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -68,16 +69,27 @@ def call(op, *arguments, **options):
     return result
 
 
+def by_name(op, **given):
+    """From 2.16 on, these ops are told the kind of each scale, and take none for the result."""
+    given |= {"group_name": world(), "result_scale": None}
+    given |= {f"{kind}_type_{side}": 0 for kind in ("scaling", "swizzle") for side in "ab"}
+    given["scaling_type_a"] = int(given["A_scale"].dim() > 0)
+    return call(op, *(given[argument.name] for argument in op.default._schema.arguments))
+
+
 def gather_scaled(a, bs, a_scale, dim, dtypes, biases=None):
-    nothing, scales = [None] * len(bs), [scale(0.5)] * len(bs)
-    options = biases or nothing, nothing, dtypes, [False] * len(bs)
-    return call(OPS.fused_all_gather_scaled_matmul, a, bs, a_scale, scales, dim, world(), *options)
+    nothing, op = [None] * len(bs), OPS.fused_all_gather_scaled_matmul
+    given = {"A_scale": a_scale, "B_scales": [scale(0.5)] * len(bs), "gather_dim": dim}
+    given |= {"biases": biases or nothing, "result_scales": nothing, "out_dtypes": dtypes}
+    return by_name(op, A=a, Bs=bs, use_fast_accum=[False] * len(bs), **given)
 
 
 def scatter_scaled(a, b, dims, shape, a_scale=None, bias=None, out_dtype=BF16):
-    scales = scale(4) if a_scale is None else a_scale, scale(0.5)
+    given = {"A_scale": scale(4) if a_scale is None else a_scale, "B_scale": scale(0.5)}
+    given |= {"orig_scatter_dim": dims[0], "scatter_dim_after_maybe_reshape": dims[1]}
+    given |= {"output_shape": list(shape), "bias": bias, "out_dtype": out_dtype}
     op = OPS.fused_scaled_matmul_reduce_scatter
-    return call(op, a, b, *scales, "sum", *dims, world(), list(shape), bias, None, out_dtype)
+    return by_name(op, A=a, B=b, reduce_op="sum", use_fast_accum=False, **given)
 
 
 @pytest.mark.parametrize("dim", [0, 1])
@@ -127,13 +139,45 @@ def test_reduce_scatter(leading, dim, reduce_op, calls):
 
 @pytest.mark.parametrize(
     "leading, dim, is_flat",
-    [(LEADING, 0, False), (LEADING, 1, False), (LEADING, 0, True), ((1, 2 * RANKS), 1, True)],
+    [
+        *((LEADING, dim, is_flat) for dim in (0, 1) for is_flat in (False, True)),
+        ((1, 2 * RANKS), 1, True),
+        ((2, 3, RANKS), 2, False),
+    ],
 )
 def test_scaled_reduce_scatter(leading, dim, is_flat, calls):
     problem = Problem(SCATTER, leading, dim=dim)
     a = problem.a(E4M3).flatten(0, -2) if is_flat else problem.a(E4M3)
     result = scatter_scaled(a, problem.b(E4M3), (dim, 0 if is_flat else dim), (*leading, 48))
     assert_same(result, 2 * problem.wanted)
+    assert calls() == 1
+
+
+def test_a_bias_on_one_rank_alone(calls):
+    problem, bias = Problem(SCATTER, LEADING), torch.ones(48, device=DEVICE, dtype=BF16)
+    a, b, shape = problem.a(E4M3), problem.b(E4M3), (*LEADING, 48)
+    result = scatter_scaled(a, b, (0, 0), shape, bias=bias if RANK == 1 else None)
+    assert_same(result, 2 * problem.wanted + 1)
+    assert calls() == 1
+
+
+def test_what_pytorchs_pipeline_would_scatter_wrongly_takes_its_plain_collective(monkeypatch):
+    def plain(*arguments):
+        raise LookupError(len(arguments))
+
+    monkeypatch.setattr(symm_mem, "_fused_scaled_matmul_reduce_scatter_fallback", plain)
+    problem = Problem(SCATTER, LEADING, dim=1)
+    flat, by_row = problem.a(E4M3).flatten(0, 1), torch.ones(math.prod(LEADING), 1, device=DEVICE)
+    count = len(OPS.fused_scaled_matmul_reduce_scatter.default._schema.arguments)
+    with pytest.raises(LookupError, match=str(count)):
+        scatter_scaled(flat, problem.b(E4M3), (1, 0), (*LEADING, 48), a_scale=by_row)
+
+
+def test_ranks_may_have_weights_of_different_widths(calls):
+    problem = Problem(GATHER, m=17)
+    width = 17 if RANK == 0 else 16
+    _, (result,) = OPS.fused_all_gather_matmul(problem.a(), [problem.b()[:, :width]], 0, world())
+    assert_same(result, problem.wanted[:, :width])
     assert calls() == 1
 
 
@@ -160,9 +204,8 @@ def test_what_is_not_served_is_left_to_pytorch(calls):
         lambda: scatter(a[1:], b, "sum", 0, world()),
         lambda: scatter(a.half(), b.half(), "avg", 0, world()),
         lambda: scatter_scaled(a8, b8, (0, 0), shape, a_scale=by_row),
-        lambda: scatter_scaled(a8, b8, (0, 0), shape, bias=b[0]),
+        lambda: scatter_scaled(a8, b8, (0, 0), shape, bias=b[0].half()),
         lambda: scatter_scaled(a8, b8, (0, 0), shape, out_dtype=None),
-        lambda: scatter_scaled(flat, b8, (1, 0), shape),
     ]:
         with pytest.raises(ReachedPyTorch):
             unserved()
@@ -204,9 +247,14 @@ def test_async_tp_that_inductor_has_made(calls, monkeypatch):
     problem = Problem(GATHER, k=16, m=16)
     whole = torch.cat(problem.all_a)
     wanted = sum((whole @ b).relu() @ b.T for b in problem.all_b).chunk(RANKS)[problem.own]
-    # Inductor's pass asks for both, and te-overlap needs neither.
+    # Inductor's pass asks for it, and a build for the CPU has none.
     monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
-    monkeypatch.setattr(symm_mem, "is_symm_mem_enabled_for_group", lambda name: True)
     compiled = torch.compile(mlp, fullgraph=True, options={"_micro_pipeline_tp": True})
     assert_same(compiled(problem.a(), problem.b()), wanted)
     assert calls() == 2
+
+
+def test_no_graph_that_was_cached_before_routing_is_taken_in_any_thread():
+    with ThreadPoolExecutor() as pool:
+        tag = pool.submit(lambda: torch.compiler.config.cache_key_tag).result()
+    assert tag == torch.compiler.config.cache_key_tag and tag.count("te-overlap") == 1

@@ -1,7 +1,7 @@
 """Tensor-parallel matmuls that overlap with their collective, on plain PyTorch tensors.
 
 Transformer Engine is not needed. All ranks of the process group must make the same calls in the
-same order, with the same shapes and types. docs/pytorch.md has the details.
+same order, and what travels must have one shape and type. docs/pytorch.md has the details.
 
 In all three functions `a` is `[..., k]` and `b` is `[k, m]`, such as a linear layer's `weight.T`.
 `group` defaults to all ranks. With `a_scale` and `b_scale`, which hold one fp32 each, the product
@@ -11,8 +11,10 @@ by its scale and rounded to E4M3.
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
-from te_overlap.torch import _groups, _operands, _ops, _symm_mem
+from te_overlap.torch import _groups, _ops, _symm_mem
+from te_overlap.torch._operands import GATHER, REDUCE, SCATTER, Operands
 
 __all__ = ["all_gather_matmul", "matmul_all_reduce", "matmul_reduce_scatter", "route_symm_mem"]
 
@@ -20,7 +22,7 @@ __all__ = ["all_gather_matmul", "matmul_all_reduce", "matmul_reduce_scatter", "r
 def all_gather_matmul(
     a: torch.Tensor,
     b: torch.Tensor,
-    group: dist.ProcessGroup | None = None,
+    group: dist.ProcessGroup | DeviceMesh | None = None,
     *,
     dim: int = 0,
     a_scale: torch.Tensor | None = None,
@@ -31,17 +33,13 @@ def all_gather_matmul(
 
     `a_scale` must have one value on all ranks.
     """
-    group = _member_of(group)
-    operands = _prepared(a, b, a_scale, b_scale, out_dtype, dim, group)
-    keep_gathered = torch.is_grad_enabled() and b.requires_grad
-    product, _ = _ops.all_gather_matmul(*operands, keep_gathered, group.size(), group.group_name)
-    return _operands.from_rows(product, a, dim)
+    return _call(GATHER, Operands(a, b, a_scale, b_scale, out_dtype), dim, group)
 
 
 def matmul_reduce_scatter(
     a: torch.Tensor,
     b: torch.Tensor,
-    group: dist.ProcessGroup | None = None,
+    group: dist.ProcessGroup | DeviceMesh | None = None,
     *,
     dim: int = 0,
     a_scale: torch.Tensor | None = None,
@@ -49,20 +47,13 @@ def matmul_reduce_scatter(
     out_dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
     """This rank's part, along `dim`, of the sum of all ranks' `a @ b`."""
-    group = _member_of(group)
-    operands = _prepared(a, b, a_scale, b_scale, out_dtype, dim, group)
-    if a.shape[dim] % group.size() != 0:
-        raise _groups.refusal(
-            group, f"a is {list(a.shape)}, and {group.size()} ranks cannot share out dim {dim}"
-        )
-    product = _ops.matmul_reduce_scatter(*operands, group.size(), group.group_name)
-    return _operands.from_rows(product, a, dim)
+    return _call(SCATTER, Operands(a, b, a_scale, b_scale, out_dtype), dim, group)
 
 
 def matmul_all_reduce(
     a: torch.Tensor,
     b: torch.Tensor,
-    group: dist.ProcessGroup | None = None,
+    group: dist.ProcessGroup | DeviceMesh | None = None,
     *,
     a_scale: torch.Tensor | None = None,
     b_scale: torch.Tensor | None = None,
@@ -73,10 +64,7 @@ def matmul_all_reduce(
     As in Megatron's row-parallel layer, the ranks' results count as one tensor. So each must get
     the same gradient, and the backward pass does not communicate.
     """
-    group = _member_of(group)
-    operands = _prepared(a, b, a_scale, b_scale, out_dtype, 0, group)
-    product = _ops.matmul_all_reduce(*operands, group.size(), group.group_name)
-    return _operands.from_rows(product, a, 0)
+    return _call(REDUCE, Operands(a, b, a_scale, b_scale, out_dtype), 0, group)
 
 
 def route_symm_mem() -> None:
@@ -88,7 +76,14 @@ def route_symm_mem() -> None:
     _symm_mem.route()
 
 
-def _member_of(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
+def _member_of(group: dist.ProcessGroup | DeviceMesh | None) -> dist.ProcessGroup:
+    if isinstance(group, DeviceMesh):
+        if group.ndim != 1:
+            raise ValueError(
+                f"te-overlap: group is a DeviceMesh of {group.ndim} dimensions. Pass the one that "
+                'the weights are sharded over, as in mesh["tp"]'
+            )
+        group = group.get_group()
     if group is None:
         group = dist.group.WORLD
     if group is None:
@@ -104,21 +99,26 @@ def _member_of(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
     return group
 
 
-def _prepared(
-    a: torch.Tensor,
-    b: torch.Tensor,
-    a_scale: torch.Tensor | None,
-    b_scale: torch.Tensor | None,
-    out_dtype: torch.dtype | None,
-    dim: int,
-    group: dist.ProcessGroup,
-) -> _operands.Operands:
-    """The operands as the ops take them: checked, under autocast, and with `a` as a matrix."""
-    operands = _operands.Operands(a, b, a_scale, b_scale, out_dtype)
-    fault = operands.fault_in_kinds()
+def _call(
+    operation: str, operands: Operands, dim: int, given: dist.ProcessGroup | DeviceMesh | None
+) -> torch.Tensor:
+    group = _member_of(given)
+    if torch.compiler.is_compiling():
+        return _check_and_run(operation, operands, dim, group)
+    with _groups.Guard(group):
+        return _check_and_run(operation, operands, dim, group)
+
+
+def _check_and_run(
+    operation: str, operands: Operands, dim: int, group: dist.ProcessGroup
+) -> torch.Tensor:
+    fault, ranks = operands.fault_in_kinds(), group.size()
     if fault is None:
         operands = operands.under_autocast()
         fault = operands.fault(dim) or operands.fault_for_autograd()
+    if fault is None and operation == SCATTER and operands.a.shape[dim] % ranks != 0:
+        fault = f"a is {list(operands.a.shape)}, and {ranks} ranks cannot share out dim {dim}"
     if fault is not None:
         raise _groups.refusal(group, fault)
-    return operands.as_matrices(dim)
+    dim %= operands.a.dim()
+    return _ops.differentiable(operation, *operands, dim, ranks, group.group_name)

@@ -2,14 +2,22 @@
 
 import contextlib
 import ctypes
+import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
 
+from te_overlap import _library
+from te_overlap._job import TimeoutFollower, is_end_of_recomputation
 from te_overlap.torch import _native
+from te_overlap.torch._operands import OPERATIONS
+
+# Marks an exception whose call has been counted as refused.
+_COUNTED = "_te_overlap_counted"
+_RELEASE_CACHE = _native.ReleaseCache(torch.cuda.empty_cache)
 
 
 class Group:
@@ -26,6 +34,8 @@ class Group:
         self._callback = _native.AllGather(self._bootstrap.all_gather)
         library = _native.library()
         with self._current():
+            # Later the library asks for this when it runs out of memory.
+            torch.cuda.empty_cache()
             status = library.nvte_overlap_group_create(
                 self._handle,
                 process_group.rank(),
@@ -37,17 +47,23 @@ class Group:
         self._check(status)
         # At exit the library itself waits for queued work.
         weakref.finalize(self, _destroy, self._handle).atexit = False
+        configure = functools.partial(library.nvte_overlap_private_group_configure, self._handle)
+        configure(0, _RELEASE_CACHE)
+        self._timeout = TimeoutFollower(process_group, lambda ms: configure(ms, _RELEASE_CACHE))
+        _library.plain_groups.add(self)
 
-    def queue(self, operation: Callable[..., int], *matrices: _native.Matrix | None) -> None:
-        """Queues one of the library's three operations on the device's current stream."""
+    def queue(self, operation: str, *arguments: _native.Matrix | bytes | None) -> None:
+        """Queues `nvte_overlap_private_matmul` on the device's current stream."""
+        self._timeout.follow()
+        run, pattern = _native.library().nvte_overlap_private_matmul, OPERATIONS.index(operation)
         with self._current():
             on_gpu = self._device.type == "cuda"
             stream = torch.cuda.current_stream().cuda_stream if on_gpu else None
-            self._check(operation(self._handle, *matrices, stream))
+            self._check(run(self._handle, pattern, *arguments, stream), is_counted=True)
 
-    def count_refusal(self) -> None:
-        """The library counts the calls that it refuses, so it gets one."""
-        _native.library().nvte_overlap_matmul_all_reduce(self._handle, None, None, None, None)
+    def count_refusals(self, calls: int, reason: str) -> None:
+        text = reason.encode(errors="replace")
+        _native.library().nvte_overlap_private_group_refused(self._handle, calls, text)
 
     def _current(self) -> contextlib.AbstractContextManager[object]:
         if self._device.type == "cuda":
@@ -55,9 +71,10 @@ class Group:
             return guard
         return contextlib.nullcontext()
 
-    def _check(self, status: int) -> None:
+    def _check(self, status: int, *, is_counted: bool = False) -> None:
         if error := _native.error_of(status):
             cause, self._bootstrap.error = self._bootstrap.error, None
+            setattr(cause or error, _COUNTED, is_counted)
             raise cause or error
 
 
@@ -105,8 +122,9 @@ class _Groups:
     """Those of one process group."""
 
     by_device: dict[torch.device, Group] = field(default_factory=dict)
-    # How many calls this rank has refused before they reached the library.
+    # How many calls this rank has refused before they reached the library, and why it did the last.
     refusals: int = 0
+    reason: str = ""
 
 
 _GROUPS: "weakref.WeakKeyDictionary[dist.ProcessGroup, _Groups]" = weakref.WeakKeyDictionary()
@@ -129,35 +147,49 @@ def of(process_group: dist.ProcessGroup, device: torch.device) -> Group:
     groups = _GROUPS.setdefault(process_group, _Groups())
     if device not in groups.by_device:
         group = Group(process_group, device)
-        for _ in range(groups.refusals):
-            group.count_refusal()
+        if groups.refusals:
+            group.count_refusals(groups.refusals, groups.reason)
         groups.by_device[device] = group
     return groups.by_device[device]
 
 
-def count_refusal(process_group: dist.ProcessGroup) -> None:
+def _count_refusal(process_group: dist.ProcessGroup, error: BaseException) -> None:
     """A rank that alone has refused a call is one behind. Its next must not pass for the call that
     its peers are in, so ranks that differ in this count get a report."""
+    if getattr(error, _COUNTED, False):
+        return
+    setattr(error, _COUNTED, True)
     groups = _GROUPS.setdefault(process_group, _Groups())
-    groups.refusals += 1
+    groups.refusals, groups.reason = groups.refusals + 1, f"{type(error).__name__}: {error}"
     for group in groups.by_device.values():
-        group.count_refusal()
+        group.count_refusals(1, groups.reason)
 
 
-@contextlib.contextmanager
-def counting_refusals(process_group: dist.ProcessGroup) -> Iterator[None]:
-    """Any exception counts: a rank that runs out of memory has refused the call too."""
-    try:
-        yield
-    except BaseException:
-        count_refusal(process_group)
-        raise
+class Guard:
+    """Surrounds all of a call. Any exception counts as a refusal, also a lack of memory, and only
+    once however many guards it passes."""
+
+    def __init__(self, process_group: dist.ProcessGroup) -> None:
+        self._process_group = process_group
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if error is not None and not is_end_of_recomputation(error):
+            _count_refusal(self._process_group, error)
 
 
 def refusal(process_group: dist.ProcessGroup, fault: str) -> ValueError:
-    """Counts a refusal, and returns the error to raise."""
+    """Counts a refusal, which in compiled code no guard would, and returns the error to raise."""
     if torch.compiler.is_compiling():
         # With `fullgraph` this is the error that the user sees.
         torch._dynamo.graph_break(msg=f"te-overlap: {fault}")
-    torch._disable_dynamo(count_refusal)(process_group)
-    return ValueError(f"te-overlap: {fault}")
+    error: ValueError = torch._disable_dynamo(_counted_error)(process_group, fault)
+    return error
+
+
+def _counted_error(process_group: dist.ProcessGroup, fault: str) -> ValueError:
+    error = ValueError(f"te-overlap: {fault}")
+    _count_refusal(process_group, error)
+    return error

@@ -1,8 +1,9 @@
-"""The functions and types of matmul.h, for ctypes."""
+"""The functions and types of matmul.h and the library's private ones, for ctypes."""
 
 import ctypes
 import functools
-from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_void_p
+import math
+from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint64, c_void_p
 
 import torch
 
@@ -20,6 +21,7 @@ _ROW_MAJOR, _COLUMN_MAJOR = 0, 1
 _SUCCESS, _INVALID = 0, 1
 
 AllGather = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p, c_size_t)
+ReleaseCache = ctypes.CFUNCTYPE(None)
 
 
 class Matrix(ctypes.Structure):
@@ -33,11 +35,20 @@ class Matrix(ctypes.Structure):
     )
 
 
-def matrix(tensor: torch.Tensor, scale: torch.Tensor | None = None) -> Matrix:
-    """`tensor` must be contiguous, or the transpose of one that is."""
-    layout = _ROW_MAJOR if tensor.is_contiguous() else _COLUMN_MAJOR
+def rows(tensor: torch.Tensor, scale: torch.Tensor | None = None) -> Matrix:
+    """The rows of a tensor that has no gaps, in their order in memory."""
+    *leading, width = tensor.shape
     scale_address = None if scale is None else scale.data_ptr()
-    return Matrix(tensor.data_ptr(), *tensor.shape, _TYPES[tensor.dtype], layout, scale_address)
+    kind = _TYPES[tensor.dtype], _ROW_MAJOR
+    return Matrix(tensor.data_ptr(), math.prod(leading), width, *kind, scale_address)
+
+
+def weight(tensor: torch.Tensor, scale: torch.Tensor | None) -> Matrix:
+    """`tensor` must be contiguous, or the transpose of one that is."""
+    matrix = rows(tensor, scale)
+    if tensor.T.is_contiguous():
+        matrix.layout = _COLUMN_MAJOR
+    return matrix
 
 
 @functools.cache
@@ -47,9 +58,9 @@ def library() -> ctypes.CDLL:
     signatures: dict[str, list[type]] = {
         "group_create": [POINTER(c_void_p), c_int, c_int, c_int, AllGather, c_void_p],
         "group_destroy": [c_void_p],
-        "all_gather_matmul": [c_void_p, given, given, given, given, c_void_p],
-        "matmul_reduce_scatter": [c_void_p, given, given, given, c_void_p],
-        "matmul_all_reduce": [c_void_p, given, given, given, c_void_p],
+        "private_matmul": [c_void_p, c_int, *[given] * 5, c_char_p, c_void_p],
+        "private_group_refused": [c_void_p, c_uint64, c_char_p],
+        "private_group_configure": [c_void_p, c_uint64, ReleaseCache],
     }
     for name, parameters in signatures.items():
         getattr(loaded, f"nvte_overlap_{name}").argtypes = parameters

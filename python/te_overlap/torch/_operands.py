@@ -5,6 +5,11 @@ from typing import NamedTuple
 import torch
 from torch.autograd import forward_ad
 
+GATHER, SCATTER, REDUCE = OPERATIONS = (
+    "all_gather_matmul",
+    "matmul_reduce_scatter",
+    "matmul_all_reduce",
+)
 WIDE_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 # What FP8 kernels need of widths and addresses.
@@ -30,14 +35,18 @@ class Operands(NamedTuple):
     def result_type(self) -> torch.dtype:
         return self.wide_type() if self.out_dtype is None else self.out_dtype
 
+    def _tensors(self) -> tuple[tuple[str, torch.Tensor | None], ...]:
+        return ("a", self.a), ("b", self.b), ("a_scale", self.a_scale), ("b_scale", self.b_scale)
+
     def fault_in_kinds(self) -> str | None:
         """Which argument is not even the right kind of object, if any."""
-        for name, value in (("a", self.a), ("b", self.b)):
+        for name, value in self._tensors():
+            if value is None and name.endswith("_scale"):
+                continue
             if not isinstance(value, torch.Tensor):
                 return f"{name} must be a tensor, not {type(value).__name__}"
-        for name, value in (("a_scale", self.a_scale), ("b_scale", self.b_scale)):
-            if value is not None and not isinstance(value, torch.Tensor):
-                return f"{name} must be a tensor, not {type(value).__name__}"
+            if type(value).__name__ == "DTensor":
+                return f"{name} is a DTensor. Pass {name}.to_local(), and its mesh as the group"
         if self.out_dtype is not None and not isinstance(self.out_dtype, torch.dtype):
             return f"out_dtype must be a torch.dtype, not {type(self.out_dtype).__name__}"
         return None
@@ -50,13 +59,11 @@ class Operands(NamedTuple):
         a, b = self.a, self.b
         if a.dim() < 2 or b.dim() != 2 or a.shape[-1] != b.shape[0]:
             return f"a is {list(a.shape)} and b is {list(b.shape)}, not [..., n, k] and [k, m]"
-        if a.numel() == 0 or b.numel() == 0:
-            return f"a is {list(a.shape)} and b is {list(b.shape)}, and neither may be empty"
         if not isinstance(dim, int) or not (0 <= dim < a.dim() - 1 or -a.dim() <= dim < -1):
             return f"dim is {dim}, and must be one of a's {a.dim()} dimensions other than the last"
-        if a.device.type not in ("cuda", "cpu"):
+        if a.device.type not in ("cuda", "cpu", "meta"):
             return f"a is on {a.device}, and must be on a CUDA device or the CPU"
-        for name, tensor in (("b", b), ("a_scale", self.a_scale), ("b_scale", self.b_scale)):
+        for name, tensor in self._tensors():
             if tensor is not None and tensor.device != a.device:
                 return f"a is on {a.device}, and {name} is on {tensor.device}"
         for name, tensor in (("a", a), ("b", b)):
@@ -106,6 +113,18 @@ class Operands(NamedTuple):
                 )
         return None
 
+    def fault_in_storage(self) -> str | None:
+        """FSDP frees a tensor's memory and keeps its shape."""
+        for name, tensor in self._tensors():
+            if tensor is None or tensor.numel() == 0:
+                continue
+            steps = zip(tensor.shape, tensor.stride(), strict=True)
+            last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in steps)
+            needed, held = (last + 1) * tensor.itemsize, tensor.untyped_storage().nbytes()
+            if held < needed:
+                return f"{name} needs a storage of {needed} bytes, and has one of {held}"
+        return None
+
     def under_autocast(self) -> "Operands":
         """As `torch.matmul` would cast them."""
         device = self.a.device.type
@@ -115,12 +134,9 @@ class Operands(NamedTuple):
         a, b = (it.to(dtype) if it.dtype in WIDE_TYPES else it for it in (self.a, self.b))
         return Operands(a, b, self.a_scale, self.b_scale, self.out_dtype)
 
-    def as_matrices(self, dim: int) -> "Operands":
-        """With `a` as rows, of which those with one index in `dim` are neighbours."""
-        if self.a.dim() == 2:
-            return self
-        rows = self.a.movedim(dim, 0).flatten(0, -2)
-        return Operands(rows, self.b, self.a_scale, self.b_scale, self.out_dtype)
+    def with_dim_first(self, dim: int) -> "Operands":
+        """With a view of `a` whose first dimension is the one that the ranks share out."""
+        return Operands(self.a.movedim(dim, 0), *self[1:]) if dim else self
 
     def as_stored(self) -> "Operands":
         """In the types and layouts that the library takes. Most are so already, and not copied."""
@@ -132,12 +148,9 @@ class Operands(NamedTuple):
         return Operands(a, b, _aligned(a_scale), _aligned(b_scale), self.result_type())
 
 
-def from_rows(rows: torch.Tensor, a: torch.Tensor, dim: int) -> torch.Tensor:
-    """Undoes `as_matrices` for a result, whose size in `dim` may differ from that of `a`."""
-    if a.dim() == 2:
-        return rows
-    others = a.movedim(dim, 0).shape[1:-1]
-    return rows.unflatten(0, (-1, *others)).movedim(0, dim)
+def as_matrix(tensor: torch.Tensor, dim: int) -> torch.Tensor:
+    """Its rows, of which those with one index in `dim` are neighbours."""
+    return tensor.movedim(dim, 0).flatten(0, -2)
 
 
 def widened(operand: torch.Tensor, scale: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:

@@ -1,64 +1,84 @@
-"""Allocates the results of a product of matrices, and queues it."""
+"""Allocates the results of an operation, and queues it.
+
+The operands come `with_dim_first`. The results have `dim` in its own place again, though in memory
+it is still the outermost.
+"""
+
+import functools
 
 import torch
 import torch.distributed as dist
 
 from te_overlap.torch import _groups, _native
-from te_overlap.torch._native import matrix
-from te_overlap.torch._operands import FP8_TYPES, Operands
+from te_overlap.torch._operands import FP8_TYPES, GATHER, SCATTER, Operands
 
 
-def new_product(operands: Operands, rows: int) -> torch.Tensor:
-    return operands.a.new_empty((rows, operands.b.shape[1]), dtype=operands.result_type())
+def new_results(
+    operation: str, operands: Operands, dim: int, keep_gathered: bool, ranks: int
+) -> list[torch.Tensor]:
+    """The product, and then all ranks' `a` if that is to be kept."""
+    a, length = operands.a, operands.a.shape[0]
+    length = length * ranks if operation == GATHER else length
+    length = length // ranks if operation == SCATTER else length
+    results = [_new_rows(a, dim, length, operands.b.shape[1], operands.result_type())]
+    if keep_gathered:
+        # What travels is FP8 if there are scales.
+        is_rounded = operands.a_scale is not None and a.dtype not in FP8_TYPES
+        dtype = torch.float8_e4m3fn if is_rounded else a.dtype
+        results.append(_new_rows(a, dim, length, a.shape[-1], dtype))
+    return results
 
 
-def new_gathered(operands: Operands, rows: int) -> torch.Tensor:
-    """What travels is FP8 if there are scales."""
-    a = operands.a
-    is_rounded = operands.a_scale is not None and a.dtype not in FP8_TYPES
-    return a.new_empty((rows, a.shape[1]), dtype=torch.float8_e4m3fn if is_rounded else a.dtype)
+def _new_rows(
+    a: torch.Tensor, dim: int, length: int, width: int, dtype: torch.dtype
+) -> torch.Tensor:
+    """It is no view. FSDP2 loses its hook on a view that is then changed in place."""
+    shape = [length, *a.shape[1:-1], width]
+    if dim == 0:
+        return a.new_empty(shape, dtype=dtype)
+    strides = [1]
+    for size in shape[:0:-1]:
+        strides.insert(0, strides[0] * torch.sym_max(size, 1))
+    for values in (shape, strides):
+        values.insert(dim, values.pop(0))
+    return a.new_empty_strided(shape, strides, dtype=dtype)
 
 
-def all_gather_matmul(
-    operands: Operands, group: dist.ProcessGroup, *, keep_gathered: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The product, and all ranks' `a`, which has no rows unless it is to be kept."""
-    with _groups.counting_refusals(group):
-        stored = _stored(operands)
-        rows = stored.a.shape[0] * group.size()
-        product = new_product(stored, rows)
-        gathered = new_gathered(stored, rows if keep_gathered else 0)
-    outputs = matrix(product), matrix(gathered) if keep_gathered else None
-    _queue("all_gather_matmul", stored, group, *outputs)
-    return product, gathered
+def run(
+    operation: str,
+    operands: Operands,
+    dim: int,
+    keep_gathered: bool,
+    group: dist.ProcessGroup,
+    bias: torch.Tensor | None = None,
+) -> list[torch.Tensor]:
+    """Fills `new_results`. `bias` is contiguous, and goes into this rank's product."""
+    with _groups.Guard(group):
+        # The library trusts addresses, and an op can be called past the public functions.
+        if fault := operands.fault() or operands.fault_in_storage():
+            raise ValueError(f"te-overlap: {fault}")
+        stored = operands.as_stored()
+        results = new_results(operation, stored, dim, keep_gathered, group.size())
+        a, b, a_scale, b_scale, _ = stored
+        if operation == GATHER and a.shape[-1] == 0:
+            results[0].zero_()  # Nothing would travel.
+            return results
+        _groups.of(group, a.device).queue(
+            operation,
+            _native.rows(a, a_scale),
+            _native.weight(b, b_scale),
+            _native.rows(results[0]),
+            _native.rows(results[1]) if keep_gathered else None,
+            None if bias is None else _native.rows(bias),
+            _note(a.shape[:-1], dim),
+        )
+        return results
 
 
-def matmul_reduce_scatter(operands: Operands, group: dist.ProcessGroup) -> torch.Tensor:
-    with _groups.counting_refusals(group):
-        stored = _stored(operands)
-        product = new_product(stored, stored.a.shape[0] // group.size())
-    _queue("matmul_reduce_scatter", stored, group, matrix(product))
-    return product
-
-
-def matmul_all_reduce(operands: Operands, group: dist.ProcessGroup) -> torch.Tensor:
-    with _groups.counting_refusals(group):
-        stored = _stored(operands)
-        product = new_product(stored, stored.a.shape[0])
-    _queue("matmul_all_reduce", stored, group, matrix(product))
-    return product
-
-
-def _stored(operands: Operands) -> Operands:
-    # The library trusts addresses, and an op can be called past the public functions.
-    if fault := operands.fault():
-        raise ValueError(f"te-overlap: {fault}")
-    return operands.as_stored()
-
-
-def _queue(
-    name: str, stored: Operands, group: dist.ProcessGroup, *outputs: _native.Matrix | None
-) -> None:
-    operation = getattr(_native.library(), f"nvte_overlap_{name}")
-    inputs = matrix(stored.a, stored.a_scale), matrix(stored.b, stored.b_scale)
-    _groups.of(group, stored.a.device).queue(operation, *inputs, *outputs)
+@functools.lru_cache(maxsize=1024)
+def _note(leading: tuple[int, ...], dim: int) -> bytes:
+    """What the ranks must agree on and the library's matrices do not show."""
+    if len(leading) == 1:
+        return b""
+    sizes = [*leading[1 : dim + 1], leading[0], *leading[dim + 1 :]]
+    return f"a is [{', '.join(map(str, sizes))}, k] and dim is {dim}".encode()

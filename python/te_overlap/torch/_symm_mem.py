@@ -1,44 +1,69 @@
 """Kernels for PyTorch's four fused `symm_mem` ops, which hand back what they do not serve.
 
-Each kernel takes its op's arguments, and returns None to leave the call to PyTorch. All ranks must
-decide alike, so only shapes, types and options count. Results have the strides of PyTorch's own,
-which compiled code relies on.
+Each kernel takes its op's arguments by name, as releases differ in their order and number. It
+returns None to leave the call to PyTorch. All ranks must decide alike, so only what they must have
+in common counts. Results have the strides of PyTorch's own, which compiled code relies on.
 """
 
 import functools
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.compiler.config
 import torch.distributed._symmetric_memory as symm_mem
 
 from te_overlap.torch import _groups, _run
-from te_overlap.torch._operands import FP8_TYPES, Operands, from_rows
+from te_overlap.torch._operands import FP8_TYPES, GATHER, SCATTER, Operands, as_matrix
 
 Gathered = tuple[torch.Tensor | None, list[torch.Tensor]]
 
+# Arguments that only some releases have, with the value that means one plain scale for a tensor.
+_PLAIN = {
+    "scaling_type_a": 0,
+    "scaling_type_b": 0,
+    "swizzle_type_a": 0,
+    "swizzle_type_b": 0,
+    "result_scale": None,
+}
 
-def _is_served(operands: Operands, dim: int) -> bool:
-    a, b = operands.a, operands.b
-    if dim < 0 or operands.fault(dim) is not None:
-        return False
-    # The fused ops have no gradient, which PyTorch's kernels say with an error.
-    if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad):
-        return False
-    if operands.a_scale is not None:
-        return a.dtype in FP8_TYPES and b.dtype in FP8_TYPES
-    # The library never rounds fp32 to TF32, and so would be the slower.
-    return not (a.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+class _Product(NamedTuple):
+    operands: Operands
+    bias: torch.Tensor | None = None
+
+    def is_served(self, dim: int) -> bool:
+        (a, b, a_scale, *_), bias = self
+        if dim < 0 or self.operands.fault(dim) is not None:
+            return False
+        # The fused ops have no gradient, which PyTorch's kernels say with an error.
+        if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad):
+            return False
+        if bias is not None:
+            wanted = b.shape[1:], self.operands.result_type(), b.device
+            if (bias.shape, bias.dtype, bias.device) != wanted or bias.dtype == torch.float32:
+                return False
+        if a_scale is not None:
+            return a.dtype in FP8_TYPES and b.dtype in FP8_TYPES
+        # The library never rounds fp32 to TF32, and so would be the slower.
+        return not (
+            a.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        )
+
+    def run(self, operation: str, dim: int, keep_gathered: bool, group: Any) -> list[torch.Tensor]:
+        bias = None if self.bias is None else self.bias.contiguous()
+        operands = self.operands.with_dim_first(dim)
+        return _run.run(operation, operands, dim, keep_gathered, group, bias)
 
 
 def _gather(
-    products: Sequence[Operands | None],
+    products: Sequence[_Product | None],
     multiply: Callable[[torch.Tensor, int], torch.Tensor],
     dim: int,
     group_name: str,
-    *,
     return_a: bool,
 ) -> Gathered | None:
     """`products` has None for each that is not served. The widest of the rest overlaps with the
@@ -46,118 +71,117 @@ def _gather(
     served = {index: product for index, product in enumerate(products) if product is not None}
     if not served:
         return None
-    widest = max(served, key=lambda index: served[index].b.shape[1])
-    product, rows = _run.all_gather_matmul(
-        served[widest].as_matrices(dim),
-        _groups.named(group_name),
-        keep_gathered=return_a or len(products) > 1,
-    )
-    results = [product if i == widest else multiply(rows, i) for i in range(len(products))]
-    a = served[widest].a
-    return from_rows(rows, a, dim) if return_a else None, [from_rows(it, a, dim) for it in results]
+    widest = max(served, key=lambda index: served[index].operands.b.shape[1])
+    keep_gathered, group = return_a or len(products) > 1, _groups.named(group_name)
+    product, *gathered = served[widest].run(GATHER, dim, keep_gathered, group)
+
+    def other(index: int) -> torch.Tensor:
+        rows = multiply(as_matrix(gathered[0], dim), index)
+        return rows.unflatten(0, product.movedim(dim, 0).shape[:-1]).movedim(0, dim)
+
+    results = [product if index == widest else other(index) for index in range(len(products))]
+    return gathered[0] if return_a else None, results
 
 
-def _scatter(operands: Operands, reduce_op: str, dim: int, group_name: str) -> torch.Tensor | None:
-    group = _groups.named(group_name)
+def _scatter(product: _Product, reduce_op: str, dim: int, group_name: str) -> torch.Tensor | None:
+    group, operands = _groups.named(group_name), product.operands
     # A sum in fp16 may overflow where the mean would not.
     reductions = ("sum",) if operands.result_type() == torch.float16 else ("sum", "avg")
-    if reduce_op not in reductions or not _is_served(operands, dim):
+    if reduce_op not in reductions or not product.is_served(dim):
         return None
     if operands.a.shape[dim] % group.size() != 0:
         return None
-    rows = _run.matmul_reduce_scatter(operands.as_matrices(dim), group)
+    (result,) = product.run(SCATTER, dim, False, group)
     if reduce_op == "avg":
-        rows /= group.size()
-    moved = from_rows(rows, operands.a, dim)
+        result /= group.size()
     # Unlike `contiguous`, `view` also gives a dimension of size 1 the usual stride.
-    return moved.contiguous().view(-1).view(moved.shape)
+    return result.contiguous().view(-1).view(result.shape)
 
 
 def _all_gather_matmul(
-    a: torch.Tensor,
-    bs: list[torch.Tensor],
-    gather_dim: int,
-    group_name: str,
-    *,
-    return_A: bool = True,
+    A: torch.Tensor, Bs: list[torch.Tensor], gather_dim: int, group_name: str, return_A: bool
 ) -> Gathered | None:
-    products = [Operands(a, b) for b in bs]
-    if not all(_is_served(product, gather_dim) for product in products):
+    products = [_Product(Operands(A, b)) for b in Bs]
+    if not all(product.is_served(gather_dim) for product in products):
         return None
 
     def multiply(rows: torch.Tensor, i: int) -> torch.Tensor:
         # With `out`, autocast does not apply, as it does not to PyTorch's own kernel.
-        return torch.mm(rows, bs[i], out=_run.new_product(products[i], len(rows)))
+        return torch.mm(rows, Bs[i], out=rows.new_empty(len(rows), Bs[i].shape[1]))
 
-    return _gather(products, multiply, gather_dim, group_name, return_a=return_A)
+    return _gather(products, multiply, gather_dim, group_name, return_A)
 
 
 def _all_gather_scaled_matmul(
-    a: torch.Tensor,
-    bs: list[torch.Tensor],
-    a_scale: torch.Tensor,
-    b_scales: list[torch.Tensor],
+    A: torch.Tensor,
+    Bs: list[torch.Tensor],
+    A_scale: torch.Tensor,
+    B_scales: list[torch.Tensor],
     gather_dim: int,
     group_name: str,
     biases: list[torch.Tensor | None],
-    result_scales: list[torch.Tensor | None],
     out_dtypes: list[Any],
     use_fast_accum: list[bool],
+    result_scales: list[torch.Tensor | None] | None = None,
 ) -> Gathered | None:
-    lists = (b_scales, biases, result_scales, out_dtypes, use_fast_accum)
-    if any(len(values) != len(bs) for values in lists):
+    scales = [None] * len(Bs) if result_scales is None else result_scales
+    if any(len(it) != len(Bs) for it in (B_scales, biases, scales, out_dtypes, use_fast_accum)):
         return None
     # To PyTorch this is a scale for each of the rank's rows, even if that is one, and is gathered.
-    if a_scale.shape[:-1] == a.shape[:-1]:
+    if A_scale.shape[:-1] == A.shape[:-1]:
         return None
     dtypes = symm_mem._maybe_convert_scalar_types_to_dtypes(out_dtypes)
-    dtypes = [dtype or b.dtype for dtype, b in zip(dtypes, bs, strict=True)]
+    dtypes = [dtype or b.dtype for dtype, b in zip(dtypes, Bs, strict=True)]
 
-    def if_served(i: int) -> Operands | None:
-        product = Operands(a, bs[i], a_scale, b_scales[i], dtypes[i])
-        is_plain = biases[i] is None and result_scales[i] is None
-        return product if is_plain and _is_served(product, gather_dim) else None
+    def if_served(i: int) -> _Product | None:
+        product = _Product(Operands(A, Bs[i], A_scale, B_scales[i], dtypes[i]), biases[i])
+        return product if scales[i] is None and product.is_served(gather_dim) else None
 
     def multiply(rows: torch.Tensor, i: int) -> torch.Tensor:
-        options = biases[i], result_scales[i], dtypes[i], use_fast_accum[i]
-        return torch._scaled_mm(rows, bs[i], a_scale, b_scales[i], *options)
+        options = biases[i], scales[i], dtypes[i], use_fast_accum[i]
+        return torch._scaled_mm(rows, Bs[i], A_scale, B_scales[i], *options)
 
-    products = [if_served(i) for i in range(len(bs))]
+    products = [if_served(i) for i in range(len(Bs))]
     return _gather(products, multiply, gather_dim, group_name, return_a=True)
 
 
 def _matmul_reduce_scatter(
-    a: torch.Tensor, b: torch.Tensor, reduce_op: str, scatter_dim: int, group_name: str
+    A: torch.Tensor, B: torch.Tensor, reduce_op: str, scatter_dim: int, group_name: str
 ) -> torch.Tensor | None:
-    return _scatter(Operands(a, b), reduce_op, scatter_dim, group_name)
+    return _scatter(_Product(Operands(A, B)), reduce_op, scatter_dim, group_name)
 
 
 def _scaled_matmul_reduce_scatter(
-    a: torch.Tensor,
-    b: torch.Tensor,
-    a_scale: torch.Tensor,
-    b_scale: torch.Tensor,
+    A: torch.Tensor,
+    B: torch.Tensor,
+    A_scale: torch.Tensor,
+    B_scale: torch.Tensor,
     reduce_op: str,
-    scatter_dim: int,
-    scatter_dim_of_a: int,
+    orig_scatter_dim: int,
+    scatter_dim_after_maybe_reshape: int,
     group_name: str,
     output_shape: list[int] | None,
-    bias: torch.Tensor | None = None,
-    result_scale: torch.Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    use_fast_accum: bool = False,
+    bias: torch.Tensor | None,
+    out_dtype: torch.dtype | None,
+    use_fast_accum: bool,
 ) -> torch.Tensor | None:
-    """`a` may be a flattened view, and `output_shape` is then that of the product before it was."""
-    if bias is not None or result_scale is not None or out_dtype is None or not output_shape:
+    """`A` may be a flattened view, and `output_shape` is then that of the product before it was."""
+    if out_dtype is None or not output_shape:
         return None
-    leading = list(output_shape[:-1])
-    if (leading, scatter_dim) != (list(a.shape[:-1]), scatter_dim_of_a):
-        # Only if both dimensions are outermost do they give each rank the same rows.
-        is_outermost = scatter_dim_of_a == 0 and math.prod(leading[:scatter_dim]) == 1
-        if not is_outermost or math.prod(leading) != math.prod(a.shape[:-1]):
-            return None
-        a = a.reshape(*leading, a.shape[-1])
-    return _scatter(Operands(a, b, a_scale, b_scale, out_dtype), reduce_op, scatter_dim, group_name)
+    if math.prod(output_shape[:-1]) != math.prod(A.shape[:-1]):
+        return None
+    operands = Operands(A.reshape(*output_shape[:-1], A.shape[-1]), B, A_scale, B_scale, out_dtype)
+    return _scatter(_Product(operands, bias), reduce_op, orig_scatter_dim, group_name)
+
+
+def _pytorch_would_scatter_wrong_rows(given: dict[str, Any]) -> bool:
+    """Its pipeline for the scaled reduce-scatter cuts `A` as it lies, and then only relabels the
+    parts. That is right if the cut dimension is outermost, or the second of an unflattened `A`."""
+    if not (shape := given.get("output_shape")):
+        return False
+    dims = given["orig_scatter_dim"], given["scatter_dim_after_maybe_reshape"]
+    is_outermost = dims[1] == 0 and math.prod(shape[: dims[0]]) == 1
+    return not (is_outermost or (dims == (1, 1) and given["A"].shape[:-1] == tuple(shape[:-1])))
 
 
 _KERNELS: dict[str, Callable[..., Any]] = {
@@ -169,19 +193,28 @@ _KERNELS: dict[str, Callable[..., Any]] = {
 
 
 def _ahead_of_pytorch(name: str, dispatch_key: str) -> Callable[..., Any]:
-    op = getattr(torch.ops.symm_mem, name).default
+    op, ours = getattr(torch.ops.symm_mem, name).default, _KERNELS[name]
     # PyTorch has none for the CPU.
     has_kernel = op.has_kernel_for_dispatch_key(dispatch_key)
     pytorchs = torch.library.get_kernel(op, dispatch_key) if has_kernel else None
-    group_at = [argument.name for argument in op._schema.arguments].index("group_name")
+    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
+    plain = {name: value for name, value in _PLAIN.items() if name in defaults}
+    # An argument that a later release adds leaves all calls to PyTorch.
+    names = [name for name in defaults if name not in plain]
+    is_known = set(names) <= set(inspect.signature(ours).parameters)
 
     def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
-        # In its test mode PyTorch runs the plain collectives, as a reference.
-        result = None if symm_mem._is_test_mode else _KERNELS[name](*arguments, **options)
-        if result is not None:
-            return result
+        given = defaults | dict(zip(defaults, arguments, strict=False)) | options
         # If the arguments are bad on this rank alone, its peers are in a call of te-overlap's.
-        with _groups.counting_refusals(_groups.named(arguments[group_at])):
+        with _groups.Guard(_groups.named(given["group_name"])):
+            # In its test mode PyTorch runs the plain collectives, as a reference.
+            may_serve = is_known and not symm_mem._is_test_mode
+            if may_serve and all(given[name] is value for name, value in plain.items()):
+                result = ours(**{name: given[name] for name in names})
+                if result is not None:
+                    return result
+            if _pytorch_would_scatter_wrong_rows(given):
+                return symm_mem._fused_scaled_matmul_reduce_scatter_fallback(*given.values())
             if pytorchs is None:
                 raise NotImplementedError(
                     f"te-overlap does not serve this call of {op}, and PyTorch has no "
@@ -190,6 +223,22 @@ def _ahead_of_pytorch(name: str, dispatch_key: str) -> Callable[..., Any]:
             return pytorchs.call_boxed(keys, *arguments, **options)
 
     return kernel
+
+
+def _let_inductor_fuse() -> None:
+    """Its async-TP pass skips a group for which the program has not enabled symmetric memory, which
+    te-overlap does not need and PyTorch's kernels enable by themselves. Graphs that were cached
+    without the fused ops must not be taken again."""
+    pytorchs_answer = symm_mem.is_symm_mem_enabled_for_group
+
+    def is_enabled(group_name: str) -> bool:
+        return not symm_mem._is_test_mode or bool(pytorchs_answer(group_name))
+
+    symm_mem.is_symm_mem_enabled_for_group = is_enabled
+    config = torch.compiler.config
+    config.cache_key_tag += "+te-overlap"
+    # In later releases that holds for this thread alone.
+    config._config["cache_key_tag"].default = config.cache_key_tag
 
 
 @functools.cache
@@ -202,4 +251,5 @@ def route() -> Any:
             for dispatch_key in ("CUDA", "CPU"):
                 kernel = torch._disable_dynamo(_ahead_of_pytorch(name, dispatch_key))
                 library.impl(name, kernel, dispatch_key, with_keyset=True, allow_override=True)
+    _let_inductor_fuse()
     return library
