@@ -101,8 +101,8 @@ TEST(CommGemm, AnFp8AllGatherInWhichSomeRanksHaveNoRows) {
 // The buffers start at 1 MiB.
 TEST(CommGemm, GrowsOnDemandAndKeepsWhatGraphsUse) {
   on_own_backends(over_nccl(2), [](Rank &rank, const Context &context) {
-    for (const Spread &large : {Spread{Pattern::kAllGather, 8, 4500, 64, kFp32},
-                                Spread{Pattern::kReduceScatter, 64, 4500, 8, kFp32}}) {
+    for (const Spread &large : {Spread{Pattern::kAllGather, 8, 9000, 64, kFp32},
+                                Spread{Pattern::kReduceScatter, 64, 9000, 8, kFp32}}) {
       SpreadGemm small(rank, {.pattern = large.pattern, .m = 16, .n = 16}, 3);
       const auto invoke = [&] { small.invoke(context.get()); };
       small.step(invoke);

@@ -1,8 +1,8 @@
 //! One buffer on every rank, and the signals between the ranks.
 
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 
 use te_overlap_device::{Address, Error, ProgressWords, Result, SignalOp, Stream};
 use te_overlap_plan::{Hardware, Phase, Ring, Transport};
@@ -16,6 +16,7 @@ use crate::setup::bootstrap::Bootstrap;
 use crate::setup::path::Path;
 use crate::signals::call_id::CallId;
 use crate::signals::flags::{FLAG_BYTES, flag_offset};
+use crate::signals::page::Skipped;
 use crate::signals::stream_ops::queue;
 use crate::signals::wait_word::Wait;
 use crate::trust::Feature;
@@ -35,6 +36,8 @@ pub struct Window {
     skipped: AtomicU64,
     /// The same since set-up.
     total_skipped: AtomicU64,
+    /// The capture of the latest captured call, and `total_skipped` at that call.
+    latest_captured: Mutex<(Option<u64>, u64)>,
     group: Arc<Group>,
 }
 
@@ -91,6 +94,7 @@ impl Window {
             latest_signalled: AtomicU64::new(0),
             skipped: AtomicU64::new(0),
             total_skipped: AtomicU64::new(0),
+            latest_captured: Mutex::default(),
             group: group.clone(),
         }
     }
@@ -212,9 +216,9 @@ impl Window {
     /// pass for the one that they are in. So the count is part of the next signature.
     pub fn skip(&self, calls: u64, reason: &str) {
         self.skipped.fetch_add(calls, SeqCst);
-        self.total_skipped.fetch_add(calls, SeqCst);
+        let total = self.total_skipped.fetch_add(calls, SeqCst) + calls;
         let number = self.monitor.calls.load(SeqCst) + 1;
-        (self.monitor.page).show_skipped(self.group.rank(), number, reason);
+        (self.monitor.page).show_skipped(self.group.rank(), Skipped { number, total }, reason);
     }
 
     /// How many calls this rank has [skipped](Self::skip) since set-up.
@@ -227,14 +231,26 @@ impl Window {
     pub fn begin(
         &self,
         terms: &[usize],
-        is_captured: bool,
+        capture: Option<u64>,
         describe: impl FnOnce() -> String,
     ) -> CallId {
         let number = self.monitor.calls.fetch_add(1, SeqCst) + 1;
-        let skipped = match is_captured {
-            // The graph may never run, so the next eager call must carry the count too.
-            true => self.skipped.load(SeqCst),
-            false => self.skipped.swap(0, SeqCst),
+        let skipped = match capture {
+            None => self.skipped.swap(0, SeqCst),
+            // A graph may run any number of times, or never. So it takes only what was skipped
+            // between its own calls, and the rest is left to the next eager call.
+            Some(_) => {
+                let (total, mut latest) = (self.total_skipped(), lock(&self.latest_captured));
+                let within = if latest.0 == capture {
+                    total - latest.1
+                } else {
+                    0
+                };
+                *latest = (capture, total);
+                let within = within.min(self.skipped.load(SeqCst));
+                self.skipped.fetch_sub(within, SeqCst);
+                within
+            }
         };
         let terms = terms.iter().map(|&term| term as u64);
         let call = CallId::new(number, terms.chain([self.link.mapped.id.into(), skipped]));

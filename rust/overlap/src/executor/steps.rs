@@ -43,13 +43,13 @@ impl<'a> StepQueue<'a> {
         fused_start: &'a Event,
         signal_ops: &'a mut Vec<SignalOp>,
     ) -> Self {
-        let (call, is_captured) = (execution.call, execution.capture.is_some());
+        let call = execution.call;
         let mut terms = call.terms();
         terms.push(execution.plan.schedule.tail_rows());
         Self {
             execution,
             problem: call.problem(),
-            id: (execution.window).begin(&terms, is_captured, || call.to_string()),
+            id: (execution.window).begin(&terms, execution.capture, || call.to_string()),
             signal_ops,
             gemms_queued: 0,
             launched: None,

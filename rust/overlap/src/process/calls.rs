@@ -74,7 +74,9 @@ pub(super) struct Replays {
 impl Replays {
     /// They last as long as the process, since a graph may.
     pub fn leak(device: &dyn Device) -> Result<&'static Self> {
-        let (words, on_device) = device.allocate_host(MOST_GRAPHS * size_of::<u32>())?;
+        // Not the driver's memory, which a reset of the device would free.
+        let words = Arc::new(Mapping::private(MOST_GRAPHS * size_of::<u32>())?);
+        let on_device = device.pin(words.clone())?;
         let captures = Mutex::default();
         Ok(Box::leak(Box::new(Self {
             words,

@@ -63,7 +63,8 @@ impl CurrentDevice {
         if let Some(known) = devices.get(&context) {
             return Ok(known.clone());
         }
-        let replays = Some(Replays::leak(&*device)?);
+        let uncounted = |why: &_| log::info!("a captured call will count once: {why}");
+        let replays = Replays::leak(&*device).inspect_err(uncounted).ok();
         let opened = Self {
             device,
             context,

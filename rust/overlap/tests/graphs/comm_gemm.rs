@@ -156,3 +156,26 @@ fn growth_waits_for_no_other_stream() {
         Ok(())
     });
 }
+
+#[test]
+fn a_graph_keeps_the_empty_calls_between_its_own_and_no_earlier_one() {
+    on_all_ranks(|rank, context| {
+        let d = rank.zeros(ROWS)?;
+        let rounds = Rounds::new(rank, 0..2, DTYPE, d.tensor())?;
+        let (input, stream) = (rounds.input.tensor(), rounds.stream());
+        let run = |rows| {
+            let (b, d) = (input.slice(0..rows)?, d.tensor().slice(0..rows)?);
+            context.run(&rank.gemm, &call(rank, Pattern::AllReduce, b, d), stream)
+        };
+        let step = || [ROWS, 0, ROWS].into_iter().try_for_each(run);
+        run(ROWS).and(run(0))?;
+        let mut graph = rank.capture(stream, step)?;
+        rounds.queue(0, step)?;
+        match rank.rank {
+            0 => rounds.queue(1, || graph.replay(stream))?,
+            _ => rounds.queue(1, step)?,
+        }
+        assert!(rounds.results()? == [sum_of_products(0), sum_of_products(1)]);
+        Ok(())
+    });
+}

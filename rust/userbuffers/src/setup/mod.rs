@@ -110,7 +110,7 @@ impl Link {
             mapped: Mapped::mirrored(group, Layout::new(bytes, group.ranks())?, peers)?,
             path: Path {
                 transport: Transport::Copies,
-                sharing: None,
+                sharing: Some(Sharing::Descriptor),
                 declined: Vec::new(),
                 copies_signals: false,
             },

@@ -4,8 +4,8 @@
 //! ```text
 //! | alarm 4 | report | row of rank 0 | row of rank 1 | ...
 //!
-//! row:  | wait word 8 | closed 4 | far alarm 4 | probe 8 | proposal 8 | skipped call 8 | starved 4 |
-//!       | described signature 4 | its description | why a call was skipped | Open, Head, Close flags |
+//! row:  | wait word 8 | closed 4 | far alarm 4 | probe 8 | proposal 8 | skipped call 8 | skipped calls 8 |
+//!       | starved 4 | described signature 4 | its description | why a call was skipped | Open, Head, Close flags |
 //! ```
 //!
 //! Ranks on one host share one page. A CPU can then release a waiting stream, which no other stream
@@ -32,9 +32,10 @@ const FAR_ALARM: usize = 12;
 const PROBE: usize = 16;
 const PROPOSAL: usize = 24;
 const SKIPPED: usize = 32;
-const STARVED: usize = 40;
-const DESCRIBED: usize = 44;
-const DESCRIPTION: Range<usize> = 48..256;
+const TOTAL_SKIPPED: usize = 40;
+const STARVED: usize = 48;
+const DESCRIBED: usize = 52;
+const DESCRIPTION: Range<usize> = 56..256;
 const SKIP_REASON: Range<usize> = 256..FLAGS;
 const FLAGS: usize = 512;
 
@@ -45,6 +46,13 @@ pub const UNEQUAL_SCALES: u32 = 2;
 /// A late peer makes the fused GEMM give up a wait now and then. After so many calls in a row it sets
 /// the rank's starved word.
 pub const MAX_GIVE_UPS: u32 = 50;
+
+/// The calls that a rank has skipped. Both are 0 if it has skipped none.
+pub(crate) struct Skipped {
+    /// What the latest would have had.
+    pub number: u64,
+    pub total: u64,
+}
 
 /// The page, as the CPU sees it.
 #[derive(Clone)]
@@ -105,23 +113,25 @@ impl Page {
         self.mapping.word(self.starved_offset(rank))
     }
 
-    /// Shows the peers that `rank` has skipped the call that would have had `number`, and why.
-    pub fn show_skipped(&self, rank: usize, number: u64, reason: &str) {
+    /// Shows the peers that `rank` has skipped a call, and why.
+    pub fn show_skipped(&self, rank: usize, skipped: Skipped, reason: &str) {
         self.write_text(self.in_row(rank, SKIP_REASON), reason);
-        self.skipped_word(rank).store(number, SeqCst);
+        self.count(rank, SKIPPED).store(skipped.number, SeqCst);
+        self.count(rank, TOTAL_SKIPPED).store(skipped.total, SeqCst);
     }
 
-    /// The number of the latest call that `rank` has skipped, or 0.
-    pub fn skipped(&self, rank: usize) -> u64 {
-        self.skipped_word(rank).load(SeqCst)
+    pub fn skipped(&self, rank: usize) -> Skipped {
+        let [total, number] =
+            [TOTAL_SKIPPED, SKIPPED].map(|field| self.count(rank, field).load(SeqCst));
+        Skipped { number, total }
     }
 
     pub fn skip_reason(&self, rank: usize) -> String {
         self.read_text(self.in_row(rank, SKIP_REASON))
     }
 
-    fn skipped_word(&self, rank: usize) -> &AtomicU64 {
-        self.mapping.word(self.wait_word_offset(rank) + SKIPPED)
+    fn count(&self, rank: usize, field: usize) -> &AtomicU64 {
+        self.mapping.word(self.wait_word_offset(rank) + field)
     }
 
     /// Shows the peers what the call with `signature`, in which `rank` is waiting, looks like.

@@ -325,8 +325,9 @@ impl Monitor {
     /// That `peer` has skipped the call in which this rank waits, if it has. Its next call may be on
     /// another object, where it would raise no flag that shows the difference.
     fn skipped_by(&self, peer: usize, wait: &Wait) -> Option<String> {
-        let (page, number) = (&self.page, wait.call.number);
-        (page.skipped(peer) == number && page.skipped(self.rank) < number)
+        let (page, theirs) = (&self.page, self.page.skipped(peer));
+        // Numbers alone would not do: a rank that replays a call does not count it.
+        (theirs.number == wait.call.number && theirs.total > page.skipped(self.rank).total)
             .then(|| format!(". Its cause: {}", page.skip_reason(peer)))
     }
 

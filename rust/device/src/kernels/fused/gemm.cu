@@ -53,9 +53,9 @@ DEVICE void multiply_tiles(const Arguments &arguments, Shared &shared, u32 warp)
 // The second launch follows all of the call's arrivals, and every wait for its stores.
 DEVICE void end_call(const Arguments &arguments, bool gave_up) {
   Progress &progress = *arguments.progress;
-  if (threadIdx.x < kMostPieces)
-    progress.arrived[threadIdx.x] = progress.stored[threadIdx.x] = progress.storing[threadIdx.x] =
-        0;
+  if (const u32 piece = threadIdx.x; piece < kMostPieces) {
+    progress.arrived[piece] = progress.stored[piece] = progress.storing[piece] = 0;
+  }
   if (threadIdx.x == 0) {
     progress.started_clusters = 0;
     progress.give_ups_running = gave_up ? progress.give_ups_running + 1 : 0;
