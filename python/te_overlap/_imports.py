@@ -1,85 +1,76 @@
-"""Runs code just before or just after another package's module is imported."""
+"""Runs code just before or just after another package's module is imported.
 
+It wraps the function that asks all finders. A finder of ours could be passed over: one that is put
+ahead of it, such as typeguard's, may find a module by itself.
+"""
+
+import functools
+import importlib.util
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 Action = Callable[[], None]
 
+_before: dict[str, list[Action]] = defaultdict(list)
+_after: dict[str, list[Action]] = defaultdict(list)
+# These are in sys.modules, but not ready.
+_importing: set[str] = set()
 
-class _Watcher:
-    """A finder that leaves the finding to those behind it, and wraps the loader that they give."""
 
-    def __init__(self) -> None:
-        self.before: dict[str, list[Action]] = defaultdict(list)
-        self.after: dict[str, list[Action]] = defaultdict(list)
-        self.importing: set[str] = set()  # These are in sys.modules, but not ready.
+def _wrap_loader(loader: Any) -> None:
+    """A search is not yet an import, so the actions wait for the loader."""
+    execute = loader.exec_module
 
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name not in self.before and name not in self.after:
-            return None
-        finders = list(sys.meta_path)
-        behind = finders[finders.index(self) + 1 :]
-        specs = (
-            each.find_spec(name, path, target) for each in behind if hasattr(each, "find_spec")
-        )
-        spec = next(filter(None, specs), None)
-        if spec is None or spec.loader is None:
-            return spec
-        execute = spec.loader.exec_module
-
-        # A search is not yet an import, so the actions wait for the loader.
-        def exec_module(module: ModuleType) -> None:
-            self.importing.add(module.__name__)
-            try:
-                for action in self.before.get(module.__name__, ()):
-                    action()
-                execute(module)
-            finally:
-                self.importing.discard(module.__name__)
-            for action in self.after.get(module.__name__, ()):
+    def exec_module(module: ModuleType) -> None:
+        name = module.__name__
+        # A finder that searches by `importlib.util.find_spec` has the loader wrapped twice.
+        if name in _importing:
+            return execute(module)  # type: ignore[no-any-return]
+        _importing.add(name)
+        try:
+            for action in _before.get(name, ()):
                 action()
+            execute(module)
+        finally:
+            _importing.discard(name)
+        for action in _after.get(name, ()):
+            action()
 
-        spec.loader.exec_module = exec_module  # type: ignore[method-assign]
+    loader.exec_module = exec_module
+
+
+@functools.cache
+def _start_watching() -> None:
+    bootstrap: Any = sys.modules["importlib._bootstrap"]
+    ask_finders = bootstrap._find_spec
+
+    def find_spec(name: str, *arguments: Any, **options: Any) -> ModuleSpec | None:
+        spec: ModuleSpec | None = ask_finders(name, *arguments, **options)
+        if (name in _before or name in _after) and spec is not None and spec.loader is not None:
+            _wrap_loader(spec.loader)
         return spec
 
-
-_watcher = _Watcher()
-
-
-class _Finders(list[Any]):
-    """A `sys.meta_path` on which the watcher is asked first. A finder that is put ahead of it, such
-    as typeguard's, may find a module without asking the others."""
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(sorted(super().__iter__(), key=lambda finder: finder is not _watcher))
-
-    def __radd__(self, ahead: list[Any]) -> "_Finders":
-        return _Finders([*ahead, *self])
+    bootstrap._find_spec = vars(importlib.util)["_find_spec"] = find_spec
 
 
 def _watch(actions: list[Action], action: Action) -> None:
-    if _watcher not in sys.meta_path:
-        sys.meta_path.insert(0, _watcher)
+    _start_watching()
     if action not in actions:
         actions.append(action)
 
 
 def before(module: str, action: Action) -> None:
-    """Call `action` when `module` is about to be imported. It is for Python's start, when nothing
-    else refers to `sys.meta_path`."""
-    _watch(_watcher.before[module], action)
-    sys.meta_path = _Finders(sys.meta_path)
+    """Call `action` when `module` is about to be imported."""
+    _watch(_before[module], action)
 
 
 def after(module: str, action: Action) -> None:
     """Call `action` once `module` has been imported, which may be now."""
-    if module in sys.modules and module not in _watcher.importing:
+    if module in sys.modules and module not in _importing:
         action()
     else:
-        _watch(_watcher.after[module], action)
+        _watch(_after[module], action)

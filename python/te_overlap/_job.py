@@ -19,7 +19,9 @@ class TimeoutFollower:
         # Some back ends, such as MPI's, have no options. The library's default then stands.
         with suppress(AttributeError, RuntimeError):
             gpu_first = sorted(group._device_types, key=lambda device: device.type != "cuda")
-            self._options = group._get_backend(gpu_first[0]).options or self._options
+            backend = group._get_backend(gpu_first[0])
+            # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
+            self._options = getattr(backend, "wrapped_pg", backend).options or self._options
 
     def follow(self) -> None:
         if (timeout := self._options._timeout) != self._known:

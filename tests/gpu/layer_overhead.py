@@ -47,7 +47,7 @@ def calls_through(forward, fill, preprocess, buffer, lengths, is_fp8):
         HIDDEN * ranks, HIDDEN, parallel_mode="row", ub_name="fc2", ub_overlap_rs=True, **parallel
     )
     context = SimpleNamespace(
-        ub_bulk_wgrad=True, ub_name="fc1", fp8=is_fp8, activation_dtype=torch.bfloat16
+        ub_bulk_wgrad=True, ub_name="fc1", fp8=is_fp8, activation_dtype=torch.bfloat16, **parallel
     )
 
     def tensors(rows):

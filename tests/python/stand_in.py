@@ -185,6 +185,9 @@ class Projection:
         self._parameters = {"weight": self.weight}
         self.wgrad_store = SimpleNamespace(delay_wgrad_compute=lambda: False)
 
+    def parameters(self):
+        return [self.weight]
+
     def forward(self, inp, fails=False):
         if fails:
             raise ValueError("TE's forward failed")
@@ -201,6 +204,9 @@ class Mlp:
         self.ub_overlap_ag = self.ub_overlap_rs = self.ub_bulk_dgrad = self.ub_bulk_wgrad = True
         self.ub_overlap_rs_dgrad = False
         self.wgrad_store = SimpleNamespace(delay_wgrad_compute=lambda: False)
+
+    def parameters(self):
+        return [Tensor((1,))]
 
     def forward(self, inp):
         return {name for name, value in vars(self).items() if name[:3] == "ub_" and value is True}

@@ -32,6 +32,10 @@ class Hook:
     def find_spec(self, name, path=None, target=None):
         if name.startswith("transformer_engine"):
             return importlib.machinery.PathFinder.find_spec(name, path)
+class Delegating:
+    def find_spec(self, name, path=None, target=None):
+        specs = (it.find_spec(name, path) for it in sys.meta_path if it is not self)
+        return next(filter(None, specs), None)
 """
 BARE_PYTHON = Path(sys.base_prefix, "bin/python3")
 # The package loads TE's library, as the real one does, and its `pytorch` is stand_in.py.
@@ -137,9 +141,10 @@ os.execv(sys.executable, [sys.executable, "-c", {FROZEN!r}])
     assert result.stdout == "True\n", result.stderr
 
 
-@pytest.mark.parametrize("ahead", [".insert(0, Hook())", " = [Hook()] + sys.meta_path"])
-def test_another_import_hook_ahead_of_ours_loses_nothing(te, ahead):
-    code = HOOK + f"sys.meta_path{ahead}" + REPORT
+@pytest.mark.parametrize("hook", ["Hook", "Delegating"])
+@pytest.mark.parametrize("ahead", [".insert(0, {}())", " = [{}(), *sys.meta_path]"])
+def test_another_import_hook_loses_nothing(te, hook, ahead):
+    code = HOOK + "sys.meta_path" + ahead.format(hook) + REPORT
     result = te.python(code, TE_OVERLAP_REQUIRE=1)
     assert result.stdout == "True True\n", result.stderr
 

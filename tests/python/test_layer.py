@@ -44,9 +44,10 @@ class Job:
 
     def start_backward(self, gradient, mode, quantizer=None, **attributes):
         context = SimpleNamespace(sequence_parallel=True, debug=False, backward_override=None)
-        vars(context).update(ub_bulk_wgrad=False, ub_bulk_dgrad=False)
+        vars(context).update(ub_bulk_wgrad=False, ub_bulk_dgrad=False, ub_overlap_rs_dgrad=False)
         vars(context).update(ub_overlap_ag=False, use_bias=False)
-        vars(context).update(fp8=quantizer is not None, tp_group=None, **attributes)
+        vars(context).update(fp8=quantizer is not None, tp_group=None)
+        vars(context).update(attributes)
         preprocess = self.base.TransformerEngineBaseModule.grad_output_preprocess
         return preprocess(context, gradient, mode == "row", quantizer)[0]
 
@@ -246,11 +247,20 @@ def test_a_forward_call_that_raises_counts_as_refused_on_every_buffer(job):
     assert sorted(told) == [(it, b"ValueError: TE's forward failed") for it in state.buffers]
 
 
-def test_a_frozen_weight_that_has_come_past_the_layer_stops_backward(job):
+@one_release
+@pytest.mark.parametrize(
+    ("words", "context"),
+    [
+        ("dgrad unreduced", {"requires_wgrad": False}),
+        ("skip the all-gather", {"requires_dgrad": False, "ub_bulk_dgrad": True}),
+        ("gathered norm", {"fc2_weight_requires_grad": 1, "return_layernorm_output_gathered": 1}),
+        ("consecutive ranks", {"tp_group": (0, 2), "tp_size": RANKS}),
+    ],
+)
+def test_a_call_that_has_come_past_the_layer_is_stopped_in_backward(job, words, context):
     job.initialize()
-    options = {"ub_name": "fc1", "ub_bulk_wgrad": True, "requires_wgrad": False}
-    with pytest.raises(RuntimeError, match="would leave the dgrad unreduced"):
-        job.start_backward(Tensor((512, 512)), "column", **options)
+    with pytest.raises(RuntimeError, match=words):
+        job.start_backward(Tensor((512, 512)), "column", ub_bulk_wgrad=True, **context)
 
 
 HAZARDS = {
@@ -284,6 +294,9 @@ def test_without_the_layer_a_missing_gather_or_gradient_is_stopped_too(bare_job,
         state.grad_enabled = True
         with pytest.raises(RuntimeError, match=words):
             layer.forward(no_gradient)
+    frozen = bare_job.column()
+    frozen.weight.requires_grad = False
+    assert frozen.forward(no_gradient)[1] == COLUMN, "it has no backward pass"
 
 
 @pytest.mark.parametrize("recipe", [stand_in.DelayedScaling, stand_in.CurrentScaling])

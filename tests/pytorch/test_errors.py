@@ -170,6 +170,14 @@ def test_a_rank_that_alone_ran_out_of_memory_is_reported(own_group, in_backward)
     expect_report("different call.*after 1 refused", step)
 
 
+@pytest.mark.parametrize("rows, k", [(0, 16), (2, 0)])
+def test_a_rank_that_alone_had_nothing_to_gather_is_reported(own_group, rows, k):
+    Problem(GATHER).check(own_group)
+    if RANK == 0:
+        assert not GATHER(ones(rows, k), ones(k, 32), own_group).any()
+    expect_report("after 1 refused or empty", lambda: GATHER(**good(), group=own_group))
+
+
 def test_ranks_of_different_shapes_are_reported_with_both(own_group):
     Problem(REDUCE).check(own_group)
     both = r"(?=.*all-reduce of \[4, 32\] bf16)(?=.*all-reduce of \[5, 32\] bf16)"

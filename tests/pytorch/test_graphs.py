@@ -1,5 +1,8 @@
 """torch.compile and CUDA graphs."""
 
+from contextlib import nullcontext
+from unittest import mock
+
 import pytest
 import torch
 import torch._functorch.config
@@ -18,9 +21,12 @@ from numbers_for_tests import (
     Problem,
     assert_same,
     each_function,
+    expect_report,
     needs_gpu,
     scale,
 )
+
+from te_overlap.torch._operands import Operands
 
 
 @pytest.fixture(autouse=True)
@@ -67,6 +73,41 @@ def test_a_whole_graph_names_the_bad_input_too():
     compiled = torch.compile(GATHER, backend="aot_eager", fullgraph=True)
     with pytest.raises(torch._dynamo.exc.Unsupported, match="Message: te-overlap: a is"):
         compiled(problem.a(), problem.b().T)
+
+
+@pytest.mark.parametrize("mishap", ["bad input", "no memory"])
+def test_a_compiled_call_that_fails_on_one_rank_is_reported(own_group, mishap):
+    problem = Problem(GATHER, (2, 4), dim=1)
+    compiled = torch.compile(lambda a, b: GATHER(a, b, own_group, dim=1), fullgraph=True)
+    a, b = problem.a(), problem.b()
+    assert_same(compiled(a, b), problem.wanted)
+    if RANK == 0 and mishap == "bad input":
+        with pytest.raises(torch._dynamo.exc.Unsupported):
+            compiled(a.half(), b)
+    elif RANK == 0:
+
+        def copy(tensor):
+            assert not tensor.is_contiguous(), "the copy for dim has been made outside the guard"
+            raise torch.OutOfMemoryError
+
+        failing = mock.patch.object(Operands, "as_stored", lambda operands: copy(operands.a))
+        with failing, pytest.raises(torch.OutOfMemoryError):
+            compiled(a, b)
+    expect_report("after 1 refused", lambda: compiled(a, b))
+
+
+def test_compiled_autograd():
+    problem = Problem(GATHER)
+
+    def gradients(context):
+        a, b = (it(torch.float32).requires_grad_() for it in (problem.a, problem.b))
+        loss = SCATTER(GATHER(a, b), b.T).sum()
+        with context:
+            loss.backward()
+        return a.grad, b.grad
+
+    compiling = torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager"))
+    torch.testing.assert_close(gradients(compiling), gradients(nullcontext()), rtol=0, atol=0)
 
 
 def all_three(a, b, fp8_a, fp8_b, one):

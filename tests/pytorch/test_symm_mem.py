@@ -158,6 +158,9 @@ def test_a_bias_on_one_rank_alone(calls):
     a, b, shape = problem.a(E4M3), problem.b(E4M3), (*LEADING, 48)
     result = scatter_scaled(a, b, (0, 0), shape, bias=bias if RANK == 1 else None)
     assert_same(result, 2 * problem.wanted + 1)
+    bias.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="bias needs a storage"):
+        scatter_scaled(a, b, (0, 0), shape, bias=bias)
     assert calls() == 1
 
 

@@ -43,12 +43,24 @@ def _stop(hazard: str | None, remedy: str) -> None:
         )
 
 
+_is_known_buffers_group = functools.lru_cache(maxsize=4)(is_buffers_group)
+
+
 def check_backward(context: Any, remedy: str) -> None:
     """The last chance, for a call that has come past the wrapper of `forward`."""
+    ranks = getattr(context, "tp_size", 1)
+    if ranks > 1 and not _is_known_buffers_group(context.tp_group, ranks) and _flags_of(context):
+        _stop(rules.OTHER_GROUP, remedy)
     is_frozen, delays_wgrad = not getattr(context, "requires_wgrad", True), _delays_wgrad(context)
-    if is_frozen or delays_wgrad:
-        # A context's `ub_overlap_ag` is about backward alone.
-        _stop(rules.hazard(_flags_of(context), is_frozen, delays_wgrad=delays_wgrad), remedy)
+    is_linear = not hasattr(context, "normalization")
+    is_mlp = hasattr(context, "fc2_weight_requires_grad")
+    skips_dgrad = is_linear and not getattr(context, "requires_dgrad", True)
+    gathers_norm = is_mlp and getattr(context, "return_layernorm_output_gathered", False)
+    if is_frozen or skips_dgrad or delays_wgrad or gathers_norm:
+        # In a context `ub_overlap_ag` is that of the dgrad.
+        flags = _flags_of(context)
+        flags |= {"ub_overlap_ag_dgrad"} if "ub_overlap_ag" in flags else set()
+        _stop(rules.hazard(flags, is_frozen, skips_dgrad, delays_wgrad, gathers_norm), remedy)
 
 
 def _hazard_of(module: Any, inp: torch.Tensor) -> str | None:
@@ -56,7 +68,9 @@ def _hazard_of(module: Any, inp: torch.Tensor) -> str | None:
         return None
     if not is_buffers_group(module.tp_group, module.tp_size):
         return rules.OTHER_GROUP
-    if not torch.is_grad_enabled():
+    if not (
+        torch.is_grad_enabled() and any(it.requires_grad for it in (inp, *module.parameters()))
+    ):
         return None
     # LayerNormMLP has no such list, and minds frozen weights by itself.
     trained = [getattr(module, name).requires_grad for name in getattr(module, "weight_names", ())]

@@ -20,6 +20,10 @@ from transformer_engine.pytorch.module._common import WeightGradStore
 from . import block_fp8, buffers, decisions, guard, rules
 from .decisions import recipe_name
 
+_BYPASSED = (
+    "It has not come through the forward of TE's class as that is now. Call initialize_ub() before "
+    "anything wraps the module's forward"
+)
 # What a rule depends on among a module's attributes: its flags, and then these.
 _GROUP = ("tp_group", "tp_size")
 _LINEAR_SETTINGS = (*_GROUP, "ub_name", "parallel_mode", "in_features", "out_features")
@@ -162,8 +166,8 @@ def _wrap_start_of_backward(preprocess: Callable[..., Any]) -> Callable[..., Any
     def wrapper(
         ctx: Any, grad_output: torch.Tensor, row_parallel_mode: bool, quantizer: Any
     ) -> Any:
-        if ctx.ub_bulk_wgrad or ctx.ub_overlap_ag or ctx.ub_bulk_dgrad:
-            guard.check_backward(ctx, "Have the module's forward call that of TE's class")
+        if ctx.ub_bulk_wgrad or ctx.ub_overlap_ag or ctx.ub_bulk_dgrad or ctx.ub_overlap_rs_dgrad:
+            guard.check_backward(ctx, _BYPASSED)
         result = preprocess(ctx, grad_output, row_parallel_mode, quantizer)
         is_gathered = row_parallel_mode and ctx.sequence_parallel
         if ctx.ub_bulk_wgrad:

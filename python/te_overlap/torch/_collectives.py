@@ -62,8 +62,9 @@ def _register_lowerings() -> None:
     from torch._inductor.lowering import register_lowering
 
     def lower(op: Any, a: Any, *others: Any) -> Any:
-        # Inductor can then fuse the copy of a transposed `a` into whatever makes it.
-        a = ir.ExternKernel.require_contiguous(a)
+        # Whatever makes `a` can write it transposed. A separate copy is left to the op's guard.
+        if not ir.is_storage_and_layout(a):
+            a = ir.ExternKernel.require_contiguous(a)
         results = ir._CollectiveKernel.create_out_of_place(op, a, *others)
         return [ir.TensorBox.create(result) for result in results]
 

@@ -153,16 +153,19 @@ def of(process_group: dist.ProcessGroup, device: torch.device) -> Group:
     return groups.by_device[device]
 
 
-def _count_refusal(process_group: dist.ProcessGroup, error: BaseException) -> None:
-    """A rank that alone has refused a call is one behind. Its next must not pass for the call that
+def count_skipped(process_group: dist.ProcessGroup, reason: str) -> None:
+    """A rank that alone has left out a call is one behind. Its next must not pass for the call that
     its peers are in, so ranks that differ in this count get a report."""
-    if getattr(error, _COUNTED, False):
-        return
-    setattr(error, _COUNTED, True)
     groups = _GROUPS.setdefault(process_group, _Groups())
-    groups.refusals, groups.reason = groups.refusals + 1, f"{type(error).__name__}: {error}"
+    groups.refusals, groups.reason = groups.refusals + 1, reason
     for group in groups.by_device.values():
-        group.count_refusals(1, groups.reason)
+        group.count_refusals(1, reason)
+
+
+def _count_refusal(process_group: dist.ProcessGroup, error: BaseException) -> None:
+    if not getattr(error, _COUNTED, False):
+        setattr(error, _COUNTED, True)
+        count_skipped(process_group, f"{type(error).__name__}: {error}")
 
 
 class Guard:
@@ -182,11 +185,22 @@ class Guard:
 
 def refusal(process_group: dist.ProcessGroup, fault: str) -> ValueError:
     """Counts a refusal, which in compiled code no guard would, and returns the error to raise."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         # With `fullgraph` this is the error that the user sees.
+        _count_if_tracing_ends(process_group.group_name)
         torch._dynamo.graph_break(msg=f"te-overlap: {fault}")
     error: ValueError = torch._disable_dynamo(_counted_error)(process_group, fault)
     return error
+
+
+def _count_if_tracing_ends(name: str) -> None:
+    tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    if tracer.one_graph:
+        count_skipped(named(name), "torch.compile was given bad input")
+
+
+# As `torch.compiler.assume_constant_result`, which would import Dynamo: it runs during the trace.
+_count_if_tracing_ends._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _counted_error(process_group: dist.ProcessGroup, fault: str) -> ValueError:

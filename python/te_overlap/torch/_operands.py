@@ -113,9 +113,9 @@ class Operands(NamedTuple):
                 )
         return None
 
-    def fault_in_storage(self) -> str | None:
+    def fault_in_storage(self, bias: torch.Tensor | None) -> str | None:
         """FSDP frees a tensor's memory and keeps its shape."""
-        for name, tensor in self._tensors():
+        for name, tensor in (*self._tensors(), ("bias", bias)):
             if tensor is None or tensor.numel() == 0:
                 continue
             steps = zip(tensor.shape, tensor.stride(), strict=True)

@@ -99,14 +99,20 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if torch.compiler.is_dynamo_compiling():  # Compiled autograd.
+            return _backward(ctx, gradient, *ctx.needs_input_grad[:2])
         with _groups.Guard(_groups.named(ctx.group)):
-            if torch.is_grad_enabled():
-                raise RuntimeError("te-overlap: these ops have no second derivative (create_graph)")
             wanted = [_is_asked_for(node) for node, _ in ctx.next_functions[:2]]
-            operands = Operands(*ctx.saved_tensors)
-            saved = _Saved(operands, ctx.dtype, ctx.dim, ctx.ranks, ctx.group, *wanted)
-            gradients = _BACKWARDS[ctx.operation](saved, gradient.to(ctx.dtype))
-        return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
+            return _backward(ctx, gradient, *wanted)
+
+
+def _backward(ctx: Any, gradient: torch.Tensor, *wanted: bool) -> tuple[torch.Tensor | None, ...]:
+    if torch.is_grad_enabled():
+        raise RuntimeError("te-overlap: these ops have no second derivative (create_graph)")
+    operands = Operands(*ctx.saved_tensors)
+    saved = _Saved(operands, ctx.dtype, ctx.dim, ctx.ranks, ctx.group, *wanted)
+    gradients = _BACKWARDS[ctx.operation](saved, gradient.to(ctx.dtype))
+    return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 
 
 def _differentiable(operation: str, *arguments: Any) -> Any:

@@ -52,16 +52,18 @@ def run(
     group: dist.ProcessGroup,
     bias: torch.Tensor | None = None,
 ) -> list[torch.Tensor]:
-    """Fills `new_results`. `bias` is contiguous, and goes into this rank's product."""
+    """Fills `new_results`. `bias` goes into this rank's product."""
     with _groups.Guard(group):
         # The library trusts addresses, and an op can be called past the public functions.
-        if fault := operands.fault() or operands.fault_in_storage():
+        if fault := operands.fault() or operands.fault_in_storage(bias):
             raise ValueError(f"te-overlap: {fault}")
         stored = operands.as_stored()
         results = new_results(operation, stored, dim, keep_gathered, group.size())
         a, b, a_scale, b_scale, _ = stored
+        bias = None if bias is None else bias.contiguous()
         if operation == GATHER and a.shape[-1] == 0:
-            results[0].zero_()  # Nothing would travel.
+            results[0].zero_()
+            _groups.count_skipped(group, "it had nothing to gather")
             return results
         _groups.of(group, a.device).queue(
             operation,

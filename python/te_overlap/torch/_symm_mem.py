@@ -54,9 +54,8 @@ class _Product(NamedTuple):
         )
 
     def run(self, operation: str, dim: int, keep_gathered: bool, group: Any) -> list[torch.Tensor]:
-        bias = None if self.bias is None else self.bias.contiguous()
         operands = self.operands.with_dim_first(dim)
-        return _run.run(operation, operands, dim, keep_gathered, group, bias)
+        return _run.run(operation, operands, dim, keep_gathered, group, self.bias)
 
 
 def _gather(

@@ -139,8 +139,10 @@ CASES = {
         5, model="linears", recipe="delayed", ub_cfgs=FP8_BUF, tolerance=E4M3_ROUNDING
     ),
     "fusible_ops_fp8": Case(2 * 5, tokens=(768, 512), model="ops", recipe="tensorwise"),
-    "delayed_wgrad": Case(
-        2 * 2, model="delayed_wgrad", warning="delay_wgrad_compute", hazard="a delayed wgrad"
+    "delayed_wgrad": Case(2 * 2, model="delayed_wgrad", warning="delay_wgrad_compute"),
+    # Without the layer, TE itself refuses the one above.
+    "delayed_wgrad_no_bulk": Case(
+        2 * 2, model="delayed_no_bulk", warning="delay_wgrad_compute", hazard="a delayed wgrad"
     ),
     "computed_attributes": Case(5, model="pruned"),
     "timeout_of_the_group": Case(

@@ -110,14 +110,20 @@ class Linears(Model):
 class DelayedWgrad(Model):
     """Two blocks share the buffers, and all their wgrads come after the backward pass."""
 
+    options = ()
+
     def build(self):
-        options = {"delay_wgrad_compute": True, "bias": False}
+        options = {"delay_wgrad_compute": True, "bias": False} | dict(self.options)
         return torch.nn.Sequential(*self.linears(**options), *self.linears(**options))
 
     def finish_backward(self):
         for module in self.module:
             if isinstance(module, te.Linear):
                 module.backward_dw()
+
+
+class DelayedWithoutBulkWgrad(DelayedWgrad):
+    options = (("ub_bulk_wgrad", False),)
 
 
 class Pruned(Linears):
@@ -190,6 +196,7 @@ MODELS = {
     "graphed_mlp": GraphedMlp,
     "linears": Linears,
     "delayed_wgrad": DelayedWgrad,
+    "delayed_no_bulk": DelayedWithoutBulkWgrad,
     "compiled": Compiled,
     "ops": Ops,
     "pruned": Pruned,
