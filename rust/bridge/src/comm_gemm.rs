@@ -72,7 +72,7 @@ pub(crate) fn create_comm_gemm(
                 context,
                 current,
                 route,
-                short_cut: (route == Route::Te).then(process::plain_gemms).flatten(),
+                short_cut: route.short_cut(),
                 workspace,
             }),
         }))

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use te_overlap::process::plain_gemms;
 use te_overlap::{Accumulation, CpuGemm, Device, DeviceKind, Gemm, Operands, PlainGemms, Result};
 use te_overlap::{Settings, Stream, Tensor};
 
@@ -38,6 +39,11 @@ impl Route {
             DeviceKind::Host => Self::Cpu,
             _ => Self::Te,
         }
+    }
+
+    /// For [`TeGemm::short_cut`].
+    pub fn short_cut(self) -> Option<&'static PlainGemms> {
+        (self == Self::Te).then(plain_gemms).flatten()
     }
 
     /// Runs `call` with this route's GEMM.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use te_overlap::process::{self, CurrentDevice, ProcessOwned, Tally, guarded};
+use te_overlap::process::{CurrentDevice, ProcessOwned, Tally, guarded};
 use te_overlap::{BufferShape, RawTensor, Result, Tensor};
 use te_overlap::{Collective, Core, DType, Error, Gemm, Operands, PlainGemms, PointToPoint};
 use te_overlap_device::{Event, ensure};
@@ -49,7 +49,7 @@ impl Object {
                 spare_event,
             }),
             route,
-            short_cut: (route == Route::Te).then(process::plain_gemms).flatten(),
+            short_cut: route.short_cut(),
             current,
             calls: Tally::new(),
         }

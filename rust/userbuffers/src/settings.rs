@@ -212,7 +212,7 @@ impl Settings {
 
     /// Reads `TE_OVERLAP_DEVICE` alone.
     pub fn device_from_env() -> Result<Option<DeviceKind>> {
-        Variables(&environment).choice("TE_OVERLAP_DEVICE", DEVICES, None)
+        device(&Variables(&environment))
     }
 
     /// Reads `TE_OVERLAP_LOG` alone.
@@ -236,7 +236,7 @@ impl Settings {
         );
         let timeout = vars.timeout("UB_TIMEOUT")?;
         Ok(Self {
-            device: vars.choice("TE_OVERLAP_DEVICE", DEVICES, None)?,
+            device: device(&vars)?,
             backend: vars.choice("TE_OVERLAP_BACKEND", BACKENDS, default.backend)?,
             sharing: vars.choice("TE_OVERLAP_SHARING", SHARINGS, default.sharing)?,
             multicast: multicast && !forbidden,
@@ -291,6 +291,10 @@ fn default_on_failure(mut arguments: impl Iterator<Item = OsString>) -> OnFailur
         true => OnFailure::Restart,
         false => OnFailure::Abort,
     }
+}
+
+fn device(vars: &Variables) -> Result<Option<DeviceKind>> {
+    vars.choice("TE_OVERLAP_DEVICE", DEVICES, None)
 }
 
 fn cost_model(text: Option<String>) -> Result<Option<te_overlap_plan::Fit>> {
