@@ -148,21 +148,25 @@ static float expected(const Case *c, const Rank *rank, int round, int64_t row, i
   return is_fp8(c->a_type) ? sum * kAScale * kBScale : sum;
 }
 
+static void expect_exact(const Call *call, const Case *c, const Rank *rank, int round) {
+  const int64_t first = c->operation == kScatter ? first_row(c->n, rank->rank, rank->ranks) : 0;
+  for (int64_t row = 0; row < call->d.rows; row++) {
+    for (int64_t col = 0; col < c->m; col++) {
+      EXPECT(holds(&call->d, row, col, expected(c, rank, round, first + row, col)));
+    }
+    for (int64_t col = 0; col < c->k && c->operation == kGatherAndKeep; col++) {
+      EXPECT(holds(&call->gathered, row, col, drawn(a_seed(c, 0, round), row, col)));
+    }
+  }
+}
+
 // Runs a case on data that differs in each `round`, and checks every element.
 static void check(NVTEOverlapGroup *group, const Case *c, const Rank *rank, int round) {
   const Call call = new_call(c, rank, round);
   const uint64_t before = nvte_overlap_calls();
   EXPECT(run(group, c->operation, &call) == kNVTEOverlapSuccess);
   EXPECT(nvte_overlap_calls() == before + 1);
-  const int64_t first = c->operation == kScatter ? first_row(c->n, rank->rank, rank->ranks) : 0;
-  for (int64_t row = 0; row < call.d.rows; row++) {
-    for (int64_t col = 0; col < c->m; col++) {
-      EXPECT(holds(&call.d, row, col, expected(c, rank, round, first + row, col)));
-    }
-    for (int64_t col = 0; col < c->k && c->operation == kGatherAndKeep; col++) {
-      EXPECT(holds(&call.gathered, row, col, drawn(a_seed(c, 0, round), row, col)));
-    }
-  }
+  expect_exact(&call, c, rank, round);
   free_call(&call);
 }
 
@@ -405,6 +409,7 @@ static void a_batch_of_no_rows_does_nothing_and_pairs_with_no_other(Rank *rank) 
 // The rank that has no rows multiplies its peers' by its own scale.
 static void another_scale_on_a_rank_without_rows_is_reported(Rank *rank) {
   Case c = kSmall;
+  c.operation = kGather;
   c.n = rank->ranks - 1;
   c.a_type = c.b_type = kNVTEOverlapFloat8E4M3;
   NVTEOverlapGroup *group = new_group(rank);
@@ -412,8 +417,13 @@ static void another_scale_on_a_rank_without_rows_is_reported(Rank *rank) {
   call.a.scale = NULL;
   EXPECT(run(group, kGather, &call) == kNVTEOverlapInvalid && says("the address of its scale"));
   call.a.scale = call.a.rows == 0 ? &kBScale : &kAScale;
-  EXPECT(run(group, kGather, &call) == kNVTEOverlapGroupFailed);
-  EXPECT(says("different values of B's scale_inv"));
+  NVTEOverlapStatus status = run(group, kGather, &call);
+  // The ranks with rows agree on the scale, so they may finish before the report comes.
+  if (call.a.rows > 0 && status == kNVTEOverlapSuccess) {
+    expect_exact(&call, &c, rank, 0);
+    status = run(group, kGather, &call);
+  }
+  EXPECT(status == kNVTEOverlapGroupFailed && says("different values of B's scale_inv"));
   free_call(&call);
   nvte_overlap_group_destroy(group);
 }
