@@ -22,6 +22,7 @@ struct Seat {
   std::atomic<int> failures;  // How many expectations have failed.
   std::atomic<int> signal;    // The one that ends or stops it, which a wrapper would hide.
   std::array<char, 320> doing;
+  std::atomic<int> cases_begun;  // How often `doing` has been written.
 
   // For ranks that serve many tests: `wake` says that `body` is to run on `ranks` ranks.
   sem_t wake;

@@ -56,11 +56,6 @@ void be_rank(const Board &board, int id, const Launch &launch, const Body &body)
 
 }  // namespace
 
-std::chrono::steady_clock::time_point launch_deadline() {
-  return std::chrono::steady_clock::now() +
-         std::chrono::seconds(std::stoi(variable("TE_OVERLAP_TEST_DEADLINE", "90")));
-}
-
 const char *short_timeout() { return on_gpu() ? "5" : "2000ms"; }
 
 Ending Ending::of(int rank, const Seat &seat, Process &process) {
@@ -104,8 +99,7 @@ std::ostream &operator<<(std::ostream &out, const Ending &ending) {
              << ending.log.substr(ending.log.size() - 1000);
 }
 
-Job::Job(const Launch &launch, const Body &body)
-    : ranks_(launch.ranks), deadline_(launch_deadline()) {
+Job::Job(const Launch &launch, const Body &body) : ranks_(launch.ranks) {
   const int number = next_launch_number();
   if (is_rank_program()) {
     if (std::to_string(number) == own_part().launch) be_rank_program(launch, body);
@@ -140,7 +134,7 @@ bool Job::running() {
 }
 
 std::vector<Ending> Job::wait() {
-  while (running() && std::chrono::steady_clock::now() < deadline_) {
+  while (running() && !deadline_.has_passed()) {
     usleep(3000);
     for (Job *job : live_jobs()) job->running();
   }

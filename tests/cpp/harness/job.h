@@ -7,7 +7,6 @@
 #ifndef TE_OVERLAP_TESTS_HARNESS_JOB_H_
 #define TE_OVERLAP_TESTS_HARNESS_JOB_H_
 
-#include <chrono>
 #include <functional>
 #include <list>
 #include <ostream>
@@ -15,6 +14,7 @@
 #include <vector>
 
 #include "harness/board.h"
+#include "harness/deadline.h"
 #include "harness/process.h"
 #include "harness/program.h"
 #include "harness/rank.h"
@@ -68,7 +68,7 @@ class Job {
   int ranks_;
   Board board_;
   std::list<Process> processes_;
-  std::chrono::steady_clock::time_point deadline_;
+  Deadline deadline_{board_};
 };
 
 std::vector<Ending> launch(const Launch &launch, const Body &body);
@@ -83,9 +83,6 @@ void dismiss_shared_ranks();
 
 // Is one of those processes, until it is dismissed.
 void serve_as_shared_rank(const Board &board, int id);
-
-// When a launch that starts now has taken too long.
-std::chrono::steady_clock::time_point launch_deadline();
 
 // A UB_TIMEOUT that tests can afford to wait out, and that healthy ranks on a busy machine meet.
 const char *short_timeout();

@@ -66,6 +66,7 @@ void Rank::raise(int signal) const {
 void Rank::doing(const std::string &what) const {
   auto &text = board_.seat(id_).doing;
   text.at(what.copy(text.data(), text.size() - 1)) = '\0';
+  ++board_.seat(id_).cases_begun;
 }
 
 void Rank::note(const std::string &text) { std::cerr << std::string(kNotePrefix) + text + '\n'; }

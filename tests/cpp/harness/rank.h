@@ -28,7 +28,7 @@ class Rank {
   // Kills or stops this rank.
   void raise(int signal) const;
 
-  // Says what to report should this rank crash or miss the deadline.
+  // Says what to report should this rank crash or miss the deadline, and restarts the deadline.
   void doing(const std::string &what) const;
 
   // Hands `text` to the test, which finds it in `Ending::notes`.

@@ -30,7 +30,7 @@ class Pool {
 
   void start(int ranks, void (*body)(Rank &)) {
     ranks_ = ranks;
-    deadline_ = launch_deadline();
+    deadline_.restart();
     for (int id = 0; id < ranks; ++id) {
       Seat &seat = board_.seat(id);
       seat.finished = seat.failures = 0;
@@ -49,7 +49,7 @@ class Pool {
 
   // Reports failures, and says whether the ranks can serve again.
   bool finish() {
-    while (busy() && std::chrono::steady_clock::now() < deadline_) usleep(1000);
+    while (busy() && !deadline_.has_passed()) usleep(1000);
     bool sound = true;
     for (int id = 0; id < ranks_; ++id) {
       Ending ending = Ending::of(id, board_.seat(id), processes_[id]);
@@ -81,7 +81,7 @@ class Pool {
   }
 
   void finish_exiting() {
-    while (busy() && std::chrono::steady_clock::now() < deadline_) usleep(1000);
+    while (busy() && !deadline_.has_passed()) usleep(1000);
     for (int id = 0; id < ranks_; ++id) {
       processes_[id].kill();
       EXPECT_EQ(processes_[id].status(), 0)
@@ -93,7 +93,7 @@ class Pool {
   Board board_;
   std::deque<Process> processes_;
   int ranks_ = 0;
-  std::chrono::steady_clock::time_point deadline_;
+  Deadline deadline_{board_};
 };
 
 // Plain pointers: a rank's exit must not destroy its copy of a pool, which would kill its peers.
