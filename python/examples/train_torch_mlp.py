@@ -11,6 +11,10 @@ import os
 
 import torch
 import torch.distributed as dist
+
+# The optimizer would import this after set-up. Its default arguments would then keep the process
+# group alive, and a Gloo thread that outlives the interpreter can abort the exit.
+import torch.distributed.nn
 from torch.nn.functional import gelu, mse_loss
 
 import te_overlap

@@ -6,6 +6,7 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported after set-up, it keeps Gloo's threads running into the exit.
 from numbers_for_tests import DEVICE, RANK, RANKS
 
 import te_overlap
