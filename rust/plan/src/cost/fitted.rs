@@ -46,7 +46,7 @@ pub struct Overheads {
 }
 
 impl Fit {
-    /// An H100 SXM: what `te-overlap bench --from rust/bench/data/h100-fit.jsonl` prints.
+    /// An H100 SXM: what `te-overlap bench --from bench/data/h100-fit.jsonl` prints.
     pub const H100: Self = Self {
         sm_gflops: 6320.0,
         memory_gbps: 2710.0,

@@ -1,6 +1,6 @@
 //! The benchmark, which times te-overlap beside stock Transformer Engine (TE).
 //!
-//! The samples come from worker processes (`cpp/bench`), which drive TE's C++ classes or its PyTorch
+//! The samples come from worker processes (`bench/cpp`), which drive TE's C++ classes or its PyTorch
 //! modules. This crate has the Rust on both sides of them. `docs/benchmarks.md` has the method.
 //!
 //! ```text

@@ -1,6 +1,6 @@
 //! A team of worker processes, a rank each, that get the same requests.
 //!
-//! `worker.cpp` and `pytorch/__main__.py` in `cpp/bench` list the requests. Each gets one reply from every worker.
+//! `worker.cpp` and `pytorch/__main__.py` in `bench/cpp` list the requests. Each gets one reply from every worker.
 
 use std::collections::VecDeque;
 use std::process::Command;

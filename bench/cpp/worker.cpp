@@ -1,5 +1,5 @@
 // The benchmark's worker. It runs whichever implementation of TE's overlap classes the dynamic
-// linker gives it, and only takes samples: `te-overlap bench` (rust/bench) decides what to measure.
+// linker gives it, and only takes samples: `te-overlap bench` (bench) decides what to measure.
 //
 // Each request is a line, and gets a JSON object in reply. After an error the worker exits.
 //

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 
 use te_overlap_plan::{Action, Plan, Region};
 
-/// The link in bytes of copies to the host: `Pace` of `cpp/bench/peer_link.h`, which fills it in.
+/// The link in bytes of copies to the host: `Pace` of `bench/cpp/peer_link.h`, which fills it in.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Pace {

@@ -8,7 +8,7 @@ fn h100() -> Timings {
 }
 
 /// A change to the cost model or the planners may move the fit a little. Beyond that, run
-/// `te-overlap bench --from rust/bench/data/h100-fit.jsonl` and put its constants into `Fit::H100`.
+/// `te-overlap bench --from bench/data/h100-fit.jsonl` and put its constants into `Fit::H100`.
 #[test]
 fn the_built_in_constants_are_the_fit_of_the_saved_timings() {
     let timings = h100();

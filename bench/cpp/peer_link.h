@@ -13,7 +13,7 @@
 
 namespace bench {
 
-// What a modelled link is asked to be. `LinkModel` in rust/bench/src/record.rs has the values.
+// What a modelled link is asked to be. `LinkModel` in bench/src/record.rs has the values.
 struct LinkModel {
   double gbps = 0;
   double copy_us = 0;     // added to each copy
@@ -26,7 +26,7 @@ struct LinkModel {
   static LinkModel read(std::istream &request);
 };
 
-// A model in bytes of copies to the host. rust/bench/src/link_model/pace.rs has the same struct, so
+// A model in bytes of copies to the host. bench/src/link_model/pace.rs has the same struct, so
 // that te-overlap's copies are paced like stock TE's.
 struct Pace {
   double link_gbps = 0;

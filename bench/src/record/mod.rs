@@ -40,7 +40,7 @@ pub enum Traffic {
 }
 
 impl LinkModel {
-    /// The end of a `model-link` request; `cpp/bench/peer_link.h` has the fields, and
+    /// The end of a `model-link` request; `bench/cpp/peer_link.h` has the fields, and
     /// `docs/benchmarks.md` the reasons for the values.
     pub fn words(self, traffic: Traffic) -> String {
         let (copy_us, batched_us, skew_us) = match self {

@@ -1,32 +1,32 @@
 # The workers behind `te-overlap bench`. They link stock TE only: te-overlap is preloaded into them.
 # The command looks for them beside the libraries.
 add_library(te_overlap_bench_link OBJECT
-  channel.cpp
-  gpu_memory.cpp
-  peer_link.cpp
-  stock_peers.cpp
-  stopwatch.cpp)
+  cpp/channel.cpp
+  cpp/gpu_memory.cpp
+  cpp/peer_link.cpp
+  cpp/stock_peers.cpp
+  cpp/stopwatch.cpp)
 target_link_libraries(te_overlap_bench_link
   PUBLIC te_overlap::te_headers te_overlap_warnings ${CMAKE_DL_LIBS})
 
 # Single calls, through TE's C++ classes.
-add_executable(te-overlap-bench-worker layer.cpp worker.cpp)
+add_executable(te-overlap-bench-worker cpp/layer.cpp cpp/worker.cpp)
 target_include_directories(te-overlap-bench-worker PRIVATE "${PROJECT_SOURCE_DIR}/include")
 target_link_libraries(te-overlap-bench-worker PRIVATE te_overlap_bench_link te_overlap::te)
 set_target_properties(te-overlap-bench-worker PROPERTIES
-  # TE's library must see the CUDA runtime functions that stock_peers.cpp defines.
+  # TE's library must see the CUDA runtime functions that cpp/stock_peers.cpp defines.
   ENABLE_EXPORTS ON
   RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 
 # Whole layers in TE's PyTorch modules, and PyTorch's async-TP: a Python program, and the library
 # that it preloads.
-add_library(te_overlap_bench_peers MODULE for_pytorch.cpp)
+add_library(te_overlap_bench_peers MODULE cpp/for_pytorch.cpp)
 target_link_libraries(te_overlap_bench_peers
   PRIVATE te_overlap_bench_link "${TE_OVERLAP_CUDA_RUNTIME}")
 set_target_properties(te_overlap_bench_peers PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 foreach(name __main__ async_tp layer link peers symmetric_memory)
-  configure_file(pytorch/${name}.py "${PROJECT_BINARY_DIR}/te-overlap-bench-pytorch/${name}.py"
+  configure_file(python/${name}.py "${PROJECT_BINARY_DIR}/te-overlap-bench-pytorch/${name}.py"
                  COPYONLY)
 endforeach()
 # The package that belongs to these libraries, whichever is installed.

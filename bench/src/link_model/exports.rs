@@ -1,4 +1,4 @@
-//! What the worker calls, in `cpp/bench`. Each name must also be in `CMakeLists.txt`.
+//! What the worker calls, in `bench/cpp`. Each name must also be in `CMakeLists.txt`.
 
 use std::ffi::{CString, c_char, c_long};
 
