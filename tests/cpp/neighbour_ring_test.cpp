@@ -7,7 +7,7 @@
 namespace te_overlap::test {
 namespace {
 
-// On so slow a link each slot travels in several parcels.
+// On so slow a link each slot travels in several ring chunks.
 Launch on_the_ring(int ranks, const char *connections) {
   return {.ranks = ranks,
           .environment = {{"TE_OVERLAP_ALL_GATHER", "ring"},

@@ -3,9 +3,9 @@
 use std::ops::RangeInclusive;
 
 /// The search ends when no step of this size, as a logarithm, helps.
-const LEAST_STEP: f64 = 0.002;
+const MIN_STEP: f64 = 0.002;
 /// A gain of less than this share of the cost is noise.
-const LEAST_GAIN: f64 = 1e-4;
+const MIN_GAIN: f64 = 1e-4;
 
 /// A positive number within a `Model`.
 pub struct Unknown<Model> {
@@ -49,7 +49,7 @@ pub fn minimise<Model: Copy>(
     let middle =
         |unknown: &Unknown<Model>| (unknown.range.start() * unknown.range.end()).ln() / 2.0;
     let (mut best, mut step) = (at(unknowns.iter().map(middle).collect()), 0.5);
-    while step >= LEAST_STEP {
+    while step >= MIN_STEP {
         let mut next = explore(best.clone(), step);
         if !next.beats(&best) {
             step /= 2.0;
@@ -77,6 +77,6 @@ struct Point {
 
 impl Point {
     fn beats(&self, other: &Self) -> bool {
-        self.cost < other.cost * (1.0 - LEAST_GAIN)
+        self.cost < other.cost * (1.0 - MIN_GAIN)
     }
 }

@@ -12,7 +12,7 @@ use te_overlap_device::{
 };
 use te_overlap_plan::BATCH_COPIES;
 
-use super::pace::{LEAST_PACED_BYTES, Pacer, Place};
+use super::pace::{MIN_PACED_BYTES, Pacer, Place};
 
 /// Where every peer's buffer is said to be. No real address is this high.
 pub const PEERS: Address = 1 << 62;
@@ -75,7 +75,7 @@ fn queue_traffic(bytes: usize, stream: Stream) -> Result<()> {
     let queue = pacer()
         .pace
         .queue_traffic
-        .filter(|_| bytes >= LEAST_PACED_BYTES);
+        .filter(|_| bytes >= MIN_PACED_BYTES);
     // SAFETY: the worker's function takes a CUDA stream, and uses only memory of its own.
     checked(queue.map(|queue| unsafe { queue(bytes, stream.raw()) }))
 }

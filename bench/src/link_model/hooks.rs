@@ -12,7 +12,7 @@ use te_overlap_userbuffers::Window;
 use super::device::{LinkedDevice, PEERS, Sink, pacer};
 
 /// More than a whole layer has.
-const MOST_PROBLEMS: usize = 16;
+const MAX_PROBLEMS: usize = 16;
 
 pub static LINK_MODEL: LinkModel = LinkModel(Mutex::new(State {
     forced: 0,
@@ -111,7 +111,7 @@ unsafe impl BenchHooks for LinkModel {
         });
         candidates.taken = state.forced.min(candidates.plans.len() - 1);
         let plan = candidates.plan().clone();
-        if state.planned.len() == MOST_PROBLEMS {
+        if state.planned.len() == MAX_PROBLEMS {
             state.planned.remove(0);
         }
         state.planned.push(candidates);

@@ -23,7 +23,7 @@ pub struct Pace {
 }
 
 /// A shorter copy, such as that of a scale, takes only the time to start it.
-pub const LEAST_PACED_BYTES: usize = 256;
+pub const MIN_PACED_BYTES: usize = 256;
 
 /// Where a copy stands among those that are queued together.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -82,7 +82,7 @@ impl Pacer {
     )]
     pub fn next_copy(&mut self, bytes: usize, place: Place) -> usize {
         let (pace, hops) = (self.pace, self.hops.pop_front());
-        if bytes < LEAST_PACED_BYTES {
+        if bytes < MIN_PACED_BYTES {
             return bytes;
         }
         let load = bytes * hops.filter(|_| pace.shared).unwrap_or(1);

@@ -18,7 +18,7 @@ const FAILURES_RUNNING: u32 = 3;
 /// A contender that found copies slower than this share of the best rate times them again, before
 /// each of at most so many rows.
 const LEVEL_RATE: f64 = 0.98;
-const MOST_RETIMINGS: u32 = 5;
+const MAX_RETIMINGS: u32 = 5;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -320,7 +320,7 @@ impl<'a> Contender<'a> {
     /// faster link than the others for the whole run.
     fn level_link(&mut self, link: Link, best_gbps: f64) {
         let is_low = |gbps| gbps < LEVEL_RATE * best_gbps;
-        let may_retime = self.is_modelled() && self.retimings < MOST_RETIMINGS;
+        let may_retime = self.is_modelled() && self.retimings < MAX_RETIMINGS;
         if may_retime && self.copy_gbps.is_some_and(is_low) {
             self.retimings += 1;
             self.make_link(link);

@@ -12,7 +12,7 @@ use crate::ffi::{AllGatherCallback, Construction, callback_result};
 /// The latest constructor's room. Pinning and unpinning one would be a fifth of the next one's time.
 static SPARE_ROOM: Mutex<Option<Room>> = Mutex::new(None);
 /// A larger room is not kept.
-const MOST_SPARE_BYTES: usize = 4 << 20;
+const MAX_SPARE_BYTES: usize = 4 << 20;
 
 /// Host memory for the callback's arguments.
 struct Room {
@@ -102,7 +102,7 @@ impl<'a> Callbacks<'a> {
 
 impl Drop for Callbacks<'_> {
     fn drop(&mut self) {
-        let is_small = |room: &Room| room.mapping.bytes() <= MOST_SPARE_BYTES;
+        let is_small = |room: &Room| room.mapping.bytes() <= MAX_SPARE_BYTES;
         *SPARE_ROOM.lock().unwrap_or_else(PoisonError::into_inner) =
             self.room.take().filter(is_small);
     }

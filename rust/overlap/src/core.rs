@@ -243,12 +243,16 @@ impl Core {
         self.guard(|| self.run(&check(self.call_context())?, gemm, sources, stream))
     }
 
-    /// Gives a sum of products the depth by which all ranks plan it. An object nearly always serves
-    /// GEMMs of one depth, so that of the first rank to call stands for all.
+    /// Gives a sum of products the `k_bytes` by which all ranks plan it. An object nearly always serves
+    /// GEMMs of one `k_bytes`, so that of the first rank to call stands for all.
     fn agreed(&self, mut problem: Problem) -> Problem {
-        if problem.operation.sends_products() && problem.agreed_depth.is_none() {
-            let first = self.window.first_proposal(problem.depth() as u64);
-            problem.agreed_depth = Some(first.and_then(|depth| depth.try_into().ok()).unwrap_or(0));
+        if problem.operation.sends_products() && problem.agreed_k_bytes.is_none() {
+            let first = self.window.first_proposal(problem.k_bytes() as u64);
+            problem.agreed_k_bytes = Some(
+                first
+                    .and_then(|k_bytes| k_bytes.try_into().ok())
+                    .unwrap_or(0),
+            );
         }
         problem
     }

@@ -40,7 +40,7 @@ fn main() -> Result<(), Violation> {
             };
             for (index, rows) in (1024..=32768).step_by(136).enumerate() {
                 let mut problem = Problem::bf16(operation, index % RANKS, RANKS, rows, m, k);
-                let (form, forced) = (FusedForm::Along, false);
+                let (form, forced) = (FusedForm::KMajor, false);
                 problem.fusable = Some(Fusable { form, forced });
                 times.push(time(&problem)?);
             }

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use crate::effects::Word;
-use crate::fused::{Arrival, FusedGemm};
+use crate::fused::{FusedGemm, InputChunk};
 use crate::plan::{Action, Lane, Phase, Plan, RowCopy};
 use crate::problem::Operation;
 use crate::schedule::Schedule;
@@ -51,26 +51,31 @@ impl Display for Region {
 impl Display for Word {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         match self {
-            Self::Arrived(arrival) => write!(f, "the word of arrival {arrival}"),
-            Self::Stored(sweep) => write!(f, "the count of sweep {sweep}"),
+            Self::Arrived(input_chunk) => write!(f, "the word of input chunk {input_chunk}"),
+            Self::Stored(tile_group) => write!(f, "the count of tile group {tile_group}"),
         }
     }
 }
 
-/// The tiles' width and the clusters, then the row blocks and columns of each sweep, with `!` if it
-/// is urgent, then the row blocks and k blocks of each arrival:
-/// `fused 256 x 64: 8x32 8x16! 8x16; arrivals 4x8 4x56`.
+/// The tiles' width and the clusters, then the row blocks and columns of each tile group, with `!` if it
+/// is urgent, then the row blocks and k blocks of each input chunk:
+/// `fused 256 x 64: 8x32 8x16! 8x16; input chunks 4x8 4x56`.
 impl Display for FusedGemm {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         write!(f, "fused {} x {}:", self.width, self.clusters)?;
-        for sweep in &self.sweeps {
-            let mark = if sweep.urgent { "!" } else { "" };
-            write!(f, " {}x{}{mark}", sweep.blocks.len(), sweep.columns.len())?;
+        for tile_group in &self.tile_groups {
+            let mark = if tile_group.urgent { "!" } else { "" };
+            write!(
+                f,
+                " {}x{}{mark}",
+                tile_group.blocks.len(),
+                tile_group.columns.len()
+            )?;
         }
-        if !self.arrivals.is_empty() {
-            write!(f, "; arrivals")?;
+        if !self.input_chunks.is_empty() {
+            write!(f, "; input chunks")?;
         }
-        for Arrival { blocks, k_blocks } in &self.arrivals {
+        for InputChunk { blocks, k_blocks } in &self.input_chunks {
             write!(f, " {}x{}", blocks.len(), k_blocks.len())?;
         }
         f.write_str(if self.sums { " summed" } else { "" })
@@ -109,9 +114,11 @@ impl Display for Action {
                 gemm,
                 sum: Some(output),
             } => write!(f, "{gemm} -> {output}"),
-            Self::Announce { arrival } => write!(f, "announce arrival {arrival}"),
-            Self::AwaitTiles { sweep, tiles } => write!(f, "await {tiles} tiles of sweep {sweep}"),
-            Self::Resume { .. } => write!(f, "resume"),
+            Self::SetReadyFlag { input_chunk } => write!(f, "set ready flag {input_chunk}"),
+            Self::AwaitTiles { tile_group, tiles } => {
+                write!(f, "await {tiles} tiles of tile group {tile_group}")
+            }
+            Self::RetryLaunch { .. } => write!(f, "retry launch"),
             Self::SideGemm => write!(f, "gemm"),
             Self::Sum {
                 own,

@@ -15,24 +15,24 @@ pub const TILE_ROWS: usize = 128;
 /// The contracted width is taken in *k blocks* of so many bytes.
 pub const K_BLOCK_BYTES: usize = 128;
 /// The largest group.
-pub const MOST_FUSED_RANKS: usize = 8;
-/// The most sweeps, and the most arrivals.
-pub const MOST_PIECES: usize = 32;
+pub const MAX_FUSED_RANKS: usize = 8;
+/// The most tile groups, and the most input chunks.
+pub const MAX_FLAGS: usize = 32;
 
-/// A rectangle of tiles, which are made before those of the next sweep start.
+/// A rectangle of tiles, which are made before those of the next tile group start.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Sweep {
+pub struct TileGroup {
     /// Its row blocks.
     pub blocks: Range<usize>,
     /// Its columns, counted in tiles.
     pub columns: Range<usize>,
     /// So many pairs of row blocks go through the columns together, which keeps operands in L2.
-    pub group_pairs: usize,
+    pub swizzle_pairs: usize,
     /// Its tiles are stored at once, and not during the next tile's products.
     pub urgent: bool,
 }
 
-impl Sweep {
+impl TileGroup {
     /// How many pairs of row blocks it has. An odd block counts as one.
     pub fn row_pairs(&self) -> usize {
         self.blocks.len().div_ceil(2)
@@ -43,14 +43,14 @@ impl Sweep {
         self.row_pairs() * self.columns.len()
     }
 
-    /// The row blocks and the column of its pair `number`, where it is the kernel's sweep `index`.
+    /// The row blocks and the column of its pair `number`, where it is the kernel's tile group `index`.
     /// Groups go through the columns to and fro, so that each starts with what is in L2.
     pub fn pair(&self, index: usize, number: usize) -> (Range<usize>, usize) {
         let columns = self.columns.len();
-        let group = number / (self.group_pairs * columns);
-        let first_pair = group * self.group_pairs;
+        let group = number / (self.swizzle_pairs * columns);
+        let first_pair = group * self.swizzle_pairs;
         let within = number - first_pair * columns;
-        let pairs = self.group_pairs.min(self.row_pairs() - first_pair);
+        let pairs = self.swizzle_pairs.min(self.row_pairs() - first_pair);
         let column = match (group + index) % 2 {
             0 => self.columns.start + within / pairs,
             _ => self.columns.end - 1 - within / pairs,
@@ -62,7 +62,7 @@ impl Sweep {
 
 /// Part of an all-gather's rows, which the kernel is told of as one.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Arrival {
+pub struct InputChunk {
     /// Its row blocks.
     pub blocks: Range<usize>,
     /// Its part of the contracted width. That of a row block arrives in order.
@@ -76,12 +76,12 @@ pub struct FusedGemm {
     pub width: usize,
     /// How many clusters it is launched with. It works on any number of them that find SMs.
     pub clusters: usize,
-    /// All of its tiles, in order. In a reduce-scatter each sweep with rows of a peer is counted,
+    /// All of its tiles, in order. In a reduce-scatter each tile group with rows of a peer is counted,
     /// and sent when it has been stored.
-    pub sweeps: Vec<Sweep>,
+    pub tile_groups: Vec<TileGroup>,
     /// What an all-gather's tiles wait for.
-    pub arrivals: Vec<Arrival>,
-    /// The tiles of a reduce-scatter's own slot wait for the peers' parts, as arrival 0, and are
+    pub input_chunks: Vec<InputChunk>,
+    /// The tiles of a reduce-scatter's own slot wait for the peers' parts, as input chunk 0, and are
     /// added to them. Otherwise they are stored like the rest.
     pub sums: bool,
 }
@@ -114,7 +114,7 @@ impl Problem {
 
     /// How many k blocks the contracted width has.
     pub fn k_blocks(&self) -> usize {
-        self.depth().div_ceil(K_BLOCK_BYTES)
+        self.k_bytes().div_ceil(K_BLOCK_BYTES)
     }
 
     /// The rank whose slot has row block 0.
@@ -149,7 +149,7 @@ impl Problem {
                     .min(slot.start + (block - place * each) * TILE_ROWS)
             };
             SlotRows {
-                distance: problem.ring().distance_to(owner),
+                distance: problem.peers().distance_to(owner),
                 rows: row(within.start)..row(within.end),
             }
         })
@@ -168,21 +168,22 @@ impl FusedGemm {
         2 * self.width
     }
 
-    /// How many tiles the kernel counts for a sweep. An odd row block has an empty partner.
-    pub fn tiles_counted_in(&self, sweep: usize) -> usize {
-        2 * self.sweeps[sweep].pairs()
+    /// How many tiles the kernel counts for a tile group. An odd row block has an empty partner.
+    pub fn tiles_counted_in(&self, tile_group: usize) -> usize {
+        2 * self.tile_groups[tile_group].pairs()
     }
 
     /// How many words it waits for.
-    pub fn awaited_arrivals(&self) -> usize {
-        self.arrivals.len() + usize::from(self.sums)
+    pub fn awaited_input_chunks(&self) -> usize {
+        self.input_chunks.len() + usize::from(self.sums)
     }
 
-    /// How many sweeps are counted. They are the first.
-    pub fn counted_sweeps(&self, problem: &Problem) -> usize {
-        let has_rows_to_send = |sweep: &&Sweep| {
-            problem.operation.sends_products() && sweep.blocks.start < problem.own_blocks().start
+    /// How many tile groups are counted. They are the first.
+    pub fn counted_tile_groups(&self, problem: &Problem) -> usize {
+        let has_rows_to_send = |tile_group: &&TileGroup| {
+            problem.operation.sends_products()
+                && tile_group.blocks.start < problem.own_blocks().start
         };
-        self.sweeps.iter().filter(has_rows_to_send).count()
+        self.tile_groups.iter().filter(has_rows_to_send).count()
     }
 }

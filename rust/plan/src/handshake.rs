@@ -142,7 +142,7 @@ impl Handshake<'_> {
             let lower = Action::Signal {
                 phase,
                 distances: 0..0,
-                lowered: self.problem.ring().distances(),
+                lowered: self.problem.peers().distances(),
             };
             builder.push(Lane::Signal, &[], lower);
         }
@@ -206,7 +206,7 @@ impl Handshake<'_> {
             distances,
             lowered,
         };
-        let all = self.problem.ring().distances();
+        let all = self.problem.peers().distances();
         let ends_phase = distances.end == all.end;
         if ends_phase && lowering == Lowering::InLastSignal {
             return builder.push(Lane::Signal, after, signal(distances, all));

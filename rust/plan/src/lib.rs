@@ -40,7 +40,7 @@ mod effects;
 
 // How one is made.
 mod cost;
-mod parcels;
+mod ring_chunks;
 
 mod topology;
 
@@ -56,13 +56,13 @@ mod tune;
 mod verify;
 
 pub use cost::{Fit, Hardware, Overheads, Timeline};
-pub use effects::{Effect, Flag, Formula, Route, Word};
-pub use fused::{Arrival, FusedGemm, Sweep};
-pub use fused::{K_BLOCK_BYTES, MOST_FUSED_RANKS, MOST_PIECES, TILE_ROWS};
+pub use effects::{Effect, Flag, Formula, Partners, Word};
+pub use fused::{FusedGemm, InputChunk, TileGroup};
+pub use fused::{K_BLOCK_BYTES, MAX_FLAGS, MAX_FUSED_RANKS, TILE_ROWS};
 pub use plan::{Action, BATCH_COPIES, Lane, Phase, Plan, RowCopy, Step, StepId};
 pub use problem::{Fusable, FusedForm, Grain, LocalWork, Operation, Problem, Transport};
 pub use schedule::Schedule;
-pub use slots::{Ring, Slots};
+pub use slots::{Peers, Slots};
 pub use spaces::{Region, Space};
 pub use topology::{AllGather, BusId, GpuLinks, Machine, OtherGpu, Pcie, PciePath, Topology};
 pub use verify::{Violation, check_bounds, verify, verify_alone};

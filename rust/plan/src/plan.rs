@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::fused::FusedGemm;
 use crate::problem::Problem;
 use crate::schedule::Schedule;
-use crate::slots::Ring;
+use crate::slots::Peers;
 use crate::spaces::Region;
 
 /// A stream. Steps on one lane run in order; lanes run side by side.
@@ -46,18 +46,18 @@ impl Phase {
     ///
     /// A rank touches the buffer of the rank `distance` ahead. So `Open` travels backwards and the
     /// others forwards.
-    pub fn receiver(self, ring: Ring, distance: usize) -> usize {
+    pub fn receiver(self, peers: Peers, distance: usize) -> usize {
         match self {
-            Self::Open => ring.behind(distance),
-            Self::Head | Self::Close => ring.ahead(distance),
+            Self::Open => peers.behind(distance),
+            Self::Head | Self::Close => peers.ahead(distance),
         }
     }
 
     /// The rank that raises this rank's flag at `distance`.
-    pub fn sender(self, ring: Ring, distance: usize) -> usize {
+    pub fn sender(self, peers: Peers, distance: usize) -> usize {
         match self {
-            Self::Open => ring.ahead(distance),
-            Self::Head | Self::Close => ring.behind(distance),
+            Self::Open => peers.ahead(distance),
+            Self::Head | Self::Close => peers.behind(distance),
         }
     }
 }
@@ -109,14 +109,17 @@ pub enum Action {
         gemm: Arc<FusedGemm>,
         sum: Option<Region>,
     },
-    /// Tells the fused GEMM that an arrival is complete.
-    Announce { arrival: usize },
-    /// Waits until the fused GEMM has stored all `tiles` of a sweep.
-    AwaitTiles { sweep: usize, tiles: usize },
-    /// Launches the fused GEMM again, once so many `arrivals` have been announced and `sweeps`
+    /// Tells the fused GEMM that an input chunk is complete.
+    SetReadyFlag { input_chunk: usize },
+    /// Waits until the fused GEMM has stored all `tiles` of a tile group.
+    AwaitTiles { tile_group: usize, tiles: usize },
+    /// Launches the fused GEMM again, once so many `input_chunks` are ready and `tile_groups`
     /// awaited. It clears their words. If the first launch gave up a wait, it also makes the tiles
     /// that wait again.
-    Resume { arrivals: usize, sweeps: usize },
+    RetryLaunch {
+        input_chunks: usize,
+        tile_groups: usize,
+    },
     /// The whole GEMM of a bulk operation, which touches none of the plan's spaces.
     SideGemm,
     /// Adds one part for each rank, in rank order, in fp32. This rank's part is `own`. Rank `j`'s
@@ -135,10 +138,10 @@ pub enum Action {
 }
 
 impl Action {
-    pub(crate) fn resume(gemm: &FusedGemm, problem: &Problem) -> Self {
-        Self::Resume {
-            arrivals: gemm.awaited_arrivals(),
-            sweeps: gemm.counted_sweeps(problem),
+    pub(crate) fn retry_launch(gemm: &FusedGemm, problem: &Problem) -> Self {
+        Self::RetryLaunch {
+            input_chunks: gemm.awaited_input_chunks(),
+            tile_groups: gemm.counted_tile_groups(problem),
         }
     }
 

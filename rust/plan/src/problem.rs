@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::slots::{Ring, Slots};
+use crate::slots::{Peers, Slots};
 
 /// A collective, and how it is tied to the GEMM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -74,10 +74,10 @@ pub enum Grain {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum FusedForm {
     /// The weight has the contracted dimension along memory (TN).
-    Along,
+    KMajor,
     /// The weight has it across memory (NN).
-    Across,
-    /// As `Along` in FP8, with each k block's products added to the total in fp32.
+    MnMajor,
+    /// As `KMajor` in FP8, with each k block's products added to the total in fp32.
     SplitAccumulation,
 }
 
@@ -85,8 +85,8 @@ impl FusedForm {
     /// The widths of tile that the kernel has for it, the widest first.
     pub fn widths(self) -> &'static [usize] {
         match self {
-            Self::Along => &[256, 224, 192, 160, 128],
-            Self::Across => &[256, 192, 128],
+            Self::KMajor => &[256, 224, 192, 160, 128],
+            Self::MnMajor => &[256, 192, 128],
             Self::SplitAccumulation => &[192, 160, 128],
         }
     }
@@ -136,9 +136,9 @@ pub struct Problem {
     pub k: usize,
     /// Bytes in an element of the GEMM's inputs.
     pub operand_bytes: usize,
-    /// The [`depth`](Self::depth) by which all ranks choose a sum's protocol, if their own may differ.
+    /// The [`k_bytes`](Self::k_bytes) by which all ranks choose a sum's protocol, if their own may differ.
     /// With 0 they expect the link to be the limit.
-    pub agreed_depth: Option<usize>,
+    pub agreed_k_bytes: Option<usize>,
     /// Where the GEMM may be cut.
     pub grain: Grain,
     /// `None` if only a library can run the GEMM.
@@ -179,7 +179,7 @@ impl Problem {
             m,
             k,
             operand_bytes: 2,
-            agreed_depth: None,
+            agreed_k_bytes: None,
             grain: Grain::Rows(1),
             fusable: None,
             scaled: false,
@@ -192,7 +192,7 @@ impl Problem {
     }
 
     /// The GEMM's contracted width in bytes.
-    pub fn depth(&self) -> usize {
+    pub fn k_bytes(&self) -> usize {
         self.k * self.operand_bytes
     }
 
@@ -218,9 +218,9 @@ impl Problem {
     }
 
     /// The group as this rank sees it.
-    pub fn ring(&self) -> Ring {
+    pub fn peers(&self) -> Peers {
         let Self { rank, ranks, .. } = *self;
-        Ring { rank, ranks }
+        Peers { rank, ranks }
     }
 
     /// The rows that this rank owns.
@@ -230,7 +230,7 @@ impl Problem {
 
     /// The rows that the rank `distance` ahead owns.
     pub(crate) fn slot_at(&self, distance: usize) -> Range<usize> {
-        self.slots().of(self.ring().ahead(distance))
+        self.slots().of(self.peers().ahead(distance))
     }
 
     /// Whether pieces for the peer at `distance` may go in a batch. The first peer's gate opens

@@ -70,14 +70,14 @@ impl Slots {
 
 /// The group as one rank sees it: each peer is at a *distance*, from 1 to `ranks - 1`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Ring {
+pub struct Peers {
     /// This rank, below `ranks`.
     pub rank: usize,
     /// The size of the group.
     pub ranks: usize,
 }
 
-impl Ring {
+impl Peers {
     /// The distances of all peers.
     pub fn distances(self) -> Range<usize> {
         1..self.ranks

@@ -171,6 +171,6 @@ impl Problem {
 
     /// Rows of the memory of the rank `distance` ahead.
     pub(crate) fn at(&self, distance: usize, space: Space, rows: Range<usize>) -> Region {
-        Region::new(self.ring().ahead(distance), space, rows)
+        Region::new(self.peers().ahead(distance), space, rows)
     }
 }

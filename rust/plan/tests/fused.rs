@@ -23,7 +23,7 @@ fn forced(form: FusedForm) -> Option<Fusable> {
 
 fn layer(operation: Operation, ranks: usize, slot_rows: usize, m: usize, k: usize) -> Problem {
     Problem {
-        fusable: forced(FusedForm::Along),
+        fusable: forced(FusedForm::KMajor),
         ..Problem::bf16(operation, 0, ranks, slot_rows * ranks, m, k)
     }
 }
@@ -53,7 +53,7 @@ fn is_fused(plan: &Plan) -> bool {
 prop_compose! {
     fn problems()(
         operation in prop::sample::select(&FUSED[..]),
-        form in prop::sample::select(&[FusedForm::Along, FusedForm::Across, FusedForm::SplitAccumulation][..]),
+        form in prop::sample::select(&[FusedForm::KMajor, FusedForm::MnMajor, FusedForm::SplitAccumulation][..]),
         ranks in 2..=8_usize,
         slot_rows in prop_oneof![1..20_usize, (1..40_usize).prop_map(|it| 32 * it), (1..9_usize).prop_map(|it| 1024 * it)],
         m in prop_oneof![1..100_usize, 100..2000_usize],
@@ -117,8 +117,8 @@ proptest! {
             let gemm = plan.schedule.fused_gemm().unwrap();
             let columns = problem.m.div_ceil(gemm.width);
             let mut made = vec![0; problem.row_blocks() * columns];
-            for (index, sweep) in gemm.sweeps.iter().enumerate() {
-                for (blocks, column) in (0..sweep.pairs()).map(|number| sweep.pair(index, number)) {
+            for (index, tile_group) in gemm.tile_groups.iter().enumerate() {
+                for (blocks, column) in (0..tile_group.pairs()).map(|number| tile_group.pair(index, number)) {
                     blocks.for_each(|block| made[block * columns + column] += 1);
                 }
             }
@@ -187,9 +187,9 @@ fn verdicts(operation: Operation, damage: impl Fn(&mut Plan, usize) -> bool) -> 
 }
 
 #[test]
-fn an_arrival_that_is_announced_before_its_copy_is_caught() {
+fn a_ready_flag_that_is_set_before_its_copy_is_caught() {
     let passed = verdicts(Operation::GatherGemm, |plan, step| {
-        let is_early = matches!(plan.steps[step].action, Action::Announce { .. })
+        let is_early = matches!(plan.steps[step].action, Action::SetReadyFlag { .. })
             && !plan.steps[step].after.is_empty();
         plan.steps[step].after.clear();
         is_early
@@ -198,12 +198,15 @@ fn an_arrival_that_is_announced_before_its_copy_is_caught() {
 }
 
 #[test]
-fn a_missing_announcement_wait_or_second_launch_is_caught() {
+fn a_missing_ready_flag_wait_or_retry_launch_is_caught() {
     for operation in FUSED {
         let passed = verdicts(operation, |plan, step| {
-            use Action::{Announce, AwaitTiles, Resume, Start};
+            use Action::{AwaitTiles, RetryLaunch, SetReadyFlag, Start};
             let removed = std::mem::replace(&mut plan.steps[step].action, Start);
-            matches!(removed, Announce { .. } | AwaitTiles { .. } | Resume { .. })
+            matches!(
+                removed,
+                SetReadyFlag { .. } | AwaitTiles { .. } | RetryLaunch { .. }
+            )
         });
         assert!(!passed.contains(&true), "{operation}: {passed:?}");
     }
@@ -214,7 +217,7 @@ fn a_second_launch_that_does_not_follow_the_streams_is_caught() {
     for operation in FUSED {
         let passed = verdicts(operation, |plan, step| {
             plan.steps[step].after.clear();
-            matches!(plan.steps[step].action, Action::Resume { .. })
+            matches!(plan.steps[step].action, Action::RetryLaunch { .. })
         });
         assert!(!passed.contains(&true), "{operation}: {passed:?}");
     }
@@ -252,8 +255,8 @@ fn a_launch_that_differs_from_its_schedule_is_out_of_form() {
     let mut plan = finest(&layer(Operation::GemmScatter, 3, 256, 512, 512));
     for step in &mut plan.steps {
         if let Action::Fused { gemm, .. } = &mut step.action {
-            let FusedGemm { sweeps, .. } = Arc::make_mut(gemm);
-            sweeps[0].columns.end += 1;
+            let FusedGemm { tile_groups, .. } = Arc::make_mut(gemm);
+            tile_groups[0].columns.end += 1;
         }
     }
     assert!(matches!(check_bounds(&plan), Err(Violation::Malformed(_))));
@@ -262,7 +265,7 @@ fn a_launch_that_differs_from_its_schedule_is_out_of_form() {
 #[test]
 fn a_graph_gets_the_fused_gemm_unless_its_link_is_busy() {
     let fusable = Some(Fusable {
-        form: FusedForm::Along,
+        form: FusedForm::KMajor,
         forced: false,
     });
     let is_chosen = |problem: Problem, is_captured| {
@@ -295,7 +298,7 @@ fn a_kernel_that_sums_to_another_place_is_out_of_form() {
 #[test]
 fn library_gemms_stay_where_they_are_faster_or_the_kernel_would_mostly_wait() {
     let fusable = Some(Fusable {
-        form: FusedForm::Along,
+        form: FusedForm::KMajor,
         forced: false,
     });
     let is_chosen = |problem: Problem, link_gbps| {
@@ -317,7 +320,7 @@ fn library_gemms_stay_where_they_are_faster_or_the_kernel_would_mostly_wait() {
 }
 
 #[test]
-fn an_arrival_may_be_announced_before_the_launch() {
+fn a_ready_flag_may_be_set_before_the_launch() {
     let mut problem = layer(Operation::GatherGemm, 2, 4096, 1280, 8192);
     (problem.keep_copy, problem.local.fill_slot) = (true, true);
     let plans = each_rank(problem, best);

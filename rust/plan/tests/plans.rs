@@ -407,7 +407,7 @@ fn each_planner_keeps_its_plans() {
         Problem::bf16(Operation::GatherGemm, 5, 8, 8192, 3584, 8192),
         Problem::bf16(Operation::GemmScatter, 5, 8, 8192, 8192, 3584),
     ];
-    let (form, forced) = (FusedForm::Along, false);
+    let (form, forced) = (FusedForm::KMajor, false);
     let fusable = Some(Fusable { form, forced });
     let link_bound = [
         Problem::bf16(Operation::GatherGemm, 5, 8, 8192, 1280, 8192),
@@ -478,12 +478,12 @@ proptest! {
     fn ranks_agree_on_the_protocol_whatever_their_own_work(
         operation in proptest::sample::select(&[Operation::GemmScatter, Operation::GemmAllReduce][..]),
         own_work in proptest::collection::vec(problems(), 2..6),
-        (block, m, depth) in (1..12_usize, 1..16384_usize, 0..8192_usize),
+        (block, m, k_bytes) in (1..12_usize, 1..16384_usize, 0..8192_usize),
     ) {
         let ranks = own_work.len();
         let plan = |(rank, own): (usize, &Problem)| {
             let shared = Problem::bf16(operation, rank, ranks, 512 * block * ranks, m, own.k);
-            let problem = Problem { agreed_depth: Some(depth), grain: own.grain, local: own.local, operand_bytes: 1 + own.m % 2, ..shared };
+            let problem = Problem { agreed_k_bytes: Some(k_bytes), grain: own.grain, local: own.local, operand_bytes: 1 + own.m % 2, ..shared };
             Plan::best(&problem, &Hardware::H100)
         };
         let plans: Vec<_> = own_work.iter().enumerate().map(plan).collect();

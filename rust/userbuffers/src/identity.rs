@@ -74,9 +74,9 @@ impl Identity {
         ranks: impl ExactSizeIterator<Item = &'a Self>,
         predicate: &str,
     ) -> String {
-        const MOST_NAMED: usize = 4;
-        let unnamed = ranks.len().saturating_sub(MOST_NAMED);
-        let named = ranks.take(MOST_NAMED).map(|rank| rank.who(predicate));
+        const MAX_NAMED: usize = 4;
+        let unnamed = ranks.len().saturating_sub(MAX_NAMED);
+        let named = ranks.take(MAX_NAMED).map(|rank| rank.who(predicate));
         let rest = (unnamed > 0).then(|| format!("so with {unnamed} more"));
         named.chain(rest).collect::<Vec<_>>().join(", and ")
     }

@@ -11,7 +11,7 @@ use te_overlap_device::{Address, Device, DeviceKind, Error, Library, Result, Str
 use crate::settings::Settings;
 
 /// NCCL may take this long to connect a healthy group, however short `UB_TIMEOUT` is.
-pub(crate) const LEAST_PATIENCE: Duration = Duration::from_secs(60);
+pub(crate) const MIN_PATIENCE: Duration = Duration::from_secs(60);
 
 type Raw = *mut c_void;
 const UINT8: c_int = 1;
@@ -171,7 +171,7 @@ impl Communicator {
             self.nccl.check("ncclCommGetAsyncError", asked)?;
             let waited = start.elapsed();
             let timeout = || Settings::from_env().unwrap_or_default().timeout;
-            if waited > LEAST_PATIENCE && timeout().is_some_and(|timeout| waited > timeout) {
+            if waited > MIN_PATIENCE && timeout().is_some_and(|timeout| waited > timeout) {
                 break;
             }
             if status == IN_PROGRESS {

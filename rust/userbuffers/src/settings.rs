@@ -11,7 +11,7 @@ use te_overlap_plan::AllGather;
 use crate::variables::{Variables, environment};
 
 /// Far below any real rate. Near 0 the cost model's times are infinite, and no plan is best.
-pub(crate) const LEAST_RATE: f64 = 0.01;
+pub(crate) const MIN_RATE: f64 = 0.01;
 
 /// Where the job's own timeout is unknown. It is the longest default of PyTorch's process groups.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
@@ -227,7 +227,7 @@ impl Settings {
         let speed = |it: &str| {
             it.parse()
                 .ok()
-                .filter(|it| (LEAST_RATE..=1e6).contains(it))
+                .filter(|it| (MIN_RATE..=1e6).contains(it))
                 .map(Some)
         };
         let (multicast, forbidden) = (

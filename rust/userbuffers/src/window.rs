@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use te_overlap_device::{Address, Error, ProgressWords, Result, SignalOp, Stream};
-use te_overlap_plan::{Hardware, Phase, Ring, Transport};
+use te_overlap_plan::{Hardware, Peers, Phase, Transport};
 
 use crate::group::Group;
 use crate::nccl::{Message, SendReceive};
@@ -320,7 +320,7 @@ impl Window {
         let communicator = self.link.communicator.as_ref().ok_or_else(absent)?;
         let (device, phase) = (self.group.device(), Phase::Close);
         let (rank, ranks) = (self.group.rank(), self.group.ranks());
-        let ring = Ring { rank, ranks };
+        let ring = Peers { rank, ranks };
         let (to, from) = (phase.receiver(ring, distance), phase.sender(ring, distance));
         let pair = |send: Range<Address>, receive: Range<Address>| {
             let message = |peer, range: Range<Address>| Message {

@@ -147,7 +147,7 @@ impl Model {
             .all(|bytes| bytes.is_multiple_of(16));
         let may_fuse = self.gemm != GemmKind::Library && dtype != DType::F32 && is_aligned;
         let fusable = may_fuse.then_some(Fusable {
-            form: FusedForm::Along,
+            form: FusedForm::KMajor,
             forced: self.gemm == GemmKind::Fused,
         });
         Ok(Problem {

@@ -53,8 +53,8 @@ fn look(action: &Action, plan: &Plan) -> Option<Look> {
             bar(GEMM, &format!("GEMM, {rows} rows"), &rows)
         }
         Action::Fused { .. } => bar(GEMM, "fused GEMM", "GEMM"),
-        Action::Resume { .. } => bar(GEMM, "resume", ""),
-        Action::Announce { .. } => bar(PROGRESS, "announce", ""),
+        Action::RetryLaunch { .. } => bar(GEMM, "retry launch", ""),
+        Action::SetReadyFlag { .. } => bar(PROGRESS, "set ready flag", ""),
         Action::AwaitTiles { .. } => bar(PROGRESS, "await tiles", ""),
         Action::SideGemm => bar(GEMM, "unrelated GEMM", "GEMM"),
         Action::CompareScales => bar(SUM, "compare scales", ""),
@@ -74,7 +74,9 @@ fn look(action: &Action, plan: &Plan) -> Option<Look> {
             bar(TRANSFER, &format!("{} {peers}", ways.first()?), &peers)
         }
         Action::Multicast { .. } => bar(TRANSFER, "to all ranks", "to all"),
-        Action::Exchange { distance, .. } => transfer(("to", plan.problem.ring().ahead(*distance))),
+        Action::Exchange { distance, .. } => {
+            transfer(("to", plan.problem.peers().ahead(*distance)))
+        }
         Action::Copy { from, to } => transfer(way_and_peer(from.rank, to.rank)),
     })
 }

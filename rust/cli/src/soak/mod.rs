@@ -24,7 +24,7 @@ const BATCH: usize = 128;
 /// The caller's streams. Each object keeps to one.
 const STREAMS: usize = 4;
 /// However small an object is, each rank maps a page for it.
-const LEAST_OBJECT_BYTES: f64 = 4096.0;
+const MIN_OBJECT_BYTES: f64 = 4096.0;
 
 /// Mix all operations over many objects with random delays; check every element, and for leaks
 #[derive(clap::Args)]
@@ -138,7 +138,7 @@ pub fn work(parameters: &Parameters, peers: &mut Peers) -> Result<()> {
 pub fn run(args: &Args) -> Outcome {
     let (parameters, ranks) = (&args.parameters, args.launcher.ranks);
     let objects = (ranks * parameters.objects) as f64;
-    host_memory::check(objects * LEAST_OBJECT_BYTES, "--objects or --ranks")?;
+    host_memory::check(objects * MIN_OBJECT_BYTES, "--objects or --ranks")?;
     let bar = output::progress("soak", parameters.calls);
     let (mut device, mut start, mut calls) = (String::new(), Instant::now(), 0);
     let (mut took, mut tally, mut usages) = (Duration::ZERO, Tally::default(), Vec::new());

@@ -159,13 +159,13 @@ fn rounded(bytes: usize, granule: usize) -> Result<usize> {
 }
 
 /// How a shared allocation is made.
-pub(super) struct Layout {
+pub(super) struct AllocationSpec {
     properties: sys::CUmemAllocationProp,
     /// The bytes asked for, rounded up to the driver's granularity.
     pub size: usize,
 }
 
-pub(super) fn layout(context: Context, bytes: usize, sharing: Sharing) -> Result<Layout> {
+pub(super) fn layout(context: Context, bytes: usize, sharing: Sharing) -> Result<AllocationSpec> {
     let properties = sys::CUmemAllocationProp {
         type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
         requestedHandleTypes: handle_type(sharing)?,
@@ -178,7 +178,7 @@ pub(super) fn layout(context: Context, bytes: usize, sharing: Sharing) -> Result
     let granule =
         unsafe { output(|out| driver!(cuMemGetAllocationGranularity(out, &properties, option)))? };
     let size = rounded(bytes, granule)?;
-    Ok(Layout { properties, size })
+    Ok(AllocationSpec { properties, size })
 }
 
 /// A reference to physical memory or to a multicast object. Mappings and exported descriptors hold
@@ -203,7 +203,7 @@ impl Physical {
     }
 
     pub fn create(context: Context, bytes: usize, sharing: Sharing) -> Result<Self> {
-        let Layout { properties, size } = layout(context, bytes, sharing)?;
+        let AllocationSpec { properties, size } = layout(context, bytes, sharing)?;
         // SAFETY: the handle is new, and so ours to own.
         unsafe {
             let raw = output(|out| driver!(cuMemCreate(out, size, &properties, 0)))

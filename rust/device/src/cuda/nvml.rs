@@ -17,7 +17,7 @@ const FILE: &str = "libnvidia-ml.so.1";
 /// Tells hosts apart, and is the same in all of a host's containers.
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 /// A report must fit a round of set-up. No host has more than 16 GPUs that can all be peers.
-const MOST_OTHERS: usize = 15;
+const MAX_OTHERS: usize = 15;
 
 /// An `nvmlReturn_t`.
 type Status = c_int;
@@ -195,7 +195,7 @@ impl Nvml {
             let cause = "NVML reports a peer on NVLink, and hides the links";
             return Err(Error::Unavailable(cause.into()));
         }
-        links.others.truncate(MOST_OTHERS);
+        links.others.truncate(MAX_OTHERS);
         Ok(links)
     }
 

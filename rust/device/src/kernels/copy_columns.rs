@@ -15,7 +15,7 @@ pub(super) static PROGRAM: Program = Program {
 
 const THREADS: u32 = 256;
 /// Enough to fill any GPU once.
-const MOST_BLOCKS: u32 = 1024;
+const MAX_BLOCKS: u32 = 1024;
 
 /// Copies some columns of a matrix of 32-bit words into a matrix of another width.
 #[derive(Clone, Copy, Debug)]
@@ -37,7 +37,7 @@ pub struct CopyColumns {
 impl Kernel for CopyColumns {
     unsafe fn launch(&self, gpu: &dyn Launcher) -> Result<()> {
         let words = u32::try_from(self.rows * self.columns).unwrap_or(u32::MAX);
-        let grid = Grid::new(words.div_ceil(THREADS).clamp(1, MOST_BLOCKS), THREADS);
+        let grid = Grid::new(words.div_ceil(THREADS).clamp(1, MAX_BLOCKS), THREADS);
         let arguments = [
             &self.to,
             &self.to_pitch,

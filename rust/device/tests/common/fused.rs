@@ -64,14 +64,14 @@ pub struct Case {
 /// A variant of each form, width, type and epilogue.
 pub fn variants() -> Vec<FusedVariant> {
     use DType::{Bf16, E4M3, E5M2, F16};
-    use FusedForm::{Across, Along, SplitAccumulation};
+    use FusedForm::{KMajor, MnMajor, SplitAccumulation};
     let mut variants = Vec::new();
     for (form, types) in [
         (
-            Along,
+            KMajor,
             &[[Bf16; 3], [F16; 3], [E4M3, E4M3, Bf16], [E5M2, E4M3, F16]][..],
         ),
-        (Across, &[[Bf16; 3], [F16; 3]]),
+        (MnMajor, &[[Bf16; 3], [F16; 3]]),
         (SplitAccumulation, &[[E5M2, E4M3, Bf16], [E4M3, E5M2, F16]]),
     ] {
         for (&width, &[x_type, w_type, d_type]) in form.widths().iter().zip(types.iter().cycle()) {
@@ -182,7 +182,7 @@ impl Case {
             1.0
         };
         let [m_apart, k_apart] = [m, k].map(usize::cast_signed);
-        let (down, along) = if variant.form == FusedForm::Across {
+        let (down, along) = if variant.form == FusedForm::MnMajor {
             (m_apart, 1)
         } else {
             (1, k_apart)
@@ -331,7 +331,7 @@ impl Case {
                 }
                 device.launch(
                     &FusedLaunch {
-                        pass: FusedPass::Resume,
+                        pass: FusedPass::Retry,
                         ..launch
                     },
                     main.stream(),
@@ -361,7 +361,7 @@ impl Case {
     }
 }
 
-/// Queues the plan's copies, waits and announcements on one stream. Peers' rows come from `incoming`,
+/// Queues the plan's copies, waits and ready flags on one stream. Peers' rows come from `incoming`,
 /// and go to `outgoing`, which are laid out like the tensor that travels.
 ///
 /// # Safety
@@ -399,17 +399,17 @@ unsafe fn play_streams(
                     let transfers = copies.iter().map(|RowCopy { from, .. }| moved(from));
                     device.copy_pitched(&Vec::from_iter(transfers), stream)?;
                 }
-                Action::AwaitTiles { sweep, tiles } => {
-                    device.signal(&[launch.progress.await_tiles(*sweep, *tiles)?], stream)?;
+                Action::AwaitTiles { tile_group, tiles } => {
+                    device.signal(&[launch.progress.await_tiles(*tile_group, *tiles)?], stream)?;
                 }
-                Action::Announce { arrival } => {
+                Action::SetReadyFlag { input_chunk } => {
                     let senders = (0..problem.ranks).filter(|&rank| rank != problem.rank);
                     let slots = senders.filter(|_| launch.gemm.sums).map(|rank| {
                         let slot = Region::new(rank, Space::Buffer, problem.slots().of(rank));
                         transfer(launch.parts, incoming, &slot)
                     });
                     device.copy_pitched(&Vec::from_iter(slots), stream)?;
-                    device.signal(&[launch.progress.announce(*arrival)], stream)?;
+                    device.signal(&[launch.progress.set_ready_flag(*input_chunk)], stream)?;
                 }
                 _ => {}
             }

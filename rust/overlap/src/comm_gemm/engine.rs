@@ -161,7 +161,7 @@ impl<B: Bootstrap> Engine<B> {
         let sum = context.spread_sum(SpreadSum {
             operation: call.pattern.operation(),
             product: &product,
-            depth: match call.note {
+            k_bytes: match call.note {
                 Some(_) => 0,
                 None => place.shares(call.shape.k).block() * local.b.dtype.size(),
             },

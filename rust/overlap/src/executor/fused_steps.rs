@@ -64,13 +64,23 @@ impl Execution<'_> {
         }
     }
 
-    pub(super) fn announce(&self, arrival: usize, stream: Stream) -> Result<()> {
-        self.tell_kernel(self.window.progress_words().announce(arrival), stream)
+    pub(super) fn set_ready_flag(&self, input_chunk: usize, stream: Stream) -> Result<()> {
+        self.tell_kernel(
+            self.window.progress_words().set_ready_flag(input_chunk),
+            stream,
+        )
     }
 
-    pub(super) fn await_tiles(&self, sweep: usize, tiles: usize, stream: Stream) -> Result<()> {
+    pub(super) fn await_tiles(
+        &self,
+        tile_group: usize,
+        tiles: usize,
+        stream: Stream,
+    ) -> Result<()> {
         self.tell_kernel(
-            self.window.progress_words().await_tiles(sweep, tiles)?,
+            self.window
+                .progress_words()
+                .await_tiles(tile_group, tiles)?,
             stream,
         )
     }

@@ -12,10 +12,10 @@ use crate::bench_hooks::BenchHooks;
 use crate::request::GemmKind;
 
 /// A caller whose shapes never repeat must not fill memory with plans.
-const MOST_PLANS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
+const MAX_PLANS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 /// Verifying takes time that grows faster than the square of the group's size, and tests run all
 /// ranks on one machine. So in a group larger than this only the first and the last rank do it.
-const MOST_VERIFYING_RANKS: usize = 32;
+const MAX_VERIFYING_RANKS: usize = 32;
 
 struct Made {
     plan: Arc<Plan>,
@@ -33,7 +33,7 @@ pub(crate) struct Plans {
 impl Plans {
     pub fn new(hardware: Hardware, bench_hooks: Option<&'static dyn BenchHooks>) -> Self {
         Self {
-            made: LruCache::new(MOST_PLANS),
+            made: LruCache::new(MAX_PLANS),
             hardware,
             bench_hooks,
         }
@@ -85,7 +85,7 @@ impl Plans {
 /// Every build checks the bounds. A debug build runs the whole verifier, which includes that.
 fn check(plan: &Plan, hardware: &Hardware) -> std::result::Result<(), Violation> {
     let Problem { rank, ranks, .. } = plan.problem;
-    let affordable = ranks <= MOST_VERIFYING_RANKS || rank == 0 || rank == ranks - 1;
+    let affordable = ranks <= MAX_VERIFYING_RANKS || rank == 0 || rank == ranks - 1;
     match cfg!(debug_assertions) && affordable {
         true => verify_alone(plan, hardware),
         false => check_bounds(plan),

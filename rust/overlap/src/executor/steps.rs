@@ -94,15 +94,17 @@ impl<'a> StepQueue<'a> {
                     .insert(self.execution.fused_launch(sum.as_ref())?);
                 self.execution.queue_fused(launch, self.fused_start, stream)
             }
-            Action::Announce { arrival } => self.execution.announce(*arrival, stream),
-            Action::AwaitTiles { sweep, tiles } => {
+            Action::SetReadyFlag { input_chunk } => {
+                self.execution.set_ready_flag(*input_chunk, stream)
+            }
+            Action::AwaitTiles { tile_group, tiles } => {
                 if let Some(start) = self.fused_start.take() {
                     self.execution.device().wait(stream, start, Reach::Local)?;
                 }
-                self.execution.await_tiles(*sweep, *tiles, stream)
+                self.execution.await_tiles(*tile_group, *tiles, stream)
             }
-            Action::Resume { .. } => {
-                let (pass, first) = (FusedPass::Resume, self.launched.take().ok_or_else(no_gemm)?);
+            Action::RetryLaunch { .. } => {
+                let (pass, first) = (FusedPass::Retry, self.launched.take().ok_or_else(no_gemm)?);
                 self.execution
                     .queue_fused(&FusedLaunch { pass, ..first }, None, stream)
             }

@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// The contracted width. The GEMM is there only to wait.
-const DEPTH: usize = 128;
+const K: usize = 128;
 /// With the buffer's rows, so many columns for each SM give every cluster two tiles.
 const COLS_PER_SM: usize = 64;
 const CALLS: u32 = 2;
@@ -39,7 +39,7 @@ impl Crowding {
         let device = ring.group().device();
         let cols = device.info().hardware.sms * COLS_PER_SM;
         Ok(Self {
-            weight: Array::zeros(device, cols, DEPTH, DType::Bf16)?,
+            weight: Array::zeros(device, cols, K, DType::Bf16)?,
             product: Array::zeros(device, ring.shape().rows, cols, DType::Bf16)?,
         })
     }
@@ -48,7 +48,7 @@ impl Crowding {
     /// that its rows can be fetched.
     pub fn run(&self, ring: &PointToPoint, stream: Stream) -> Result<()> {
         let (group, device) = (ring.group(), &**ring.group().device());
-        ring.set_shape(BufferShape::new(ring.shape().rows, DEPTH, DType::Bf16))?;
+        ring.set_shape(BufferShape::new(ring.shape().rows, K, DType::Bf16))?;
         let operands = Operands::new(self.weight.tensor(), ring.buffer(), self.product.tensor());
         for _ in 0..CALLS {
             if group.rank() == 0 {

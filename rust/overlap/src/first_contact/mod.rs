@@ -11,7 +11,7 @@ mod crowding;
 use std::sync::Arc;
 use std::time::Instant;
 
-use te_overlap_plan::{MOST_FUSED_RANKS, Transport};
+use te_overlap_plan::{MAX_FUSED_RANKS, Transport};
 use te_overlap_userbuffers::{Bootstrap, GemmChoice, Group, Window, agree, refuse};
 
 use crate::{Error, Result};
@@ -95,7 +95,7 @@ fn find_fault(window: &Window, bootstrap: &mut dyn Bootstrap) -> Result<Option<S
 fn any_may_fuse(window: &Window, bootstrap: &mut dyn Bootstrap) -> Result<bool> {
     let group = window.group();
     let may_fuse = group.gemm_choice() != GemmChoice::Library
-        && group.ranks() <= MOST_FUSED_RANKS
+        && group.ranks() <= MAX_FUSED_RANKS
         && window.path().transport != Transport::Messages;
     let mut all = vec![0; bootstrap.ranks()];
     bootstrap.all_gather(&[may_fuse.into()], &mut all)?;

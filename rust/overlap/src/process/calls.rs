@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use te_overlap_device::{Device, Increment, Mapping, Memory, Result, Stream};
 
 /// Nothing tells when a graph is destroyed, so no word is used twice. A later graph's calls count once.
-const MOST_GRAPHS: usize = 1 << 16;
+const MAX_GRAPHS: usize = 1 << 16;
 
 static ALL_CALLS: Tally = Tally::new();
 
@@ -75,7 +75,7 @@ impl Replays {
     /// They last as long as the process, since a graph may.
     pub fn leak(device: &dyn Device) -> Result<&'static Self> {
         // Not the driver's memory, which a reset of the device would free.
-        let words = Arc::new(Mapping::private(MOST_GRAPHS * size_of::<u32>())?);
+        let words = Arc::new(Mapping::private(MAX_GRAPHS * size_of::<u32>())?);
         let on_device = device.pin(words.clone())?;
         let captures = Mutex::default();
         Ok(Box::leak(Box::new(Self {
@@ -98,7 +98,7 @@ impl Replays {
         let known = captures.iter().rposition(|&known| known == capture);
         let offset = known.unwrap_or(captures.len()) * size_of::<u32>();
         if known.is_none() {
-            if captures.len() == MOST_GRAPHS {
+            if captures.len() == MAX_GRAPHS {
                 return Ok(None);
             }
             // SAFETY: the word is this graph's alone, and is never freed.

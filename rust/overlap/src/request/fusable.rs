@@ -44,8 +44,8 @@ impl CheckedCall<'_> {
         let ([w, x], problem) = (all.readings(), self.problem());
         let form = match (a.dtype.is_fp8(), w.k_inner, accumulation) {
             (true, true, Accumulation::Split) => FusedForm::SplitAccumulation,
-            (true, true, Accumulation::Fast) | (false, true, _) => FusedForm::Along,
-            (false, false, _) => FusedForm::Across,
+            (true, true, Accumulation::Fast) | (false, true, _) => FusedForm::KMajor,
+            (false, false, _) => FusedForm::MnMajor,
             (true, false, _) => return None,
         };
         let inputs_fit = match a.dtype.is_fp8() {
@@ -83,7 +83,7 @@ impl CheckedCall<'_> {
         let mut offsets = starts
             .into_iter()
             .chain(private)
-            .chain([problem.depth(), d.row_bytes()]);
+            .chain([problem.k_bytes(), d.row_bytes()]);
         let is_aligned = offsets.all(|offset| offset.is_multiple_of(ALIGNMENT));
         // A library's sum follows all its GEMMs, and so may replace their inputs.
         let extras = extras(all, scales_of_b(all)).map(|(_, extent)| extent);

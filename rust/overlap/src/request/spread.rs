@@ -17,7 +17,7 @@ pub(crate) struct SpreadSum<'a> {
     /// This rank's product.
     pub product: &'a Operands<'a>,
     /// The bytes in a full share of the contracted width, or 0 if no rank knows its peers'.
-    pub depth: usize,
+    pub k_bytes: usize,
     pub output: Tensor<'a>,
     /// Room for the sum, if that is to be added to the output.
     pub addend: Option<Range<Address>>,
@@ -59,7 +59,7 @@ impl<'a> CallContext<'a> {
 
     pub fn spread_sum(&self, sum: SpreadSum<'a>) -> Result<CheckedCall<'a>> {
         let mut call = self.gemm_sum(sum.operation, sum.product, sum.output)?;
-        call.problem.agreed_depth = Some(sum.depth);
+        call.problem.agreed_k_bytes = Some(sum.k_bytes);
 
         if let Some(addend) = sum.addend {
             (call.problem.local.accumulate, call.memory.addend) = (true, addend);

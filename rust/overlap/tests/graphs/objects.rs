@@ -46,7 +46,7 @@ fn in_all_cases(test: impl Fn(&Trial, &mut dyn Bootstrap) -> Result<()> + Sync) 
                 (settings.gemm, settings.finest_cuts) = (GemmChoice::Fused, true);
             }
             if case == FirstCallOnNeighbourRing {
-                // On so slow a link each slot travels in several parcels.
+                // On so slow a link each slot travels in several ring chunks.
                 (settings.all_gather, settings.link_gbps) = (AllGather::Ring, Some(0.01));
             }
             let group = Group::new(rank.device.clone(), settings, rank.rank, RANKS).unwrap();

@@ -4,17 +4,17 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::hardware::{Hardware, tile_work};
-use crate::fused::{Arrival, FusedGemm, Sweep, TILE_ROWS};
+use crate::fused::{FusedGemm, InputChunk, TILE_ROWS, TileGroup};
 use crate::problem::{FusedForm, Problem};
 use crate::slots::common;
 
 /// The most pairs of row blocks in a group. A wave is then about square, and reads the least.
-pub(crate) const MOST_GROUP_PAIRS: usize = 8;
+pub(crate) const MAX_SWIZZLE_PAIRS: usize = 8;
 /// From the start of the call to the first products, and from the last to the kernel's end.
 const START_US: f64 = 4.0;
 const END_US: f64 = 2.0;
 /// The second launch, when it has nothing to make again.
-pub(crate) const RESUME_US: f64 = 2.5;
+pub(crate) const RETRY_LAUNCH_US: f64 = 2.5;
 /// A stream's write to the kernel, or its wait for it.
 pub(crate) const PROGRESS_US: f64 = 2.0;
 /// How much later than its products a tile is counted, if it is urgent and if not.
@@ -71,7 +71,7 @@ impl<'a> TileCost<'a> {
         let narrowness = 2.0 - width as f64 / 128.0;
         let share = share * (1.0 + NARROW_LOSS * narrowness * narrowness * narrowness);
         let work = tile_work(TILE_ROWS, width, overheads.tile_edge)
-            * (problem.depth() as f64 + overheads.tile_bytes);
+            * (problem.k_bytes() as f64 + overheads.tile_bytes);
         // Part of an idle SM's time comes back as power for the others.
         let power = busy + overheads.idle_loss * (1.0 - busy);
         let mut cost = Self {
@@ -83,7 +83,7 @@ impl<'a> TileCost<'a> {
             best_tile_us: 0.0,
             products_us: share * power * work / (hardware.sm_gflops * 1e3),
         };
-        cost.best_tile_us = cost.tile_us(MOST_GROUP_PAIRS);
+        cost.best_tile_us = cost.tile_us(MAX_SWIZZLE_PAIRS);
         cost
     }
 
@@ -91,16 +91,16 @@ impl<'a> TileCost<'a> {
         Self::new(problem, hardware, gemm.width, gemm.clusters)
     }
 
-    /// A tile's time where `group_pairs` pairs of row blocks go through the columns together.
-    pub fn tile_us(&self, group_pairs: usize) -> f64 {
-        let (clusters, depth) = (self.clusters as f64, self.problem.depth());
-        let row_pairs = (group_pairs as f64).clamp(clusters / self.columns as f64, clusters);
-        let weight_rows = match self.problem.m * depth <= CACHED_BYTES {
+    /// A tile's time where `swizzle_pairs` pairs of row blocks go through the columns together.
+    pub fn tile_us(&self, swizzle_pairs: usize) -> f64 {
+        let (clusters, k_bytes) = (self.clusters as f64, self.problem.k_bytes());
+        let row_pairs = (swizzle_pairs as f64).clamp(clusters / self.columns as f64, clusters);
+        let weight_rows = match self.problem.m * k_bytes <= CACHED_BYTES {
             true => 0.0,
             false => self.width as f64 * clusters / row_pairs,
         };
         let rows = (2 * TILE_ROWS) as f64 * row_pairs + weight_rows;
-        let memory_us = self.hardware.memory_us(rows * depth as f64);
+        let memory_us = self.hardware.memory_us(rows * k_bytes as f64);
         // A smooth maximum, as for a library's GEMM.
         let fourth = |x: f64| (x * x) * (x * x);
         let longer_us = (fourth(self.products_us) + fourth(memory_us)).sqrt().sqrt();
@@ -126,40 +126,37 @@ impl<'a> TileCost<'a> {
         }
     }
 
-    /// From the end of a sweep's products to when it has been counted.
-    pub fn store_us(sweep: &Sweep) -> f64 {
-        match sweep.urgent {
+    /// From the end of a tile group's products to when it has been counted.
+    pub fn store_us(tile_group: &TileGroup) -> f64 {
+        match tile_group.urgent {
             true => URGENT_STORE_US,
             false => STORE_US,
         }
     }
 
-    /// When the kernel ends, where it learns of each arrival at `arrivals_us`. For each sweep,
+    /// When the kernel ends, where it learns of each input chunk at `ready_us`. For each tile group,
     /// `swept` is told when its products end.
-    pub fn end_us(&self, gemm: &FusedGemm, arrivals_us: &[f64], mut swept: impl FnMut(f64)) -> f64 {
+    pub fn end_us(&self, gemm: &FusedGemm, ready_us: &[f64], mut swept: impl FnMut(f64)) -> f64 {
         let mut waves = Waves::new(self.clusters);
         let own = self.problem.own_blocks();
-        for sweep in &gemm.sweeps {
-            let tile_us = self.tile_us(sweep.group_pairs.min(sweep.row_pairs()));
-            if gemm.sums && sweep.blocks.start >= own.start {
+        for tile_group in &gemm.tile_groups {
+            let tile_us = self.tile_us(tile_group.swizzle_pairs.min(tile_group.row_pairs()));
+            if gemm.sums && tile_group.blocks.start >= own.start {
                 // Each cluster sums a tile during the next one's products, and its last afterwards.
-                let (pairs, sum_us) = (sweep.pairs(), self.sum_us(sweep.pairs()));
-                let (last, parts_us) = (
-                    pairs.min(self.clusters),
-                    arrivals_us.first().unwrap_or(&0.0),
-                );
+                let (pairs, sum_us) = (tile_group.pairs(), self.sum_us(tile_group.pairs()));
+                let (last, parts_us) = (pairs.min(self.clusters), ready_us.first().unwrap_or(&0.0));
                 let earlier_waves = pairs.div_ceil(last) - 1;
                 let own_us = (earlier_waves + 1) as f64 * tile_us;
                 let earliest_us = parts_us + own_us - self.sum_starts_us(tile_us) + sum_us;
                 waves.run(pairs - last, tile_us + HIDDEN_SUM_SHARE * sum_us, 0.0);
                 waves.run(last, tile_us + sum_us, earliest_us);
-            } else if gemm.arrivals.is_empty() {
-                waves.run(sweep.pairs(), tile_us, 0.0);
+            } else if gemm.input_chunks.is_empty() {
+                waves.run(tile_group.pairs(), tile_us, 0.0);
             } else {
-                let mut first = sweep.blocks.start;
-                while first < sweep.blocks.end {
-                    let groups = first..alike_groups_end(first, sweep, &gemm.arrivals);
-                    let earliest_us = self.earliest_end_us(&groups, tile_us, gemm, arrivals_us);
+                let mut first = tile_group.blocks.start;
+                while first < tile_group.blocks.end {
+                    let groups = first..alike_groups_end(first, tile_group, &gemm.input_chunks);
+                    let earliest_us = self.earliest_end_us(&groups, tile_us, gemm, ready_us);
                     let pairs = groups.len().div_ceil(2) * self.columns;
                     waves.run(pairs, tile_us, earliest_us);
                     first = groups.end;
@@ -170,20 +167,21 @@ impl<'a> TileCost<'a> {
         waves.end_us + END_US
     }
 
-    /// How soon the arrivals let a tile of `blocks` end.
+    /// How soon the input chunks let a tile of `blocks` end.
     fn earliest_end_us(
         &self,
         blocks: &Range<usize>,
         tile_us: f64,
         gemm: &FusedGemm,
-        arrivals_us: &[f64],
+        ready_us: &[f64],
     ) -> f64 {
         let k_blocks = self.problem.k_blocks() as f64;
-        let is_needed = |(arrival, _): &(&Arrival, _)| !common(&arrival.blocks, blocks).is_empty();
-        let needed = gemm.arrivals.iter().zip(arrivals_us).filter(is_needed);
+        let is_needed =
+            |(input_chunk, _): &(&InputChunk, _)| !common(&input_chunk.blocks, blocks).is_empty();
+        let needed = gemm.input_chunks.iter().zip(ready_us).filter(is_needed);
         needed
-            .map(|(arrival, at_us)| {
-                at_us + tile_us * (1.0 - arrival.k_blocks.start as f64 / k_blocks)
+            .map(|(input_chunk, at_us)| {
+                at_us + tile_us * (1.0 - input_chunk.k_blocks.start as f64 / k_blocks)
             })
             .fold(0.0, f64::max)
     }
@@ -195,14 +193,14 @@ impl<'a> TileCost<'a> {
 }
 
 /// The end of the group that starts at row block `first`, and of those after it that wait for the same.
-fn alike_groups_end(first: usize, sweep: &Sweep, arrivals: &[Arrival]) -> usize {
-    let edges = arrivals
+fn alike_groups_end(first: usize, tile_group: &TileGroup, input_chunks: &[InputChunk]) -> usize {
+    let edges = input_chunks
         .iter()
-        .flat_map(|arrival| [arrival.blocks.start, arrival.blocks.end]);
+        .flat_map(|input_chunk| [input_chunk.blocks.start, input_chunk.blocks.end]);
     let next_edge = edges.filter(|&edge| edge > first).min().unwrap_or(first);
-    let group_blocks = 2 * sweep.group_pairs;
+    let group_blocks = 2 * tile_group.swizzle_pairs;
     let groups = ((next_edge - first) / group_blocks).max(1);
-    sweep.blocks.end.min(first + groups * group_blocks)
+    tile_group.blocks.end.min(first + groups * group_blocks)
 }
 
 /// Clusters that become free together.

@@ -131,7 +131,7 @@ impl Hardware {
     /// that takes longer.
     #[doc(hidden)]
     pub fn gemm_us(&self, rows: usize, m: usize, k: usize, operand_bytes: usize) -> f64 {
-        let (depth, sms) = ((k * operand_bytes) as f64, self.sms.max(1));
+        let (k_bytes, sms) = ((k * operand_bytes) as f64, self.sms.max(1));
         let work = |height: usize, width: usize| {
             let tiles = rows.div_ceil(height) * m.div_ceil(width);
             let idle = tiles.next_multiple_of(sms) - tiles;
@@ -141,12 +141,13 @@ impl Hardware {
         let works = TILES
             .iter()
             .flat_map(|&(height, widths)| widths.iter().map(move |&width| work(height, width)));
-        let mut compute = works.fold(f64::INFINITY, f64::min) * (depth + self.overheads.tile_bytes)
+        let mut compute = works.fold(f64::INFINITY, f64::min)
+            * (k_bytes + self.overheads.tile_bytes)
             / (sms as f64 * self.sm_gflops * 1e3);
         if rows > PAIR_ROWS && !rows.is_multiple_of(PAIR_ROWS) {
             compute *= self.overheads.unpaired;
         }
-        let memory = self.memory_us((m + rows) as f64 * depth + 2.0 * m as f64 * rows as f64);
+        let memory = self.memory_us((m + rows) as f64 * k_bytes + 2.0 * m as f64 * rows as f64);
         // A smooth maximum, of correctly rounded operations so that all ranks get the same bits.
         let fourth = |x: f64| (x * x) * (x * x);
         self.overheads.kernel_us + (fourth(compute) + fourth(memory)).sqrt().sqrt()

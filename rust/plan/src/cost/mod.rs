@@ -9,4 +9,4 @@ pub use fitted::{Fit, Overheads};
 pub use hardware::Hardware;
 pub use timeline::Timeline;
 
-pub(crate) use fused::{MOST_GROUP_PAIRS, PROGRESS_US, RESUME_US, TileCost};
+pub(crate) use fused::{MAX_SWIZZLE_PAIRS, PROGRESS_US, RETRY_LAUNCH_US, TileCost};

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use super::fused::{PROGRESS_US, RESUME_US, TileCost};
+use super::fused::{PROGRESS_US, RETRY_LAUNCH_US, TileCost};
 use super::hardware::Hardware;
-use crate::parcels::Parcels;
 use crate::plan::{Action, Lane, Plan, RowCopy, StepId};
 use crate::problem::{Operation, Problem};
+use crate::ring_chunks::RingChunks;
 use crate::spaces::{Region, Space};
 
 /// A prediction, in microseconds from the start of the call.
@@ -29,12 +29,12 @@ impl Timeline {
         let mut spans: Vec<Range<f64>> = Vec::with_capacity(plan.steps.len());
         let mut free = [0.0_f64; Lane::ALL.len()];
         let mut crowding = 0.0;
-        let arrivals = plan
+        let input_chunks = plan
             .schedule
             .fused_gemm()
-            .map(|gemm| gemm.awaited_arrivals());
+            .map(|gemm| gemm.awaited_input_chunks());
         let mut kernel = FusedRun {
-            announced_us: vec![0.0; arrivals.unwrap_or(0)],
+            flag_set_us: vec![0.0; input_chunks.unwrap_or(0)],
             ..FusedRun::default()
         };
         for step in &plan.steps {
@@ -86,10 +86,10 @@ impl Timeline {
 struct FusedRun {
     step: StepId,
     launched_us: f64,
-    /// When each sweep has been counted, from the launch on.
+    /// When each tile group has been counted, from the launch on.
     counted_us: Vec<f64>,
-    /// When each arrival has been announced, which can be before the launch.
-    announced_us: Vec<f64>,
+    /// When each ready flag is set, which can be before the launch.
+    flag_set_us: Vec<f64>,
 }
 
 impl FusedRun {
@@ -109,20 +109,20 @@ impl FusedRun {
         if let Action::Fused { .. } = action {
             (self.step, self.launched_us) = (spans.len(), ready_us);
             if plan.problem.operation.sends_products() {
-                let mut stores_us = gemm.sweeps.iter().map(TileCost::store_us);
+                let mut stores_us = gemm.tile_groups.iter().map(TileCost::store_us);
                 let count = |end_us| {
                     self.counted_us
                         .extend(stores_us.next().map(|us| end_us + us))
                 };
                 cost().end_us(gemm, &[], count);
             }
-        } else if let Action::Announce { arrival } = action {
-            self.announced_us[*arrival] = ready_us + PROGRESS_US;
-        } else if let Action::AwaitTiles { sweep, .. } = action {
-            return ready_us.max(self.launched_us + self.counted_us[*sweep]);
-        } else if let Action::Resume { .. } = action {
-            (self.announced_us.iter_mut()).for_each(|at_us| *at_us -= self.launched_us);
-            let end_us = self.launched_us + cost().end_us(gemm, &self.announced_us, |_| ());
+        } else if let Action::SetReadyFlag { input_chunk } = action {
+            self.flag_set_us[*input_chunk] = ready_us + PROGRESS_US;
+        } else if let Action::AwaitTiles { tile_group, .. } = action {
+            return ready_us.max(self.launched_us + self.counted_us[*tile_group]);
+        } else if let Action::RetryLaunch { .. } = action {
+            (self.flag_set_us.iter_mut()).for_each(|at_us| *at_us -= self.launched_us);
+            let end_us = self.launched_us + cost().end_us(gemm, &self.flag_set_us, |_| ());
             spans[self.step].end = end_us;
             return ready_us.max(end_us);
         }
@@ -132,7 +132,7 @@ impl FusedRun {
 
 /// Moving `bytes` of an all-gather, without the cost of starting.
 fn gather_us(bytes: usize, problem: &Problem, hardware: &Hardware) -> f64 {
-    Parcels::of(problem, hardware).map_or(hardware.link_us(bytes), |ring| ring.link_us(bytes))
+    RingChunks::of(problem, hardware).map_or(hardware.link_us(bytes), |ring| ring.link_us(bytes))
 }
 
 fn duration(action: &Action, problem: &Problem, hardware: &Hardware) -> f64 {
@@ -178,10 +178,10 @@ fn duration(action: &Action, problem: &Problem, hardware: &Hardware) -> f64 {
                 + hardware.link_us((problem.rows - rows.len()) * problem.row_bytes)
         }
         Action::Gemm { input, .. } => gemm(input.rows.len()),
-        // Its span is known once all its arrivals are.
+        // Its span is known once all its input chunks are.
         Action::Fused { .. } => 0.0,
-        Action::Announce { .. } | Action::AwaitTiles { .. } => PROGRESS_US,
-        Action::Resume { .. } => RESUME_US,
+        Action::SetReadyFlag { .. } | Action::AwaitTiles { .. } => PROGRESS_US,
+        Action::RetryLaunch { .. } => RETRY_LAUNCH_US,
         Action::SideGemm => gemm(problem.rows),
         Action::Sum { own, .. } => hardware.sum_us(bytes(own), problem.ranks),
         Action::CompareScales => hardware.overheads.kernel_us,

@@ -25,13 +25,13 @@ fn products(
     })
 }
 
-/// The kernel reads the rank's own rows at once, and each arrival's after a wait for that.
+/// The kernel reads the rank's own rows at once, and each input chunk's after a wait for that.
 pub(super) fn gather_effects(problem: &Problem, gemm: &FusedGemm) -> Vec<Effect> {
     let mut effects = Vec::from_iter(products(problem, &problem.own_blocks(), None));
-    for (index, arrival) in gemm.arrivals.iter().enumerate() {
-        let columns = problem.bytes_of(&arrival.k_blocks, K_BLOCK_BYTES);
+    for (index, input_chunk) in gemm.input_chunks.iter().enumerate() {
+        let columns = problem.bytes_of(&input_chunk.k_blocks, K_BLOCK_BYTES);
         effects.push(Effect::AwaitSet(Word::Arrived(index)));
-        effects.extend(products(problem, &arrival.blocks, columns));
+        effects.extend(products(problem, &input_chunk.blocks, columns));
     }
     effects
 }
@@ -42,10 +42,10 @@ pub(super) fn scatter_effects(
     gemm: &FusedGemm,
     sum: Option<&Region>,
 ) -> Vec<Effect> {
-    let (mut effects, counted) = (Vec::new(), gemm.counted_sweeps(problem));
-    for (index, sweep) in gemm.sweeps.iter().enumerate() {
-        let columns = problem.bytes_of(&sweep.columns, gemm.tile_row_bytes());
-        effects.extend(products(problem, &sweep.blocks, columns));
+    let (mut effects, counted) = (Vec::new(), gemm.counted_tile_groups(problem));
+    for (index, tile_group) in gemm.tile_groups.iter().enumerate() {
+        let columns = problem.bytes_of(&tile_group.columns, gemm.tile_row_bytes());
+        effects.extend(products(problem, &tile_group.blocks, columns));
         effects.extend((index < counted).then_some(Effect::Set(Word::Stored(index))));
     }
     if let Some(output) = sum {

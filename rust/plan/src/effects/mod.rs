@@ -28,15 +28,15 @@ pub struct Flag {
 /// A word through which the fused GEMM and its rank's streams see each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Word {
-    /// A stream sets it when this arrival is complete.
+    /// A stream sets it when this input chunk is complete.
     Arrived(usize),
-    /// The kernel counts this sweep's tiles in it.
+    /// The kernel counts this tile group's tiles in it.
     Stored(usize),
 }
 
 /// The two peers of an exchange of messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Route {
+pub struct Partners {
     /// Who gets this rank's message.
     pub to: usize,
     /// Whose message this rank gets.
@@ -82,9 +82,9 @@ pub enum Effect {
     /// Clears it, once that wait is over.
     Clear(Word),
     /// Posts a send of the one operand, and a receive.
-    Post(Route),
+    Post(Partners),
     /// Waits for both. What was received becomes the one operand.
-    Complete(Route),
+    Complete(Partners),
 }
 
 impl Effect {
@@ -114,7 +114,7 @@ impl Action {
     pub fn effects(&self, problem: &Problem) -> Vec<Effect> {
         use Effect::{Await, AwaitSet, Clear, Complete, Lower, Post, Raise, Read, Set, Write};
 
-        let ring = problem.ring();
+        let peers = problem.peers();
         let unary =
             |from: &Region, formula, to: &Region| [Read(from.clone()), Write(to.clone(), formula)];
         match self {
@@ -129,9 +129,9 @@ impl Action {
                     phase: *phase,
                     distance,
                 };
-                let own = |distance| flag(ring.rank, distance);
-                let peers = |distance| flag(phase.receiver(ring, distance), distance);
-                (distances.clone().map(peers).map(Raise))
+                let own = |distance| flag(peers.rank, distance);
+                let theirs = |distance| flag(phase.receiver(peers, distance), distance);
+                (distances.clone().map(theirs).map(Raise))
                     .chain(distances.clone().map(own).map(Await))
                     .chain(lowered.clone().map(own).map(Lower))
                     .collect()
@@ -143,7 +143,8 @@ impl Action {
                 .collect(),
             Self::Multicast { rows } => {
                 let at = |distance| problem.at(distance, Space::Buffer, rows.clone());
-                ring.distances()
+                peers
+                    .distances()
                     .flat_map(|distance| unary(&at(0), Formula::Copy, &at(distance)))
                     .collect()
             }
@@ -152,14 +153,14 @@ impl Action {
                 send,
                 receive,
             } => {
-                let route = Route {
-                    to: ring.ahead(*distance),
-                    from: ring.behind(*distance),
+                let partners = Partners {
+                    to: peers.ahead(*distance),
+                    from: peers.behind(*distance),
                 };
                 vec![
                     Read(send.clone()),
-                    Post(route),
-                    Complete(route),
+                    Post(partners),
+                    Complete(partners),
                     Write(receive.clone(), Formula::Copy),
                 ]
             }
@@ -168,8 +169,8 @@ impl Action {
                     problem.gathers_scales()
                         && !common(&problem.slots().of(owner), &input.rows).is_empty()
                 };
-                let scales = (0..ring.ranks).filter(is_read);
-                let scales = scales.map(|owner| Region::scales(ring.rank, owner));
+                let scales = (0..peers.ranks).filter(is_read);
+                let scales = scales.map(|owner| Region::scales(peers.rank, owner));
                 let operands = std::iter::once(input.clone()).chain(scales).map(Read);
                 operands
                     .chain([Write(output.clone(), Formula::Product)])
@@ -184,16 +185,19 @@ impl Action {
                 true => fused::scatter_effects(problem, gemm, sum.as_ref()),
                 false => fused::gather_effects(problem, gemm),
             },
-            Self::Announce { arrival } => vec![Set(Word::Arrived(*arrival))],
-            Self::AwaitTiles { sweep, .. } => vec![AwaitSet(Word::Stored(*sweep))],
-            Self::Resume { arrivals, sweeps } => {
-                let words = (0..*arrivals).map(Word::Arrived);
-                (words.chain((0..*sweeps).map(Word::Stored)).map(Clear)).collect()
+            Self::SetReadyFlag { input_chunk } => vec![Set(Word::Arrived(*input_chunk))],
+            Self::AwaitTiles { tile_group, .. } => vec![AwaitSet(Word::Stored(*tile_group))],
+            Self::RetryLaunch {
+                input_chunks,
+                tile_groups,
+            } => {
+                let words = (0..*input_chunks).map(Word::Arrived);
+                (words.chain((0..*tile_groups).map(Word::Stored)).map(Clear)).collect()
             }
             Self::CompareScales => {
-                let peers = problem.scale_owners().filter(|&owner| owner != ring.rank);
+                let others = problem.scale_owners().filter(|&owner| owner != peers.rank);
                 let compare = |owner| {
-                    let theirs = Region::scales(ring.rank, owner);
+                    let theirs = Region::scales(peers.rank, owner);
                     let own = Read(problem.own(Space::Scale, 0..1));
                     [
                         own,
@@ -201,7 +205,7 @@ impl Action {
                         Write(theirs, Formula::Comparison),
                     ]
                 };
-                peers.flat_map(compare).collect()
+                others.flat_map(compare).collect()
             }
             Self::Add { addend, output } => vec![
                 Read(output.clone()),

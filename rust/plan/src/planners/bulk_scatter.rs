@@ -50,7 +50,7 @@ pub(super) fn plan(builder: &mut Builder, handshake: &Handshake) {
             Space::Staging,
             problem
                 .slots()
-                .in_block(problem.ring().ahead(distance), rows),
+                .in_block(problem.peers().ahead(distance), rows),
         ),
     };
     let (heads, tails) = (0..rows - tail_rows, rows - tail_rows..rows);
@@ -80,10 +80,10 @@ pub(super) fn plan(builder: &mut Builder, handshake: &Handshake) {
 
 /// Returns the last exchange.
 fn exchange(builder: &mut Builder, fetches: &mut Fetches) -> StepId {
-    let (problem, ring) = (builder.problem, builder.problem.ring());
-    for distance in ring.distances() {
+    let (problem, peers) = (builder.problem, builder.problem.peers());
+    for distance in peers.distances() {
         let send = problem.own(Space::Buffer, problem.slot_at(distance));
-        let receive = sum::part_from(problem, ring.behind(distance), Space::Staging);
+        let receive = sum::part_from(problem, peers.behind(distance), Space::Staging);
         let step = builder.exchange(&[fetches.gates.all], distance, send, receive);
         fetches.transfers.set(distance, step);
     }

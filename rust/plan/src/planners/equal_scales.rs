@@ -12,19 +12,19 @@ use crate::spaces::{Region, Space};
 /// Sends this rank's scale to all peers, once all are open after `gate`. Their `transfers` then end
 /// with that.
 pub(super) fn send_to_all(builder: &mut Builder, gate: StepId, transfers: &mut LatestTransfers) {
-    let (problem, ring) = (builder.problem, builder.problem.ring());
+    let (problem, peers) = (builder.problem, builder.problem.peers());
     if !problem.compares_scales() {
         return;
     }
-    let distances = Vec::from_iter(ring.distances());
+    let distances = Vec::from_iter(peers.distances());
     if problem.transport == Transport::Messages {
         for distance in distances {
-            let (send, receive) = message(problem, ring.rank, ring.behind(distance));
+            let (send, receive) = message(problem, peers.rank, peers.behind(distance));
             builder.exchange(&[gate], distance, send, receive);
         }
-    } else if problem.scale_owners().contains(&ring.rank) {
+    } else if problem.scale_owners().contains(&peers.rank) {
         for batch in distances.chunks(BATCH_COPIES) {
-            let to_peer = |&distance: &usize| copy(problem, ring.rank, ring.ahead(distance));
+            let to_peer = |&distance: &usize| copy(problem, peers.rank, peers.ahead(distance));
             let sent = builder.copy_all(&[gate], batch.iter().map(to_peer).collect());
             batch
                 .iter()

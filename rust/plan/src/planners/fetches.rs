@@ -59,7 +59,7 @@ impl Fetches {
         ends: Ends,
         copy_of: impl Fn(usize) -> RowCopy,
     ) -> StepId {
-        let Range { start, end } = builder.problem.ring().distances();
+        let Range { start, end } = builder.problem.peers().distances();
         let alone = |is_end: bool| usize::from(self.ends_call && is_end);
         let after_first = end.min(start + alone(ends.first));
         let before_last = after_first.max(end - alone(ends.last));

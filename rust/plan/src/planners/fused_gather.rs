@@ -1,12 +1,12 @@
 //! All-gather into the fused GEMM.
 //!
 //! ```text
-//! main    | tiles of slot r | of r+1, r+2  | of r+3 ...        | resume
+//! main    | tiles of slot r | of r+1, r+2  | of r+3 ...        | retry launch
 //! copy      | r+1, r+2 |A| r+3 ... |A|
 //! signal  open                        close
 //! ```
 //!
-//! The protocol is that of [`gather`](super::gather). Each arrival is announced (A) to the kernel.
+//! The protocol is that of [`gather`](super::gather). After each input chunk its ready flag is set (A).
 
 use super::equal_scales;
 use crate::builder::Builder;
@@ -24,7 +24,7 @@ pub(super) fn plan(
     filled: StepId,
 ) {
     let (problem, gemm) = (builder.problem, &schedule.gemm);
-    let (arrivals, target) = (&gemm.arrivals, problem.fused_input());
+    let (input_chunks, target) = (&gemm.input_chunks, problem.fused_input());
     if target != Space::Buffer {
         let from = problem.own(Space::Input, 0..problem.own_slot().len());
         let to = problem.own(target, problem.own_slot());
@@ -35,15 +35,15 @@ pub(super) fn plan(
         sum: None,
     };
     builder.push(Lane::Main, &[], fused);
-    let [first, last] = [0, arrivals.len() - 1].map(|index| Pace::Split {
-        urgent_peers: problem.rows_of(&arrivals[index].blocks).count(),
+    let [first, last] = [0, input_chunks.len() - 1].map(|index| Pace::Split {
+        urgent_peers: problem.rows_of(&input_chunks[index].blocks).count(),
     });
     let gates = handshake.open(builder, filled, first);
     let mut transfers = LatestTransfers::new(problem, gates.all);
-    let mut announcements = Vec::new();
-    for (index, arrival) in arrivals.iter().enumerate() {
-        let columns = problem.bytes_of(&arrival.k_blocks, K_BLOCK_BYTES);
-        let slots = Vec::from_iter(problem.rows_of(&arrival.blocks));
+    let mut flags_set = Vec::new();
+    for (index, input_chunk) in input_chunks.iter().enumerate() {
+        let columns = problem.bytes_of(&input_chunk.k_blocks, K_BLOCK_BYTES);
+        let slots = Vec::from_iter(problem.rows_of(&input_chunk.blocks));
         let fetch = |SlotRows { distance, rows }: &SlotRows| RowCopy {
             from: (problem.at(*distance, Space::Buffer, rows.clone())).only(columns.clone()),
             to: (problem.own(target, rows.clone())).only(columns.clone()),
@@ -54,17 +54,21 @@ pub(super) fn plan(
             transfers.set(slot.distance, fetched);
         }
         // No copy follows the last, so nothing is gained by a hop to another lane.
-        let lane = match index + 1 < arrivals.len() {
+        let lane = match index + 1 < input_chunks.len() {
             true => schedule.progress_lane(),
             false => Lane::Copy,
         };
-        announcements.push(builder.push(lane, &[fetched], Action::Announce { arrival: index }));
+        flags_set.push(builder.push(
+            lane,
+            &[fetched],
+            Action::SetReadyFlag { input_chunk: index },
+        ));
     }
     equal_scales::send_to_all(builder, gates.all, &mut transfers);
     let lowering = Lowering::InLastSignal;
     handshake.report(builder, Phase::Close, &transfers, last, lowering);
     equal_scales::compare(builder);
-    builder.push(Lane::Main, &announcements, Action::resume(gemm, problem));
+    builder.push(Lane::Main, &flags_set, Action::retry_launch(gemm, problem));
     if problem.keep_copy && target == Space::Buffer {
         let all = |space| problem.own(space, 0..problem.rows);
         builder.copy(&[filled], all(Space::Buffer), all(Space::Copy));

@@ -1,14 +1,14 @@
 //! The fused GEMM, then reduce-scatter.
 //!
 //! ```text
-//! main    | tiles of r+1, r+2 | of r+3 ...    | of r, summed | resume
+//! main    | tiles of r+1, r+2 | of r+3 ...    | of r, summed | retry launch
 //! copy              |W| to r+1, r+2 |W| to r+3 ... |
 //! signal  open                                     close |A|
 //! ```
 //!
 //! The protocol is that of [`gemm_scatter`](super::gemm_scatter), so ranks need not choose alike. Each
-//! sweep is awaited (W) and sent. The kernel sums the rank's own tiles once the peers' parts have been
-//! announced (A). Where the link is the limit it only stores them, and sum kernels follow.
+//! tile group is awaited (W) and sent. The kernel sums the rank's own tiles once the peers' parts have been
+//! flagged ready (A). Where the link is the limit it only stores them, and sum kernels follow.
 
 use std::ops::Range;
 
@@ -36,7 +36,7 @@ pub(super) fn plan(
         sum: gemm.sums.then(|| target.region(problem, &unsummed)),
     };
     builder.push(Lane::Main, &[], fused);
-    let counted = &gemm.sweeps[..gemm.counted_sweeps(problem)];
+    let counted = &gemm.tile_groups[..gemm.counted_tile_groups(problem)];
     let peers_of = |blocks| problem.rows_of(blocks).filter(|slot| slot.distance > 0);
     let [first_peers, last_peers] =
         [0, counted.len() - 1].map(|index| peers_of(&counted[index].blocks).count());
@@ -50,7 +50,7 @@ pub(super) fn plan(
     };
 
     let mut stored = Vec::new();
-    for (index, sweep) in counted.iter().enumerate() {
+    for (index, tile_group) in counted.iter().enumerate() {
         // No copy precedes the first, so nothing is gained by a hop from another lane.
         let lane = match index {
             0 => Lane::Copy,
@@ -63,19 +63,19 @@ pub(super) fn plan(
             lane,
             &[after],
             Action::AwaitTiles {
-                sweep: index,
+                tile_group: index,
                 tiles,
             },
         ));
-        let heads = peers_of(&sweep.blocks).map(|SlotRows { distance, rows }| SlotRows {
+        let heads = peers_of(&tile_group.blocks).map(|SlotRows { distance, rows }| SlotRows {
             rows: common(&rows, &tail.sent_first(problem, distance)),
             distance,
         });
-        let columns = problem.bytes_of(&sweep.columns, gemm.tile_row_bytes());
+        let columns = problem.bytes_of(&tile_group.columns, gemm.tile_row_bytes());
         sender.send(builder, stored[index], heads.collect(), &columns);
     }
 
-    let resume = Action::resume(gemm, problem);
+    let retry_launch = Action::retry_launch(gemm, problem);
     let sum = Sum {
         lane: Lane::Main,
         own_part: Space::Staging,
@@ -83,7 +83,7 @@ pub(super) fn plan(
         target,
     };
     if !gemm.sums {
-        builder.push(Lane::Main, &stored, resume.clone());
+        builder.push(Lane::Main, &stored, retry_launch.clone());
     }
     if tail.rows > 0 {
         let heads = report_heads(builder, handshake, &sender.transfers, tail, last_peers);
@@ -102,9 +102,9 @@ pub(super) fn plan(
     }
     let lowering = Lowering::ByCaller;
     handshake.report(builder, Phase::Close, &sender.transfers, last, lowering);
-    let announced = builder.push(Lane::Signal, &[], Action::Announce { arrival: 0 });
+    let flag_set = builder.push(Lane::Signal, &[], Action::SetReadyFlag { input_chunk: 0 });
     handshake.lower(builder, Phase::Close);
-    builder.push(Lane::Main, &[announced], resume)
+    builder.push(Lane::Main, &[flag_set], retry_launch)
 }
 
 struct Sender {
@@ -127,7 +127,7 @@ impl Sender {
             return;
         }
         let copy_of = |SlotRows { distance, rows }: &SlotRows| {
-            let owner = problem.ring().ahead(*distance);
+            let owner = problem.peers().ahead(*distance);
             let landing = slots.in_block(problem.rank, &slots.within(owner, rows));
             RowCopy {
                 from: (problem.own(Space::Staging, rows.clone())).only(columns.clone()),
@@ -142,7 +142,7 @@ impl Sender {
         }
     }
 
-    /// The last peer's goes alone, so that the others are closed meanwhile. All sweeps have been
+    /// The last peer's goes alone, so that the others are closed meanwhile. All tile groups have been
     /// awaited by the copy lane.
     fn send_tails(&mut self, builder: &mut Builder, tail: Tail) {
         let (problem, farthest) = (builder.problem, builder.problem.ranks - 1);

@@ -19,9 +19,9 @@ use super::pieces::{Piece, cut};
 use super::{equal_scales, neighbour_ring};
 use crate::builder::Builder;
 use crate::handshake::{Handshake, LatestTransfers, Lowering, Pace};
-use crate::parcels::Parcels;
 use crate::plan::{Action, Lane, Phase, RowCopy, StepId};
 use crate::problem::Transport;
+use crate::ring_chunks::RingChunks;
 use crate::spaces::{Region, Space};
 
 /// Gathers the peers' slots into `target` once step `after` has finished, in pieces that end where
@@ -39,8 +39,8 @@ pub(super) fn plan(
     if multicasts && target == Space::Buffer && problem.ranks > 1 {
         return multicast(builder, handshake, after);
     }
-    if let Some(parcels) = Parcels::of(problem, handshake.hardware) {
-        return neighbour_ring::plan(builder, &parcels, after, target);
+    if let Some(ring_chunks) = RingChunks::of(problem, handshake.hardware) {
+        return neighbour_ring::plan(builder, &ring_chunks, after, target);
     }
     let are_plain = problem.transport != Transport::Messages && !problem.gathers_scales();
     if problem.gemm_spaces().is_none() && are_plain && !problem.slots().any_is_empty() {
@@ -55,9 +55,9 @@ pub(super) fn plan(
     let gates = handshake.open(builder, after, pace);
     let mut pieces = Vec::new();
     let mut transfers = LatestTransfers::new(problem, gates.all);
-    for distance in problem.ring().distances() {
+    for distance in problem.peers().distances() {
         let (gate, slot) = ([gates.peer(distance)], problem.slot_at(distance));
-        let owner = problem.ring().ahead(distance);
+        let owner = problem.peers().ahead(distance);
         let mut arrives = |rows, step| {
             transfers.set(distance, step);
             pieces.push(Piece { rows, step });

@@ -11,9 +11,9 @@ use super::pieces::providers;
 use super::{equal_scales, fused_gather, gather};
 use crate::builder::{Builder, START};
 use crate::handshake::{Handshake, Pace};
-use crate::parcels::Parcels;
 use crate::plan::{Action, Lane, StepId};
 use crate::problem::{Problem, Transport};
+use crate::ring_chunks::RingChunks;
 use crate::schedule::Schedule;
 use crate::spaces::{Region, Space};
 
@@ -52,7 +52,7 @@ pub(super) fn plan(builder: &mut Builder, handshake: &Handshake, schedule: &Sche
 /// to the caller's copy. Those that peers write reach only the buffer.
 fn target(problem: &Problem, handshake: &Handshake) -> Space {
     let fetches = problem.transport != Transport::Multicast
-        && Parcels::of(problem, handshake.hardware).is_none();
+        && RingChunks::of(problem, handshake.hardware).is_none();
     match problem.may_bypass_buffer() && fetches {
         true => Space::Copy,
         false => Space::Buffer,

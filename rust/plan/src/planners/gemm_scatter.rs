@@ -23,7 +23,7 @@ use crate::schedule::{Schedule, Tail};
 use crate::spaces::Space;
 
 /// In one batch. No peer hears of a batch until all of it has gone, so it is short.
-const MOST_PARCELS: usize = 4;
+const MAX_RING_CHUNKS: usize = 4;
 
 /// Returns the last sum.
 pub(super) fn plan(
@@ -105,7 +105,7 @@ struct Sender<'a> {
 }
 
 /// Rows of the product, for the peer that owns them.
-struct Parcel {
+struct RingChunk {
     rows: Range<usize>,
     distance: usize,
 }
@@ -114,68 +114,71 @@ impl Sender<'_> {
     /// Sends `rows_for(distance)` of the product to each peer, each piece as soon as it is ready.
     fn send(&mut self, builder: &mut Builder, rows_for: impl Fn(usize) -> Range<usize>) {
         let problem = builder.problem;
-        let mut parcels = Vec::new();
-        for distance in problem.ring().distances() {
+        let mut ring_chunks = Vec::new();
+        for distance in problem.peers().distances() {
             let rows = rows_for(distance);
             if problem.transport == Transport::Messages {
-                self.exchange(builder, Parcel { rows, distance });
+                self.exchange(builder, RingChunk { rows, distance });
             } else {
                 let pieces = cut(&rows, &self.schedule.gemms).into_iter();
-                parcels.extend(pieces.map(|rows| Parcel { rows, distance }));
+                ring_chunks.extend(pieces.map(|rows| RingChunk { rows, distance }));
             }
         }
 
-        // Parcels go together if they wait for the same GEMMs. A GEMM that an earlier transfer has
+        // Ring chunks go together if they wait for the same GEMMs. A GEMM that an earlier transfer has
         // waited for does not count.
         let sent = self.transfers.last();
-        let awaited_gemms = |parcel: &Parcel| {
-            let mut gemms = providers(&self.products, &parcel.rows);
+        let awaited_gemms = |ring_chunk: &RingChunk| {
+            let mut gemms = providers(&self.products, &ring_chunk.rows);
             gemms.retain(|&gemm| !builder.follows(sent, gemm));
             gemms
         };
-        let together = |a: &Parcel, b: &Parcel| {
+        let together = |a: &RingChunk, b: &RingChunk| {
             problem.may_batch(a.distance)
                 && problem.may_batch(b.distance)
                 && a.distance != b.distance
                 && awaited_gemms(a) == awaited_gemms(b)
         };
-        let runs = parcels.chunk_by(together);
-        let batches: Vec<_> = runs.flat_map(|run| run.chunks(MOST_PARCELS)).collect();
+        let runs = ring_chunks.chunk_by(together);
+        let batches: Vec<_> = runs.flat_map(|run| run.chunks(MAX_RING_CHUNKS)).collect();
         for batch in batches {
             self.copy(builder, batch);
         }
     }
 
-    /// The steps after which the parcels have been made, and their owners are open.
-    fn ready(&self, parcels: &[Parcel]) -> Vec<StepId> {
-        let steps = |parcel: &Parcel| {
-            let gate = vec![self.gates.peer(parcel.distance)];
-            [gate, providers(&self.products, &parcel.rows)].concat()
+    /// The steps after which the ring chunks have been made, and their owners are open.
+    fn ready(&self, ring_chunks: &[RingChunk]) -> Vec<StepId> {
+        let steps = |ring_chunk: &RingChunk| {
+            let gate = vec![self.gates.peer(ring_chunk.distance)];
+            [gate, providers(&self.products, &ring_chunk.rows)].concat()
         };
-        parcels.iter().flat_map(steps).collect()
+        ring_chunks.iter().flat_map(steps).collect()
     }
 
-    fn exchange(&mut self, builder: &mut Builder, parcel: Parcel) {
-        let (problem, distance) = (builder.problem, parcel.distance);
-        let send = problem.own(Space::Staging, parcel.rows.clone());
-        let receive = sum::part_from(problem, problem.ring().behind(distance), Space::Buffer);
-        let step = builder.exchange(&self.ready(&[parcel]), distance, send, receive);
+    fn exchange(&mut self, builder: &mut Builder, ring_chunk: RingChunk) {
+        let (problem, distance) = (builder.problem, ring_chunk.distance);
+        let send = problem.own(Space::Staging, ring_chunk.rows.clone());
+        let receive = sum::part_from(problem, problem.peers().behind(distance), Space::Buffer);
+        let step = builder.exchange(&self.ready(&[ring_chunk]), distance, send, receive);
         self.transfers.set(distance, step);
     }
 
-    fn copy(&mut self, builder: &mut Builder, parcels: &[Parcel]) {
+    fn copy(&mut self, builder: &mut Builder, ring_chunks: &[RingChunk]) {
         let (problem, slots) = (builder.problem, builder.problem.slots());
-        let copy_of = |Parcel { rows, distance }: &Parcel| {
-            let owner = problem.ring().ahead(*distance);
+        let copy_of = |RingChunk { rows, distance }: &RingChunk| {
+            let owner = problem.peers().ahead(*distance);
             let landing = slots.in_block(problem.rank, &slots.within(owner, rows));
             RowCopy {
                 from: problem.own(Space::Staging, rows.clone()),
                 to: problem.at(*distance, Space::Buffer, landing),
             }
         };
-        let step = builder.copy_all(&self.ready(parcels), parcels.iter().map(copy_of).collect());
-        for parcel in parcels {
-            self.transfers.set(parcel.distance, step);
+        let step = builder.copy_all(
+            &self.ready(ring_chunks),
+            ring_chunks.iter().map(copy_of).collect(),
+        );
+        for ring_chunk in ring_chunks {
+            self.transfers.set(ring_chunk.distance, step);
         }
     }
 }

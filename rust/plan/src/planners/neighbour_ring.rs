@@ -9,31 +9,31 @@
 //! slots arrive in the same order as when they are fetched, and only one transfer crosses any cut
 //! between neighbours. They are sent and not fetched because a PCIe write needs no answer.
 //!
-//! Each parcel gets the usual handshake, with that one neighbour. `Close` announces it. The next
-//! `Open` tells that the flag has been lowered, and runs while the next parcel is on the link. So two
-//! flags serve any number of parcels, and nothing counts.
+//! Each ring chunk gets the usual handshake, with that one neighbour. `Close` announces it. The next
+//! `Open` tells that the flag has been lowered, and runs while the next ring chunk is on the link. So two
+//! flags serve any number of ring chunks, and nothing counts.
 
 use std::ops::Range;
 
 use super::equal_scales;
 use super::pieces::{Piece, providers};
 use crate::builder::Builder;
-use crate::parcels::Parcels;
 use crate::plan::{Action, Lane, Phase, RowCopy, StepId};
 use crate::problem::{Problem, Transport};
+use crate::ring_chunks::RingChunks;
 use crate::spaces::{Region, Space};
 
 /// Gathers the peers' slots into `target` once step `after` has finished. Returns the pieces.
 pub(super) fn plan(
     builder: &mut Builder,
-    parcels: &Parcels,
+    ring_chunks: &RingChunks,
     after: StepId,
     target: Space,
 ) -> Vec<Piece> {
     let problem = builder.problem;
     let pieces = match problem.transport {
-        Transport::Messages => by_messages(builder, parcels, after),
-        Transport::Copies | Transport::Multicast => by_copies(builder, parcels, after),
+        Transport::Messages => by_messages(builder, ring_chunks, after),
+        Transport::Copies | Transport::Multicast => by_copies(builder, ring_chunks, after),
     };
     if target == Space::Buffer {
         return pieces;
@@ -48,13 +48,13 @@ pub(super) fn plan(
     [0..own.start, own.end..problem.rows].map(copy_out).into()
 }
 
-fn by_copies(builder: &mut Builder, parcels: &Parcels, after: StepId) -> Vec<Piece> {
+fn by_copies(builder: &mut Builder, ring_chunks: &RingChunks, after: StepId) -> Vec<Piece> {
     let problem = builder.problem;
     let behind = problem.ranks - 1;
     let mut pieces = Vec::new();
     let mut gate = None;
-    for parcel in parcels.all() {
-        // Only the first `Open` guards memory: every parcel lands on rows of its own.
+    for ring_chunk in ring_chunks.all() {
+        // Only the first `Open` guards memory: every ring chunk lands on rows of its own.
         let gate = match gate {
             None => *gate.insert(signal_then_lower(builder, Phase::Open, after)),
             Some(gate) => {
@@ -62,7 +62,7 @@ fn by_copies(builder: &mut Builder, parcels: &Parcels, after: StepId) -> Vec<Pie
                 gate
             }
         };
-        let rows = parcel.sent(problem);
+        let rows = ring_chunk.sent(problem);
         let ready = [vec![gate], providers(&pieces, &rows)].concat();
         let from = problem.own(Space::Buffer, rows.clone());
         let to = problem.at(behind, Space::Buffer, rows.clone());
@@ -75,14 +75,14 @@ fn by_copies(builder: &mut Builder, parcels: &Parcels, after: StepId) -> Vec<Pie
             None => builder.copy(&ready, from, to),
         };
         pieces.push(Piece {
-            rows: parcel.received(problem),
+            rows: ring_chunk.received(problem),
             step: signal_then_lower(builder, Phase::Close, sent),
         });
     }
     pieces
 }
 
-/// The rank whose scale or block scales go with a parcel, if that is the first of its slot.
+/// The rank whose scale or block scales go with a ring chunk, if that is the first of its slot.
 fn scales_with(problem: &Problem, rows: &Range<usize>) -> Option<usize> {
     let starts_slot = rows.start.is_multiple_of(problem.slots().block());
     let has_scales = problem.gathers_scales() || problem.compares_scales();
@@ -103,7 +103,7 @@ fn signal_then_lower(builder: &mut Builder, phase: Phase, after: StepId) -> Step
     step
 }
 
-/// Lets the sender announce its next parcel, and waits for the same leave.
+/// Lets the sender announce its next ring chunk, and waits for the same leave.
 fn acknowledge(builder: &mut Builder) {
     let neighbour = builder.problem.ranks - 1..builder.problem.ranks;
     let open = Action::Signal {
@@ -115,14 +115,14 @@ fn acknowledge(builder: &mut Builder) {
 }
 
 /// Messages synchronise the ranks by themselves.
-fn by_messages(builder: &mut Builder, parcels: &Parcels, after: StepId) -> Vec<Piece> {
+fn by_messages(builder: &mut Builder, ring_chunks: &RingChunks, after: StepId) -> Vec<Piece> {
     let problem = builder.problem;
     // PyTorch fills the buffer on the signal lane's stream.
     let gate = builder.push(Lane::Signal, &[after], Action::Start);
     let mut pieces = Vec::new();
-    for parcel in parcels.all() {
-        let rows = parcel.received(problem);
-        let owner = scales_with(problem, &parcel.sent(problem));
+    for ring_chunk in ring_chunks.all() {
+        let rows = ring_chunk.received(problem);
+        let owner = scales_with(problem, &ring_chunk.sent(problem));
         if let Some(owner) = owner.filter(|_| problem.gathers_scales()) {
             let scales_of = |owner| Region::scales(problem.rank, owner % problem.ranks);
             builder.exchange(
@@ -132,15 +132,16 @@ fn by_messages(builder: &mut Builder, parcels: &Parcels, after: StepId) -> Vec<P
                 scales_of(owner + 1),
             );
         }
-        let send = problem.own(Space::Buffer, parcel.sent(problem));
+        let send = problem.own(Space::Buffer, ring_chunk.sent(problem));
         let receive = problem.own(Space::Buffer, rows.clone());
         let step = builder.exchange(&[gate], problem.ranks - 1, send, receive);
         pieces.push(Piece { rows, step });
     }
-    let ring = problem.ring();
-    for hop in (0..ring.ranks - 1).filter(|_| problem.compares_scales()) {
-        let (send, receive) = equal_scales::message(problem, ring.ahead(hop), ring.ahead(hop + 1));
-        builder.exchange(&[gate], ring.ranks - 1, send, receive);
+    let peers = problem.peers();
+    for hop in (0..peers.ranks - 1).filter(|_| problem.compares_scales()) {
+        let (send, receive) =
+            equal_scales::message(problem, peers.ahead(hop), peers.ahead(hop + 1));
+        builder.exchange(&[gate], peers.ranks - 1, send, receive);
     }
     pieces
 }

@@ -74,7 +74,7 @@ pub(super) fn share_scale(builder: &mut Builder, gates: &Gates) -> StepId {
     for distance in 0..problem.ranks {
         let scale = problem.own(Space::Scale, 0..1);
         last = if distance > 0 && problem.transport == Transport::Messages {
-            let sender = problem.ring().behind(distance);
+            let sender = problem.peers().behind(distance);
             let receive = problem.own(Space::Scales, sender..sender + 1);
             builder.exchange(&[], distance, scale, receive)
         } else {

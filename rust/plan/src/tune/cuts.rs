@@ -60,7 +60,7 @@ impl<'a> Cuts<'a> {
     /// How far ahead the owner of a piece is.
     pub fn distance(&self, piece: usize) -> usize {
         let owner = self.problem.slots().owner(self.pieces[piece].start);
-        self.problem.ring().distance_to(owner)
+        self.problem.peers().distance_to(owner)
     }
 
     /// Whether a piece is the first of its slot, and so starts a transfer in any case.

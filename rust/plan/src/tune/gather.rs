@@ -4,8 +4,8 @@
 use std::ops::Range;
 
 use super::cuts::Cuts;
-use crate::parcels::Parcels;
 use crate::problem::Transport;
+use crate::ring_chunks::RingChunks;
 
 /// The best GEMMs for the first so many pieces.
 #[derive(Clone, Copy, Default)]
@@ -13,13 +13,13 @@ struct Best {
     /// When they end.
     end_us: f64,
     /// What they are charged for being so many.
-    tolls: f64,
+    penalties: f64,
     /// The first piece of the last of them.
     first_piece: usize,
 }
 
-/// The rows of each GEMM. Each is charged `toll` microseconds.
-pub(super) fn search(cuts: &Cuts, toll: f64) -> Vec<Range<usize>> {
+/// The rows of each GEMM. Each is charged `penalty` microseconds.
+pub(super) fn search(cuts: &Cuts, penalty: f64) -> Vec<Range<usize>> {
     let overheads = &cuts.hardware.overheads;
     let arrivals = arrivals(cuts);
     let mut best = vec![Best::default()];
@@ -29,11 +29,14 @@ pub(super) fn search(cuts: &Cuts, toll: f64) -> Vec<Range<usize>> {
             let splits_copy = !cuts.starts_slot(first_piece) && cuts.distance(first_piece) > 0;
             Best {
                 end_us: before.end_us.max(*arrival) + gemm_us,
-                tolls: before.tolls + toll + if splits_copy { overheads.copy_us } else { 0.0 },
+                penalties: before.penalties
+                    + penalty
+                    + if splits_copy { overheads.copy_us } else { 0.0 },
                 first_piece,
             }
         });
-        let choice = options.min_by(|a, b| (a.end_us + a.tolls).total_cmp(&(b.end_us + b.tolls)));
+        let choice =
+            options.min_by(|a, b| (a.end_us + a.penalties).total_cmp(&(b.end_us + b.penalties)));
         best.push(choice.expect("a piece alone is a GEMM"));
     }
     let mut gemms = Vec::new();
@@ -48,8 +51,8 @@ pub(super) fn search(cuts: &Cuts, toll: f64) -> Vec<Range<usize>> {
 
 /// When a GEMM could start on each piece.
 fn arrivals(cuts: &Cuts) -> Vec<f64> {
-    if let Some(parcels) = Parcels::of(cuts.problem, cuts.hardware) {
-        return parcels.arrivals_us(&cuts.pieces);
+    if let Some(ring_chunks) = RingChunks::of(cuts.problem, cuts.hardware) {
+        return ring_chunks.arrivals_us(&cuts.pieces);
     }
     let overheads = &cuts.hardware.overheads;
     let mut link = overheads.signal_us(1) + 2.0 * overheads.hop_us;

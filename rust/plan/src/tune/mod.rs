@@ -24,7 +24,7 @@ use price::{cheapest, price_of, ranked};
 use tail::{agreed_tails, every_tail};
 
 /// What one more GEMM or tail must save to be worth its CPU time and the model's error.
-const TOLL_US: f64 = 2.0;
+const LAUNCH_PENALTY_US: f64 = 2.0;
 
 impl Plan {
     /// The plan that the cost model expects to be fastest.
@@ -62,7 +62,7 @@ fn best_of_library(
         Freedom::CutOn(align) => proposals(
             &Cuts::new(problem, hardware, align),
             tails,
-            TOLL_US,
+            LAUNCH_PENALTY_US,
             to_beat,
         ),
         Freedom::Fixed(gemms) => {
@@ -104,20 +104,20 @@ impl Schedule {
     /// that take the same entry of their lists need not agree on the protocol.
     pub fn candidates(problem: &Problem, hardware: &Hardware) -> Vec<Self> {
         let chosen = Self::best(problem, hardware);
-        let proposals = |hardware: &Hardware, tails: &[Tail], toll| match freedom(problem) {
+        let proposals = |hardware: &Hardware, tails: &[Tail], penalty| match freedom(problem) {
             Freedom::CutOn(align) => {
-                proposals(&Cuts::new(problem, hardware, align), tails, toll, None)
+                proposals(&Cuts::new(problem, hardware, align), tails, penalty, None)
             }
             Freedom::Fixed(_) => Vec::new(),
         };
-        let mut found = proposals(hardware, &every_tail(problem), TOLL_US);
+        let mut found = proposals(hardware, &every_tail(problem), LAUNCH_PENALTY_US);
         for link in [0.8, 1.0, 1.25] {
             let other = Hardware {
                 link_gbps: link * hardware.link_gbps,
                 ..*hardware
             };
-            for toll in [0.0, 6.0, 20.0] {
-                found.extend(proposals(&other, &[chosen.tail], toll));
+            for penalty in [0.0, 6.0, 20.0] {
+                found.extend(proposals(&other, &[chosen.tail], penalty));
             }
         }
         // The two kinds take turns, so that a short search tries both.
@@ -175,15 +175,15 @@ fn whole(problem: &Problem) -> Vec<Range<usize>> {
 
 /// The searched schedule for each of `tails`, and then the two plain ones. A search may give up once it
 /// cannot get below `to_beat`.
-fn proposals(cuts: &Cuts, tails: &[Tail], toll: f64, to_beat: Option<f64>) -> Vec<Schedule> {
+fn proposals(cuts: &Cuts, tails: &[Tail], penalty: f64, to_beat: Option<f64>) -> Vec<Schedule> {
     let problem = cuts.problem;
     // For how many peers a tail is held back hardly moves the cuts, so one search serves all.
     let are_alike = |a: &Tail, b: &Tail| a.rows == b.rows && a.peers.min(b.peers) > 0;
     let mut searched = Vec::new();
     for alike in tails.chunk_by(are_alike) {
         let found = match problem.operation.sends_products() {
-            true => scatter::search(cuts, alike[0], toll, to_beat.unwrap_or(f64::INFINITY)),
-            false => Some(gather::search(cuts, toll)),
+            true => scatter::search(cuts, alike[0], penalty, to_beat.unwrap_or(f64::INFINITY)),
+            false => Some(gather::search(cuts, penalty)),
         };
         if let Some(gemms) = found {
             searched.extend(

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::TOLL_US;
+use super::LAUNCH_PENALTY_US;
 use crate::cost::{Hardware, Timeline};
 use crate::plan::Plan;
 use crate::problem::{Operation, Problem, Transport};
@@ -12,28 +12,31 @@ use crate::slots::common;
 /// In a graph the sum of the heads starts about this much later if copies follow the last GEMM too.
 const LATE_HEADS_US: f64 = 25.0;
 /// The fused GEMM's two launches and its words count as three GEMMs.
-const FUSED_TOLL_US: f64 = 3.0 * TOLL_US;
+const FUSED_LAUNCH_PENALTY_US: f64 = 3.0 * LAUNCH_PENALTY_US;
 /// It holds its SMs while it waits, and must gain this share of that time. So it is never chosen
 /// where a wait would outlast its patience.
 const HOLDING_SHARE: f64 = 0.02;
 
-fn tolls_us(problem: &Problem, schedule: &Schedule) -> f64 {
+fn penalties_us(problem: &Problem, schedule: &Schedule) -> f64 {
     let is_sent = |rows: &Range<usize>| common(rows, &problem.own_slot()) != *rows;
     let has_late_heads = problem.is_captured
         && schedule.tail.peers > 0
         && schedule.gemms.last().is_some_and(is_sent);
-    TOLL_US * (schedule.gemms.len() + schedule.tail.peers) as f64
+    LAUNCH_PENALTY_US * (schedule.gemms.len() + schedule.tail.peers) as f64
         + if has_late_heads { LATE_HEADS_US } else { 0.0 }
 }
 
-/// A plan's predicted time and its tolls.
+/// A plan's predicted time and its penalties.
 pub(super) fn price_of(plan: &Plan, hardware: &Hardware) -> f64 {
     let timeline = Timeline::of(plan, hardware);
-    let tolls_us = match plan.schedule.fused {
-        Some(_) => FUSED_TOLL_US + HOLDING_SHARE * (timeline.total_us - timeline.gemm_us).max(0.0),
-        None => tolls_us(&plan.problem, &plan.schedule),
+    let penalties_us = match plan.schedule.fused {
+        Some(_) => {
+            FUSED_LAUNCH_PENALTY_US
+                + HOLDING_SHARE * (timeline.total_us - timeline.gemm_us).max(0.0)
+        }
+        None => penalties_us(&plan.problem, &plan.schedule),
     };
-    timeline.total_us + tolls_us
+    timeline.total_us + penalties_us
 }
 
 pub(super) fn price_us(problem: &Problem, hardware: &Hardware, schedule: &Schedule) -> f64 {
@@ -67,7 +70,7 @@ pub(super) fn least_price_us(problem: &Problem, hardware: &Hardware, schedule: &
         (true, 0) => link_idle.max(sms_idle) + sum_us(own.len()),
         (true, _) => (link_idle + sum_us(schedule.tail.rows)).max(sms_idle + sum_us(own.len())),
     };
-    end_us + least_gather_us(problem, hardware) + tolls_us(problem, schedule)
+    end_us + least_gather_us(problem, hardware) + penalties_us(problem, schedule)
 }
 
 /// What a sum's copies are held up by, and its last sum after them, at least.

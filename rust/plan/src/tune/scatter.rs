@@ -18,19 +18,19 @@ const RESOLUTION_SHARE: f64 = 0.01;
 struct State {
     sms_idle: f64,
     link_idle: f64,
-    tolls: f64,
+    penalties: f64,
     /// The last GEMM's first piece.
     first_piece: usize,
     /// The state from which that GEMM started, in the front for the pieces before it.
     previous: usize,
 }
 
-/// The rows of each GEMM. Each is charged `toll` microseconds. `None` if the link alone keeps every
+/// The rows of each GEMM. Each is charged `penalty` microseconds. `None` if the link alone keeps every
 /// schedule from getting below `to_beat`.
 pub(super) fn search(
     cuts: &Cuts,
     tail: Tail,
-    toll: f64,
+    penalty: f64,
     to_beat: f64,
 ) -> Option<Vec<Range<usize>>> {
     let overheads = &cuts.hardware.overheads;
@@ -45,7 +45,7 @@ pub(super) fn search(
     let mut fronts = vec![vec![State {
         sms_idle: 0.0,
         link_idle: overheads.signal_us(1) + 2.0 * overheads.hop_us,
-        tolls: 0.0,
+        penalties: 0.0,
         first_piece: 0,
         previous: 0,
     }]];
@@ -77,11 +77,11 @@ pub(super) fn search(
                 let next = State {
                     sms_idle,
                     link_idle,
-                    tolls: state.tolls + toll,
+                    penalties: state.penalties + penalty,
                     first_piece: first,
                     previous: index,
                 };
-                let is_hopeless = sending > 0.0 && link_idle + next.tolls > latest_us;
+                let is_hopeless = sending > 0.0 && link_idle + next.penalties > latest_us;
                 if !is_hopeless {
                     admit(&mut front, next, resolution_us);
                 }
@@ -141,8 +141,8 @@ fn link_time_up_to(cuts: &Cuts, tail: Tail) -> Vec<f64> {
 /// Adds a state to a front unless it is beaten, and drops those that it beats. A front is in the
 /// order in which the SMs end, and so in the reverse of that in which the link does.
 fn admit(front: &mut Vec<State>, state: State, resolution_us: f64) {
-    let sms = |state: &State| state.sms_idle + state.tolls;
-    let link = |state: &State| state.link_idle + state.tolls;
+    let sms = |state: &State| state.sms_idle + state.penalties;
+    let link = |state: &State| state.link_idle + state.penalties;
     let sooner = front.iter().rposition(|other| sms(other) <= sms(&state));
     if sooner.is_some_and(|index| link(&state) >= link(&front[index]) - resolution_us) {
         return;
@@ -174,5 +174,5 @@ fn end(cuts: &Cuts, tail: Tail, state: &State) -> f64 {
         sms_idle += cuts.hardware.sum_us(head_bytes, problem.ranks);
     }
     let tails_us = tail.peers as f64 * (overheads.copy_us + cuts.link_us(tail.rows));
-    sms_idle.max(told(link_idle + tails_us, 1)) + state.tolls
+    sms_idle.max(told(link_idle + tails_us, 1)) + state.penalties
 }

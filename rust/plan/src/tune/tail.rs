@@ -1,10 +1,10 @@
 //! Whether a reduce-scatter has a tail.
 //!
 //! Its rows are part of the protocol, so they follow from what travels, the group's hardware and the
-//! agreed depth alone. A rank's own GEMM may have any width, type and layout, and decides only whether
+//! agreed `k_bytes` alone. A rank's own GEMM may have any width, type and layout, and decides only whether
 //! the rank makes use of the tail.
 
-use super::TOLL_US;
+use super::LAUNCH_PENALTY_US;
 use crate::cost::Hardware;
 use crate::problem::{Problem, Transport};
 use crate::schedule::Tail;
@@ -43,10 +43,10 @@ pub(super) fn agreed_tails(problem: &Problem, hardware: &Hardware) -> Vec<Tail> 
 }
 
 fn link_may_be_the_limit(problem: &Problem, hardware: &Hardware) -> bool {
-    let depth = problem.agreed_depth.unwrap_or(problem.depth());
+    let k_bytes = problem.agreed_k_bytes.unwrap_or(problem.k_bytes());
     let sent_rows = problem.rows - problem.slots().block();
     let link_us = hardware.link_us(sent_rows * problem.row_bytes);
-    depth == 0 || hardware.gemm_us(problem.rows, problem.m, depth, 1) < LONG_GEMM * link_us
+    k_bytes == 0 || hardware.gemm_us(problem.rows, problem.m, k_bytes, 1) < LONG_GEMM * link_us
 }
 
 /// How much sooner a call ends with the tail, if the link is its limit.
@@ -60,5 +60,5 @@ fn gain_us(problem: &Problem, hardware: &Hardware, tail: Tail) -> f64 {
     let sending_us = starting_us + peers * hardware.link_us(bytes(tail.rows));
     let signalling_us = overheads.signal_us(1) + 2.0 * overheads.hop_us;
     let hidden_us = sum_us.min(sending_us - signalling_us);
-    hidden_us - overheads.kernel_us - starting_us - peers * TOLL_US / 2.0
+    hidden_us - overheads.kernel_us - starting_us - peers * LAUNCH_PENALTY_US / 2.0
 }

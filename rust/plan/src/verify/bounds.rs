@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::effects::{Effect, Flag, Word};
-use crate::fused::MOST_PIECES;
+use crate::fused::MAX_FLAGS;
 use crate::plan::{Action, BATCH_COPIES, Lane, Plan, RowCopy, Step, StepId};
 use crate::problem::{Grain, Problem, Transport};
 use crate::slots::common;
@@ -78,14 +78,14 @@ fn check_effects(effects: &[Effect], problem: &Problem) -> Result<(), Violation>
             Effect::Raise(flag) | Effect::Await(flag) | Effect::Lower(flag) => {
                 let Flag { distance, .. } = flag;
                 require!(
-                    !sends_messages && problem.ring().distances().contains(distance),
+                    !sends_messages && problem.peers().distances().contains(distance),
                     OutOfBounds,
                     "there is no flag at distance {distance}"
                 );
             }
             Effect::Set(word) | Effect::AwaitSet(word) | Effect::Clear(word) => {
                 let (Word::Arrived(index) | Word::Stored(index)) = word;
-                require!(*index < MOST_PIECES, OutOfBounds, "{word} is not there");
+                require!(*index < MAX_FLAGS, OutOfBounds, "{word} is not there");
             }
             Effect::Post(_) | Effect::Complete(_) => {
                 require!(sends_messages, Malformed, "the transport has no messages");
@@ -143,8 +143,8 @@ fn check_form(id: StepId, step: &Step, problem: &Problem) -> Result<(), Violatio
     match &step.action {
         Action::Start | Action::Finish | Action::Signal { .. } => {}
         // These have been checked together.
-        Action::Fused { .. } | Action::Resume { .. } => {}
-        Action::Announce { .. } | Action::AwaitTiles { .. } => {}
+        Action::Fused { .. } | Action::RetryLaunch { .. } => {}
+        Action::SetReadyFlag { .. } | Action::AwaitTiles { .. } => {}
         Action::Copy { .. } | Action::Sum { .. } | Action::Add { .. } => {}
         Action::CompareScales => {}
         Action::Batch { copies } => check_batch(copies)?,
@@ -154,7 +154,7 @@ fn check_form(id: StepId, step: &Step, problem: &Problem) -> Result<(), Violatio
             "the transport has no multicast"
         ),
         Action::Exchange { distance, .. } => require!(
-            problem.ring().distances().contains(distance),
+            problem.peers().distances().contains(distance),
             OutOfBounds,
             "there is no peer at distance {distance}"
         ),

@@ -2,7 +2,7 @@
 
 use super::bounds::require;
 use super::violation::Violation;
-use crate::fused::{FusedGemm, MOST_FUSED_RANKS, MOST_PIECES};
+use crate::fused::{FusedGemm, MAX_FLAGS, MAX_FUSED_RANKS};
 use crate::plan::{Action, Lane, Plan, Step};
 use crate::problem::{Operation, Problem};
 use crate::slots::common;
@@ -11,11 +11,11 @@ use crate::spaces::{Region, Space};
 pub(super) fn check(plan: &Plan) -> Result<(), Violation> {
     let Some(gemm) = plan.schedule.fused_gemm() else {
         let is_fused = |step: &Step| {
-            use Action::{Announce, AwaitTiles, Fused, Resume};
+            use Action::{AwaitTiles, Fused, RetryLaunch, SetReadyFlag};
             let action = &step.action;
             matches!(
                 action,
-                Fused { .. } | Announce { .. } | AwaitTiles { .. } | Resume { .. }
+                Fused { .. } | SetReadyFlag { .. } | AwaitTiles { .. } | RetryLaunch { .. }
             )
         };
         require!(
@@ -26,70 +26,70 @@ pub(super) fn check(plan: &Plan) -> Result<(), Violation> {
         return Ok(());
     };
     check_tiles(gemm, &plan.problem)?;
-    check_arrivals(gemm, &plan.problem)?;
+    check_input_chunks(gemm, &plan.problem)?;
     check_steps(gemm, plan)
 }
 
-/// The sweeps make each tile once. Those that are counted come first, and any that sum come last.
+/// The tile groups make each tile once. Those that are counted come first, and any that sum come last.
 fn check_tiles(gemm: &FusedGemm, problem: &Problem) -> Result<(), Violation> {
     let widths = problem.fusable.map(|fusable| fusable.form.widths());
     require!(
         widths.is_some_and(|widths| widths.contains(&gemm.width))
             && problem.gemm_spaces().is_some()
             && problem.slots().are_equal()
-            && problem.ranks <= MOST_FUSED_RANKS
+            && problem.ranks <= MAX_FUSED_RANKS
             && gemm.clusters > 0
-            && gemm.sweeps.len() <= MOST_PIECES,
+            && gemm.tile_groups.len() <= MAX_FLAGS,
         Malformed,
         "the kernel has no such launch for the problem"
     );
     let (columns, own) = (problem.m.div_ceil(gemm.width), problem.own_blocks());
-    let (mut done_blocks, mut done_columns, mut stripe_end) = (0, 0, 0);
-    for sweep in &gemm.sweeps {
-        let blocks = &sweep.blocks;
-        let follows = (blocks.start, sweep.columns.start) == (done_blocks, done_columns)
-            && (done_columns == 0 || blocks.end == stripe_end);
+    let (mut done_blocks, mut done_columns, mut band_end) = (0, 0, 0);
+    for tile_group in &gemm.tile_groups {
+        let blocks = &tile_group.blocks;
+        let follows = (blocks.start, tile_group.columns.start) == (done_blocks, done_columns)
+            && (done_columns == 0 || blocks.end == band_end);
         let mixes_in_sums = gemm.sums && blocks.start < own.start && own.start < blocks.end;
         require!(
-            follows && sweep.pairs() > 0 && sweep.group_pairs > 0 && !mixes_in_sums,
+            follows && tile_group.pairs() > 0 && tile_group.swizzle_pairs > 0 && !mixes_in_sums,
             Malformed,
-            "the sweep of row blocks {blocks:?} does not go on from the one before"
+            "the tile group of row blocks {blocks:?} does not go on from the one before"
         );
-        (done_columns, stripe_end) = (sweep.columns.end, blocks.end);
+        (done_columns, band_end) = (tile_group.columns.end, blocks.end);
         if done_columns == columns {
-            (done_blocks, done_columns) = (stripe_end, 0);
+            (done_blocks, done_columns) = (band_end, 0);
         }
     }
     require!(
         (done_blocks, done_columns) == (problem.row_blocks(), 0),
         OutOfBounds,
-        "the sweeps do not end with the last tile"
+        "the tile groups do not end with the last tile"
     );
     Ok(())
 }
 
-/// A tile takes the arrivals of its row block in order, and each lasts until the next one starts.
-fn check_arrivals(gemm: &FusedGemm, problem: &Problem) -> Result<(), Violation> {
+/// A tile takes the input chunks of its row block in order, and each lasts until the next one starts.
+fn check_input_chunks(gemm: &FusedGemm, problem: &Problem) -> Result<(), Violation> {
     let sends = problem.operation.sends_products();
     require!(
         if sends {
-            gemm.arrivals.is_empty()
+            gemm.input_chunks.is_empty()
         } else {
             !gemm.sums
         },
         Malformed,
         "the kernel waits for what the operation does not bring"
     );
-    for (index, arrival) in gemm.arrivals.iter().enumerate() {
-        let mut earlier = gemm.arrivals[..index].iter();
+    for (index, input_chunk) in gemm.input_chunks.iter().enumerate() {
+        let mut earlier = gemm.input_chunks[..index].iter();
         let in_order = earlier.all(|earlier| {
-            common(&earlier.blocks, &arrival.blocks).is_empty()
-                || earlier.k_blocks.end <= arrival.k_blocks.start
+            common(&earlier.blocks, &input_chunk.blocks).is_empty()
+                || earlier.k_blocks.end <= input_chunk.k_blocks.start
         });
         require!(
-            in_order && arrival.blocks.end <= problem.row_blocks(),
+            in_order && input_chunk.blocks.end <= problem.row_blocks(),
             Malformed,
-            "arrival {index} is out of order, or past the last row block"
+            "input chunk {index} is out of order, or past the last row block"
         );
     }
     Ok(())
@@ -106,19 +106,19 @@ fn sum_target(problem: &Problem) -> Region {
 /// Until the second launch the tiles that wait may be garbage, so nothing else may follow the first.
 fn check_steps(gemm: &FusedGemm, plan: &Plan) -> Result<(), Violation> {
     let (mut launch, mut launches) = (None, [0, 0]);
-    let resume = Action::resume(gemm, &plan.problem);
+    let retry_launch = Action::retry_launch(gemm, &plan.problem);
     for (id, step) in plan.steps.iter().enumerate() {
         let on_main = step.lane == Lane::Main;
         let is_running = launches == [1, 0];
         let fits = if let Action::Fused { gemm: own, sum } = &step.action {
             (launch, launches[0]) = (Some(id), launches[0] + 1);
             on_main && **own == *gemm && *sum == gemm.sums.then(|| sum_target(&plan.problem))
-        } else if let Action::Resume { .. } = step.action {
+        } else if let Action::RetryLaunch { .. } = step.action {
             launches[1] += 1;
-            on_main && is_running && step.action == resume
-        } else if let Action::AwaitTiles { sweep, tiles } = step.action {
-            let is_counted = sweep < gemm.counted_sweeps(&plan.problem);
-            !on_main && is_running && is_counted && tiles == gemm.tiles_counted_in(sweep)
+            on_main && is_running && step.action == retry_launch
+        } else if let Action::AwaitTiles { tile_group, tiles } = step.action {
+            let is_counted = tile_group < gemm.counted_tile_groups(&plan.problem);
+            !on_main && is_running && is_counted && tiles == gemm.tiles_counted_in(tile_group)
         } else {
             !(on_main && is_running)
         };
@@ -132,7 +132,7 @@ fn check_steps(gemm: &FusedGemm, plan: &Plan) -> Result<(), Violation> {
     require!(
         launches == [1, 1],
         Malformed,
-        "the fused GEMM is not launched and resumed once"
+        "the fused GEMM is not launched once, with one retry launch"
     );
     Ok(())
 }

@@ -33,15 +33,17 @@ impl Progress {
 
     /// Ends the wait for a word if it is set, and tells whether it was.
     ///
-    /// The kernel's sweeps may end in any order, and its clock has them in one. That is sound only
-    /// if whoever learns of a sweep knows of the earlier ones already.
+    /// The kernel's tile groups may end in any order, and its clock has them in one. That is sound only
+    /// if whoever learns of a tile group knows of the earlier ones already.
     pub fn pass(&mut self, word: Word, clock: &mut Clock) -> Result<bool, Violation> {
         if !self.set.contains_key(&word) {
             return Ok(false);
         }
         let is_clear = self.cleared.get(&word).is_none_or(|&at| clock.follows(at));
         let is_in_order = match word {
-            Word::Stored(sweep) if sweep > 0 => self.is_over(Word::Stored(sweep - 1), clock),
+            Word::Stored(tile_group) if tile_group > 0 => {
+                self.is_over(Word::Stored(tile_group - 1), clock)
+            }
             Word::Stored(_) | Word::Arrived(_) => true,
         };
         if !(is_clear && is_in_order) {

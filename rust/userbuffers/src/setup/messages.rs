@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use te_overlap_device::{Device, Error, Result};
-use te_overlap_plan::Ring;
+use te_overlap_plan::Peers;
 
 use super::mapped::Mapped;
 use super::rendezvous::{Rendezvous, Settled};
 use crate::group::{Group, KnownCommunicator};
-use crate::nccl::{Communicator, LEAST_PATIENCE, Message, Nccl, SendReceive};
+use crate::nccl::{Communicator, MIN_PATIENCE, Message, Nccl, SendReceive};
 use crate::process::{all_alive, all_survive};
 use crate::settings::Backend;
 
@@ -105,7 +105,7 @@ fn greet_all(
     ranks: usize,
 ) -> Result<()> {
     let (stream, words) = (device.create_stream(0)?, device.allocate(4 * ranks)?);
-    let (ring, (failed, failures)) = (Ring { rank, ranks }, channel());
+    let (ring, (failed, failures)) = (Peers { rank, ranks }, channel());
     for distance in ring.distances() {
         let (to, from) = (ring.ahead(distance), ring.behind(distance));
         let word = |peer, owner| Message {
@@ -146,7 +146,7 @@ fn with_patience<T: Send + 'static>(
     let patience = group
         .settings()
         .timeout
-        .map(|timeout| timeout.max(LEAST_PATIENCE));
+        .map(|timeout| timeout.max(MIN_PATIENCE));
     let start = Instant::now();
     loop {
         match outcome.recv_timeout(TICK) {

@@ -19,7 +19,7 @@ use super::rendezvous::{Rendezvous, Settled};
 use super::sockets::{Contact, Descriptors, Sockets, bytes_of, descriptor_of, handle_from};
 use crate::group::Group;
 use crate::process::{Process, Watch, all_survive};
-use crate::settings::{FirstContact, LEAST_RATE};
+use crate::settings::{FirstContact, MIN_RATE};
 use crate::signals::flags::FlagPlace;
 use crate::signals::page::Page;
 use crate::signals::stream_ops::{DeviceWords, Signals};
@@ -303,12 +303,12 @@ fn with_usable_rates(hardware: Hardware) -> Result<Hardware> {
     } = hardware;
     if [sm_gflops, memory_gbps, link_gbps]
         .iter()
-        .all(|&rate| rate >= LEAST_RATE)
+        .all(|&rate| rate >= MIN_RATE)
     {
         return Ok(hardware);
     }
     Err(Error::Setup(format!(
         "the group's rank 0 has {sm_gflops:?} GFLOP/s an SM, memory of {memory_gbps:?} GB/s and \
-         a link of {link_gbps:?} GB/s; each must be at least {LEAST_RATE}"
+         a link of {link_gbps:?} GB/s; each must be at least {MIN_RATE}"
     )))
 }

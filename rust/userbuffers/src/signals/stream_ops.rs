@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use te_overlap_device::{Address, Device, Memory, Result, SignalOp, Stream};
-use te_overlap_plan::{Phase, Ring};
+use te_overlap_plan::{Peers, Phase};
 
 use super::flags::{FLAG_BYTES, flag_offset};
 use super::page::{ALARM, Page};
@@ -100,7 +100,7 @@ impl Signals {
         stream: Stream,
     ) -> Result<()> {
         let (phase, signature) = (wait.phase, wait.call.signature);
-        let ring = Ring {
+        let ring = Peers {
             rank: self.rank,
             ranks: self.page.ranks,
         };

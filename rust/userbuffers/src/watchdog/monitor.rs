@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use lru::LruCache;
 use te_overlap_device::{Address, Result, SideChannel, futex};
-use te_overlap_plan::Ring;
+use te_overlap_plan::Peers;
 
 use crate::identity::Identity;
 use crate::nccl::Communicator;
@@ -280,7 +280,7 @@ impl Monitor {
     /// The peer that raises `rank`'s flag at `distance`.
     fn sender(&self, rank: usize, wait: &Wait, distance: usize) -> usize {
         let ranks = self.page.ranks;
-        wait.phase.sender(Ring { rank, ranks }, distance)
+        wait.phase.sender(Peers { rank, ranks }, distance)
     }
 
     /// The flag, if it can be read. One that NCCL carries may be on its way while it is still 0.

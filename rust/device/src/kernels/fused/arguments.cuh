@@ -3,15 +3,15 @@
 
 #include "../base.cuh"
 
-constexpr int kMostPieces = 32;  // One for each lane of a warp.
-constexpr u32 kMostRanks = 8;
+constexpr int kMaxFlags = 32;  // One for each lane of a warp.
+constexpr u32 kMaxRanks = 8;
 constexpr u32 kNone = ~0u;
 
 // The words through which the kernel and the streams see each other. They start as 0.
 struct Progress {
-  u32 arrived[kMostPieces];  // A stream raises one when that arrival is complete.
-  u32 stored[kMostPieces];   // The sweep's `counts`, once all its tiles have been stored.
-  u32 storing[kMostPieces];  // How many warps have stored their part of a tile of that sweep.
+  u32 arrived[kMaxFlags];  // A stream raises one when that input chunk is complete.
+  u32 stored[kMaxFlags];   // The tile group's `counts`, once all its tiles have been stored.
+  u32 storing[kMaxFlags];  // How many warps have stored their part of a tile of that tile group.
   u32 next_ticket;
   u32 started_clusters;
   u32 gave_up;
@@ -24,17 +24,17 @@ struct alignas(128) TensorMap {
 
 // A rectangle of tiles: row blocks of 128 rows, by columns of WIDTH. Each pair of them has a
 // ticket.
-struct Sweep {
+struct TileGroup {
   u32 end_ticket;
   u32 first_block, end_block;
   u32 first_column, columns;
-  u32 group_pairs;  // So many pairs of row blocks go through the columns together.
-  u32 urgent;       // As in `Tile`.
-  u32 counts;       // Where its word in `Progress::storing` ends.
+  u32 swizzle_pairs;  // So many pairs of row blocks go through the columns together.
+  u32 urgent;         // As in `Tile`.
+  u32 counts;         // Where its word in `Progress::storing` ends.
 };
 
-// Rows of X that are there from `first_k_block` on, up to where a later arrival takes over.
-struct Arrival {
+// Rows of X that are there from `first_k_block` on, up to where a later input chunk takes over.
+struct InputChunk {
   u32 first_block, end_block;
   u32 first_k_block;
 };
@@ -55,9 +55,9 @@ struct Arguments {
   u32 first_slot;  // That of row block 0. The row blocks go on from there, round the slots.
   u32 slot_rows, slot_blocks, m, k_blocks;
   u32 first_ticket, tickets;
-  u32 counted_blocks;      // Sweeps that start before this row block count their stores.
+  u32 counted_blocks;      // Tile groups that start before this row block count their stores.
   u32 first_summed_block;  // Tiles from this row block on are summed, and not stored.
-  u32 arrival_mask;        // A bit for each of `arrivals`.
-  Sweep sweeps[kMostPieces];
-  Arrival arrivals[kMostPieces];
+  u32 input_chunk_mask;    // A bit for each of `input_chunks`.
+  TileGroup tile_groups[kMaxFlags];
+  InputChunk input_chunks[kMaxFlags];
 };

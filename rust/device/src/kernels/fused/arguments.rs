@@ -1,6 +1,6 @@
 //! What the fused GEMM is given. Each struct is the same as its namesake in `arguments.cuh`.
 
-use te_overlap_plan::{FusedForm, K_BLOCK_BYTES, MOST_PIECES, TILE_ROWS};
+use te_overlap_plan::{FusedForm, K_BLOCK_BYTES, MAX_FLAGS, TILE_ROWS};
 
 use super::{FusedLaunch, FusedPass};
 use crate::error::{Error, Result};
@@ -12,9 +12,9 @@ const WARP_ROWS: usize = 16;
 
 #[repr(C)]
 pub(super) struct Progress {
-    pub arrived: [u32; MOST_PIECES],
-    pub stored: [u32; MOST_PIECES],
-    storing: [u32; MOST_PIECES],
+    pub arrived: [u32; MAX_FLAGS],
+    pub stored: [u32; MAX_FLAGS],
+    storing: [u32; MAX_FLAGS],
     next_ticket: u32,
     started_clusters: u32,
     pub gave_up: u32,
@@ -23,20 +23,20 @@ pub(super) struct Progress {
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
-struct Sweep {
+struct TileGroup {
     end_ticket: u32,
     first_block: u32,
     end_block: u32,
     first_column: u32,
     columns: u32,
-    group_pairs: u32,
+    swizzle_pairs: u32,
     urgent: u32,
     counts: u32,
 }
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
-struct Arrival {
+struct InputChunk {
     first_block: u32,
     end_block: u32,
     first_k_block: u32,
@@ -68,9 +68,9 @@ pub(super) struct Arguments {
     tickets: u32,
     counted_blocks: u32,
     first_summed_block: u32,
-    arrival_mask: u32,
-    sweeps: [Sweep; MOST_PIECES],
-    arrivals: [Arrival; MOST_PIECES],
+    input_chunk_mask: u32,
+    tile_groups: [TileGroup; MAX_FLAGS],
+    input_chunks: [InputChunk; MAX_FLAGS],
 }
 
 pub(super) fn narrow(value: usize) -> Result<u32> {
@@ -81,30 +81,30 @@ pub(super) fn narrow(value: usize) -> Result<u32> {
 impl Arguments {
     pub fn of(launch: &FusedLaunch, gpu: &dyn Launcher) -> Result<Self> {
         let (problem, gemm) = (&launch.problem, &launch.gemm);
-        let (mut sweeps, mut tickets) = ([Sweep::default(); MOST_PIECES], 0);
-        for (index, (to, sweep)) in sweeps.iter_mut().zip(&gemm.sweeps).enumerate() {
-            tickets += sweep.pairs();
-            *to = Sweep {
+        let (mut tile_groups, mut tickets) = ([TileGroup::default(); MAX_FLAGS], 0);
+        for (index, (to, tile_group)) in tile_groups.iter_mut().zip(&gemm.tile_groups).enumerate() {
+            tickets += tile_group.pairs();
+            *to = TileGroup {
                 end_ticket: narrow(tickets)?,
-                first_block: narrow(sweep.blocks.start)?,
-                end_block: narrow(sweep.blocks.end)?,
-                first_column: narrow(sweep.columns.start)?,
-                columns: narrow(sweep.columns.len())?,
-                group_pairs: narrow(sweep.group_pairs)?,
-                urgent: sweep.urgent.into(),
+                first_block: narrow(tile_group.blocks.start)?,
+                end_block: narrow(tile_group.blocks.end)?,
+                first_column: narrow(tile_group.columns.start)?,
+                columns: narrow(tile_group.columns.len())?,
+                swizzle_pairs: narrow(tile_group.swizzle_pairs)?,
+                urgent: tile_group.urgent.into(),
                 counts: narrow(gemm.tiles_counted_in(index) * super::COUNTS_IN_TILE as usize)?,
             };
         }
-        let (mut arrivals, mut arrival_mask) = ([Arrival::default(); MOST_PIECES], 0);
-        for (to, arrival) in arrivals.iter_mut().zip(&gemm.arrivals) {
-            arrival_mask = arrival_mask << 1 | 1;
-            *to = Arrival {
-                first_block: narrow(arrival.blocks.start)?,
-                end_block: narrow(arrival.blocks.end)?,
-                first_k_block: narrow(arrival.k_blocks.start)?,
+        let (mut input_chunks, mut input_chunk_mask) = ([InputChunk::default(); MAX_FLAGS], 0);
+        for (to, input_chunk) in input_chunks.iter_mut().zip(&gemm.input_chunks) {
+            input_chunk_mask = input_chunk_mask << 1 | 1;
+            *to = InputChunk {
+                first_block: narrow(input_chunk.blocks.start)?,
+                end_block: narrow(input_chunk.blocks.end)?,
+                first_k_block: narrow(input_chunk.k_blocks.start)?,
             };
         }
-        let skipped = launch.first_sweep().checked_sub(1);
+        let skipped = launch.first_tile_group().checked_sub(1);
         let [x, w, d] = tensors(launch);
         Ok(Self {
             x: gpu.tensor_map(&x)?,
@@ -118,7 +118,7 @@ impl Arguments {
             parts: launch.parts,
             total: launch.total,
             patience_ns: launch.patience.as_nanos().try_into().unwrap_or(u64::MAX),
-            is_second_launch: (launch.pass == FusedPass::Resume).into(),
+            is_second_launch: (launch.pass == FusedPass::Retry).into(),
             gating_clusters: match problem.needs_start_event() {
                 true => narrow(gemm.clusters)?,
                 false => 0,
@@ -130,14 +130,14 @@ impl Arguments {
             slot_blocks: narrow(problem.slot_blocks())?,
             m: narrow(problem.m)?,
             k_blocks: narrow(problem.k_blocks())?,
-            first_ticket: skipped.map_or(0, |last| sweeps[last].end_ticket),
+            first_ticket: skipped.map_or(0, |last| tile_groups[last].end_ticket),
             tickets: narrow(tickets)?,
             // In an all-gather the rank's own blocks are the first, so none is counted.
             counted_blocks: narrow(problem.own_blocks().start)?,
             first_summed_block: launch.first_summed_block().map_or(Ok(u32::MAX), narrow)?,
-            arrival_mask,
-            sweeps,
-            arrivals,
+            input_chunk_mask,
+            tile_groups,
+            input_chunks,
         })
     }
 }
@@ -147,16 +147,18 @@ fn tensors(launch: &FusedLaunch) -> [TiledTensor; 3] {
     let (problem, variant) = (&launch.problem, launch.variant);
     let (slots, slot_rows) = (problem.ranks, problem.slots().block());
     let (m, k, element_bytes) = (problem.m, problem.k, variant.x_type.size());
-    let depth = K_BLOCK_BYTES / element_bytes;
+    let block_k = K_BLOCK_BYTES / element_bytes;
     let x = TiledTensor {
         address: launch.x,
         element_bytes,
         shape: [slots, slot_rows, k],
-        tile: [TILE_ROWS, depth],
+        tile: [TILE_ROWS, block_k],
     };
     let (shape, tile) = match variant.form {
-        FusedForm::Across => ([1, k, m], [depth / 2, depth]),
-        FusedForm::Along | FusedForm::SplitAccumulation => ([1, m, k], [variant.width / 2, depth]),
+        FusedForm::MnMajor => ([1, k, m], [block_k / 2, block_k]),
+        FusedForm::KMajor | FusedForm::SplitAccumulation => {
+            ([1, m, k], [variant.width / 2, block_k])
+        }
     };
     let w = TiledTensor {
         address: launch.w,

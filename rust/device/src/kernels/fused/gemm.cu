@@ -50,10 +50,10 @@ DEVICE void multiply_tiles(const Arguments &arguments, Shared &shared, u32 warp)
   await_stores_read();
 }
 
-// The second launch follows all of the call's arrivals, and every wait for its stores.
+// The second launch follows all of the call's input chunks, and every wait for its stores.
 DEVICE void end_call(const Arguments &arguments, bool gave_up) {
   Progress &progress = *arguments.progress;
-  if (const u32 piece = threadIdx.x; piece < kMostPieces) {
+  if (const u32 piece = threadIdx.x; piece < kMaxFlags) {
     progress.arrived[piece] = progress.stored[piece] = progress.storing[piece] = 0;
   }
   if (threadIdx.x == 0) {

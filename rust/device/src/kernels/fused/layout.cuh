@@ -2,7 +2,7 @@
 //
 //   WIDTH              columns of a tile
 //   X_TYPE, W_TYPE     the inputs, and D_TYPE the result: indices of `TYPES` in sum.rs
-//   W_ACROSS           W is [k, m] (NN), and not [m, k] (TN)
+//   W_MN_MAJOR           W is [k, m] (NN), and not [m, k] (TN)
 //   SPLIT_ACCUMULATION each k block's FP8 products are added to the total in fp32
 //   HAS_BIAS
 #pragma once
@@ -18,7 +18,7 @@
 constexpr bool kIsFp8 = X_TYPE == E4M3 || X_TYPE == E5M2;
 constexpr int kTileRows = 128;
 constexpr int kBlockBytes = 128;  // A k block: one row of the 128-byte swizzle.
-constexpr int kBlockDepth = kIsFp8 ? kBlockBytes : kBlockBytes / 2;
+constexpr int kBlockK = kIsFp8 ? kBlockBytes : kBlockBytes / 2;
 
 // The first warpgroup loads and schedules. Each of the other two multiplies 64 rows.
 constexpr int kThreads = 384;

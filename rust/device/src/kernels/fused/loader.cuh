@@ -12,10 +12,10 @@ constexpr u32 kDrawAhead = 4;
 DEVICE void load_block(const Arguments &arguments, const Tile &tile, u32 k, u32 stage, u32 full) {
   const u32 w = stage + kXBytes;
   expect_bytes(full, kStageBytes);
-  if (W_ACROSS) {
-    const u32 half = cluster_rank() * (kBlockDepth / 2);
+  if (W_MN_MAJOR) {
+    const u32 half = cluster_rank() * (kBlockK / 2);
 #pragma unroll
-    for (u32 column = 0; column < WIDTH; column += kBlockDepth) {
+    for (u32 column = 0; column < WIDTH; column += kBlockK) {
       const u32 to = w + (column + half) * kBlockBytes;
       multicast_box(to, arguments.w, {tile.column + column, k + half, 0}, full);
     }
@@ -26,12 +26,12 @@ DEVICE void load_block(const Arguments &arguments, const Tile &tile, u32 k, u32 
   load_box(stage, arguments.x, {k, tile.row, tile.slot}, full);
 }
 
-// The first of the arrivals in `pending` that has rows of `block`, or kNone.
-DEVICE u32 next_arrival(const Arguments &arguments, u32 pending, u32 block) {
+// The first of the input chunks in `pending` that has rows of `block`, or kNone.
+DEVICE u32 next_input_chunk(const Arguments &arguments, u32 pending, u32 block) {
   for (; pending != 0; pending &= pending - 1) {
     const u32 index = __ffs(pending) - 1;
-    const Arrival &arrival = arguments.arrivals[index];
-    if (arrival.first_block <= block && block < arrival.end_block) return index;
+    const InputChunk &input_chunk = arguments.input_chunks[index];
+    if (input_chunk.first_block <= block && block < input_chunk.end_block) return index;
   }
   return kNone;
 }
@@ -39,20 +39,20 @@ DEVICE u32 next_arrival(const Arguments &arguments, u32 pending, u32 block) {
 DEVICE void load_tiles(const Arguments &arguments, Shared &shared) {
   Cursor<kStages> at;
   TileQueue queue;
-  u32 pending = arguments.is_second_launch ? 0 : arguments.arrival_mask;
+  u32 pending = arguments.is_second_launch ? 0 : arguments.input_chunk_mask;
   const u32 draw_at = arguments.k_blocks - min(arguments.k_blocks, kDrawAhead);
   while (const Tile *const next = queue.next(shared)) {
     const Tile tile = *next;
-    u32 arrival = next_arrival(arguments, pending, tile.block);
+    u32 input_chunk = next_input_chunk(arguments, pending, tile.block);
     for (u32 k_block = 0; k_block < arguments.k_blocks; k_block++) {
-      while (arrival != kNone && k_block >= arguments.arrivals[arrival].first_k_block) {
-        pending &= ~await_arrival(arguments, arrival);
+      while (input_chunk != kNone && k_block >= arguments.input_chunks[input_chunk].first_k_block) {
+        pending &= ~await_input_chunk(arguments, input_chunk);
         asm volatile("fence.proxy.async.global;" ::: "memory");
-        arrival = next_arrival(arguments, pending, tile.block);
+        input_chunk = next_input_chunk(arguments, pending, tile.block);
       }
       await_barrier(&shared.stage_empty[at.index], at.parity ^ 1);
       if (elect()) {
-        load_block(arguments, tile, k_block * kBlockDepth, shared_address(shared.stages[at.index]),
+        load_block(arguments, tile, k_block * kBlockK, shared_address(shared.stages[at.index]),
                    shared_address(&shared.stage_full[at.index]));
         if (k_block == draw_at && cluster_rank() == 0) arrive(shared_address(&shared.tile_wanted));
       }

@@ -75,7 +75,7 @@ impl FusedVariant {
             define("X_TYPE", type_index(self.x_type)?),
             define("W_TYPE", type_index(self.w_type)?),
             define("D_TYPE", type_index(self.d_type)?),
-            define("W_ACROSS", is(FusedForm::Across)),
+            define("W_MN_MAJOR", is(FusedForm::MnMajor)),
             define("SPLIT_ACCUMULATION", is(FusedForm::SplitAccumulation)),
             define("HAS_BIAS", self.has_bias.into()),
         ])
@@ -97,8 +97,8 @@ impl fmt::Display for FusedVariant {
             ..
         } = self;
         let form = match self.form {
-            FusedForm::Along => "TN",
-            FusedForm::Across => "NN",
+            FusedForm::KMajor => "TN",
+            FusedForm::MnMajor => "NN",
             FusedForm::SplitAccumulation => "TN with split accumulation",
         };
         let bias = if self.has_bias { " with a bias" } else { "" };
@@ -118,24 +118,24 @@ impl ProgressWords {
     /// Their size.
     pub const BYTES: usize = size_of::<Progress>();
 
-    /// Tells the kernel that an arrival is complete.
-    pub fn announce(self, arrival: usize) -> SignalOp {
-        SignalOp::Store(self.arrived(arrival), 1)
+    /// Tells the kernel that an input chunk is complete.
+    pub fn set_ready_flag(self, input_chunk: usize) -> SignalOp {
+        SignalOp::Store(self.arrived(input_chunk), 1)
     }
 
-    /// Waits until all `tiles` of a sweep have been stored. A call that failed half-way may have left
+    /// Waits until all `tiles` of a tile group have been stored. A call that failed half-way may have left
     /// its count, and the wait must still end.
-    pub fn await_tiles(self, sweep: usize, tiles: usize) -> Result<SignalOp> {
+    pub fn await_tiles(self, tile_group: usize, tiles: usize) -> Result<SignalOp> {
         let counts = narrow(tiles * COUNTS_IN_TILE as usize)?;
-        Ok(SignalOp::AwaitAtLeast(self.stored(sweep), counts))
+        Ok(SignalOp::AwaitAtLeast(self.stored(tile_group), counts))
     }
 
-    fn arrived(self, arrival: usize) -> Address {
-        self.0 + offset_of!(Progress, arrived) + size_of::<u32>() * arrival
+    fn arrived(self, input_chunk: usize) -> Address {
+        self.0 + offset_of!(Progress, arrived) + size_of::<u32>() * input_chunk
     }
 
-    fn stored(self, sweep: usize) -> Address {
-        self.0 + offset_of!(Progress, stored) + size_of::<u32>() * sweep
+    fn stored(self, tile_group: usize) -> Address {
+        self.0 + offset_of!(Progress, stored) + size_of::<u32>() * tile_group
     }
 
     /// 32 bits that count how many calls in a row have given up a wait.
@@ -153,9 +153,9 @@ impl ProgressWords {
 pub enum FusedPass {
     /// It makes all tiles. A wait that runs out of patience gives up, and its tiles are garbage.
     First,
-    /// It must follow every announcement and every wait for tiles. It clears their words, and if
+    /// It must follow every ready flag and every wait for tiles. It clears their words, and if
     /// the first gave up, makes the tiles that wait again.
-    Resume,
+    Retry,
 }
 
 /// One launch. All matrices are row-major, and start and have rows of multiples of 16 bytes.
@@ -199,11 +199,11 @@ impl FusedLaunch {
         self.gemm.sums.then(|| self.problem.own_blocks().start)
     }
 
-    /// The first sweep that this launch makes, if it makes any.
-    fn first_sweep(&self) -> usize {
+    /// The first tile group that this launch makes, if it makes any.
+    fn first_tile_group(&self) -> usize {
         match self.pass {
             FusedPass::First => 0,
-            FusedPass::Resume => self.gemm.counted_sweeps(&self.problem),
+            FusedPass::Retry => self.gemm.counted_tile_groups(&self.problem),
         }
     }
 }

@@ -20,37 +20,39 @@ DEVICE u32 draw_ticket(const Arguments &arguments) {
   return __shfl_sync(~0u, ticket, 0);
 }
 
-// The tile of CTA `rank` for a ticket in sweep `index`. It is `Sweep::pair` of the planner.
+// The tile of CTA `rank` for a ticket in tile group `index`. It is `TileGroup::pair` of the
+// planner.
 DEVICE Tile tile_of(const Arguments &arguments, u32 index, u32 ticket, u32 rank) {
-  const Sweep &sweep = arguments.sweeps[index];
-  const u32 number = ticket - (index > 0 ? arguments.sweeps[index - 1].end_ticket : 0);
-  const u32 group = number / (sweep.group_pairs * sweep.columns);
-  const u32 first_pair = group * sweep.group_pairs, within = number - first_pair * sweep.columns;
-  const u32 all_pairs = (sweep.end_block - sweep.first_block + 1) / 2;
-  const u32 pairs = min(sweep.group_pairs, all_pairs - first_pair);
+  const TileGroup &tile_group = arguments.tile_groups[index];
+  const u32 number = ticket - (index > 0 ? arguments.tile_groups[index - 1].end_ticket : 0);
+  const u32 group = number / (tile_group.swizzle_pairs * tile_group.columns);
+  const u32 first_pair = group * tile_group.swizzle_pairs,
+            within = number - first_pair * tile_group.columns;
+  const u32 all_pairs = (tile_group.end_block - tile_group.first_block + 1) / 2;
+  const u32 pairs = min(tile_group.swizzle_pairs, all_pairs - first_pair);
   const u32 step = within / pairs;
-  const u32 column = (group + index) % 2 ? sweep.columns - 1 - step : step;
+  const u32 column = (group + index) % 2 ? tile_group.columns - 1 - step : step;
 
   Tile tile;
-  tile.block = sweep.first_block + 2 * (first_pair + within % pairs) + rank;
+  tile.block = tile_group.first_block + 2 * (first_pair + within % pairs) + rank;
   tile.slot = (arguments.first_slot + tile.block / arguments.slot_blocks) % arguments.ranks;
   // An odd block's partner lies outside the tensors, where it loads zeros and stores nothing.
-  if (tile.block >= sweep.end_block) tile.block -= 1, tile.slot = arguments.ranks;
+  if (tile.block >= tile_group.end_block) tile.block -= 1, tile.slot = arguments.ranks;
   tile.row = tile.block % arguments.slot_blocks * kTileRows;
-  tile.column = (sweep.first_column + column) * WIDTH;
-  tile.counter = sweep.first_block < arguments.counted_blocks ? index : kNone;
-  tile.urgent = sweep.urgent;
+  tile.column = (tile_group.first_column + column) * WIDTH;
+  tile.counter = tile_group.first_block < arguments.counted_blocks ? index : kNone;
+  tile.urgent = tile_group.urgent;
   return tile;
 }
 
 // One warp of the cluster's first CTA runs this, and its lanes 0 and 1 serve the two CTAs.
 DEVICE void schedule_tiles(const Arguments &arguments, Shared &shared, u32 ticket) {
   Cursor<kQueuedTiles> queue;
-  for (u32 sweep = 0, parity = 0;; queue.advance(), parity ^= 1) {
+  for (u32 tile_group = 0, parity = 0;; queue.advance(), parity ^= 1) {
     Tile tile = {kNone};
     if (ticket < arguments.tickets) {
-      while (ticket >= arguments.sweeps[sweep].end_ticket) sweep++;
-      tile = tile_of(arguments, sweep, ticket, lane_id() % 2);
+      while (ticket >= arguments.tile_groups[tile_group].end_ticket) tile_group++;
+      tile = tile_of(arguments, tile_group, ticket, lane_id() % 2);
     }
     if (lane_id() < 2) {
       const u32 to = cluster_address(&shared.tiles[queue.index], lane_id());

@@ -101,9 +101,9 @@ struct Half {
     for (u32 i = 0; i < kVectors; i++) {
       const u32 to = offset(i);
       const uint4 *const first = arguments.parts + (to == kNone ? 0 : to);
-      uint4 vectors[kMostRanks] = {};
+      uint4 vectors[kMaxRanks] = {};
 #pragma unroll
-      for (u32 rank = 0; rank < kMostRanks; rank++) {
+      for (u32 rank = 0; rank < kMaxRanks; rank++) {
         if (rank < arguments.ranks && rank != arguments.rank) {
           vectors[rank] = load_part(first + rank * part_vectors());
         }
@@ -111,7 +111,7 @@ struct Half {
       meanwhile();
       Total total;
 #pragma unroll
-      for (u32 rank = 0; rank < kMostRanks; rank++) {
+      for (u32 rank = 0; rank < kMaxRanks; rank++) {
         if (rank < arguments.ranks) total.add(rank == arguments.rank ? own(i) : vectors[rank]);
       }
       if (to != kNone) arguments.total[to] = total.rounded();
@@ -123,7 +123,7 @@ struct Half {
 // Sums an outgoing tile, once the peers' parts are there.
 template <typename Work>
 DEVICE void sum_tile(const Arguments &arguments, Outgoing &tile, u32 boxes, Work meanwhile) {
-  if (!arguments.is_second_launch) await_arrival(arguments, 0);
+  if (!arguments.is_second_launch) await_input_chunk(arguments, 0);
   __syncwarp();
   Half<kEarlyBoxes>{arguments, boxes, tile.at}.sum(meanwhile);
   fill_boxes(boxes, tile.late);

@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use te_overlap_plan::{FusedForm, K_BLOCK_BYTES, MOST_PIECES, TILE_ROWS};
+use te_overlap_plan::{FusedForm, K_BLOCK_BYTES, MAX_FLAGS, TILE_ROWS};
 
 use super::{COUNTS_IN_TILE, FusedLaunch, FusedPass};
 use crate::dtype::DType;
@@ -76,11 +76,14 @@ pub(super) unsafe fn run(launch: &FusedLaunch) {
         &launch.gemm,
         launch.pass == FusedPass::First,
     );
-    let (mut twin, counted) = (Twin { launch, waits }, gemm.counted_sweeps(&launch.problem));
+    let (mut twin, counted) = (
+        Twin { launch, waits },
+        gemm.counted_tile_groups(&launch.problem),
+    );
     // SAFETY: the words are within `progress`, and the plan's checks keep each tile in the matrices.
     unsafe {
-        if launch.pass == FusedPass::Resume {
-            for index in 0..MOST_PIECES {
+        if launch.pass == FusedPass::Retry {
+            for index in 0..MAX_FLAGS {
                 word(progress.arrived(index)).store(0, SeqCst);
                 word(progress.stored(index)).store(0, SeqCst);
             }
@@ -92,9 +95,14 @@ pub(super) unsafe fn run(launch: &FusedLaunch) {
                 word(launch.starved).store(1, SeqCst);
             }
         }
-        for (index, sweep) in gemm.sweeps.iter().enumerate().skip(launch.first_sweep()) {
-            for number in 0..sweep.pairs() {
-                let (blocks, column) = sweep.pair(index, number);
+        for (index, tile_group) in gemm
+            .tile_groups
+            .iter()
+            .enumerate()
+            .skip(launch.first_tile_group())
+        {
+            for number in 0..tile_group.pairs() {
+                let (blocks, column) = tile_group.pair(index, number);
                 blocks.for_each(|block| twin.make_tile(block, column));
                 if index < counted {
                     let count = word(progress.stored(index));
@@ -106,11 +114,11 @@ pub(super) unsafe fn run(launch: &FusedLaunch) {
 }
 
 impl Twin<'_> {
-    unsafe fn await_arrival(&mut self, arrival: usize) {
+    unsafe fn await_input_chunk(&mut self, input_chunk: usize) {
         let (progress, start) = (self.launch.progress, Instant::now());
         // SAFETY: the words are within `progress`.
         let [arrived, gave_up] =
-            unsafe { [progress.arrived(arrival), progress.gave_up()].map(|at| word(at)) };
+            unsafe { [progress.arrived(input_chunk), progress.gave_up()].map(|at| word(at)) };
         while self.waits && arrived.load(SeqCst) == 0 {
             if start.elapsed() > self.launch.patience {
                 gave_up.store(1, SeqCst);
@@ -165,22 +173,22 @@ impl Twin<'_> {
             columns: k,
             dtype,
         };
-        let arrivals = launch.gemm.arrivals.iter().enumerate();
-        let needed = arrivals.filter(|(_, arrival)| arrival.blocks.contains(&block));
-        let stops = needed.map(|(index, arrival)| {
+        let input_chunks = launch.gemm.input_chunks.iter().enumerate();
+        let needed = input_chunks.filter(|(_, input_chunk)| input_chunk.blocks.contains(&block));
+        let stops = needed.map(|(index, input_chunk)| {
             (
-                k.min(arrival.k_blocks.start * K_BLOCK_BYTES / dtype.size()),
+                k.min(input_chunk.k_blocks.start * K_BLOCK_BYTES / dtype.size()),
                 Some(index),
             )
         });
         let (mut values, mut start) = (vec![0.0; rows.len() * k], 0);
-        for (end, arrival) in stops.chain([(k, None)]) {
+        for (end, input_chunk) in stops.chain([(k, None)]) {
             // SAFETY: the caller's.
             unsafe {
                 for (row, values) in rows.clone().zip(values.chunks_mut(k)) {
                     x.read(row, start, &mut values[start..end]);
                 }
-                arrival.inspect(|&arrival| self.await_arrival(arrival));
+                input_chunk.inspect(|&input_chunk| self.await_input_chunk(input_chunk));
             }
             start = end;
         }
@@ -198,7 +206,7 @@ impl Twin<'_> {
         let mut tile = vec![0.0; x.len() / k * width];
         // SAFETY: the caller's, and the three slices have the sizes and strides that `sgemm` is told.
         unsafe {
-            let (w, k_stride, column_stride) = match variant.form == FusedForm::Across {
+            let (w, k_stride, column_stride) = match variant.form == FusedForm::MnMajor {
                 true => (w(m).read_all(0..k, columns.clone()), width, 1),
                 false => (w(k).read_all(columns.clone(), 0..k), 1, k),
             };
@@ -243,7 +251,7 @@ impl Twin<'_> {
         let mut totals = vec![-0.0; tile.len()];
         // SAFETY: the caller's.
         unsafe {
-            self.await_arrival(0);
+            self.await_input_chunk(0);
             for rank in 0..problem.ranks {
                 let part = match rank == problem.rank {
                     true => std::mem::take(&mut own),

@@ -30,19 +30,20 @@ using Accumulators = float[WIDTH / 2];
 #define TYPE_3 ".e4m3"
 #define TYPE_4 ".e5m2"
 #if X_TYPE == E4M3 || X_TYPE == E5M2
-#define DEPTH "k32"
+#define SHAPE_K "k32"
 #define TRANSPOSED(across) ""
 #else
-#define DEPTH "k16"
+#define SHAPE_K "k16"
 #define TRANSPOSED(across) ", 0, " #across
 #endif
 
-#define WGMMA_OF(width, x_type, w_type, across, adds, use)                                         \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #width DEPTH ".f32" TYPE_##x_type TYPE_##w_type \
-               " {" NAMES_##width "}, %0, %1, " adds ", 1, 1" TRANSPOSED(across) ";"               \
+#define WGMMA_OF(width, x_type, w_type, across, adds, use)           \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #width SHAPE_K    \
+               ".f32" TYPE_##x_type TYPE_##w_type " {" NAMES_##width \
+               "}, %0, %1, " adds ", 1, 1" TRANSPOSED(across) ";"    \
                : "+l"(x), "+l"(w), OPERANDS_##width(use))
 #define EXPAND(macro, ...) macro(__VA_ARGS__)
-#define WGMMA(adds, use) EXPAND(WGMMA_OF, WIDTH, X_TYPE, W_TYPE, W_ACROSS, adds, use)
+#define WGMMA(adds, use) EXPAND(WGMMA_OF, WIDTH, X_TYPE, W_TYPE, W_MN_MAJOR, adds, use)
 
 // A product that starts the sums only writes them, which leaves their registers free before it.
 enum class Product { kStarts, kAdds };
@@ -67,9 +68,9 @@ template <Product product>
 DEVICE void multiply_block(Accumulators &sums, u32 stage, u32 warpgroup) {
   // In units of 16 bytes: a quarter of a row, or where W lies across, a quarter of its rows.
   constexpr int kXStep = kBlockBytes / 4 / 16;
-  constexpr int kWStep = W_ACROSS ? kBlockDepth / 4 * kBlockBytes / 16 : kXStep;
+  constexpr int kWStep = W_MN_MAJOR ? kBlockK / 4 * kBlockBytes / 16 : kXStep;
   const u64 x = descriptor(stage + warpgroup * (kXBytes / 2), 16);
-  const u64 w = descriptor(stage + kXBytes, W_ACROSS ? kBlockDepth * kBlockBytes : 16);
+  const u64 w = descriptor(stage + kXBytes, W_MN_MAJOR ? kBlockK * kBlockBytes : 16);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   wgmma<product>(sums, x, w);
 #pragma unroll

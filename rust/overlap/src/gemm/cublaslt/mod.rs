@@ -15,7 +15,7 @@ use crate::{
 };
 use api::{Api, Object};
 pub use plain::PlainGemms;
-use product::{Key, MOST_PRODUCTS, Product};
+use product::{Key, MAX_PRODUCTS, Product};
 
 /// What NVIDIA recommends from Hopper on.
 const WORKSPACE_BYTES: usize = 32 << 20;
@@ -48,7 +48,7 @@ impl CublasLt {
             workspace: Staging::new(device.clone(), WORKSPACE_BYTES)?,
             context: thread_context(),
             handle: api.handle()?,
-            products: Mutex::new(LruCache::new(MOST_PRODUCTS)),
+            products: Mutex::new(LruCache::new(MAX_PRODUCTS)),
             api,
             device: device.clone(),
         })

@@ -8,7 +8,7 @@ use lru::LruCache;
 use te_overlap_device::{Address, thread_context};
 
 use super::api::{Api, Object};
-use super::product::{BEST_ALIGNMENT, Key, MOST_PRODUCTS, Product};
+use super::product::{BEST_ALIGNMENT, Key, MAX_PRODUCTS, Product};
 use crate::{DType, Operands, Result, Scaling, Shape, Stream};
 
 /// `None` unless the GEMM is in bf16 or fp16 throughout and has no epilogue. TE adds nothing to such
@@ -40,7 +40,7 @@ impl PlainGemms {
         Ok(Self {
             handle: api.handle()?,
             context: thread_context(),
-            products: Mutex::new(LruCache::new(MOST_PRODUCTS)),
+            products: Mutex::new(LruCache::new(MAX_PRODUCTS)),
             api,
         })
     }

@@ -16,7 +16,7 @@ use crate::{DType, Error, Operands, Result, Shape, Stream};
 pub(super) const BEST_ALIGNMENT: usize = 256;
 
 /// A caller whose shapes never repeat must not fill memory with descriptors.
-pub(super) const MOST_PRODUCTS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+pub(super) const MAX_PRODUCTS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
 /// All that the choice of a kernel depends on.
 #[derive(PartialEq, Eq, Hash)]

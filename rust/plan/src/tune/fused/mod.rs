@@ -3,21 +3,21 @@
 //! There are few tile widths and numbers of clusters. For the most promising of those, rules lay out
 //! a handful of schedules, and the cost model prices each.
 
-mod arrivals;
+mod bands;
 mod gather;
+mod input_chunks;
 mod scatter;
-mod stripes;
 
-use crate::cost::{Hardware, MOST_GROUP_PAIRS, TileCost};
-use crate::fused::MOST_FUSED_RANKS;
-use crate::parcels::Parcels;
+use crate::cost::{Hardware, MAX_SWIZZLE_PAIRS, TileCost};
+use crate::fused::MAX_FUSED_RANKS;
 use crate::problem::{Fusable, Operation, Problem, Transport};
+use crate::ring_chunks::RingChunks;
 use crate::schedule::{Schedule, Tail};
 
 /// Beyond this, planning would take too long, and the kernel's indices might not fit.
-const MOST_TILES: usize = 1 << 20;
+const MAX_TILES: usize = 1 << 20;
 /// A copy that takes only some columns has at least so many bytes of each row.
-const LEAST_COPY_WIDTH: usize = 512;
+const MIN_COPY_WIDTH: usize = 512;
 /// A schedule, and what it is expected to cost.
 pub(super) struct Priced {
     pub schedule: Schedule,
@@ -37,7 +37,7 @@ pub(super) enum Effort {
 pub(super) fn applicable(problem: &Problem, hardware: &Hardware) -> Option<Fusable> {
     let is_fed = match problem.operation {
         Operation::GatherGemm => {
-            let is_direct = Parcels::of(problem, hardware).is_none();
+            let is_direct = RingChunks::of(problem, hardware).is_none();
             problem.transport == Transport::Copies && is_direct && !problem.gathers_scales()
         }
         Operation::GemmScatter | Operation::GemmAllReduce => {
@@ -47,8 +47,8 @@ pub(super) fn applicable(problem: &Problem, hardware: &Hardware) -> Option<Fusab
         Operation::BulkGather | Operation::BulkScatter | Operation::Gather => false,
     };
     let tiles = problem.row_blocks().saturating_mul(problem.m.div_ceil(128));
-    let has_size = problem.k > 0 && (1..=MOST_TILES).contains(&tiles);
-    let has_peers = (2..=MOST_FUSED_RANKS).contains(&problem.ranks);
+    let has_size = problem.k > 0 && (1..=MAX_TILES).contains(&tiles);
+    let has_peers = (2..=MAX_FUSED_RANKS).contains(&problem.ranks);
     let is_regular = has_size && has_peers && problem.slots().are_equal();
     let has_cluster = |fusable: &Fusable| hardware.sms >= 2 || fusable.forced;
     (problem.fusable.filter(has_cluster)).filter(|_| is_fed && is_regular)
@@ -124,7 +124,7 @@ fn tilings<'a>(problem: &'a Problem, hardware: &'a Hardware, effort: Effort) -> 
         let all = (hardware.sms / 2).clamp(1, pairs(width));
         // Fewer clusters that take as many waves keep in step with the groups, and leave SMs free.
         let fewest = pairs(width).div_ceil(pairs(width).div_ceil(all));
-        let whole_groups = fewest.next_multiple_of(MOST_GROUP_PAIRS);
+        let whole_groups = fewest.next_multiple_of(MAX_SWIZZLE_PAIRS);
         let even = if whole_groups <= all {
             whole_groups
         } else {
@@ -148,13 +148,13 @@ fn tilings<'a>(problem: &'a Problem, hardware: &'a Hardware, effort: Effort) -> 
 }
 
 /// What a piece of so many copies must save to be worth its CPU time and the model's error.
-fn piece_toll_us(copies: usize) -> f64 {
+fn piece_penalty_us(copies: usize) -> f64 {
     0.5 * (1 + copies) as f64
 }
 
 /// The size of the groups into which `row_pairs` are best shared out.
 fn even_groups(row_pairs: usize) -> usize {
-    row_pairs.div_ceil(row_pairs.div_ceil(MOST_GROUP_PAIRS))
+    row_pairs.div_ceil(row_pairs.div_ceil(MAX_SWIZZLE_PAIRS))
 }
 
 /// All of a rank's transfers, back to back.

@@ -89,8 +89,8 @@ fn each_form_of_the_fused_gemm_compiles() {
     use DType::{Bf16, E4M3, E5M2, F16};
     let compiler = Compiler::new(90, None).unwrap();
     for (form, [x_type, w_type, d_type], has_bias) in [
-        (FusedForm::Along, [Bf16; 3], false),
-        (FusedForm::Across, [F16; 3], true),
+        (FusedForm::KMajor, [Bf16; 3], false),
+        (FusedForm::MnMajor, [F16; 3], true),
         (FusedForm::SplitAccumulation, [E5M2, E4M3, Bf16], true),
     ] {
         let width = form.widths()[0];

@@ -1,24 +1,24 @@
 //! How a reduce-scatter's tiles leave the fused GEMM.
 //!
-//! The peers' slots are made in *stripes* of one or more. A taller stripe reads the weight less
-//! often, and a piece of it takes more copies. Each stripe may be cut where a wave ends. A dynamic
+//! The peers' slots are made in *peer bands* of one or more. A taller peer band reads the weight less
+//! often, and a piece of it takes more copies. Each peer band may be cut where a wave ends. A dynamic
 //! programme finds how soon the link can finish, and then pieces are made as large as that allows.
 
 use std::ops::Range;
 
-use super::{LEAST_COPY_WIDTH, even_groups, piece_toll_us};
+use super::{MIN_COPY_WIDTH, even_groups, piece_penalty_us};
 use crate::cost::{PROGRESS_US, TileCost};
 use crate::schedule::Tail;
 
-/// A stripe of more waves is cut at only some of them, which are closest at its ends.
-const MOST_CUTS: usize = 8;
+/// A peer band of more waves is cut at only some of them, which are closest at its ends.
+const MAX_CUTS: usize = 8;
 
 /// What is settled before the pieces are chosen.
 #[derive(Clone, Copy)]
-pub(super) struct Layout<'a> {
+pub(super) struct Bands<'a> {
     pub cost: &'a TileCost<'a>,
-    /// Slots in a stripe.
-    pub stripe_slots: usize,
+    /// Slots in a peer band.
+    pub band_slots: usize,
     /// Whether the kernel sums.
     pub sums: bool,
     pub tail: Tail,
@@ -27,26 +27,26 @@ pub(super) struct Layout<'a> {
 
 /// A place where a piece may end.
 pub(super) struct Cut {
-    /// The stripe's row blocks.
+    /// The peer band's row blocks.
     pub blocks: Range<usize>,
     column: usize,
     /// When all before it has been stored.
     pub stored_us: f64,
-    /// The first cut of its stripe.
+    /// The first cut of its peer band.
     first: usize,
-    /// How many peers the stripe has rows for, and the link's time for each column of them.
+    /// How many peers the peer band has rows for, and the link's time for each column of them.
     pub peers: usize,
     column_us: f64,
 }
 
-impl Layout<'_> {
-    /// The row blocks of each stripe. Where the last has an odd number and the kernel does not sum, it
+impl Bands<'_> {
+    /// The row blocks of each peer band. Where the last has an odd number and the kernel does not sum, it
     /// takes in the rank's own slot.
-    pub fn stripes(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+    pub fn bands(&self) -> impl Iterator<Item = Range<usize>> + use<> {
         let problem = self.cost.problem;
         let (own, height) = (
             problem.own_blocks(),
-            self.stripe_slots * problem.slot_blocks(),
+            self.band_slots * problem.slot_blocks(),
         );
         let takes_own = own.start % 2 == 1 && !self.sums;
         (0..own.start)
@@ -60,10 +60,10 @@ impl Layout<'_> {
 
     pub fn cuts(&self) -> Vec<Cut> {
         let (cost, problem) = (self.cost, self.cost.problem);
-        let least_columns = LEAST_COPY_WIDTH.div_ceil(2 * cost.width);
+        let least_columns = MIN_COPY_WIDTH.div_ceil(2 * cost.width);
         let (mut cuts, mut pairs_before) = (Vec::<Cut>::new(), 0);
         let (mut waves_before, mut wave_end_us) = (0, cost.start_us(0, 0.0));
-        for blocks in self.stripes() {
+        for blocks in self.bands() {
             let row_pairs = blocks.len().div_ceil(2);
             let tile_us = cost.tile_us(even_groups(row_pairs));
             let slots = problem.rows_of(&blocks).filter(|slot| slot.distance > 0);
@@ -82,7 +82,7 @@ impl Layout<'_> {
                     .columns
                     .min((wave * cost.clusters - pairs_before) / row_pairs);
                 let from_edge = (wave + 1 - waves.start).min(waves.end - wave);
-                let is_kept = waves.len() <= MOST_CUTS || from_edge.is_power_of_two();
+                let is_kept = waves.len() <= MAX_CUTS || from_edge.is_power_of_two();
                 let is_wide =
                     made >= column + least_columns && made + least_columns <= cost.columns;
                 let may_cut = is_kept && is_wide && cost.hardware.has_fast_pitched_copies();
@@ -124,7 +124,7 @@ impl Layout<'_> {
     /// can, if it is `slower` times as slow as expected. Each is a range of cuts.
     pub fn pieces(&self, cuts: &[Cut], wanted_us: f64, slower: f64) -> Vec<Range<usize>> {
         let send_us = |span: &Range<usize>| {
-            slower * self.send_us(cuts, span) + piece_toll_us(cuts[span.end - 1].peers)
+            slower * self.send_us(cuts, span) + piece_penalty_us(cuts[span.end - 1].peers)
         };
         // The earliest time at which all before each cut can have been sent.
         let mut earliest_us = vec![0.0_f64; cuts.len() + 1];
@@ -137,7 +137,7 @@ impl Layout<'_> {
             earliest_us[end] = ends_us.fold(f64::INFINITY, f64::min);
         }
 
-        let mut deadline_us = wanted_us.max(earliest_us[cuts.len()] + piece_toll_us(1));
+        let mut deadline_us = wanted_us.max(earliest_us[cuts.len()] + piece_penalty_us(1));
         let (mut pieces, mut end) = (Vec::new(), cuts.len());
         while end > 0 {
             let in_time = |span: &Range<usize>| end_us(&earliest_us, span) <= deadline_us;

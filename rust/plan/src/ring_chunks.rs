@@ -1,6 +1,6 @@
 //! What travels round the neighbour ring at a time, and when the cost model expects it to arrive.
 //!
-//! Each parcel is announced by a signal, so all ranks must cut the slots alike. The cuts therefore
+//! Each ring chunk is announced by a signal, so all ranks must cut the slots alike. The cuts therefore
 //! follow from the rows, their size and the link alone, and not from any rank's GEMM.
 
 use std::ops::Range;
@@ -9,25 +9,25 @@ use crate::cost::Hardware;
 use crate::problem::{Operation, Problem, Transport};
 use crate::slots::common;
 
-/// A parcel takes at least this long on the link. That hides the announcement of the one before,
+/// A ring chunk takes at least this long on the link. That hides the announcement of the one before,
 /// which takes about 10 µs, and outlasts the CPU's queueing of its copy and signals.
-const LEAST_US: f64 = 25.0;
-/// With two parcels to a slot, one is on the link while the other is being announced.
+const MIN_US: f64 = 25.0;
+/// With two ring chunks to a slot, one is on the link while the other is being announced.
 const PER_SLOT: usize = 2;
-/// Nothing hides the GEMM on the very last parcel, so the last slot is cut finer, if the GEMM can be.
+/// Nothing hides the GEMM on the very last ring chunk, so the last slot is cut finer, if the GEMM can be.
 const IN_LAST_SLOT: usize = 4;
-/// Larger parcels end where a GEMM may: on multiples of the usual tile's height.
+/// Larger ring chunks end where a GEMM may: on multiples of the usual tile's height.
 const TILE_ROWS: usize = 128;
 
 /// The same rows of one slot on every rank. In hop h a rank sends them from the slot at distance h,
 /// and receives them in the slot at distance h + 1.
-pub(crate) struct Parcel {
+pub(crate) struct RingChunk {
     hop: usize,
     /// Counted from the start of the slot.
     rows: Range<usize>,
 }
 
-impl Parcel {
+impl RingChunk {
     pub fn sent(&self, problem: &Problem) -> Range<usize> {
         self.within(problem.slot_at(self.hop))
     }
@@ -44,13 +44,13 @@ impl Parcel {
 }
 
 /// The neighbour ring of one call.
-pub(crate) struct Parcels<'a> {
+pub(crate) struct RingChunks<'a> {
     problem: &'a Problem,
     /// With the ring's speed as its link's.
     link: Hardware,
 }
 
-impl<'a> Parcels<'a> {
+impl<'a> RingChunks<'a> {
     /// `None` if an all-gather does not go round the ring.
     pub fn of(problem: &'a Problem, hardware: &Hardware) -> Option<Self> {
         let applies = problem.ranks > 1 && problem.transport != Transport::Multicast;
@@ -64,18 +64,18 @@ impl<'a> Parcels<'a> {
     }
 
     /// In the order in which they travel.
-    pub fn all(&self) -> impl Iterator<Item = Parcel> {
+    pub fn all(&self) -> impl Iterator<Item = RingChunk> {
         let block = self.problem.slots().block();
         (0..self.problem.ranks - 1).flat_map(move |hop| {
-            let size = self.rows_in_parcel(hop);
-            (0..block).step_by(size).map(move |start| Parcel {
+            let size = self.rows_in_ring_chunk(hop);
+            (0..block).step_by(size).map(move |start| RingChunk {
                 hop,
                 rows: start..block.min(start + size),
             })
         })
     }
 
-    fn rows_in_parcel(&self, hop: usize) -> usize {
+    fn rows_in_ring_chunk(&self, hop: usize) -> usize {
         let (problem, block) = (self.problem, self.problem.slots().block());
         let ends_gemm = problem.operation == Operation::GatherGemm && hop + 2 == problem.ranks;
         let most = match problem.transport {
@@ -86,7 +86,7 @@ impl<'a> Parcels<'a> {
             Transport::Copies | Transport::Multicast => PER_SLOT,
         };
         let slot_us = self.link_us(block * problem.row_bytes);
-        let pays = |&count: &usize| count <= most && slot_us >= LEAST_US * count as f64;
+        let pays = |&count: &usize| count <= most && slot_us >= MIN_US * count as f64;
         let count = [IN_LAST_SLOT, PER_SLOT].into_iter().find(pays).unwrap_or(1);
         let size = block.div_ceil(count);
         match block > TILE_ROWS {
@@ -106,10 +106,11 @@ impl<'a> Parcels<'a> {
             last.map_or(0.0, |&(_, time_us)| time_us)
         };
         let mut link_idle = signalled_us;
-        for parcel in self.all() {
-            link_idle = link_idle.max(complete(&arrived, &parcel.sent(problem)));
-            link_idle += overheads.copy_us + self.link_us(parcel.rows.len() * problem.row_bytes);
-            arrived.push((parcel.received(problem), link_idle + signalled_us));
+        for ring_chunk in self.all() {
+            link_idle = link_idle.max(complete(&arrived, &ring_chunk.sent(problem)));
+            link_idle +=
+                overheads.copy_us + self.link_us(ring_chunk.rows.len() * problem.row_bytes);
+            arrived.push((ring_chunk.received(problem), link_idle + signalled_us));
         }
         pieces.iter().map(|rows| complete(&arrived, rows)).collect()
     }

@@ -7,12 +7,12 @@
 
 use std::ops::Range;
 
-use super::LEAST_COPY_WIDTH;
+use super::MIN_COPY_WIDTH;
 use crate::cost::TileCost;
-use crate::fused::{Arrival, K_BLOCK_BYTES, MOST_PIECES};
+use crate::fused::{InputChunk, K_BLOCK_BYTES, MAX_FLAGS};
 
-/// With these, and the most slices, there are never too many arrivals.
-const MOST_STAGES: usize = 11;
+/// With these, and the most slices, there are never too many input chunks.
+const MAX_STAGES: usize = 11;
 /// No tile is to wait if the link is this much slower, and the peers this much later, than expected.
 pub(super) const SLOWER: f64 = 1.15;
 pub(super) const LATER_US: f64 = 5.0;
@@ -77,7 +77,7 @@ pub(super) fn is_late(cost: &TileCost, stage: &Range<usize>) -> bool {
 pub(super) fn stages(cost: &TileCost, ends: StageEnds) -> Vec<Range<usize>> {
     let (each, all) = (cost.problem.slot_blocks(), cost.problem.row_blocks());
     let wave_blocks = 2 * cost.clusters.div_ceil(cost.columns);
-    let least_blocks = (all - each).div_ceil(MOST_STAGES);
+    let least_blocks = (all - each).div_ceil(MAX_STAGES);
     let mut stages: Vec<Range<usize>> = Vec::new();
     let mut start = each;
     while start < all {
@@ -105,8 +105,8 @@ pub(super) fn stages(cost: &TileCost, ends: StageEnds) -> Vec<Range<usize>> {
 }
 
 /// Cuts `blocks` so that each slice arrives as the tiles finish the one before.
-fn slice(cost: &TileCost, blocks: Range<usize>, count: usize, arrivals: &mut Vec<Arrival>) {
-    let (all, least) = (cost.problem.k_blocks(), LEAST_COPY_WIDTH / K_BLOCK_BYTES);
+fn slice(cost: &TileCost, blocks: Range<usize>, count: usize, input_chunks: &mut Vec<InputChunk>) {
+    let (all, least) = (cost.problem.k_blocks(), MIN_COPY_WIDTH / K_BLOCK_BYTES);
     let growth = (cost.best_tile_us / rows_us(cost, &blocks)).clamp(0.4, 2.5);
     let sizes = std::iter::successors(Some(1.0), |size| Some(size * growth)).take(count);
     let (total, mut reached, mut start) = (sizes.clone().sum::<f64>(), 0.0, 0);
@@ -121,13 +121,17 @@ fn slice(cost: &TileCost, blocks: Range<usize>, count: usize, arrivals: &mut Vec
         let end = if end + least > all { all } else { end };
         if end > start {
             let (blocks, k_blocks) = (blocks.clone(), start..end);
-            arrivals.push(Arrival { blocks, k_blocks });
+            input_chunks.push(InputChunk { blocks, k_blocks });
             start = end;
         }
     }
 }
 
-pub(super) fn arrivals(cost: &TileCost, stages: &[Range<usize>], slices: Slices) -> Vec<Arrival> {
+pub(super) fn input_chunks(
+    cost: &TileCost,
+    stages: &[Range<usize>],
+    slices: Slices,
+) -> Vec<InputChunk> {
     let (each, all) = (cost.problem.slot_blocks(), cost.problem.row_blocks());
     // Only rows that arrive within a tile's time of the end hold it up. Starting copies takes some.
     let mut starts = (each..all).step_by(each.min(cost.clusters)).rev();
@@ -136,7 +140,7 @@ pub(super) fn arrivals(cost: &TileCost, stages: &[Range<usize>], slices: Slices)
         1 => all,
         _ => closing.unwrap_or(each).max(stages[stages.len() - 1].start),
     };
-    let mut arrivals = Vec::with_capacity(MOST_PIECES);
+    let mut input_chunks = Vec::with_capacity(MAX_FLAGS);
     for (index, stage) in stages.iter().enumerate() {
         let count = match index {
             0 => slices.first,
@@ -148,12 +152,12 @@ pub(super) fn arrivals(cost: &TileCost, stages: &[Range<usize>], slices: Slices)
                 cost,
                 stage.start..stage.end.min(closing),
                 count,
-                &mut arrivals,
+                &mut input_chunks,
             );
         }
     }
     if closing < all {
-        slice(cost, closing..all, slices.last, &mut arrivals);
+        slice(cost, closing..all, slices.last, &mut input_chunks);
     }
-    arrivals
+    input_chunks
 }
