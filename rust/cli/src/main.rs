@@ -6,11 +6,11 @@ mod options;
 mod output;
 mod plan;
 mod ranks;
-#[cfg(test)]
-mod released_options;
 mod run;
 mod selftest;
 mod soak;
+#[cfg(test)]
+mod tests;
 mod verify;
 mod workload;
 

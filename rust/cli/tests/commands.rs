@@ -355,3 +355,13 @@ fn the_case_of_a_choice_does_not_count() {
         passes("plan --op RING-AG --dtype bf16")
     );
 }
+
+#[test]
+fn sizes_that_are_left_out_follow_the_ranks() {
+    let table = passes("selftest --ranks 3 --op external-ag --calls 1");
+    assert!(table.contains("384 tokens, hidden 256, ffn 384"), "{table}");
+    assert_eq!(
+        passes("plan --op ring-ag --ranks 4"),
+        passes("plan --op ring-ag --ranks 4 --tokens 4096 --ffn 14336")
+    );
+}
