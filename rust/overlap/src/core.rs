@@ -10,9 +10,9 @@ use te_overlap_userbuffers::{Bootstrap, Group, Path, StagingBorrower, Window, re
 
 use crate::bench_hooks::BenchHooks;
 use crate::capacity::{BufferShape, Buffers, Capacity};
+use crate::check::first_contact;
 use crate::errors::on_error;
 use crate::executor::{Execution, Executor, Fusion, Lanes, Planned, Plans};
-use crate::first_contact;
 use crate::gemm::Gemm;
 use crate::request::{CallContext, CheckedCall};
 use crate::tensor::{RawTensor, Tensor};

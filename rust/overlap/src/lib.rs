@@ -11,11 +11,11 @@ mod array;
 #[doc(hidden)]
 pub mod bench_hooks;
 mod capacity;
+mod check;
 pub mod comm_gemm;
 mod core;
 mod errors;
 mod executor;
-mod first_contact;
 mod format;
 mod gemm;
 mod objects;

@@ -2,11 +2,8 @@
 //!
 //! Whether one GPU sees another's writes in the order that the protocol needs depends on the machine,
 //! and a word that set-up copies does not show it. So the first object of ranks on distinct GPUs
-//! runs a [burst](burst) of calls. If any element differs on any rank, all give up the least safe
+//! runs a [burst](super::burst) of calls. If any element differs on any rank, all give up the least safe
 //! part of their path and set up again. A second burst tries the fused GEMM, which is given up alone.
-
-mod burst;
-mod crowding;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -14,8 +11,8 @@ use std::time::Instant;
 use te_overlap_plan::{MAX_FUSED_RANKS, Transport};
 use te_overlap_userbuffers::{Bootstrap, GemmChoice, Group, Window, agree, refuse};
 
+use super::burst::{Objects, Round};
 use crate::{Error, Result};
-use burst::{Objects, Round};
 
 /// As [`Window::connect`], on the first path that passes the check.
 pub(crate) fn connect(
