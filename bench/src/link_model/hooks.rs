@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use te_overlap::bench_hooks::BenchHooks;
 use te_overlap::{Device, Group, Result, Settings};
-use te_overlap_plan::{Hardware, Plan, Problem, Schedule, Timeline};
+use te_overlap_plan::{Hardware, Plan, Schedule, Timeline};
 use te_overlap_userbuffers::Window;
 
 use super::device::{LinkedDevice, PEERS, Sink, pacer};
@@ -92,7 +92,8 @@ unsafe impl BenchHooks for LinkModel {
         self.state().latest_buffer = addresses;
     }
 
-    fn plan(&self, problem: &Problem, hardware: &Hardware) -> Arc<Plan> {
+    fn plan(&self, planned: Arc<Plan>, hardware: &Hardware) -> Arc<Plan> {
+        let problem = &planned.problem;
         let state = &mut *self.state();
         let mut planned = state.planned.iter();
         let known =

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use te_overlap_device::Address;
-use te_overlap_plan::{Hardware, Plan, Problem};
+use te_overlap_plan::{Hardware, Plan};
 use te_overlap_userbuffers::Window;
 
 use crate::{Device, Group, Result, Settings};
@@ -13,18 +13,18 @@ use crate::{Device, Group, Result, Settings};
 ///
 /// # Safety
 /// The executor queues what these return without checking it. A plan must come from the planners,
-/// for the problem that it was asked for, and a window must have the size that it was asked for.
+/// for the problem of the call, and a window must have the size that it was asked for.
 ///
 /// ```
 /// # use std::sync::Arc;
 /// # use te_overlap::{Device, Group, Result, Settings, bench_hooks::BenchHooks};
-/// # use te_overlap_plan::{Hardware, Plan, Problem};
+/// # use te_overlap_plan::{Hardware, Plan};
 /// # use te_overlap_userbuffers::Window;
 /// struct Hooks;
 /// unsafe impl BenchHooks for Hooks {
 /// #   fn surround(&self, it: Arc<dyn Device>, _: &mut Settings) -> Result<Arc<dyn Device>> { Ok(it) }
 /// #   fn window(&self, _: &Arc<Group>, _: usize) -> Result<Window> { unreachable!() }
-/// #   fn plan(&self, _: &Problem, _: &Hardware) -> Arc<Plan> { unreachable!() }
+/// #   fn plan(&self, it: Arc<Plan>, _: &Hardware) -> Arc<Plan> { it }
 /// }
 /// ```
 ///
@@ -33,13 +33,13 @@ use crate::{Device, Group, Result, Settings};
 /// ```compile_fail,E0200
 /// # use std::sync::Arc;
 /// # use te_overlap::{Device, Group, Result, Settings, bench_hooks::BenchHooks};
-/// # use te_overlap_plan::{Hardware, Plan, Problem};
+/// # use te_overlap_plan::{Hardware, Plan};
 /// # use te_overlap_userbuffers::Window;
 /// struct Hooks;
 /// impl BenchHooks for Hooks {
 /// #   fn surround(&self, it: Arc<dyn Device>, _: &mut Settings) -> Result<Arc<dyn Device>> { Ok(it) }
 /// #   fn window(&self, _: &Arc<Group>, _: usize) -> Result<Window> { unreachable!() }
-/// #   fn plan(&self, _: &Problem, _: &Hardware) -> Arc<Plan> { unreachable!() }
+/// #   fn plan(&self, it: Arc<Plan>, _: &Hardware) -> Arc<Plan> { it }
 /// }
 /// ```
 pub unsafe trait BenchHooks: Sync {
@@ -50,6 +50,6 @@ pub unsafe trait BenchHooks: Sync {
     fn window(&self, group: &Arc<Group>, bytes: usize) -> Result<Window>;
     /// Tells where this rank's buffer is in a call of `comm_gemm`'s engine, which shows it to no caller.
     fn note_buffer(&self, _addresses: Range<Address>) {}
-    /// The plan for a call.
-    fn plan(&self, problem: &Problem, hardware: &Hardware) -> Arc<Plan>;
+    /// Sees each call's plan, and returns it or another for the same problem.
+    fn plan(&self, planned: Arc<Plan>, hardware: &Hardware) -> Arc<Plan>;
 }

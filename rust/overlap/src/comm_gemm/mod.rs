@@ -77,7 +77,12 @@ impl Context {
         });
         let backend = prepared.as_ref().map_or(Backend::Auto, |it| it.1.backend);
         let terms = [("the back end", format!("{backend:?}").to_lowercase())];
-        let worker = match agree(&mut bootstrap, prepared, &terms)? {
+        let agreed = match crate::process::bench_hooks() {
+            // A benchmark's peers are modelled, and send no terms.
+            Some(_) => prepared,
+            None => agree(&mut bootstrap, prepared, &terms),
+        };
+        let worker = match agreed? {
             (Some(library), _) => {
                 // SAFETY: the caller vouches for the communicator.
                 Worker::CublasMp(

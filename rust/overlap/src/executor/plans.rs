@@ -52,14 +52,6 @@ impl Plans {
                 "{object}, {operation}: the plan is wrong: {violation}"
             ))
         };
-        if let Some(bench_hooks) = self.bench_hooks {
-            // The hooks vouch for their plans, and a check in every call would distort its CPU time.
-            let plan = bench_hooks.plan(problem, &self.hardware);
-            if cfg!(debug_assertions) {
-                check_bounds(&plan).map_err(fail)?;
-            }
-            return Ok(plan);
-        }
         let hardware = &self.hardware;
         let make = || {
             let plan = Arc::new(match window.group().settings().finest_cuts {
@@ -74,11 +66,16 @@ impl Plans {
             .made
             .try_get_or_insert_mut(*problem, make)
             .map_err(fail)?;
-        if problem.is_captured || made.kinds.contains(&kind) {
-            return Ok(made.plan.clone());
-        }
-        made.kinds.push(kind);
-        Ok(Arc::new(made.plan.with_gemms_last()))
+        let plan = if problem.is_captured || made.kinds.contains(&kind) {
+            made.plan.clone()
+        } else {
+            made.kinds.push(kind);
+            Arc::new(made.plan.with_gemms_last())
+        };
+        Ok(match self.bench_hooks {
+            Some(hooks) => hooks.plan(plan, hardware),
+            None => plan,
+        })
     }
 }
 
