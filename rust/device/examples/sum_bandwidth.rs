@@ -60,7 +60,7 @@ fn main() -> Result<()> {
                 output_type,
             };
             // SAFETY: the parts fill one allocation, and the sum fits the other.
-            let queue = || unsafe { device.sum(&sum, stream) };
+            let queue = || unsafe { device.launch(&sum, stream) };
             let rate = gbps(BYTES + sum.count * output_type.size(), &queue)?;
             println!(
                 "{input_type} over {ranks} ranks: {rate:.0} GB/s, {:.0}%",

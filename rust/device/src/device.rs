@@ -3,8 +3,6 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use te_overlap_plan::{GpuLinks, Hardware};
-
 use crate::error::Result;
 use crate::identity::{DeviceId, DeviceKind, GpuIdentity};
 use crate::kernel::{Kernel, Variant};
@@ -19,28 +17,20 @@ pub struct DeviceInfo {
     /// Which implementation.
     pub kind: DeviceKind,
     /// Which device.
-    #[doc(hidden)]
     pub id: DeviceId,
     /// The product's name.
     pub name: String,
-    /// What the cost model assumes of it.
-    pub hardware: Hardware,
-    /// `None` on the host, and where NVML does not tell.
-    #[doc(hidden)]
-    pub links: Option<GpuLinks>,
+    /// How many SMs it has. The host device only plans for so many.
+    pub sms: usize,
+    /// Its memory's peak bandwidth in GB/s.
+    pub memory_gbps: f64,
     /// The most urgent stream priority. The least urgent is 0.
     pub top_priority: i32,
     /// Which GPU it is; `None` on the host.
-    #[doc(hidden)]
     pub gpu: Option<GpuIdentity>,
-    /// Whether it runs Hopper's own instructions.
-    #[doc(hidden)]
-    pub has_sm_90a: bool,
     /// Whether it takes the [`SignalOp`]s of 64 bits.
-    #[doc(hidden)]
     pub wide_signals: bool,
     /// Whether a kernel may have a [`start_event`](Kernel::start_event).
-    #[doc(hidden)]
     pub start_events: bool,
 }
 
@@ -64,7 +54,6 @@ pub enum SignalOp {
     /// Waits until 32 bits have this value.
     Await(Address, u32),
     /// Waits until 32 bits have at least this value.
-    #[doc(hidden)]
     AwaitAtLeast(Address, u32),
     /// Waits until both halves of 64 bits have this value.
     AwaitPair(Address, u32),
@@ -100,7 +89,8 @@ pub struct PitchedTransfer {
 
 /// Streams, memory and kernels. All methods work from any thread.
 ///
-/// Streams and events of another device are refused.
+/// Streams and events of another device are refused. Programs need only `info`, `create_stream`,
+/// `finish_stream` and `finish_all`. The other methods serve te-overlap's own crates, and may change.
 ///
 /// # Safety
 /// The `unsafe` methods queue work on raw addresses. These must be this device's, aligned to their
@@ -108,7 +98,7 @@ pub struct PitchedTransfer {
 /// bytes leaves unspecified values there, and does no other harm.
 ///
 /// An implementation must do all that the methods say: memory is freed once `finish_all` has
-/// returned. Only te-overlap's own crates implement it, and later releases may add methods.
+/// returned. Only te-overlap's own crates implement it.
 #[allow(clippy::missing_safety_doc, reason = "the trait states it once")]
 pub unsafe trait Device: Send + Sync {
     /// Describes the device.
@@ -123,7 +113,6 @@ pub unsafe trait Device: Send + Sync {
     /// Makes the stream wait for the point that the event now marks.
     fn wait(&self, stream: Stream, event: &Event, reach: Reach) -> Result<()>;
     /// Whether the point that the event marks has been passed.
-    #[doc(hidden)]
     fn has_passed(&self, event: &Event) -> Result<bool>;
     /// Identifies the capture that the stream is part of, if any.
     fn capture_of(&self, stream: Stream) -> Result<Option<u64>>;
@@ -135,11 +124,9 @@ pub unsafe trait Device: Send + Sync {
     /// A graph owns nothing. All that the captured work uses, such as memory, events and overlap
     /// objects, must be there until the last replay has run. Nothing that other queued work uses
     /// may be dropped during the capture, since its owner could not wait for that work.
-    #[doc(hidden)]
     unsafe fn begin_capture(&self, stream: Stream) -> Result<()>;
     /// Ends the capture on the stream and thread that began it, also where it then fails. That
     /// stream must have waited for the work of all others that joined.
-    #[doc(hidden)]
     fn end_capture(&self, stream: Stream) -> Result<Box<dyn Graph>>;
     /// Runs `work` on a CPU thread, in stream order. It must not call CUDA, nor be captured.
     fn call_host(&self, stream: Stream, work: Box<dyn FnOnce() + Send>) -> Result<()>;
@@ -150,28 +137,23 @@ pub unsafe trait Device: Send + Sync {
     fn finish_all(&self) -> Result<()>;
     /// An error once queued work has crashed, after which the device runs no more. It waits for
     /// nothing. CUDA tells of that in its other calls.
-    #[doc(hidden)]
     fn check(&self) -> Result<()>;
 
     /// Private memory, zeroed.
     fn allocate(&self, bytes: usize) -> Result<Memory>;
     /// Private memory with any contents. Unlike `allocate`, it waits for no stream.
-    #[doc(hidden)]
     fn allocate_unzeroed(&self, bytes: usize) -> Result<Memory>;
-    /// Zeroed host memory of the driver's own, as the CPU and as the device reach it. It is to be
-    /// had where `pin` is not.
-    #[doc(hidden)]
+    /// Zeroed host memory of the driver's own, as the CPU and as the device address it. It works
+    /// also where `pin` fails, as under confidential computing.
     fn allocate_host(&self, bytes: usize) -> Result<(Arc<Mapping>, Memory)>;
     /// Opens a side channel for the calling thread, which must use the device in no other way. On
     /// CUDA that takes a context, with its time and memory.
-    #[doc(hidden)]
     fn open_side_channel(&self) -> Result<Box<dyn SideChannel>>;
     /// Zeroed memory that peers can map.
     fn allocate_shared(&self, bytes: usize, sharing: Sharing) -> Result<(Memory, Handle)>;
     /// Maps what a peer allocated with the same `bytes` and `sharing`.
     fn import(&self, bytes: usize, sharing: Sharing, handle: Handle) -> Result<Memory>;
     /// Reserves as many addresses as the device could ever have memory for. `sharing` is not legacy IPC.
-    #[doc(hidden)]
     fn reserve(&self, sharing: Sharing) -> Result<Arc<dyn AddressRange>>;
     /// Lets the device reach host memory.
     fn pin(&self, mapping: Arc<Mapping>) -> Result<Memory>;
@@ -199,7 +181,6 @@ pub unsafe trait Device: Send + Sync {
         unsafe { copy_each(self, transfers, stream) }
     }
     /// The same for copies of parts of rows.
-    #[doc(hidden)]
     unsafe fn copy_pitched(&self, transfers: &[PitchedTransfer], stream: Stream) -> Result<()> {
         for copy in transfers {
             for row in 0..copy.rows {
@@ -216,11 +197,9 @@ pub unsafe trait Device: Send + Sync {
     /// Queues operations on words, in order.
     unsafe fn signal(&self, ops: &[SignalOp], stream: Stream) -> Result<()>;
     /// Compiles kernels that are not built in; on the host there is nothing to do. Their first launch
-    /// loads them, which waits for all queued work, and so for any peer that this waits for.
-    #[doc(hidden)]
+    /// loads them, which waits for all queued work, including work that waits for a peer.
     fn compile(&self, variant: Variant) -> Result<()>;
     /// Queues a kernel, or on the host its twin.
-    #[doc(hidden)]
     unsafe fn launch(&self, kernel: &dyn Kernel, stream: Stream) -> Result<()>;
 }
 

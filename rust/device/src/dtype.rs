@@ -5,7 +5,7 @@ use std::fmt;
 use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
 
-/// The type of a tensor's elements.
+/// The type of a tensor's elements. Kernels know each by its place in this list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DType {

@@ -29,13 +29,11 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
     /// For `map_err`: an OS error while `doing` something.
-    #[doc(hidden)]
     pub fn os<E: Into<std::io::Error>>(doing: &str) -> impl Fn(E) -> Self {
         move |error| Self::System(format!("{doing}: {}", error.into()))
     }
 
     /// The same error as a reason to try another way, unless no other way would help.
-    #[doc(hidden)]
     pub fn into_refusal(self) -> Self {
         match self {
             Self::System(reason) => Self::Unavailable(reason),

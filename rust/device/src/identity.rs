@@ -44,6 +44,8 @@ pub struct GpuIdentity {
     pub ordinal: i32,
     /// Its PCI address, as in the driver's reports of faults: `0000:1b:00.0`.
     pub bus_id: String,
+    /// Its compute capability, such as 90 for 9.0.
+    pub capability: u32,
     /// Unique in the world, also among MIG instances.
     pub uuid: [u8; 16],
 }

@@ -9,7 +9,7 @@ use crate::memory::Address;
 use crate::stream::Event;
 
 /// A file of CUDA C++, built into the library by [`source!`](crate::source).
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Source {
     /// What `#include` and the compiler's messages call it.
     pub name: &'static str,
@@ -28,62 +28,75 @@ macro_rules! source {
     };
 }
 
-/// The instructions that a program uses.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum InstructionSet {
-    /// Only those that later GPUs have too.
-    Portable,
-    /// `sm_90a`: also `wgmma` and `setmaxnreg`, which only compute capability 9.0 has.
-    Sm90a,
-}
-
 /// Kernels that are compiled together. Its address identifies it, so it must be a `static`.
 pub struct Program {
     /// The file to compile.
     pub source: Source,
-    /// All that the file includes, directly or not.
+    /// All that the file includes, directly or not, but `base.cuh`, which every program gets.
     pub headers: &'static [Source],
     /// Its `extern "C" __global__` functions.
     pub entries: &'static [&'static CStr],
-    /// Decides which GPUs can run it.
-    pub instructions: InstructionSet,
-    /// The most dynamic shared memory that a launch asks for, if that is over CUDA's default limit
-    /// of 48 KiB.
-    pub max_shared_bytes: Option<u32>,
+    /// It uses instructions that later GPUs lack, such as `wgmma`, and is compiled for `sm_90a` or
+    /// the like.
+    pub is_arch_specific: bool,
+    /// The most dynamic shared memory that a launch asks for.
+    pub max_shared_bytes: u32,
 }
 
 impl Program {
+    /// One file that runs on any GPU, with no dynamic shared memory.
+    pub const fn portable(source: Source, entries: &'static [&'static CStr]) -> Self {
+        Self {
+            source,
+            headers: &[],
+            entries,
+            is_arch_specific: false,
+            max_shared_bytes: 0,
+        }
+    }
+
     /// The program as it is compiled with `defines`.
     pub fn variant<'a>(&'static self, defines: &'a [Define]) -> Variant<'a> {
         Variant {
             program: self,
             defines,
+            header: None,
         }
+    }
+
+    /// Queues the first entry, compiled with no macros.
+    ///
+    /// # Safety
+    /// As [`Launcher::launch`].
+    pub unsafe fn launch(
+        &'static self,
+        gpu: &dyn Launcher,
+        grid: Grid,
+        arguments: &[Argument],
+    ) -> Result<()> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { gpu.launch(self.variant(&[]), 0, grid, arguments) }
     }
 }
 
-/// A macro that is set when a program is compiled, such as the width of a tile.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Define {
-    /// The macro.
-    pub name: &'static str,
-    /// What it expands to.
-    pub value: i64,
+impl PartialEq for Program {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
 }
 
-/// A program with values for its macros. Each variant is compiled, cached and loaded by itself.
-#[derive(Clone, Copy)]
+/// A macro that is set when a program is compiled, and its value, such as the width of a tile.
+pub type Define = (&'static str, usize);
+
+/// A program with all that is chosen when it is compiled. Each variant is cached and loaded by itself.
+#[derive(Clone, Copy, PartialEq)]
 pub struct Variant<'a> {
     /// The source.
     pub program: &'static Program,
     /// The macros, always in the same order.
     pub defines: &'a [Define],
-}
-
-impl PartialEq for Variant<'_> {
-    fn eq(&self, other: &Self) -> bool {
-        std::ptr::eq(self.program, other.program) && self.defines == other.defines
-    }
+    /// One more header, of which there are several to choose from, such as a GEMM's epilogue.
+    pub header: Option<Source>,
 }
 
 /// Points to the value of one of a kernel's parameters.
@@ -104,20 +117,16 @@ pub struct Grid {
     pub blocks: u32,
     /// Threads in each block.
     pub threads: u32,
-    /// Blocks in each cluster, which must divide `blocks`. `None` leaves it to the kernel's
-    /// `__cluster_dims__`, if it has any.
-    pub cluster_blocks: Option<u32>,
     /// Dynamic shared memory for each block.
     pub shared_bytes: u32,
 }
 
 impl Grid {
-    /// With no clusters and no dynamic shared memory.
+    /// With no dynamic shared memory.
     pub const fn new(blocks: u32, threads: u32) -> Self {
         Self {
             blocks,
             threads,
-            cluster_blocks: None,
             shared_bytes: 0,
         }
     }
@@ -145,8 +154,8 @@ pub trait Launcher {
     /// The map for a kernel's arguments.
     fn tensor_map(&self, tensor: &TiledTensor) -> Result<TensorMap>;
 
-    /// Queues the function `entry` of a variant. Unless that is built in, its first launch
-    /// [loads](crate::Device::compile) it.
+    /// Queues the function at index `entry` of a program's entries. Unless the variant is built in,
+    /// its first launch [loads](crate::Device::compile) it.
     ///
     /// # Safety
     /// The arguments must match the function's parameters, and keep the rules of
@@ -154,7 +163,7 @@ pub trait Launcher {
     unsafe fn launch(
         &self,
         variant: Variant,
-        entry: &CStr,
+        entry: usize,
         grid: Grid,
         arguments: &[Argument],
     ) -> Result<()>;

@@ -21,14 +21,14 @@ mod memory;
 mod open;
 mod stream;
 
-pub use cuda::{Driver, Gpu, current_context, thread_context};
+pub use cuda::{Driver, Gpu, compiler_messages, current_context, thread_context};
 pub use device::{AddressRange, PitchedTransfer, Transfer};
 pub use device::{Device, DeviceInfo, Graph, Multicast, Reach, SideChannel, SignalOp};
 pub use dtype::DType;
 pub use error::{Error, Result};
 pub use host::futex;
 pub use identity::{DeviceId, DeviceKind, GpuIdentity};
-pub use kernel::{Argument, Define, Grid, HostTwin, InstructionSet, Kernel, Launcher};
+pub use kernel::{Argument, Define, Grid, HostTwin, Kernel, Launcher};
 pub use kernel::{Program, Source, TensorMap, TiledTensor, Variant, WithStartEvent};
 pub use kernels::{CompareScales, CopyColumns, FoldMax, HostOnly, Increment, Poison, Sum};
 pub use kernels::{FusedLaunch, FusedPass, FusedVariant, ProgressWords};

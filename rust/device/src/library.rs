@@ -12,11 +12,6 @@ pub struct Library {
     name: &'static str,
 }
 
-/// Whether the loader's `message` is about `file` itself being missing.
-fn is_absent(file: &str, message: &str) -> bool {
-    message.starts_with(file) && message.contains("cannot open")
-}
-
 /// Loads one of NVIDIA's libraries. The error is the loader's message.
 fn open(file: &str) -> Result<Handle, String> {
     // SAFETY: the initialisers of NVIDIA's libraries are sound.
@@ -27,7 +22,7 @@ fn open(file: &str) -> Result<Handle, String> {
 
 impl Library {
     /// Loads exactly `file`, whatever else the process holds. The error is the loader's message.
-    pub(crate) fn load(name: &'static str, file: &str) -> Result<Self, String> {
+    pub fn load(name: &'static str, file: &str) -> Result<Self, String> {
         let handle = ManuallyDrop::new(open(file)?);
         Ok(Self { handle, name })
     }
@@ -46,23 +41,21 @@ impl Library {
         install: &str,
         check: impl Fn(&Self) -> Result<(), String>,
     ) -> Result<Self> {
-        // A library that is there and will not do says more than one that is absent.
-        let (mut unusable, mut absent) = (None, None);
-        let in_process = std::iter::once(("", Ok(Handle::this())));
-        for (file, opened) in in_process.chain(files.iter().map(|&file| (file, open(file)))) {
-            match opened.map(|handle| Self::defining(name, probe, handle)) {
+        let mut causes = Vec::new();
+        let opened = std::iter::once(Ok(Handle::this())).chain(files.iter().map(|file| open(file)));
+        for handle in opened {
+            match handle.map(|handle| Self::defining(name, probe, handle)) {
                 Ok(Some(library)) => match check(&library) {
                     Ok(()) => return Ok(library),
-                    Err(cause) => _ = unusable.get_or_insert(cause),
+                    Err(cause) => causes.push(cause),
                 },
                 Ok(None) => {}
-                Err(cause) if is_absent(file, &cause) => _ = absent.get_or_insert(cause),
-                Err(cause) => _ = unusable.get_or_insert(cause),
+                Err(cause) => causes.push(cause),
             }
         }
         Err(Error::Unavailable(format!(
             "{name} is not to be found ({}); install {install} and put it on LD_LIBRARY_PATH",
-            unusable.or(absent).as_deref().unwrap_or("no such symbol")
+            causes.join("; ")
         )))
     }
 

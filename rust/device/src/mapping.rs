@@ -74,7 +74,6 @@ impl Mapping {
     }
 
     /// Memory, and a descriptor for [`open`](Self::open).
-    #[doc(hidden)]
     pub fn shared(bytes: usize) -> Result<(Self, OwnedFd)> {
         let fd = Self::new_file(bytes)?;
         Ok((Self::open(&fd, bytes)?, fd))
@@ -93,7 +92,6 @@ impl Mapping {
     }
 
     /// Maps the first `bytes` of what a peer made with [`shared`](Self::shared).
-    #[doc(hidden)]
     pub fn open(fd: impl AsFd, bytes: usize) -> Result<Self> {
         check_length(&fd, bytes)?;
         let length = at_least_one(bytes);
@@ -117,7 +115,6 @@ impl Mapping {
     }
 
     /// The atomic integer at `offset`.
-    #[doc(hidden)]
     pub fn word<T: Word>(&self, offset: usize) -> &T {
         assert!(offset.is_multiple_of(size_of::<T>()) && offset + size_of::<T>() <= self.bytes());
         // SAFETY: aligned and in bounds as asserted, and an atomic may change under a reference.

@@ -7,7 +7,6 @@ use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::host::HostDevice;
 use crate::identity::DeviceKind;
-use crate::kernels::BUILT_IN;
 
 /// Opens a device of `kind`, or with `None` CUDA if there is a GPU and otherwise the host.
 ///
@@ -18,7 +17,7 @@ pub fn open_device(kind: Option<DeviceKind>, ordinal: usize) -> Result<Arc<dyn D
     if kind == Some(DeviceKind::Host) {
         return host();
     }
-    match CudaDevice::open(ordinal, BUILT_IN) {
+    match CudaDevice::open(ordinal) {
         Ok(device) => Ok(Arc::new(device)),
         Err(Error::Unavailable(_)) if kind.is_none() => host(),
         Err(error) => Err(error),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::ensure;
 use crate::error::Result;
-use crate::identity::{DeviceId, DeviceKind};
+use crate::identity::DeviceId;
 
 /// A borrowed stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,24 +38,14 @@ impl Stream<'_> {
         self.raw
     }
 
-    /// As [`raw`](Self::raw), but an error for a stream of another kind of device.
-    pub fn raw_for(self, kind: DeviceKind) -> Result<usize> {
-        ensure!(
-            self.device.is_none_or(|device| device.kind == kind),
-            "the stream is not the {kind} device's"
-        );
-        Ok(self.raw)
-    }
-
     /// As [`raw`](Self::raw), but an error for a stream of any other device. Whoever frees a
     /// device's memory waits only for that device's streams.
-    #[doc(hidden)]
     pub fn raw_on(self, device: DeviceId) -> Result<usize> {
-        let kind = device.kind;
-        self.raw_for(kind)?;
+        let owner = self.device.unwrap_or(device);
         ensure!(
-            self.device.is_none_or(|owner| owner == device),
-            "the stream belongs to another {kind} device"
+            owner == device,
+            "the stream belongs to another {} device",
+            owner.kind
         );
         Ok(self.raw)
     }

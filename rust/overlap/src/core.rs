@@ -170,7 +170,7 @@ impl Core {
 
     /// The SMs that a GEMM may use, or 0 for all.
     pub fn gemm_sms(&self) -> usize {
-        let all = self.group().device().info().hardware.sms;
+        let all = self.group().device().info().sms;
         if self.hardware.sms < all {
             self.hardware.sms
         } else {

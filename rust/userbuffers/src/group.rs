@@ -113,7 +113,9 @@ impl Group {
         let (info, wanted) = (self.device.info(), self.settings.gemm);
         // The host's twin is there for tests, and is no faster than the CPU's GEMM.
         let has_twin = info.kind == DeviceKind::Host && wanted == GemmChoice::Fused;
-        match (info.has_sm_90a || has_twin) && !self.trust().distrusts_fused_gemm {
+        match (info.gpu.as_ref().is_some_and(|gpu| gpu.capability == 90) || has_twin)
+            && !self.trust().distrusts_fused_gemm
+        {
             true => wanted,
             false => GemmChoice::Library,
         }
@@ -152,7 +154,7 @@ impl Group {
                 settings.on_failure = OnFailure::Nan;
             }
         }
-        let sms = info.hardware.sms;
+        let sms = info.sms;
         ensure!(
             settings.margin_sms < sms,
             "NVTE_EXT_MARGIN_SM is {margin}, and the GPU has {sms} SMs"
@@ -215,7 +217,7 @@ impl Group {
 
     /// The device and link, as the settings modify them.
     pub(crate) fn hardware(&self) -> Hardware {
-        let own = self.device.info().hardware;
+        let own = crate::hardware::hardware_of(self.device.info());
         let own = self.settings.cost_model.map_or(own, |fit| fit.apply(own));
         let mut hardware = own.on(&Topology::ALONE, self.settings.all_gather);
         hardware.sms -= self.settings.margin_sms;

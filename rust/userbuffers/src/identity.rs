@@ -97,6 +97,7 @@ mod tests {
         let rank = |rank| Identity {
             host: "n7".into(),
             gpu: Some(GpuIdentity {
+                capability: 0,
                 ordinal: 3,
                 bus_id: "0000:5d:00.0".into(),
                 uuid: [0; 16],

@@ -14,6 +14,7 @@
 
 mod group;
 mod growing;
+mod hardware;
 mod identity;
 mod logging;
 mod nccl;
@@ -30,6 +31,7 @@ mod window;
 
 pub use group::Group;
 pub use growing::GrowingMemory;
+pub use hardware::gpu_links;
 pub use identity::Identity;
 pub use logging::start_log;
 pub use nccl::{Communicator, Nccl};

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
-use te_overlap_device::{Address, Error, ProgressWords, Result, SignalOp, Stream};
+use te_overlap_device::{Address, Error, Poison, ProgressWords, Result, SignalOp, Stream};
 use te_overlap_plan::{Hardware, Peers, Phase, Transport};
 
 use crate::group::Group;
@@ -382,14 +382,16 @@ impl Window {
             return Ok(());
         }
         let (signals, device) = (&self.link.mapped.signals, self.group.device());
+        let (at, bytes) = (result.start, result.len());
+        let poison = |alarm| Poison { alarm, at, bytes };
         // SAFETY: the words are the window's own, and the caller vouches for the range.
         unsafe {
-            device.poison(signals.alarm(), result.start, result.len(), stream)?;
+            device.launch(&poison(signals.alarm()), stream)?;
             let Some(words) = &signals.device_words else {
                 return Ok(());
             };
             let far_alarm = words.alarms[signals.rank];
-            device.poison(far_alarm, result.start, result.len(), stream)?;
+            device.launch(&poison(far_alarm), stream)?;
         }
         self.show_far_alarm(stream)
     }

@@ -64,7 +64,8 @@ fn examine(args: &Args) -> Report {
          container, pass --gpus. Without a GPU only the host device runs, which is for tests.",
     )];
     checks.extend(machine::gpus(&gpus));
-    if let Ok(reports) = Driver::load().and_then(|driver| driver.links()) {
+    if let Ok(gpus) = Driver::load().and_then(|driver| driver.identities()) {
+        let reports = Vec::from_iter(gpus.iter().map(te_overlap_userbuffers::gpu_links));
         let settings = settings.clone().unwrap_or_default();
         checks.extend(links::checks(&reports, args.launcher.ranks, &settings));
     }

@@ -3,6 +3,7 @@
 use clap::ValueEnum;
 use te_overlap_device::Driver;
 use te_overlap_plan::{AllGather, GpuLinks, Hardware, Machine, Topology};
+use te_overlap_userbuffers::gpu_links;
 
 #[derive(clap::Args)]
 pub struct Links {
@@ -74,7 +75,8 @@ impl Links {
 }
 
 fn this_host(ranks: usize) -> Result<Topology, String> {
-    let gpus = Driver::load().and_then(|driver| driver.links()?.into_iter().collect());
+    let gpus =
+        Driver::load().and_then(|driver| driver.identities()?.iter().map(gpu_links).collect());
     let gpus: Vec<_> = gpus.map_err(|cause| format!("--machine this: {cause}"))?;
     Ok(topology_of(&gpus, ranks))
 }

@@ -5,25 +5,26 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use te_overlap_plan::Hardware;
-
 use super::address_range::CudaRange;
 use super::context::Context;
 use super::driver::CUdevice_attribute::*;
-use super::driver::{self, CUevent_flags, CUstream, CUstream_flags, driver, output};
+use super::driver::{
+    self, BatchFunctions, CUevent_flags, CUstream, CUstream_flags, driver, output,
+};
 use super::graph::{self, CudaGraph};
-use super::jit::Jit;
+use super::jit::{Jit, StreamLauncher};
 use super::multicast::CudaMulticast;
 use super::side_channel::SecondContext;
-use super::{batch, inventory, memory, pitched, signals};
+use super::{copies, inventory, memory, signals};
 use crate::device::{
     AddressRange, Device, DeviceInfo, Graph, Multicast, PitchedTransfer, Reach, SideChannel,
     SignalOp, Transfer, copy_each,
 };
 use crate::ensure;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::identity::DeviceKind;
-use crate::kernel::{Kernel, Program, Variant};
+use crate::kernel::{Kernel, Variant};
+use crate::kernels::BUILT_IN;
 use crate::mapping::Mapping;
 use crate::memory::{Address, Handle, Memory, Sharing};
 use crate::stream::{Event, Owned, OwnedStream, Stream};
@@ -38,43 +39,32 @@ pub(crate) struct CudaDevice {
 }
 
 impl CudaDevice {
-    /// Loads the `built_in` kernels at once, as loading one on first use can wait for streams that
+    /// Loads the built-in kernels at once, as loading one on first use can wait for streams that
     /// wait for a peer.
-    pub fn open(ordinal: usize, built_in: &[&'static Program]) -> Result<Self> {
+    pub fn open(ordinal: usize) -> Result<Self> {
         let context = Context::open(ordinal)?;
         let attribute = |attribute| inventory::attribute(context.device, attribute);
-        let major = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-        let minor = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-        let sms = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
         let memory_khz = f64::from(attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?);
         let bus_bytes = f64::from(attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)? / 8);
-        let memory_gbps = (2e-6 * memory_khz * bus_bytes).max(100.0);
         // SAFETY: the output is an integer, and the one that is null is optional.
         let top_priority =
             unsafe { output(|top| driver!(cuCtxGetStreamPriorityRange(null_mut(), top)))? };
 
-        // NVML takes tens of milliseconds to start, which loading the kernels partly hides.
-        let survey = std::thread::Builder::new().spawn(move || inventory::links(context.device));
-        let jit = Jit::new(context, 10 * major + minor).and_then(|jit| {
-            let load = |program: &&'static Program| jit.load(program.variant(&[]));
-            built_in.iter().try_for_each(load).map(|()| jit)
-        });
-        let links = survey.ok().and_then(|thread| thread.join().ok());
-        let unknown = |cause: &Error| log::info!("the GPU's links are unknown: {cause}");
-        let links = links.and_then(|links| links.inspect_err(unknown).ok());
-        let jit = jit?;
-        let name = inventory::name(context.device)?;
+        let gpu = inventory::identity(context.device)?;
+        let jit = Jit::new(context, gpu.capability)?;
+        for program in BUILT_IN {
+            jit.function(program.variant(&[]), 0)?;
+        }
         Ok(Self {
             context,
             info: DeviceInfo {
                 kind: DeviceKind::Cuda,
                 id: context.id(),
-                hardware: Hardware::of_gpu(&name, major, sms, memory_gbps),
-                name,
-                links,
+                name: inventory::name(context.device)?,
+                sms: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+                memory_gbps: (2e-6 * memory_khz * bus_bytes).max(100.0),
                 top_priority,
-                gpu: Some(inventory::identity(context.device)?),
-                has_sm_90a: (major, minor) == (9, 0),
+                gpu: Some(gpu),
                 wide_signals: attribute(CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS)? != 0,
                 start_events: driver::start()? >= FIRST_WITH_START_EVENTS,
             },
@@ -88,8 +78,10 @@ impl CudaDevice {
         self.context.run(|| work(stream))
     }
 
-    fn takes_batches(&self, stream: Stream) -> Result<bool> {
-        Ok(batch::is_available() && stream.raw() != 0 && self.capture_of(stream)?.is_none())
+    /// `None` if the driver is too old for batches of copies, or the stream cannot take one.
+    fn batches(&self, stream: Stream) -> Result<Option<&'static BatchFunctions>> {
+        let takes_one = stream.raw() != 0 && self.capture_of(stream)?.is_none();
+        Ok(driver::libcuda()?.batches.as_ref().filter(|_| takes_one))
     }
 
     fn own(&self, raw: usize, destroy: fn(usize) -> Result<()>) -> Owned {
@@ -160,10 +152,10 @@ unsafe impl Device for CudaDevice {
     fn has_passed(&self, event: &Event) -> Result<bool> {
         let event = event.raw_on(self.info.id)?;
         // SAFETY: the handle is borrowed.
-        match self.context.run(|| unsafe { driver!(cuEventQuery(event)) }) {
-            Err(Error::System(text)) if text.ends_with("NOT_READY") => Ok(false),
-            other => other.map(|()| true),
-        }
+        self.context.run(|| unsafe {
+            driver!(cuEventQuery(event), CUDA_ERROR_NOT_READY => return Ok(false))?;
+            Ok(true)
+        })
     }
 
     fn capture_of(&self, stream: Stream) -> Result<Option<u64>> {
@@ -215,9 +207,8 @@ unsafe impl Device for CudaDevice {
 
     fn allocate(&self, bytes: usize) -> Result<Memory> {
         let memory = self.allocate_unzeroed(bytes)?;
-        self.context
-            .run(|| memory::zero(&memory, bytes))
-            .map(|()| memory)
+        self.context.run(|| memory::zero(&memory, bytes))?;
+        Ok(memory)
     }
 
     fn allocate_unzeroed(&self, bytes: usize) -> Result<Memory> {
@@ -236,9 +227,8 @@ unsafe impl Device for CudaDevice {
     fn allocate_shared(&self, bytes: usize, sharing: Sharing) -> Result<(Memory, Handle)> {
         let allocate = || memory::allocate_shared(self.context, bytes, sharing);
         let (memory, handle) = self.context.run(allocate)?;
-        self.context
-            .run(|| memory::zero(&memory, bytes))
-            .map(|()| (memory, handle))
+        self.context.run(|| memory::zero(&memory, bytes))?;
+        Ok((memory, handle))
     }
 
     fn import(&self, bytes: usize, sharing: Sharing, handle: Handle) -> Result<Memory> {
@@ -287,20 +277,23 @@ unsafe impl Device for CudaDevice {
     unsafe fn copy_all(&self, transfers: &[Transfer], stream: Stream) -> Result<()> {
         // SAFETY: the caller vouches for the ranges, and a batch gets a stream that takes one.
         unsafe {
-            match self.takes_batches(stream)? {
-                true => self.on(stream, |stream| batch::queue(transfers, stream)),
-                false => copy_each(self, transfers, stream),
+            match self.batches(stream)? {
+                Some(api) => self.on(stream, |stream| copies::queue_batch(api, transfers, stream)),
+                None => copy_each(self, transfers, stream),
             }
         }
     }
 
     unsafe fn copy_pitched(&self, transfers: &[PitchedTransfer], stream: Stream) -> Result<()> {
-        let is_batch = transfers.len() > 1 && self.takes_batches(stream)?;
+        let batches = match transfers {
+            [_, _, ..] => self.batches(stream)?,
+            _ => None,
+        };
         // SAFETY: the caller vouches for the ranges, and a batch gets a stream that takes one.
         self.on(stream, |stream| unsafe {
-            match is_batch {
-                true => pitched::queue_batch(transfers, stream),
-                false => (transfers.iter()).try_for_each(|one| pitched::queue_one(one, stream)),
+            match batches {
+                Some(api) => copies::queue_pitched_batch(api, transfers, stream),
+                None => (transfers.iter()).try_for_each(|one| copies::queue_pitched(one, stream)),
             }
         })
     }
@@ -311,15 +304,19 @@ unsafe impl Device for CudaDevice {
     }
 
     fn compile(&self, variant: Variant) -> Result<()> {
-        self.jit.compile(variant)
+        self.jit.compile(variant).map(drop)
     }
 
     unsafe fn launch(&self, kernel: &dyn Kernel, stream: Stream) -> Result<()> {
         let start_event = kernel.start_event().map(|event| event.raw_on(self.info.id));
-        let start_event = start_event.transpose()?;
+        let (jit, start_event) = (&self.jit, start_event.transpose()?);
         // SAFETY: the event is borrowed, and the caller's promise is passed on.
         self.on(stream, |stream| unsafe {
-            kernel.launch(&self.jit.launcher(stream, start_event))
+            kernel.launch(&StreamLauncher {
+                jit,
+                stream,
+                start_event,
+            })
         })
     }
 }

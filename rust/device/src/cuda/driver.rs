@@ -31,7 +31,9 @@ const OLDEST_VERSION: c_int = 12010;
 
 /// A `CUresult`. It is no enum, as a newer driver has values that we do not know.
 type Status = c_int;
+pub(super) const CUDA_ERROR_OUT_OF_MEMORY: Status = 2;
 const CUDA_ERROR_STUB_LIBRARY: Status = 34;
+pub(super) const CUDA_ERROR_NOT_READY: Status = 600;
 
 // The driver's opaque pointers are kept as integers, which threads can share.
 pub(super) type CUcontext = usize;
@@ -155,17 +157,9 @@ pub(super) struct CUmemcpyAttributes {
     pub flags: c_uint,
 }
 
+// CUDA 13 has a second version of each, which lacks only the index of the copy that failed.
 functions! {
-    pub(super) struct Cuda13Functions {
-        fn cuMemcpyBatchAsync_v2(
-            *const Address, *const Address, *const usize, usize,
-            *const CUmemcpyAttributes, *const usize, usize, CUstream,
-        ) -> Status;
-    }
-}
-
-functions! {
-    pub(super) struct Cuda12_8Functions {
+    pub(super) struct BatchFunctions {
         fn cuMemcpyBatchAsync(
             *const Address, *const Address, *const usize, usize,
             *const CUmemcpyAttributes, *const usize, usize, *mut usize, CUstream,
@@ -177,10 +171,8 @@ functions! {
 /// The loaded library.
 pub(super) struct Libcuda {
     pub functions: Functions,
-    /// `None` with an older driver.
-    pub cuda_12_8: Option<Cuda12_8Functions>,
-    /// `None` with an older driver.
-    pub cuda_13: Option<Cuda13Functions>,
+    /// `None` before CUDA 12.8.
+    pub batches: Option<BatchFunctions>,
 }
 
 impl Libcuda {
@@ -194,10 +186,9 @@ impl Libcuda {
             )));
         }
         Ok(Self {
-            cuda_12_8: Cuda12_8Functions::bind(&library).ok(),
+            batches: BatchFunctions::bind(&library).ok(),
             functions: Functions::bind(&library)
                 .map_err(|cause| no_gpu(format!("{cause}; CUDA 12.1 is the least")))?,
-            cuda_13: Cuda13Functions::bind(&library).ok(),
         })
     }
 
@@ -239,14 +230,15 @@ pub(super) fn libcuda() -> Result<&'static Libcuda> {
     LIBCUDA.as_ref().map_err(Error::clone)
 }
 
-/// Calls a function of [`Functions`], and turns its status into a `Result` that names it.
+/// Calls a function of [`Functions`], and turns its status into a `Result` that names it. A status
+/// that means more to the caller can follow as a match arm: `driver!(call(..), STATUS => result)`.
 macro_rules! driver {
-    ($function:ident($($argument:expr),* $(,)?)) => {
+    ($function:ident($($argument:expr),* $(,)?) $(, $status:ident => $result:expr)?) => {
         match $crate::cuda::driver::libcuda() {
-            Ok(libcuda) => libcuda.check(
-                stringify!($function),
-                (libcuda.functions.$function)($($argument),*),
-            ),
+            Ok(libcuda) => match (libcuda.functions.$function)($($argument),*) {
+                $($crate::cuda::driver::$status => $result,)?
+                status => libcuda.check(stringify!($function), status),
+            },
             Err(error) => Err(error),
         }
     };
@@ -279,14 +271,6 @@ pub(super) fn start() -> Result<c_int> {
         )));
     }
     Ok(version)
-}
-
-/// For `map_err`: tells an allocation's caller how many bytes did not fit.
-pub(super) fn allocation_error(bytes: usize) -> impl Fn(Error) -> Error {
-    move |error| match &error {
-        Error::System(text) if text.ends_with("OUT_OF_MEMORY") => Error::OutOfMemory(bytes),
-        _ => error,
-    }
 }
 
 #[cfg(test)]

@@ -3,11 +3,9 @@
 use std::ffi::{CStr, c_int};
 
 use serde::Serialize;
-use te_overlap_plan::GpuLinks;
 
 use super::driver::CUdevice_attribute::{self, *};
 use super::driver::{self, CUdevice, driver, output};
-use super::nvml;
 use crate::error::Result;
 use crate::identity::GpuIdentity;
 
@@ -35,18 +33,14 @@ pub(super) fn identity(device: CUdevice) -> Result<GpuIdentity> {
         output(|uuid| driver!(cuDeviceGetUuid_v2(uuid, device)))?
     };
     let bus_id = CStr::from_bytes_until_nul(&bus_id).unwrap_or_default();
+    let major = attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+    let minor = attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
     Ok(GpuIdentity {
+        capability: 10 * major + minor,
         ordinal: device,
         bus_id: bus_id.to_string_lossy().to_lowercase(),
         uuid,
     })
-}
-
-/// What NVML reports of a GPU's links.
-pub(super) fn links(device: CUdevice) -> Result<GpuLinks> {
-    let major = attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-    let minor = attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-    nvml::read(&identity(device)?.bus_id, 10 * major + minor)
 }
 
 /// The running driver.
@@ -109,11 +103,10 @@ impl Driver {
             };
             let is_peer =
                 |&ordinal: &usize| devices[ordinal] != device && reaches(devices[ordinal]);
-            let major = attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-            let minor = attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+            let capability = identity(device)?.capability;
             Ok(Gpu {
                 name: name(device)?,
-                compute_capability: format!("{major}.{minor}"),
+                compute_capability: format!("{}.{}", capability / 10, capability % 10),
                 sms: attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?.cast_signed(),
                 memory_mib: bytes >> 20,
                 shareable: attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_MODE)? == 0,
@@ -123,9 +116,9 @@ impl Driver {
         devices.iter().map(describe).collect()
     }
 
-    /// The links of each GPU that the process sees, by ordinal, or why NVML does not tell them.
-    pub fn links(&self) -> Result<Vec<Result<GpuLinks>>> {
-        Ok(self.devices()?.into_iter().map(links).collect())
+    /// Which GPUs those are.
+    pub fn identities(&self) -> Result<Vec<GpuIdentity>> {
+        self.devices()?.into_iter().map(identity).collect()
     }
 
     /// What all processes have taken of the current context's GPU.

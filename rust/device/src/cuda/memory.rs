@@ -5,16 +5,22 @@ use std::sync::Arc;
 
 use super::context::{Context, Guard};
 use super::driver::{self as sys, CUmemAllocationHandleType as HandleType};
-use super::driver::{allocation_error, driver, output};
+use super::driver::{driver, output};
 use crate::error::{Error, Result};
 use crate::mapping::Mapping;
 use crate::memory::{Address, Handle, Memory, Sharing};
 
+/// As `driver!`, for a call that allocates `$bytes`.
+macro_rules! allocating {
+    ($bytes:expr, $($call:tt)+) => {
+        driver!($($call)+, CUDA_ERROR_OUT_OF_MEMORY => Err(Error::OutOfMemory($bytes)))
+    };
+}
+
 pub(super) fn allocate(context: Context, bytes: usize) -> Result<Memory> {
     // SAFETY: the guard frees what was allocated, once.
     unsafe {
-        let start = output(|out| driver!(cuMemAlloc_v2(out, bytes.max(1))))
-            .map_err(allocation_error(bytes))?;
+        let start = output(|out| allocating!(bytes, cuMemAlloc_v2(out, bytes.max(1))))?;
         Ok(Memory::new(
             start,
             context.guard(move || driver!(cuMemFree_v2(start))),
@@ -38,8 +44,7 @@ pub(super) fn zero(memory: &Memory, bytes: usize) -> Result<()> {
 pub(super) fn reserve_addresses(context: Context, bytes: usize) -> Result<Memory> {
     // SAFETY: the guard frees what was reserved, once.
     unsafe {
-        let start = output(|out| driver!(cuMemAddressReserve(out, bytes, 0, 0, 0)))
-            .map_err(allocation_error(bytes))?;
+        let start = output(|out| allocating!(bytes, cuMemAddressReserve(out, bytes, 0, 0, 0)))?;
         let guard = context.guard(move || driver!(cuMemAddressFree(start, bytes)));
         Ok(Memory::new(start, guard))
     }
@@ -71,8 +76,7 @@ pub(super) fn allocate_host(context: Context, bytes: usize) -> Result<(Arc<Mappi
     let padded = rounded(bytes, PAGE)? + PAGE;
     // SAFETY: the guard frees the memory, once, and the aligned range lies within it.
     unsafe {
-        let start = output(|out| driver!(cuMemHostAlloc(out, padded, flags)))
-            .map_err(allocation_error(bytes))?;
+        let start = output(|out| allocating!(bytes, cuMemHostAlloc(out, padded, flags)))?;
         let owner = context.guard(move || driver!(cuMemFreeHost(start)));
         std::ptr::write_bytes(start as *mut u8, 0, padded);
         let host = start.next_multiple_of(PAGE);
@@ -206,8 +210,7 @@ impl Physical {
         let AllocationSpec { properties, size } = layout(context, bytes, sharing)?;
         // SAFETY: the handle is new, and so ours to own.
         unsafe {
-            let raw = output(|out| driver!(cuMemCreate(out, size, &properties, 0)))
-                .map_err(allocation_error(bytes))?;
+            let raw = output(|out| allocating!(bytes, cuMemCreate(out, size, &properties, 0)))?;
             Ok(Self::own(context, raw))
         }
     }
@@ -262,7 +265,7 @@ impl Physical {
         unsafe {
             driver!(cuMemMap(start, size, 0, self.raw, 0))?;
             let mapped = context.guard(move || driver!(cuMemUnmap(start, size)));
-            driver!(cuMemSetAccess(start, size, &access, 1)).map_err(allocation_error(size))?;
+            allocating!(size, cuMemSetAccess(start, size, &access, 1))?;
             Ok(mapped)
         }
     }

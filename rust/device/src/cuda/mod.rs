@@ -1,8 +1,8 @@
 //! The CUDA device, on the driver API. Copy engines move the data.
 
 mod address_range;
-mod batch;
 mod context;
+mod copies;
 mod device;
 mod driver;
 mod graph;
@@ -10,8 +10,6 @@ mod inventory;
 mod jit;
 mod memory;
 mod multicast;
-mod nvml;
-mod pitched;
 mod side_channel;
 mod signals;
 mod tensor_map;
@@ -19,3 +17,4 @@ mod tensor_map;
 pub use context::{current_context, thread_context};
 pub(crate) use device::CudaDevice;
 pub use inventory::{Driver, Gpu};
+pub use jit::compiler_messages;

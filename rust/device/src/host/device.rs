@@ -3,8 +3,6 @@
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
-use te_overlap_plan::Hardware;
-
 use super::address_range::HostRange;
 use super::capture::Capture;
 use super::event::HostEvent;
@@ -44,11 +42,10 @@ impl HostDevice {
                     number: OPENED.fetch_add(1, SeqCst),
                 },
                 name: "host".into(),
-                hardware: Hardware::host(sms),
-                links: None,
+                sms,
+                memory_gbps: 10.0,
                 top_priority: 0,
                 gpu: None,
-                has_sm_90a: false,
                 wide_signals: true,
                 start_events: true,
             },

@@ -5,17 +5,14 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use crate::error::Result;
 use crate::host::futex;
 use crate::host_memory::read_f32;
-use crate::kernel::{Argument, Grid, HostTwin, InstructionSet, Kernel, Launcher, Program};
+use crate::kernel::{Argument, Grid, HostTwin, Kernel, Launcher, Program};
 use crate::memory::Address;
 use crate::source;
 
-pub(super) static PROGRAM: Program = Program {
-    source: source!("compare_scales.cu"),
-    headers: &[source!("base.cuh")],
-    entries: &[c"te_overlap_compare_scales"],
-    instructions: InstructionSet::Portable,
-    max_shared_bytes: None,
-};
+pub(super) static PROGRAM: Program = Program::portable(
+    source!("compare_scales.cu"),
+    &[c"te_overlap_compare_scales"],
+);
 
 /// One thread finds room beside a GEMM, or as soon as any of its blocks ends.
 const GRID: Grid = Grid::new(1, 1);
@@ -47,7 +44,7 @@ impl Kernel for CompareScales {
             [&self.count, &self.rank, &self.code, &holds_stream].map(Argument::of);
         let arguments = [own, table, count, rank, alarm, code, holds];
         // SAFETY: these are the kernel's parameters, and the caller vouches for the addresses.
-        unsafe { gpu.launch(PROGRAM.variant(&[]), PROGRAM.entries[0], GRID, &arguments) }
+        unsafe { PROGRAM.launch(gpu, GRID, &arguments) }
     }
 
     unsafe fn host_twin(&self) -> HostTwin {

@@ -1,17 +1,12 @@
 //! Gives a piece of a GEMM its own block scales, where those of the whole are interleaved.
 
 use crate::error::Result;
-use crate::kernel::{Argument, Grid, HostTwin, InstructionSet, Kernel, Launcher, Program};
+use crate::kernel::{Argument, Grid, HostTwin, Kernel, Launcher, Program};
 use crate::memory::Address;
 use crate::{host_memory, source};
 
-pub(super) static PROGRAM: Program = Program {
-    source: source!("copy_columns.cu"),
-    headers: &[source!("base.cuh")],
-    entries: &[c"te_overlap_copy_columns"],
-    instructions: InstructionSet::Portable,
-    max_shared_bytes: None,
-};
+pub(super) static PROGRAM: Program =
+    Program::portable(source!("copy_columns.cu"), &[c"te_overlap_copy_columns"]);
 
 const THREADS: u32 = 256;
 /// Enough to fill any GPU once.
@@ -48,7 +43,7 @@ impl Kernel for CopyColumns {
         ]
         .map(Argument::of);
         // SAFETY: these are the kernel's parameters, and the caller vouches for the addresses.
-        unsafe { gpu.launch(PROGRAM.variant(&[]), PROGRAM.entries[0], grid, &arguments) }
+        unsafe { PROGRAM.launch(gpu, grid, &arguments) }
     }
 
     unsafe fn host_twin(&self) -> HostTwin {

@@ -3,8 +3,8 @@
 
 #include "base.cuh"
 
-// In the order of `TYPES` in sum.rs.
-enum Type : u32 { kF32, kF16, kBf16, kE4M3, kE5M2 };
+// In the order of `DType` in dtype.rs.
+enum Type : u32 { kByte, kF32, kF16, kBf16, kE4M3, kE5M2 };
 
 template <Type type>
 constexpr int kSize = type == kF32 ? 4 : (type == kF16 || type == kBf16 ? 2 : 1);

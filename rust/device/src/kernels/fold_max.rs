@@ -2,17 +2,12 @@
 
 use crate::error::Result;
 use crate::host_memory::{read_f32, write_f32};
-use crate::kernel::{Argument, Grid, HostTwin, InstructionSet, Kernel, Launcher, Program};
+use crate::kernel::{Argument, Grid, HostTwin, Kernel, Launcher, Program};
 use crate::memory::Address;
 use crate::source;
 
-pub(super) static PROGRAM: Program = Program {
-    source: source!("fold_max.cu"),
-    headers: &[],
-    entries: &[c"te_overlap_fold_max"],
-    instructions: InstructionSet::Portable,
-    max_shared_bytes: None,
-};
+pub(super) static PROGRAM: Program =
+    Program::portable(source!("fold_max.cu"), &[c"te_overlap_fold_max"]);
 
 const GRID: Grid = Grid::new(1, 1);
 
@@ -29,7 +24,7 @@ impl Kernel for FoldMax {
     unsafe fn launch(&self, gpu: &dyn Launcher) -> Result<()> {
         let arguments = [&self.into, &self.from].map(Argument::of);
         // SAFETY: these are the kernel's parameters, and the caller vouches for both values.
-        unsafe { gpu.launch(PROGRAM.variant(&[]), PROGRAM.entries[0], GRID, &arguments) }
+        unsafe { PROGRAM.launch(gpu, GRID, &arguments) }
     }
 
     unsafe fn host_twin(&self) -> HostTwin {

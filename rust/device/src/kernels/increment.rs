@@ -3,17 +3,12 @@
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use crate::error::Result;
-use crate::kernel::{Argument, Grid, HostTwin, InstructionSet, Kernel, Launcher, Program};
+use crate::kernel::{Argument, Grid, HostTwin, Kernel, Launcher, Program};
 use crate::memory::Address;
 use crate::source;
 
-pub(super) static PROGRAM: Program = Program {
-    source: source!("increment.cu"),
-    headers: &[],
-    entries: &[c"te_overlap_increment"],
-    instructions: InstructionSet::Portable,
-    max_shared_bytes: None,
-};
+pub(super) static PROGRAM: Program =
+    Program::portable(source!("increment.cu"), &[c"te_overlap_increment"]);
 
 /// Adds one to the 32 bits at this address. It is not atomic on a GPU.
 #[derive(Clone, Copy, Debug)]
@@ -21,9 +16,8 @@ pub struct Increment(pub Address);
 
 impl Kernel for Increment {
     unsafe fn launch(&self, gpu: &dyn Launcher) -> Result<()> {
-        let (variant, grid) = (PROGRAM.variant(&[]), Grid::new(1, 1));
         // SAFETY: it is the kernel's parameter, and the caller vouches for the word.
-        unsafe { gpu.launch(variant, PROGRAM.entries[0], grid, &[Argument::of(&self.0)]) }
+        unsafe { PROGRAM.launch(gpu, Grid::new(1, 1), &[Argument::of(&self.0)]) }
     }
 
     unsafe fn host_twin(&self) -> HostTwin {

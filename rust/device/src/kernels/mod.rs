@@ -9,11 +9,8 @@ mod increment;
 mod poison;
 mod sum;
 
-use crate::device::Device;
-use crate::error::Result;
-use crate::kernel::Program;
-use crate::memory::Address;
-use crate::stream::Stream;
+use crate::kernel::{Program, Source};
+use crate::source;
 pub use compare_scales::CompareScales;
 pub use copy_columns::CopyColumns;
 pub use fold_max::FoldMax;
@@ -33,34 +30,5 @@ pub(crate) static BUILT_IN: &[&Program] = &[
     &sum::PROGRAM,
 ];
 
-/// Shorthands for [`Device::launch`].
-///
-/// # Safety
-/// As [`Device`].
-#[allow(clippy::missing_safety_doc, reason = "the block states it once")]
-impl dyn Device + '_ {
-    /// Queues a [`Sum`].
-    pub unsafe fn sum(&self, sum: &Sum, stream: Stream) -> Result<()> {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { self.launch(sum, stream) }
-    }
-
-    /// Queues: if the 32 bits at `alarm` are not 0, set every bit of the range, which is NaN in
-    /// every floating-point type.
-    pub unsafe fn poison(
-        &self,
-        alarm: Address,
-        at: Address,
-        bytes: usize,
-        stream: Stream,
-    ) -> Result<()> {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { self.launch(&Poison { alarm, at, bytes }, stream) }
-    }
-
-    /// Queues: raise the `f32` at `into` to the one at `from`, and zero that.
-    pub unsafe fn fold_max(&self, into: Address, from: Address, stream: Stream) -> Result<()> {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { self.launch(&FoldMax { into, from }, stream) }
-    }
-}
+/// The header that every program may include.
+pub(crate) const BASE: Source = source!("base.cuh");

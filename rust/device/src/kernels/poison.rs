@@ -3,17 +3,12 @@
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use crate::error::Result;
-use crate::kernel::{Argument, Grid, HostTwin, InstructionSet, Kernel, Launcher, Program};
+use crate::kernel::{Argument, Grid, HostTwin, Kernel, Launcher, Program};
 use crate::memory::Address;
 use crate::{host_memory, source};
 
-pub(super) static PROGRAM: Program = Program {
-    source: source!("poison.cu"),
-    headers: &[source!("base.cuh")],
-    entries: &[c"te_overlap_poison"],
-    instructions: InstructionSet::Portable,
-    max_shared_bytes: None,
-};
+pub(super) static PROGRAM: Program =
+    Program::portable(source!("poison.cu"), &[c"te_overlap_poison"]);
 
 /// One block decides for all bytes. Speed matters only when it has nothing to do.
 const GRID: Grid = Grid::new(1, 1024);
@@ -33,7 +28,7 @@ impl Kernel for Poison {
     unsafe fn launch(&self, gpu: &dyn Launcher) -> Result<()> {
         let arguments = [&self.alarm, &self.at, &self.bytes].map(Argument::of);
         // SAFETY: these are the kernel's parameters, and the caller vouches for the addresses.
-        unsafe { gpu.launch(PROGRAM.variant(&[]), PROGRAM.entries[0], GRID, &arguments) }
+        unsafe { PROGRAM.launch(gpu, GRID, &arguments) }
     }
 
     unsafe fn host_twin(&self) -> HostTwin {

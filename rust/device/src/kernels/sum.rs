@@ -1,34 +1,25 @@
 //! The sum of equally long parts. The kernel and its host twin give the same bits.
 
+use std::ffi::CStr;
+
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::kernel::{Argument, Grid, HostTwin, InstructionSet, Kernel, Launcher, Program};
+use crate::kernel::{Argument, Grid, HostTwin, Kernel, Launcher, Program};
 use crate::memory::Address;
-use crate::{host_memory, source};
-
-/// In the order of `Type` in `elements.cuh`.
-const TYPES: [DType; 5] = [
-    DType::F32,
-    DType::F16,
-    DType::Bf16,
-    DType::E4M3,
-    DType::E5M2,
-];
+use crate::{ensure, host_memory, source};
 
 pub(super) static PROGRAM: Program = Program {
-    source: source!("sum.cu"),
-    headers: &[source!("base.cuh"), source!("elements.cuh")],
-    // One for each type of input, in the order of `TYPES`.
-    entries: &[
-        c"te_overlap_sum_fp32",
-        c"te_overlap_sum_fp16",
-        c"te_overlap_sum_bf16",
-        c"te_overlap_sum_e4m3",
-        c"te_overlap_sum_e5m2",
-    ],
-    instructions: InstructionSet::Portable,
-    max_shared_bytes: None,
+    headers: &[source!("elements.cuh")],
+    ..Program::portable(source!("sum.cu"), ENTRIES)
 };
+/// One for each type of input, in the order of [`DType`] from fp32 on.
+const ENTRIES: &[&CStr] = &[
+    c"te_overlap_sum_fp32",
+    c"te_overlap_sum_fp16",
+    c"te_overlap_sum_bf16",
+    c"te_overlap_sum_e4m3",
+    c"te_overlap_sum_e5m2",
+];
 
 const THREADS: u32 = 256;
 /// What a thread loads from each part, where all addresses are multiples of it.
@@ -79,17 +70,13 @@ struct SumArguments {
     output_type: u32,
 }
 
-pub(super) fn type_index(dtype: DType) -> Result<usize> {
-    let index = TYPES.iter().position(|&known| known == dtype);
-    index.ok_or_else(|| Error::Invalid(format!("{dtype} cannot be summed")))
-}
-
 fn narrow(value: usize) -> Result<u32> {
     u32::try_from(value).map_err(|_| Error::Invalid("the sum is too large for one kernel".into()))
 }
 
 impl Kernel for Sum {
     unsafe fn launch(&self, gpu: &dyn Launcher) -> Result<()> {
+        ensure!(self.input_type != DType::Byte, "bytes cannot be summed");
         let width = VECTOR_BYTES / self.input_type.size();
         let aligned =
             (self.own | self.others | self.stride | self.output).is_multiple_of(VECTOR_BYTES);
@@ -107,19 +94,13 @@ impl Kernel for Sum {
             parts: narrow(self.ranks)?,
             own_index: narrow(self.rank)?,
             invert_scales: self.invert_scales.into(),
-            output_type: narrow(type_index(self.output_type)?)?,
+            output_type: self.output_type as u32,
         };
         let grid = Grid::new(narrow(threads.div_ceil(THREADS as usize).max(1))?, THREADS);
-        let entry = PROGRAM.entries[type_index(self.input_type)?];
+        let entry = self.input_type as usize - DType::F32 as usize;
+        let arguments = [Argument::of(&arguments)];
         // SAFETY: the struct is the kernel's one parameter, and the caller vouches for the ranges.
-        unsafe {
-            gpu.launch(
-                PROGRAM.variant(&[]),
-                entry,
-                grid,
-                &[Argument::of(&arguments)],
-            )
-        }
+        unsafe { gpu.launch(PROGRAM.variant(&[]), entry, grid, &arguments) }
     }
 
     unsafe fn host_twin(&self) -> HostTwin {

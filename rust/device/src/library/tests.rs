@@ -29,7 +29,7 @@ impl Shelf {
 }
 
 #[test]
-fn a_file_that_does_not_load_is_named_before_one_that_is_absent() {
+fn a_file_that_does_not_load_is_named_also_behind_one_that_is_absent() {
     let no_library = concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml");
     let found = Library::find("it", "no_such_symbol", &["libabsent.so", no_library], "it");
     assert!(found.err().unwrap().to_string().contains(no_library));

@@ -7,7 +7,7 @@ __device__ inline void sync_cluster() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
-__device__ inline void swap_shared(u32 *output, u32 words) {
+extern "C" __global__ void __cluster_dims__(2, 1, 1) swap_shared(u32 *output, u32 words) {
   extern __shared__ u32 shared[];
   // These do nothing here, and compile only for sm_90a. They need blocks of whole warpgroups.
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
@@ -28,12 +28,4 @@ __device__ inline void swap_shared(u32 *output, u32 words) {
   }
   // A block's shared memory goes when it ends.
   sync_cluster();
-}
-
-extern "C" __global__ void cluster_from_launch(u32 *output, u32 words) {
-  swap_shared(output, words);
-}
-
-extern "C" __global__ void __cluster_dims__(2, 1, 1) cluster_from_source(u32 *output, u32 words) {
-  swap_shared(output, words);
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use te_overlap_device::{Address, Argument, Device, Grid, HostTwin, InstructionSet, Kernel};
+use te_overlap_device::{Address, Argument, Device, Grid, HostTwin, Kernel};
 use te_overlap_device::{Launcher, Program, Result, source};
 
 use crate::common::fused::{Call, Peers, Work, cases, variants};
@@ -47,8 +47,8 @@ static RIVAL: Program = Program {
     source: source!("rival.cu"),
     headers: &[],
     entries: &[c"hold_sms"],
-    instructions: InstructionSet::Portable,
-    max_shared_bytes: Some(RIVAL_SHARED_BYTES),
+    is_arch_specific: false,
+    max_shared_bytes: RIVAL_SHARED_BYTES,
 };
 
 struct HoldSms {
@@ -58,21 +58,12 @@ struct HoldSms {
 
 impl Kernel for HoldSms {
     unsafe fn launch(&self, gpu: &dyn Launcher) -> Result<()> {
-        // In pairs, so that the SMs that are left can take a cluster.
         let grid = Grid {
             shared_bytes: RIVAL_SHARED_BYTES,
-            cluster_blocks: Some(2),
             ..Grid::new(self.sms, 1)
         };
         // SAFETY: it is the kernel's parameter, and the caller vouches for the words.
-        unsafe {
-            gpu.launch(
-                RIVAL.variant(&[]),
-                RIVAL.entries[0],
-                grid,
-                &[Argument::of(&self.words)],
-            )
-        }
+        unsafe { gpu.launch(RIVAL.variant(&[]), 0, grid, &[Argument::of(&self.words)]) }
     }
 
     unsafe fn host_twin(&self) -> HostTwin {
@@ -88,7 +79,7 @@ fn it_finishes_on_the_sms_that_another_kernel_leaves() {
     on_gpu(|gpu| {
         // A first launch would wait for the rival.
         let summing = Vec::from_iter(cases(variants()[0], 4).into_iter().filter(|case| case.sums));
-        let all_clusters = gpu.info().hardware.sms / 2;
+        let all_clusters = gpu.info().sms / 2;
         for case in &summing {
             case.check(
                 gpu,
@@ -99,7 +90,7 @@ fn it_finishes_on_the_sms_that_another_kernel_leaves() {
             )?;
         }
         let (all, stream) = (
-            u32::try_from(gpu.info().hardware.sms).unwrap(),
+            u32::try_from(gpu.info().sms).unwrap(),
             gpu.create_stream(0)?,
         );
         for sms in [all / 4 * 2, all - 2] {

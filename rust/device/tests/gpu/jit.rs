@@ -1,12 +1,11 @@
 //! A kernel that is not built in, and uses what only Hopper has.
 
 use std::collections::BTreeMap;
-use std::ffi::CStr;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::process::Command;
 
-use te_overlap_device::{Address, Argument, Define, Grid, HostTwin, InstructionSet, Kernel};
+use te_overlap_device::{Address, Argument, Grid, HostTwin, Kernel};
 use te_overlap_device::{Launcher, Program, Result, source};
 
 use crate::common::Buffer;
@@ -19,28 +18,32 @@ const WORDS: u32 = SHARED_BYTES / 4;
 static PROGRAM: Program = Program {
     source: source!("cluster.cu"),
     headers: &[],
-    entries: &[c"cluster_from_launch", c"cluster_from_source"],
-    instructions: InstructionSet::Sm90a,
-    max_shared_bytes: Some(SHARED_BYTES),
+    entries: &[c"swap_shared"],
+    is_arch_specific: true,
+    max_shared_bytes: SHARED_BYTES,
 };
 
 struct SwapShared {
-    defines: [Define; 1],
-    entry: &'static CStr,
-    cluster_blocks: Option<u32>,
+    salt: u32,
     output: Address,
 }
 
 impl Kernel for SwapShared {
     unsafe fn launch(&self, gpu: &dyn Launcher) -> Result<()> {
         let grid = Grid {
-            cluster_blocks: self.cluster_blocks,
             shared_bytes: SHARED_BYTES,
             ..Grid::new(BLOCKS, 128)
         };
         let arguments = [Argument::of(&self.output), Argument::of(&WORDS)];
         // SAFETY: these are the kernel's parameters, and the caller vouches for the output.
-        unsafe { gpu.launch(PROGRAM.variant(&self.defines), self.entry, grid, &arguments) }
+        unsafe {
+            gpu.launch(
+                PROGRAM.variant(&[("SALT", self.salt as usize)]),
+                0,
+                grid,
+                &arguments,
+            )
+        }
     }
 
     unsafe fn host_twin(&self) -> HostTwin {
@@ -53,22 +56,17 @@ impl Kernel for SwapShared {
 fn blocks_of_a_cluster_read_each_others_shared_memory() {
     on_gpu(|gpu| {
         let stream = gpu.create_stream(0)?;
-        for (index, salt, cluster_blocks) in [(0, 7_u32, Some(2)), (1, 1000, None)] {
+        for salt in [7, 1000] {
             let output = Buffer::new(gpu, &vec![0; (BLOCKS * SHARED_BYTES) as usize]);
             let kernel = SwapShared {
-                defines: [Define {
-                    name: "SALT",
-                    value: salt.into(),
-                }],
-                entry: PROGRAM.entries[index],
-                cluster_blocks,
+                salt,
                 output: output.address(),
             };
             // SAFETY: the output has room for all blocks, and waits for the device.
             unsafe { gpu.launch(&kernel, stream.stream())? };
             let others = |block: u32| (0..WORDS).map(move |word| (block ^ 1) * WORDS + word + salt);
             let expected = (0..BLOCKS).flat_map(others).flat_map(u32::to_ne_bytes);
-            assert!(output.read().into_iter().eq(expected), "{:?}", kernel.entry);
+            assert!(output.read().into_iter().eq(expected), "{salt}");
         }
         Ok(())
     });

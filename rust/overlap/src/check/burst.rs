@@ -123,7 +123,7 @@ impl Gemm for TimesIdentity<'_> {
             output_type: operands.d.dtype,
         };
         // SAFETY: the burst's weight is square, so B and D have one size.
-        unsafe { self.0.sum(&sum_of_one, stream) }
+        unsafe { self.0.launch(&sum_of_one, stream) }
     }
 }
 

@@ -37,7 +37,7 @@ pub(super) struct Crowding {
 impl Crowding {
     pub fn new(ring: &PointToPoint) -> Result<Self> {
         let device = ring.group().device();
-        let cols = device.info().hardware.sms * COLS_PER_SM;
+        let cols = device.info().sms * COLS_PER_SM;
         Ok(Self {
             weight: Array::zeros(device, cols, K, DType::Bf16)?,
             product: Array::zeros(device, ring.shape().rows, cols, DType::Bf16)?,

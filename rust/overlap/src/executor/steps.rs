@@ -6,7 +6,8 @@
 use std::ops::Range;
 
 use te_overlap_device::{
-    CompareScales, Error, Event, FusedLaunch, FusedPass, Reach, Result, SignalOp, Stream, Sum,
+    CompareScales, Error, Event, FoldMax, FusedLaunch, FusedPass, Reach, Result, SignalOp, Stream,
+    Sum,
 };
 use te_overlap_plan::{Action, Effect, Phase, Region};
 use te_overlap_plan::{Problem, Space, StepId, Transport};
@@ -195,7 +196,7 @@ impl<'a> StepQueue<'a> {
         };
         // SAFETY: the output, this rank's part and the first and last of the others have been located
         // with `count` elements. The rest lie between those two. The window has a scale for each rank.
-        unsafe { execution.device().sum(&sum, stream) }
+        unsafe { execution.device().launch(&sum, stream) }
     }
 
     fn compare_scales(&self, stream: Stream) -> Result<()> {
@@ -243,7 +244,7 @@ impl<'a> StepQueue<'a> {
             output_type: dtype,
         };
         // SAFETY: both have been located, with one size.
-        unsafe { execution.device().sum(&sum, stream) }
+        unsafe { execution.device().launch(&sum, stream) }
     }
 
     /// The request has D in the pool's first staging space, and the call may have been lent another.
@@ -324,7 +325,15 @@ impl<'a> StepQueue<'a> {
         gemm.run(&operands, execution.sms, stream)?;
         // SAFETY: one `f32` is D's. The other is the window's, and only GEMM steps use it, which
         // `check_bounds` has found all on one lane.
-        unsafe { execution.device().fold_max(amax, scratch, stream) }
+        unsafe {
+            execution.device().launch(
+                &FoldMax {
+                    into: amax,
+                    from: scratch,
+                },
+                stream,
+            )
+        }
     }
 
     /// No peer needs its result, so a refusal concerns this rank alone.

@@ -17,12 +17,7 @@ fn ranks_with_different_contracted_widths_sum_exactly() {
         let k = WIDTHS[bootstrap.rank()];
 
         // Left to themselves, the ranks would choose different protocols.
-        let hardware = rank
-            .group
-            .device()
-            .info()
-            .hardware
-            .with_link_gbps(LINK_GBPS);
+        let hardware = te_overlap_plan::Hardware::host(1).with_link_gbps(LINK_GBPS);
         let alone = Problem {
             row_bytes: 4 * cols,
             operand_bytes: 4,

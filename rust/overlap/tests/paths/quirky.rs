@@ -71,6 +71,7 @@ impl Quirky {
         info.wide_signals = quirk != Quirk::NoWideSignals;
         info.start_events = quirk != Quirk::NoStartEvents;
         info.gpu = Some(GpuIdentity {
+            capability: 0,
             ordinal: number.into(),
             bus_id: format!("0000:{number:02x}:00.0"),
             uuid: [number; 16],

@@ -16,10 +16,8 @@ pub struct Hardware {
     /// they get over all distances in turn.
     pub link_gbps: f64,
     /// The same to the rank behind, if all-gathers go round the neighbour ring.
-    #[doc(hidden)]
     pub ring_gbps: Option<f64>,
     /// What work costs beyond those rates.
-    #[doc(hidden)]
     pub overheads: Overheads,
 }
 
@@ -56,7 +54,6 @@ impl Hardware {
     };
 
     /// What the host device plans for: a slow GPU on a slow link.
-    #[doc(hidden)]
     pub fn host(sms: usize) -> Self {
         Self {
             sms,
@@ -69,7 +66,6 @@ impl Hardware {
     }
 
     /// The same GPU on a link of another speed.
-    #[doc(hidden)]
     pub fn with_link_gbps(self, link_gbps: f64) -> Self {
         Self {
             link_gbps,
@@ -83,7 +79,6 @@ impl Hardware {
     /// On a signal page a peer takes about two stream operations, and flags are lowered in pairs.
     /// Here a step takes one more, to write the value. Each peer takes a copy of that value as well
     /// as two operations, the wait word and the wait, and each flag is lowered by itself.
-    #[doc(hidden)]
     pub fn signalling_by_copies(mut self) -> Self {
         let overheads = &mut self.overheads;
         overheads.signal_step_us += overheads.signal_peer_us / 2.0;
@@ -93,7 +88,6 @@ impl Hardware {
     }
 
     /// The link's speeds, as a noun phrase.
-    #[doc(hidden)]
     pub fn describe_link(&self) -> String {
         let rounded = |gbps: f64| (gbps * 100.0).round() / 100.0;
         let link = format!("a link of {} GB/s", rounded(self.link_gbps));
@@ -105,7 +99,6 @@ impl Hardware {
 
     /// The GPU with the product `name` and compute capability `major`, on the NVLink of its generation,
     /// which stands where the [`Topology`](crate::Topology) is unknown.
-    #[doc(hidden)]
     pub fn of_gpu(name: &str, major: u32, sms: usize, peak_memory_gbps: f64) -> Self {
         let is_h20 = name.split([' ', '-']).any(|word| word == "H20");
         let (sm_gflops, link_gbps) = match major {
@@ -129,7 +122,6 @@ impl Hardware {
 
     /// A GEMM from `rows` x `k` to `rows` x `m`: waves of the best tile, or reading the operands if
     /// that takes longer.
-    #[doc(hidden)]
     pub fn gemm_us(&self, rows: usize, m: usize, k: usize, operand_bytes: usize) -> f64 {
         let (k_bytes, sms) = ((k * operand_bytes) as f64, self.sms.max(1));
         let work = |height: usize, width: usize| {
@@ -160,7 +152,6 @@ impl Hardware {
     }
 
     /// Moving `bytes` over the link, without the cost of starting.
-    #[doc(hidden)]
     pub fn link_us(&self, bytes: usize) -> f64 {
         bytes as f64 / (self.link_gbps * 1e3)
     }

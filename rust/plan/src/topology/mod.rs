@@ -75,7 +75,6 @@ impl Topology {
 
 impl Hardware {
     /// The same GPU on these links. Where they are unknown, the speed stays that of its generation.
-    #[doc(hidden)]
     pub fn on(self, topology: &Topology, all_gather: AllGather) -> Self {
         let (link_gbps, ring_gbps) = match &topology.0 {
             Ok(linked) => (linked.direct_gbps, linked.ring_gbps),

@@ -1,9 +1,11 @@
 //! What the ranks tell each other of their GPUs and links, and what all conclude from it.
 
 use serde::{Deserialize, Serialize};
+use te_overlap_device::{DeviceKind, Error};
 use te_overlap_plan::{GpuLinks, Hardware, Topology};
 
 use crate::group::Group;
+use crate::hardware::gpu_links;
 use crate::signals::flags::FlagPlace;
 
 /// One rank's GPU and links. JSON of over 2000 bytes may cost set-up a further all-gather.
@@ -17,9 +19,12 @@ pub(super) struct Description {
 
 impl Description {
     pub fn of(group: &Group) -> Self {
+        let info = group.device().info();
+        let gpu = info.gpu.as_ref().filter(|_| info.kind == DeviceKind::Cuda);
+        let unknown = |cause: &Error| log::info!("the GPU's links are unknown: {cause}");
         Self {
             hardware: group.hardware(),
-            links: group.device().info().links.clone(),
+            links: gpu.and_then(|gpu| gpu_links(gpu).inspect_err(unknown).ok()),
             link_gbps: group.settings().link_gbps,
         }
     }

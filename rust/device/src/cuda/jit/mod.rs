@@ -4,32 +4,36 @@ mod cache;
 mod compiler;
 mod module;
 mod nvrtc;
-mod target;
 
-use std::ffi::CStr;
-use std::sync::{Mutex, PoisonError, RwLock};
+use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
 use super::context::Context;
-use super::driver::{CUevent, CUstream};
-use crate::error::{Error, Result};
-use crate::kernel::{Argument, Define, Grid, Launcher, Program, TensorMap, TiledTensor, Variant};
+use super::driver::{CUevent, CUfunction, CUstream};
+use crate::error::Result;
+use crate::kernel::{
+    Argument, Define, Grid, Launcher, Program, Source, TensorMap, TiledTensor, Variant,
+};
 use cache::Cache;
 use compiler::Compiler;
+pub use compiler::compiler_messages;
 use module::Module;
 
-/// A variant that has been compiled, and not yet loaded.
-struct Compiled {
+/// A variant's code. It stays until the device is closed.
+pub(super) struct Compiled {
     program: &'static Program,
     defines: Vec<Define>,
+    header: Option<Source>,
     image: Vec<u8>,
+    /// Empty until it has been loaded.
+    module: OnceLock<Module>,
 }
 
-/// The kernels of a context.
+/// The kernels of a context. No lock is held while one is compiled or loaded. Two threads may then
+/// both do so, which only wastes time.
 pub(super) struct Jit {
     context: Context,
     compiler: Compiler,
-    compiled: Mutex<Vec<Compiled>>,
-    modules: RwLock<Vec<Module>>,
+    compiled: RwLock<Vec<Arc<Compiled>>>,
 }
 
 impl Jit {
@@ -38,66 +42,59 @@ impl Jit {
         Ok(Self {
             context,
             compiler: Compiler::new(capability, Cache::from_env())?,
-            compiled: Mutex::default(),
-            modules: RwLock::default(),
+            compiled: RwLock::default(),
         })
     }
 
-    /// Keeps a variant's code for [`load`](Self::load). It does not touch the GPU.
-    pub fn compile(&self, variant: Variant) -> Result<()> {
-        if self.with_module(variant, |_| ()).is_none() {
-            let compiled = Compiled {
-                image: self.image(variant)?,
-                program: variant.program,
-                defines: variant.defines.to_vec(),
-            };
-            let mut all = self.compiled.lock().unwrap_or_else(PoisonError::into_inner);
-            all.push(compiled);
+    /// Compiles a variant unless that has been done. It does not touch the GPU.
+    pub fn compile(&self, variant: Variant) -> Result<Arc<Compiled>> {
+        let Variant {
+            program,
+            defines,
+            header,
+        } = variant;
+        let is_it = |it: &&Arc<Compiled>| {
+            (it.program, &*it.defines, it.header) == (program, defines, header)
+        };
+        let all = self.compiled.read().unwrap_or_else(PoisonError::into_inner);
+        if let Some(known) = all.iter().find(is_it) {
+            return Ok(known.clone());
         }
-        Ok(())
-    }
-
-    /// Loads a variant, which waits for all queued work. It stays loaded until `self` is dropped.
-    ///
-    /// No lock is held meanwhile. Two threads may then both load a variant, which only wastes memory.
-    pub fn load(&self, variant: Variant) -> Result<()> {
-        let image = self.image(variant)?;
-        // SAFETY: the image is NVRTC's for this variant.
-        let load = || unsafe { Module::load(self.context, variant, &image) };
-        let module = self.context.run(load)?;
-        let mut modules = self.modules.write().unwrap_or_else(PoisonError::into_inner);
-        modules.push(module);
-        Ok(())
-    }
-
-    /// Takes the code that [`compile`](Self::compile) has kept, or else makes it.
-    fn image(&self, variant: Variant) -> Result<Vec<u8>> {
-        let mut all = self.compiled.lock().unwrap_or_else(PoisonError::into_inner);
-        let kept = (all.iter()).position(|it| it.program.variant(&it.defines) == variant);
-        let kept = kept.map(|index| all.swap_remove(index).image);
         drop(all);
-        kept.map_or_else(|| self.compiler.image(variant), Ok)
+        let compiled = Arc::new(Compiled {
+            program,
+            defines: defines.to_vec(),
+            header,
+            image: self.compiler.image(variant)?,
+            module: OnceLock::new(),
+        });
+        let mut all = self
+            .compiled
+            .write()
+            .unwrap_or_else(PoisonError::into_inner);
+        all.push(compiled.clone());
+        Ok(compiled)
     }
 
-    /// Use it with the context current.
-    pub fn launcher(&self, stream: CUstream, start_event: Option<CUevent>) -> impl Launcher {
-        StreamLauncher {
-            jit: self,
-            stream,
-            start_event,
+    /// The function at index `entry` of a variant. The first call loads the variant, which waits for
+    /// all queued work.
+    pub fn function(&self, variant: Variant, entry: usize) -> Result<CUfunction> {
+        let compiled = self.compile(variant)?;
+        if let Some(module) = compiled.module.get() {
+            return Ok(module.functions[entry]);
         }
-    }
-
-    fn with_module<T>(&self, variant: Variant, work: impl FnOnce(&Module) -> T) -> Option<T> {
-        let modules = self.modules.read().unwrap_or_else(PoisonError::into_inner);
-        modules.iter().find(|module| module.is(variant)).map(work)
+        // SAFETY: the image is NVRTC's.
+        let load = || unsafe { Module::load(self.context, variant.program, &compiled.image) };
+        let module = self.context.run(load)?;
+        Ok(compiled.module.get_or_init(|| module).functions[entry])
     }
 }
 
-struct StreamLauncher<'a> {
-    jit: &'a Jit,
-    stream: CUstream,
-    start_event: Option<CUevent>,
+/// Use it with the context current.
+pub(super) struct StreamLauncher<'a> {
+    pub jit: &'a Jit,
+    pub stream: CUstream,
+    pub start_event: Option<CUevent>,
 }
 
 impl Launcher for StreamLauncher<'_> {
@@ -108,18 +105,11 @@ impl Launcher for StreamLauncher<'_> {
     unsafe fn launch(
         &self,
         variant: Variant,
-        entry: &CStr,
+        entry: usize,
         grid: Grid,
         arguments: &[Argument],
     ) -> Result<()> {
-        let find = || (self.jit).with_module(variant, |module| module.function(entry));
-        let function = match find() {
-            None => self.jit.load(variant).map(|()| find())?,
-            found => found,
-        };
-        let file = variant.program.source.name;
-        let absent = || Error::Invalid(format!("{entry:?} is no entry of {file}"));
-        let function = function.flatten().ok_or_else(absent)?;
+        let function = self.jit.function(variant, entry)?;
         // SAFETY: the function's module lives as long as `jit`, and the caller vouches for the rest.
         unsafe { module::launch(function, grid, arguments, self.stream, self.start_event) }
     }

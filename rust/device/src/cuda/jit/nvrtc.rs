@@ -4,7 +4,6 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::null_mut;
 
-use super::target::Target;
 use crate::cuda::driver;
 use crate::error::{Error, Result};
 use crate::functions;
@@ -46,9 +45,10 @@ functions! {
 #[derive(Clone)]
 pub(super) struct Input {
     pub source: Source,
-    pub headers: &'static [Source],
-    pub target: Target,
-    /// All but the target's.
+    pub headers: Vec<Source>,
+    /// The value of `--gpu-architecture`: `sm_90` for machine code, or `compute_90` for PTX.
+    pub target: String,
+    /// Further options.
     pub options: Vec<String>,
 }
 
@@ -90,30 +90,29 @@ impl Nvrtc {
         Ok(capabilities.into_iter().map(c_int::unsigned_abs).collect())
     }
 
-    /// A cubin, or PTX that ends with a 0. An error has the compiler's messages.
-    pub fn compile(&self, input: &Input) -> Result<Vec<u8>> {
+    /// A cubin, or PTX that ends with a 0, and the compiler's messages. An error has them too.
+    pub fn compile(&self, input: &Input) -> Result<(Vec<u8>, String)> {
         let (api, Input { source, target, .. }) = (&self.0, input);
-        let architecture = format!("--gpu-architecture={target}");
-        let options = CStrings::new(input.options.iter().chain([&architecture]))?;
+        let common = ["--std=c++17".into(), format!("--gpu-architecture={target}")];
+        let options = CStrings::new(input.options.iter().chain(&common))?;
         let compilation = Compilation::new(self, input)?;
         // SAFETY: the program is valid, and there are that many options.
         let status = unsafe {
             (api.nvrtcCompileProgram)(compilation.raw, options.count(), options.as_ptr())
         };
-        if let Err(error) = self.check(status) {
-            let log = compilation.output(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog);
-            return Err(Error::System(format!(
-                "{} could not be compiled for {target}: {error}: {}",
-                source.name,
-                String::from_utf8_lossy(&log.unwrap_or_default()).trim_end_matches(['\0', '\n'])
-            )));
-        }
-        match target {
-            Target::Ptx(_) => compilation.output(api.nvrtcGetPTXSize, api.nvrtcGetPTX),
-            Target::Cubin(_) | Target::CubinSm90a => {
-                compilation.output(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN)
-            }
-        }
+        let log = compilation.output(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog)?;
+        let log = String::from_utf8_lossy(&log);
+        let (file, messages) = (source.name, log.trim_end_matches(['\0', '\n']));
+        self.check(status).map_err(|error| {
+            Error::System(format!(
+                "{file} could not be compiled for {target}: {error}: {messages}"
+            ))
+        })?;
+        let image = match target.starts_with("compute_") {
+            true => compilation.output(api.nvrtcGetPTXSize, api.nvrtcGetPTX)?,
+            false => compilation.output(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN)?,
+        };
+        Ok((image, messages.into()))
     }
 
     fn check(&self, status: Status) -> Result<()> {

@@ -1,7 +1,7 @@
 // What the fused GEMM is given. Each struct is the same as its namesake in arguments.rs.
 #pragma once
 
-#include "../base.cuh"
+#include "base.cuh"
 
 constexpr int kMaxFlags = 32;  // One for each lane of a warp.
 constexpr u32 kMaxRanks = 8;

@@ -7,7 +7,7 @@
 //   HAS_BIAS
 #pragma once
 
-#include "../base.cuh"
+#include "base.cuh"
 
 #define DEVICE __device__ __forceinline__
 #define FP16 1

@@ -10,11 +10,10 @@ use std::time::Duration;
 
 use te_overlap_plan::{FusedForm, FusedGemm, Problem};
 
-use super::sum::type_index;
 use crate::device::SignalOp;
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::kernel::{Argument, Define, Grid, HostTwin, InstructionSet, Kernel, Launcher, Program};
+use crate::kernel::{Argument, Define, Grid, HostTwin, Kernel, Launcher, Program};
 use crate::memory::Address;
 use crate::source;
 use arguments::{Arguments, Progress, narrow};
@@ -27,7 +26,6 @@ const COUNTS_IN_TILE: u32 = 8;
 pub(crate) static PROGRAM: Program = Program {
     source: source!("gemm.cu"),
     headers: &[
-        source!("../base.cuh"),
         source!("arguments.cuh"),
         source!("barrier.cuh"),
         source!("layout.cuh"),
@@ -41,8 +39,8 @@ pub(crate) static PROGRAM: Program = Program {
         source!("wgmma.cuh"),
     ],
     entries: &[c"te_overlap_fused_gemm"],
-    instructions: InstructionSet::Sm90a,
-    max_shared_bytes: Some(SHARED_BYTES),
+    is_arch_specific: true,
+    max_shared_bytes: SHARED_BYTES,
 };
 
 /// All that is fixed when the kernel is compiled.
@@ -65,16 +63,13 @@ pub struct FusedVariant {
 impl FusedVariant {
     /// The macros of `layout.cuh`.
     pub(crate) fn defines(&self) -> Result<[Define; 7]> {
-        let define = |name, value: usize| Define {
-            name,
-            value: value.cast_signed() as i64,
-        };
+        let define = |name, value: usize| (name, value);
         let is = |form| usize::from(self.form == form);
         Ok([
             define("WIDTH", self.width),
-            define("X_TYPE", type_index(self.x_type)?),
-            define("W_TYPE", type_index(self.w_type)?),
-            define("D_TYPE", type_index(self.d_type)?),
+            define("X_TYPE", self.x_type as usize - 1),
+            define("W_TYPE", self.w_type as usize - 1),
+            define("D_TYPE", self.d_type as usize - 1),
             define("W_MN_MAJOR", is(FusedForm::MnMajor)),
             define("SPLIT_ACCUMULATION", is(FusedForm::SplitAccumulation)),
             define("HAS_BIAS", self.has_bias.into()),
@@ -215,7 +210,7 @@ impl Kernel for FusedLaunch {
             shared_bytes: SHARED_BYTES,
             ..Grid::new(narrow(2 * self.gemm.clusters)?, THREADS)
         };
-        let (defines, entry) = (self.variant.defines()?, PROGRAM.entries[0]);
+        let (defines, entry) = (self.variant.defines()?, 0);
         // SAFETY: the struct is the kernel's one parameter, and the caller vouches for the ranges.
         unsafe {
             gpu.launch(

@@ -3,34 +3,20 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use te_overlap_plan::FusedForm;
-
 use super::*;
-use crate::dtype::DType;
-use crate::kernel::{InstructionSet, Program};
-use crate::kernels::{BUILT_IN, FusedVariant, fused};
+use crate::kernels::BUILT_IN;
 
 const ELF_MAGIC: &[u8] = b"\x7fELF";
 
-const CLUSTER: Program = Program {
-    source: Source {
-        name: "cluster.cu",
-        text: include_str!("../../../../tests/gpu/cluster.cu"),
-    },
-    headers: &[],
-    entries: &[c"cluster_from_launch", c"cluster_from_source"],
-    instructions: InstructionSet::Sm90a,
-    max_shared_bytes: None,
+const CLUSTER: Source = crate::source!("../../../../tests/gpu/cluster.cu");
+static HOPPER: Program = Program {
+    is_arch_specific: true,
+    ..Program::portable(CLUSTER, &[c"swap_shared"])
 };
-static HOPPER: Program = CLUSTER;
-static WRONGLY_PORTABLE: Program = Program {
-    instructions: InstructionSet::Portable,
-    ..CLUSTER
-};
+static WRONGLY_PORTABLE: Program = Program::portable(CLUSTER, &[c"swap_shared"]);
 
-fn salt(value: i64) -> [Define; 1] {
-    let name = "SALT";
-    [Define { name, value }]
+fn salt(value: usize) -> [Define; 1] {
+    [("SALT", value)]
 }
 
 fn assert_has_entries(image: &[u8], program: &Program) {
@@ -48,17 +34,17 @@ fn the_key_changes_with_all_that_the_code_depends_on() {
     }
     let base = Input {
         source: file("a.cu", "source"),
-        headers: const { &[file("a.cuh", "header")] },
-        target: Target::Cubin(90),
+        headers: vec![file("a.cuh", "header")],
+        target: "sm_90".into(),
         options: vec!["--define-macro=A=1".into()],
     };
     let changes: [fn(&mut Input); 7] = [
         |_| (),
         |input| input.source.text = "sourcf",
-        |input| input.headers = const { &[file("a.cuh", "headfr")] },
-        |input| input.headers = const { &[file("b.cuh", "header")] },
-        |input| input.target = Target::CubinSm90a,
-        |input| input.target = Target::Ptx(90),
+        |input| input.headers = vec![file("a.cuh", "headfr")],
+        |input| input.headers = vec![file("b.cuh", "header")],
+        |input| input.target = "sm_90a".into(),
+        |input| input.target = "compute_90".into(),
         |input| input.options[0].push('0'),
     ];
     let mut keys = std::collections::HashSet::from([cache_key("12.8", &base)]);
@@ -69,11 +55,11 @@ fn the_key_changes_with_all_that_the_code_depends_on() {
     }
 }
 
-/// 8.0 takes the other branch of `decode`, and NVRTC 12.8 does not know 10.3.
+/// 8.0 takes the other branch of `decode`.
 #[test]
 #[ignore = "needs NVRTC"]
 fn every_built_in_kernel_compiles_to_machine_code() {
-    for capability in [80, 90, 103] {
+    for capability in [80, 90, 100] {
         let compiler = Compiler::new(capability, None).unwrap();
         for program in BUILT_IN {
             let image = compiler.image(program.variant(&[])).unwrap();
@@ -84,28 +70,13 @@ fn every_built_in_kernel_compiles_to_machine_code() {
 }
 
 #[test]
-#[ignore = "needs NVRTC"]
-fn each_form_of_the_fused_gemm_compiles() {
-    use DType::{Bf16, E4M3, E5M2, F16};
-    let compiler = Compiler::new(90, None).unwrap();
-    for (form, [x_type, w_type, d_type], has_bias) in [
-        (FusedForm::KMajor, [Bf16; 3], false),
-        (FusedForm::MnMajor, [F16; 3], true),
-        (FusedForm::SplitAccumulation, [E5M2, E4M3, Bf16], true),
-    ] {
-        let width = form.widths()[0];
-        let variant = FusedVariant {
-            form,
-            width,
-            x_type,
-            w_type,
-            d_type,
-            has_bias,
-        };
-        let defines = variant.defines().unwrap();
-        let image = compiler.image(fused::PROGRAM.variant(&defines)).unwrap();
-        assert_has_entries(&image, &fused::PROGRAM);
-    }
+fn a_gpu_gets_its_own_machine_code_or_ptx_or_an_error_that_names_it() {
+    let target = |gpu, program| target(gpu, &[75, 80, 90, 100, 120], program);
+    assert_eq!(target(90, &HOPPER), Ok("sm_90a".into()));
+    assert_eq!(target(90, BUILT_IN[0]), Ok("sm_90".into()));
+    assert_eq!(target(103, BUILT_IN[0]), Ok("compute_100".into()));
+    let error = target(70, BUILT_IN[0]).unwrap_err();
+    assert!(matches!(error, Error::System(text) if text.contains("capability 7.0")));
 }
 
 #[test]

@@ -3,14 +3,13 @@
 //! NVML numbers the GPUs in an order of its own and ignores `CUDA_VISIBLE_DEVICES`, so they are
 //! matched by their bus ids.
 
+use std::collections::BTreeMap;
 use std::ffi::{CString, c_char, c_int, c_uint};
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::{Mutex, PoisonError};
 
+use te_overlap_device::{Error, GpuIdentity, Library, Result, functions};
 use te_overlap_plan::{BusId, GpuLinks, OtherGpu, Pcie, PciePath};
-
-use crate::error::{Error, Result};
-use crate::functions;
-use crate::library::Library;
 
 /// The name under which the driver installs it. A toolkit's stub has only `libnvidia-ml.so`.
 const FILE: &str = "libnvidia-ml.so.1";
@@ -109,9 +108,17 @@ functions! {
     }
 }
 
-/// The links of the GPU at `bus_id`, such as `0000:1B:00.0`, whose compute capability is
-/// `capability`, such as 90.
-pub(super) fn read(bus_id: &str, capability: u32) -> Result<GpuLinks> {
+/// The links of a GPU. NVML takes tens of milliseconds to start, so it is asked once for each.
+pub fn gpu_links(gpu: &GpuIdentity) -> Result<GpuLinks> {
+    static KNOWN: Mutex<BTreeMap<String, Result<GpuLinks>>> = Mutex::new(BTreeMap::new());
+    let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+    let entry = known.entry(gpu.bus_id.clone());
+    entry
+        .or_insert_with(|| read(&gpu.bus_id, gpu.capability))
+        .clone()
+}
+
+fn read(bus_id: &str, capability: u32) -> Result<GpuLinks> {
     let library = Library::load("NVML", FILE).map_err(Error::Unavailable)?;
     // SAFETY: the type repeats NVML's header.
     let fabric_info = unsafe { library.get("nvmlDeviceGetGpuFabricInfoV") }.ok();
