@@ -24,7 +24,6 @@ else()
   set(googletest GTest::gtest)
 endif()
 
-# Most of a file's compile time goes to googletest's and CUDA's headers, so each target is one unit.
 file(GLOB harness_sources CONFIGURE_DEPENDS harness/*.cpp)
 add_library(te_overlap_test_harness OBJECT ${harness_sources})
 target_include_directories(te_overlap_test_harness PUBLIC .)
@@ -43,16 +42,27 @@ else()
 endif()
 add_executable(${program} ${test_sources} host_nccl.cpp)
 # Its functions have NCCL's names with types of its own, and te-overlap looks them up at run time.
-set_source_files_properties(host_nccl.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(host_nccl.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+                                                     SKIP_PRECOMPILE_HEADERS ON)
 target_link_options(${program} PRIVATE "LINKER:--export-dynamic-symbol=nccl*")
 # harness/te_gemm.cpp goes ahead of TE's own.
 target_link_options(${program} PRIVATE LINKER:--export-dynamic-symbol=nvte_cublas_gemm)
 target_link_libraries(${program} PRIVATE te_overlap_test_harness)
 target_compile_options(${program} PRIVATE -O0)
-set_target_properties(
-  te_overlap_test_harness ${program}
-  PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
-             UNITY_BUILD_CODE_BEFORE_INCLUDE "// NOLINTNEXTLINE(bugprone-suspicious-include)")
+
+# Most of a file's compile time goes to googletest's and CUDA's headers. A unity build parses them
+# once and is the fastest from cold. Otherwise they are precompiled, and an edit rebuilds one file.
+option(TE_OVERLAP_TESTS_UNITY "Compile the C++ tests as one unit" OFF)
+foreach(target te_overlap_test_harness ${program})
+  if(TE_OVERLAP_TESTS_UNITY)
+    set_target_properties(
+      ${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
+                UNITY_BUILD_CODE_BEFORE_INCLUDE "// NOLINTNEXTLINE(bugprone-suspicious-include)")
+  else()
+    target_precompile_headers(${target} PRIVATE <gtest/gtest.h> <chrono> <functional>
+                              <transformer_engine/comm_gemm_overlap.h>)
+  endif()
+endforeach()
 
 # It links to TE alone, so that it times stock TE or a preloaded te-overlap.
 if(NOT TE_OVERLAP_MPI)

@@ -34,6 +34,15 @@ void expect_report(Rank &rank, Trial &trial, const Words &words) {
   trial.destroy_object();
 }
 
+// Gives B a scale_inv that differs from the other ranks'. The result must outlive the call.
+Memory use_another_scale_if(bool differs, Trial &trial) {
+  Memory scale = allocate(sizeof(float));
+  const float value = 3;
+  copy(scale.get(), &value, sizeof(value));
+  if (differs) trial.arguments().b.set_rowwise_scale_inv(scale.get(), kFp32, Shape{1});
+  return scale;
+}
+
 TEST(Disagreement, OnHowToReadTheGatheredBytes) {
   launch(surviving_failures(), [](Rank &rank) {
     const bool odd = rank.id() == 1;
@@ -41,10 +50,7 @@ TEST(Disagreement, OnHowToReadTheGatheredBytes) {
     expect_report(rank, turned, {"different call"});
 
     Trial scaled({rank}, {.type = kE4m3}, {.calls = 1});
-    const Memory other_scale = allocate(sizeof(float));
-    const float value = 3;
-    copy(other_scale.get(), &value, sizeof(value));
-    if (odd) scaled.arguments().b.set_rowwise_scale_inv(other_scale.get(), kFp32, Shape{1});
+    const Memory scale = use_another_scale_if(odd, scaled);
     expect_report(rank, scaled, {"scale_inv", "amax"});
   });
 }
@@ -52,19 +58,14 @@ TEST(Disagreement, OnHowToReadTheGatheredBytes) {
 // By default a failure aborts, and nothing turns the result into NaN.
 TEST(Disagreement, OnTheScaleEndsTheJobBeforeItCanReadAResult) {
   if (!on_gpu()) GTEST_SKIP() << "the host device throws instead";
-  const auto endings =
-      Job({.ranks = 3}, [](Rank &rank) {
-        Trial scaled({rank}, {.type = kE4m3}, {.calls = 1});
-        const Memory other_scale = allocate(sizeof(float));
-        const float value = 3;
-        copy(other_scale.get(), &value, sizeof(value));
-        if (rank.id() == 1)
-          scaled.arguments().b.set_rowwise_scale_inv(other_scale.get(), kFp32, Shape{1});
-        scaled.fill();
-        scaled.invoke();
-        synchronize();
-        Rank::note("the result can be read");
-      }).wait();
+  const auto endings = Job({.ranks = 3}, [](Rank &rank) {
+                         Trial scaled({rank}, {.type = kE4m3}, {.calls = 1});
+                         const Memory scale = use_another_scale_if(rank.id() == 1, scaled);
+                         scaled.fill();
+                         scaled.invoke();
+                         synchronize();
+                         Rank::note("the result can be read");
+                       }).wait();
   if (is_rank_program()) return;
   for (const auto &ending : endings) EXPECT_TRUE(ending.notes().empty()) << ending;
   EXPECT_TRUE(mentions(endings.front().log, {"scale_inv", "Aborting"}));

@@ -45,6 +45,10 @@ int main(int argc, char **argv) {
   // The status by which ctest knows that nothing could run.
   constexpr int kAllSkipped = 77;
   const testing::UnitTest &tests = *testing::UnitTest::GetInstance();
+  if (tests.test_to_run_count() == 0 && tests.start_timestamp() != 0) {
+    std::cerr << "No test matches the filter.\n";
+    return 1;
+  }
   const bool all_skipped = tests.skipped_test_count() > 0 && tests.successful_test_count() == 0;
   return status == 0 && all_skipped ? kAllSkipped : status;
 }

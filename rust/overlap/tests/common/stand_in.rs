@@ -11,7 +11,9 @@ pub fn load_nccl(directory: &str) {
     unsafe extern "C" {
         fn dlopen(file: *const c_char, flags: c_int) -> *mut c_void;
     }
-    let library = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("lib{directory}_nccl.so"));
+    // Test programs that run at the same time must not write the same file.
+    let scratch = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let library = scratch.path().join("libnccl_stand_in.so");
     let built = Command::new(Path::new(env!("CARGO")).with_file_name("rustc"))
         .args(["--edition=2024", "--crate-type=cdylib", "-o"])
         .arg(&library)
