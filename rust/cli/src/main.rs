@@ -6,19 +6,17 @@ mod options;
 mod output;
 mod plan;
 mod ranks;
+mod rig;
 mod run;
 mod selftest;
 mod soak;
 #[cfg(test)]
 mod tests;
 mod verify;
-mod workload;
 
 use std::process::ExitCode;
 
 use clap::{Arg, CommandFactory, FromArgMatches, Parser};
-
-use ranks::Task;
 
 /// Tests, explains and times communication and GEMM overlap.
 #[derive(Parser)]
@@ -31,9 +29,6 @@ enum Command {
     Verify(verify::Args),
     Bench(Box<te_overlap_bench::Args>),
     Run(run::Args),
-    /// What `selftest`, `soak` and `doctor` start their ranks with.
-    #[command(hide = true)]
-    Rank,
 }
 
 /// As in the variables, the case of a choice does not count.
@@ -56,10 +51,6 @@ fn main() -> ExitCode {
         Command::Verify(args) => verify::run(&args),
         Command::Bench(args) => te_overlap_bench::run(*args),
         Command::Run(args) => run::run(args),
-        Command::Rank => ranks::serve(|task, peers| match task {
-            Task::Selftest => selftest::work(&peers.receive()?, peers),
-            Task::Soak => soak::work(&peers.receive()?, peers),
-        }),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("te-overlap: {error}");

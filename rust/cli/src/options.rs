@@ -2,6 +2,7 @@
 
 use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
+use te_overlap::DType;
 
 /// For sizes and counts. No product of two can overflow.
 pub fn positive() -> RangedU64ValueParser<usize> {
@@ -29,4 +30,35 @@ pub fn name_of(value: &impl ValueEnum) -> String {
     value
         .to_possible_value()
         .map_or(String::new(), |value| value.get_name().into())
+}
+
+/// An element type, as options name it.
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Type {
+    Bf16,
+    Fp16,
+    Fp32,
+    E4m3,
+    E5m2,
+}
+
+impl From<Type> for DType {
+    fn from(choice: Type) -> Self {
+        match choice {
+            Type::Bf16 => Self::Bf16,
+            Type::Fp16 => Self::F16,
+            Type::Fp32 => Self::F32,
+            Type::E4m3 => Self::E4M3,
+            Type::E5m2 => Self::E5M2,
+        }
+    }
+}
+
+/// Where GEMMs are cut.
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Cuts {
+    /// Where the cost model chooses
+    Auto,
+    /// Twice in each slot, which takes small sizes through the steps that large ones need
+    Finest,
 }

@@ -8,6 +8,12 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 /// A subcommand's exit status, or the error that stopped it.
 pub type Outcome = Result<ExitCode, Box<dyn std::error::Error>>;
 
+/// A line of a [`table`], from anything that can be displayed.
+macro_rules! row {
+    ($($cell:expr),+) => { [$($cell.to_string()),+] };
+}
+pub(crate) use row;
+
 /// Lines of cells in aligned columns.
 pub fn table<const N: usize>(lines: impl IntoIterator<Item = [String; N]>) -> String {
     let lines: Vec<_> = lines.into_iter().collect();
@@ -39,6 +45,13 @@ pub fn print(text: &str) -> io::Result<()> {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         other => other,
     }
+}
+
+/// Prints a test's last line, and gives its exit status.
+pub fn verdict(passed: bool, detail: &str) -> Outcome {
+    let word = if passed { "Passed" } else { "FAILED" };
+    print(&format!("\n{word}{detail}.\n"))?;
+    Ok(ExitCode::from(u8::from(!passed)))
 }
 
 /// A bar that shows only on a terminal, and vanishes when dropped.

@@ -1,14 +1,11 @@
 //! `te-overlap verify`: proves the plans of a group free of races, deadlocks and misplaced rows.
 
-use std::process::ExitCode;
-
 use clap::ValueEnum;
 use te_overlap_plan::{Plan, Problem, verify};
 
-use crate::options::name_of;
-use crate::output::{self, Outcome};
+use crate::options::{Cuts, name_of};
+use crate::output::{self, Outcome, row};
 use crate::plan::{Model, Op, Way, plan_for};
-use crate::workload::Cuts;
 
 /// Check all ranks' plans for races, deadlocks and misplaced rows, over three calls in a row
 #[derive(clap::Args)]
@@ -33,7 +30,7 @@ pub fn run(args: &Args) -> Outcome {
     let (model, ways) = (&args.model, Way::value_variants());
     let hardware = model.hardware()?;
     let bar = output::progress("verify", args.op.len() * ways.len());
-    let mut lines = vec![["operation", "transport", "steps", "result"].map(String::from)];
+    let mut lines = vec![row!["operation", "transport", "steps", "result"]];
     let mut passed = true;
     for op in &args.op {
         for way in ways {
@@ -44,16 +41,11 @@ pub fn run(args: &Args) -> Outcome {
             let verdict = verify(&[&plans, &plans, &plans]);
             passed &= verdict.is_ok();
             let result = verdict.map_or_else(|it| it.to_string(), |()| "ok".into());
-            lines.push([name_of(op), name_of(way), steps.to_string(), result]);
+            lines.push(row![name_of(op), name_of(way), steps, result]);
             bar.inc(1);
         }
     }
     drop(bar);
-    let verdict = if passed { "Passed" } else { "FAILED" };
-    output::print(&format!(
-        "{}\n{verdict} with --ranks {}.\n",
-        output::table(lines),
-        model.ranks
-    ))?;
-    Ok(ExitCode::from(u8::from(!passed)))
+    output::print(&output::table(lines))?;
+    output::verdict(passed, &format!(" with --ranks {}", model.ranks))
 }

@@ -133,7 +133,7 @@ fn bad_input_is_refused_by_name() {
         ("plan --op ring-ag --svg /nonexistent/a.svg", "cannot write"),
         ("verify --machine h800 --link-gbps 9", "cannot be used with"),
         ("verify --ffn 9", "--ffn is 9"),
-        ("rank", "started by selftest"),
+        ("soak --as-rank 0", "parent process cannot be reached"),
     ];
     for (line, words) in cases {
         let output = command(line).output().unwrap();

@@ -11,7 +11,7 @@ mod array;
 #[doc(hidden)]
 pub mod bench_hooks;
 mod capacity;
-mod check;
+pub mod check;
 pub mod comm_gemm;
 mod core;
 mod errors;

@@ -5,11 +5,8 @@ use te_overlap_userbuffers::Nccl;
 
 use super::check::{Check, Status, Verdict};
 use crate::output;
-use crate::ranks::{Launcher, Task};
-use crate::selftest::{self, Case, Finding, Operation};
-use crate::workload::{Sizes, Type};
-
-const WRONG_DATA: &str = "wrong data arrived";
+use crate::ranks::Launcher;
+use crate::selftest::Finding;
 
 /// Each way's name, which is also how a `Path` names it when declined, and its remedy.
 const SHARINGS: [(&str, &str); 3] = [
@@ -29,61 +26,59 @@ const SHARINGS: [(&str, &str); 3] = [
     ),
 ];
 
-/// The path that the ranks take under `variables`, if data crosses it intact.
-fn attempt(launcher: &Launcher, variables: &[(&str, &str)]) -> Result<Finding, String> {
-    let parameters = selftest::Parameters {
-        cases: vec![Case {
-            operation: Operation::ExternalAg,
-            dtype: Type::Bf16,
-            cuts: None,
-        }],
-        sizes: Sizes {
-            rows: 64 * launcher.ranks,
-            cols: 256,
-            width: 1,
-        },
-        calls: 3,
-    };
+/// Runs a small selftest under `variables`, and has `judge` say what its path shows. A path that cannot
+/// be had gets the status `otherwise`. A path that delivers wrong data is always a problem.
+fn trial(
+    launcher: &Launcher,
+    (name, otherwise, remedy): (&str, Status, &str),
+    variables: &[(&str, &str)],
+    judge: impl FnOnce(Finding) -> Verdict,
+) -> Check {
+    let ranks = launcher.ranks;
+    let line = format!(
+        "selftest --op external-ag --calls 3 --ranks {ranks} --tokens {}",
+        64 * ranks
+    );
+    let arguments = Vec::from_iter(line.split(' ').map(Into::into));
     let variables = [
         variables,
         &[("UB_TIMEOUT", "20"), ("TE_OVERLAP_LOG", "off")],
     ]
     .concat();
     let mut findings: Vec<Finding> = Vec::new();
-    let outcome = launcher.run(Task::Selftest, &parameters, &variables, |_, it| {
-        findings.push(it)
-    });
-    outcome.map_err(|error| error.to_string())?;
-    match findings.iter().find_map(|it| it.tally.first_wrong.as_ref()) {
-        Some(wrong) => Err(format!("{WRONG_DATA}: {wrong}")),
-        None => findings.pop().ok_or("no rank reported".into()),
+    let outcome = launcher.run(&arguments, &variables, |_, finding| findings.push(finding));
+
+    if let Some(wrong) = findings.iter().find_map(|it| it.tally.first_wrong.as_ref()) {
+        let remedy = "Do not train on this path, and report it with this output.";
+        return Check::new(
+            name,
+            Err(format!("wrong data arrived {wrong}")),
+            Status::Problem,
+            remedy,
+        );
     }
+    let verdict = outcome
+        .map_err(|error| error.to_string())
+        .and_then(|()| judge(findings.pop().ok_or("no rank reported")?));
+    Check::new(name, verdict, otherwise, remedy)
 }
 
-/// Whether the ranks take `way` when `variables` ask for it.
-fn offered(launcher: &Launcher, way: &str, variables: &[(&str, &str)]) -> Verdict {
-    match attempt(launcher, variables)?
-        .declined
-        .into_iter()
-        .find(|it| it.0 == way)
-    {
-        Some((_, reason)) => Err(reason),
-        None => Ok(format!("works between {} ranks", launcher.ranks)),
-    }
+/// An error with the reason, if the ranks tried `way` and went on without it.
+fn took(way: &str, finding: &Finding) -> Result<(), String> {
+    let declined = finding.declined.iter().find(|(name, _)| name == way);
+    declined.map_or(Ok(()), |(_, reason)| Err(reason.clone()))
 }
 
 pub fn run(launcher: &Launcher, settings: &Settings, on_cuda: bool) -> Vec<Check> {
     let (bar, mut checks) = (output::progress("doctor", SHARINGS.len() + 3), Vec::new());
-    let mut add = |name: &str, verdict: Verdict, otherwise, remedy: &str| {
-        let (otherwise, remedy) = match &verdict {
-            Err(text) if text.starts_with(WRONG_DATA) => (
-                Status::Problem,
-                "Do not train on this path, and report it with this output.",
-            ),
-            _ => (otherwise, remedy),
-        };
-        checks.push(Check::new(name, verdict, otherwise, remedy));
+    let mut add = |check| {
+        checks.push(check);
         bar.inc(1);
+    };
+    let works = |way| {
+        move |finding| {
+            took(way, &finding).map(|()| format!("works between {} ranks", launcher.ranks))
+        }
     };
     let mapped = |sharing, multicast| {
         [
@@ -93,47 +88,40 @@ pub fn run(launcher: &Launcher, settings: &Settings, on_cuda: bool) -> Vec<Check
         ]
     };
     for (way, remedy) in SHARINGS {
-        let verdict = offered(launcher, way, &mapped(way, "0"));
-        add(&format!("{way} handles"), verdict, Status::Absent, remedy);
+        let check = (&*format!("{way} handles"), Status::Absent, remedy);
+        add(trial(launcher, check, &mapped(way, "0"), works(way)));
     }
 
-    let verdict = attempt(launcher, &mapped("auto", "1")).and_then(|mut it| {
-        match it.declined.pop().filter(|it| it.0 == "multicast") {
-            Some((_, reason)) => Err(reason),
-            None if !it.path.ends_with("multicast") => Err("UB_SKIPMC forbids it".into()),
-            None if settings.multicast => Ok("works".into()),
-            None => Ok("works; TE_OVERLAP_MULTICAST=1 would use it".into()),
-        }
-    });
     let remedy = "Optional: it needs an NVSwitch and a GPU for each rank. Without it, set \
                   UB_SKIPMC=1, or TE's initialize_ub refuses to start.";
-    add("multicast", verdict, Status::Absent, remedy);
+    let check = ("multicast", Status::Absent, remedy);
+    add(trial(launcher, check, &mapped("auto", "1"), |finding| {
+        took("multicast", &finding)?;
+        match (finding.multicasts, settings.multicast) {
+            (false, _) => Err("UB_SKIPMC forbids it".into()),
+            (true, true) => Ok("works".into()),
+            (true, false) => Ok("works; TE_OVERLAP_MULTICAST=1 would use it".into()),
+        }
+    }));
 
     if on_cuda && Nccl::load().is_ok() {
-        let verdict = offered(launcher, "nccl", &[("TE_OVERLAP_BACKEND", "nccl")]);
         let remedy = "Run again with NCCL_DEBUG=WARN to see NCCL's own reason.";
-        add("NCCL", verdict, Status::Absent, remedy);
+        let (check, variable) = (
+            ("NCCL", Status::Absent, remedy),
+            ("TE_OVERLAP_BACKEND", "nccl"),
+        );
+        add(trial(launcher, check, &[variable], works("nccl")));
     }
 
-    let describe = |it: Finding| {
-        let reasons = it
-            .declined
-            .iter()
-            .map(|(way, why)| format!("\nnot {way}: {why}"));
-        format!(
-            "{}, on {}{}",
-            it.path,
-            it.device,
-            reasons.collect::<String>()
-        )
-    };
     let remedy = "Make one of the ways above work, and check that TE_OVERLAP_DEVICE, \
                   TE_OVERLAP_BACKEND and TE_OVERLAP_SHARING allow it.";
-    add(
-        "path",
-        attempt(launcher, &[]).map(describe),
-        Status::Problem,
-        remedy,
-    );
+    let check = ("path", Status::Problem, remedy);
+    add(trial(launcher, check, &[], |finding| {
+        let mut text = format!("{}, on {}", finding.path, finding.device);
+        for (way, why) in &finding.declined {
+            text += &format!("\nnot {way}: {why}");
+        }
+        Ok(text)
+    }));
     checks
 }

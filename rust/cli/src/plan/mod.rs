@@ -13,10 +13,9 @@ use te_overlap_plan::{
     Fusable, FusedForm, Hardware, Operation, Plan, Problem, Schedule, Timeline, Transport,
 };
 
-use crate::options::{name_of, positive, share_out};
+use crate::options::{Cuts, Type, name_of, positive, share_out};
 use crate::output::{self, Outcome};
 use crate::ranks::rank_count;
-use crate::workload::{Cuts, Type};
 use links::Links;
 pub use links::topology_of;
 
@@ -137,10 +136,10 @@ impl Model {
         );
         // An all-reduce gives the type that travels, and no sum is FP8.
         let fp8_travels = dtype.is_fp8() && operation != Operation::GemmAllReduce;
-        let travels = if fp8_travels {
-            dtype
+        let travels = if dtype.is_fp8() && !fp8_travels {
+            DType::Bf16
         } else {
-            crate::workload::widened(dtype)
+            dtype
         };
         let is_aligned = [k * dtype.size(), 2 * m]
             .iter()

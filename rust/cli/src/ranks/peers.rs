@@ -4,11 +4,9 @@ use std::io;
 use std::process::ExitCode;
 
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 use te_overlap::{Bootstrap, Error, Result};
 use te_overlap_launcher::Parent;
 
-use super::order::{Envelope, Order, Task};
 use crate::output::Outcome;
 
 /// The other ranks, as reached through the parent.
@@ -23,15 +21,8 @@ fn lost(error: io::Error) -> Error {
 }
 
 impl Peers {
-    /// Reads the task's parameters, and waits until all ranks have. A task does this first.
-    pub fn receive<Parameters: DeserializeOwned>(&mut self) -> Result<Parameters> {
-        let parameters = self.parent.receive().map_err(lost)?;
-        // This also notices a parent that died before this process asked to be killed with it.
-        self.barrier().map(|()| parameters)
-    }
-
     pub fn report(&self, report: &impl Serialize) -> Result<()> {
-        self.parent.send(&Envelope { report }).map_err(lost)
+        self.parent.send(report).map_err(lost)
     }
 
     /// Waits for all ranks, and returns whether any of them passed `true`.
@@ -65,18 +56,17 @@ impl Bootstrap for Peers {
     }
 }
 
-/// Does the task that the parent orders with `work`, and tells the parent if that fails.
-pub fn serve(work: impl FnOnce(Task, &mut Peers) -> Result<()>) -> Outcome {
-    let mut parent = Parent::connect()?;
-    let Ok(Order { rank, ranks, task }) = parent.receive() else {
-        return Err("ranks are started by selftest, soak and doctor".into());
-    };
+/// Does `work` as one of `ranks`, and tells the parent if that fails.
+pub fn serve(rank: usize, ranks: usize, work: impl FnOnce(&mut Peers) -> Result<()>) -> Outcome {
+    let parent = Parent::connect()?;
     let mut peers = Peers {
         parent,
         rank,
         ranks,
     };
-    let Err(error) = work(task, &mut peers) else {
+    // This notices a parent that died before this process asked to be killed with it.
+    peers.barrier()?;
+    let Err(error) = work(&mut peers) else {
         return Ok(ExitCode::SUCCESS);
     };
     peers.parent.fail(error.to_string())?;

@@ -1,16 +1,15 @@
-//! The operations that `selftest` runs, and the objects of each.
+//! The operations that `selftest` runs, and what each needs.
 
-use std::rc::Rc;
+use te_overlap::check::{Exercise, Operation, Spec};
+use te_overlap::{Bootstrap, DType, Result};
 
-use serde::{Deserialize, Serialize};
-use te_overlap::{DType, Direction, Options, Result};
+use crate::options::{Cuts, Type};
+use crate::rig::Rig;
 
-use crate::ranks::Peers;
-use crate::workload::{Bulk, Cuts, Exercise, External, Gather, Key, Mlp, Rig};
-use crate::workload::{Scatter, Sizes, Type, widened};
-
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
-pub enum Operation {
+/// A value of `--op`.
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Op {
+    All,
     /// Ring all-gather and GEMM, then GEMM and ring reduce-scatter
     Mlp,
     RingAg,
@@ -25,9 +24,9 @@ pub enum Operation {
 }
 
 /// A line of the table.
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Case {
-    pub operation: Operation,
+    pub op: Op,
     pub dtype: Type,
     /// `None` where no GEMM is cut.
     pub cuts: Option<Cuts>,
@@ -35,63 +34,53 @@ pub struct Case {
 
 impl Case {
     /// Changes the type if the operation cannot take it.
-    pub fn new(operation: Operation, dtype: Type, cuts: Cuts) -> Self {
-        use Operation::{BulkRs, BulkRsFp8, Mlp, PipelineRs, RingAg, RingRs};
-        let dtype = match (operation, DType::from(dtype).is_fp8()) {
-            (BulkRs, true) => Type::Bf16,
-            (BulkRsFp8, false) => Type::E4m3,
+    pub fn new(op: Op, dtype: Type, cuts: Cuts) -> Self {
+        let dtype = match (op, DType::from(dtype).is_fp8()) {
+            (Op::BulkRs, true) => Type::Bf16,
+            (Op::BulkRsFp8, false) => Type::E4m3,
             _ => dtype,
         };
-        let cuts = matches!(operation, Mlp | RingAg | RingRs | PipelineRs).then_some(cuts);
-        Self {
-            operation,
-            dtype,
-            cuts,
-        }
+        let cuts = matches!(op, Op::Mlp | Op::RingAg | Op::RingRs | Op::PipelineRs).then_some(cuts);
+        Self { op, dtype, cuts }
     }
 
-    /// Constructs its objects, together with the other ranks.
+    /// Constructs its objects, together with the other ranks. `sizes` are those of [`Spec::new`].
     pub fn exercise(
         &self,
         rig: &Rig,
-        peers: &mut Peers,
-        sizes: Sizes,
-        key: Key,
-    ) -> Result<Box<dyn Exercise>> {
-        let (dtype, width) = (self.dtype.into(), sizes.width);
+        peers: &mut dyn Bootstrap,
+        sizes: [usize; 3],
+    ) -> Result<Exercise> {
+        let operation = match self.op {
+            Op::All => unreachable!("each operation has a case of its own"),
+            Op::Mlp | Op::RingAg => Operation::RingAg,
+            Op::RingRs => Operation::RingRs,
+            Op::PipelineRs => Operation::PipelineRs,
+            Op::BulkAg => Operation::BulkAg,
+            Op::BulkRs | Op::BulkRsFp8 => Operation::BulkRs,
+            Op::ExternalAg => Operation::ExternalAg,
+        };
+        let spec = Spec::new(operation, sizes, self.dtype.into());
         let cuts = self.cuts.unwrap_or(Cuts::Auto);
-        let options = &Options::new(sizes.rows, sizes.cols, dtype);
-        let gather = |peers: &mut Peers, result| {
-            let object = rig.point_to_point(peers, cuts, options, Direction::AllGather)?;
-            Gather::new(rig, object, key, width, result)
+        let mut object = |operation| rig.object(peers, cuts, operation, &spec.options());
+        match self.op {
+            Op::Mlp => Exercise::mlp(&object(operation)?, &object(Operation::RingRs)?, spec),
+            _ => Exercise::new(&object(operation)?, spec),
+        }
+    }
+
+    /// The host memory that a rank needs on any device, for `calls` calls at once. It errs low, so that
+    /// nothing that would run is refused.
+    pub fn min_host_bytes(&self, sizes: [usize; 3], ranks: usize, calls: usize) -> f64 {
+        let [rows, cols, width] = sizes.map(|size| size as f64);
+        // The elements that each call copies through pinned memory, and those of the weight.
+        let (copied, weight) = match self.op {
+            Op::ExternalAg => (rows * cols, 0.0),
+            Op::RingRs | Op::PipelineRs => (rows * (width + cols / ranks as f64), cols * width),
+            _ => (rows * (width + 2.0 * cols), cols * width),
         };
-        let scatter = |peers: &mut Peers| {
-            let object = rig.point_to_point(peers, cuts, options, Direction::ReduceScatter)?;
-            Scatter::new(rig, Rc::new(object), Key(!key.0), width)
-        };
-        Ok(match self.operation {
-            Operation::Mlp => Box::new(Mlp(gather(peers, dtype)?, scatter(peers)?)),
-            Operation::RingAg => Box::new(gather(peers, widened(dtype))?),
-            Operation::RingRs => Box::new(scatter(peers)?),
-            Operation::PipelineRs => Box::new(Scatter::new(
-                rig,
-                rig.collective(peers, cuts, options)?,
-                key,
-                width,
-            )?),
-            Operation::BulkAg => Box::new(Bulk::gather(
-                rig,
-                rig.collective(peers, cuts, options)?,
-                key,
-                width,
-            )?),
-            Operation::BulkRs | Operation::BulkRsFp8 => Box::new(Bulk::scatter(
-                rig,
-                rig.collective(peers, cuts, options)?,
-                key,
-                width,
-            )?),
-            Operation::ExternalAg => Box::new(External(rig.collective(peers, cuts, options)?)),
-        })
+        // The weight is made in fp32, and then converted.
+        let element = DType::from(self.dtype).size() as f64;
+        (copied * calls as f64 * element).max(weight * (4.0 + element))
     }
 }

@@ -1,22 +1,27 @@
 //! `te-overlap selftest`: runs each operation on real ranks, and checks every element.
 
 mod case;
-mod memory;
-mod rank;
-mod table;
 
-use std::process::ExitCode;
-use std::sync::LazyLock;
+use std::collections::BTreeSet;
+use std::time::Duration;
 
 use clap::ValueEnum;
-use clap::builder::PossibleValue;
+use serde::{Deserialize, Serialize};
+use te_overlap::check::{Batch, Key, Tally, pause};
+use te_overlap::{Bootstrap, DeviceKind, Result};
+use te_overlap_plan::Transport;
 
-use crate::options::{positive, share_out};
-use crate::output::{self, Outcome};
-use crate::ranks::{Launcher, Task};
-use crate::workload::{Cuts, Sizes, Type};
-pub use case::{Case, Operation};
-pub use rank::{Finding, Parameters, work};
+use crate::host_memory;
+use crate::options::{Cuts, Type, name_of, positive, share_out};
+use crate::output::{self, Outcome, row};
+use crate::ranks::{Launcher, Peers, own_arguments};
+use crate::rig::Rig;
+use case::{Case, Op};
+
+/// Calls between two host synchronisations, at most.
+const BATCH: usize = 16;
+/// How long one rank after another waits before it reads its results.
+const PAUSE: Duration = Duration::from_millis(2);
 
 /// Run a tensor-parallel MLP and each operation on several ranks, and check every element
 #[derive(clap::Args)]
@@ -26,7 +31,7 @@ pub struct Args {
 
     /// The operations to run
     #[arg(long, value_delimiter = ',', default_value = "all")]
-    op: Vec<Operations>,
+    op: Vec<Op>,
 
     /// The types of the activations
     #[arg(long, value_delimiter = ',', default_value = "bf16")]
@@ -53,95 +58,162 @@ pub struct Args {
     calls: usize,
 }
 
-/// A value of `--op`.
-#[derive(Clone, Copy)]
-enum Operations {
-    All,
-    One(Operation),
-}
-
-impl Operations {
-    fn each(&self) -> &[Operation] {
-        match self {
-            Self::All => Operation::value_variants(),
-            Self::One(operation) => std::slice::from_ref(operation),
-        }
-    }
-}
-
-impl ValueEnum for Operations {
-    fn value_variants<'a>() -> &'a [Self] {
-        static VALUES: LazyLock<Vec<Operations>> = LazyLock::new(|| {
-            let each = Operation::value_variants()
-                .iter()
-                .copied()
-                .map(Operations::One);
-            [Operations::All].into_iter().chain(each).collect()
-        });
-        &VALUES
-    }
-
-    fn to_possible_value(&self) -> Option<PossibleValue> {
-        match self {
-            Self::All => Some(PossibleValue::new("all")),
-            Self::One(operation) => operation.to_possible_value(),
-        }
-    }
+/// What a rank reports after each batch.
+#[derive(Serialize, Deserialize)]
+pub struct Finding {
+    /// An index into the cases.
+    case: usize,
+    calls: usize,
+    pub tally: Tally,
+    pub device: String,
+    pub path: String,
+    pub multicasts: bool,
+    /// The ways that were tried first, and why each failed.
+    pub declined: Vec<(String, String)>,
 }
 
 impl Args {
-    fn parameters(&self) -> Result<Parameters, String> {
-        let ranks = self.launcher.ranks;
-        let share = |name, given| share_out(name, given, 128, ranks);
-        let sizes = Sizes {
-            rows: ranks * share("--tokens", self.tokens)?,
-            cols: self.hidden,
-            width: share("--ffn", self.ffn)?,
-        };
-        let operations: Vec<_> = self.op.iter().flat_map(Operations::each).copied().collect();
+    fn cases(&self) -> Vec<Case> {
+        let ops = self.op.iter().flat_map(|op| match op {
+            Op::All => &Op::value_variants()[1..],
+            _ => std::slice::from_ref(op),
+        });
         let mut cases = Vec::new();
         for &dtype in &self.dtype {
-            for &operation in &operations {
-                for case in self
-                    .cuts
-                    .iter()
-                    .map(|&cuts| Case::new(operation, dtype, cuts))
-                {
+            for &op in ops.clone() {
+                for case in self.cuts.iter().map(|&cuts| Case::new(op, dtype, cuts)) {
                     if !cases.contains(&case) {
                         cases.push(case);
                     }
                 }
             }
         }
-        let calls = self.calls;
-        Ok(Parameters {
-            cases,
-            sizes,
-            calls,
-        })
+        cases
+    }
+
+    /// A rank's part: makes and checks every case's calls, and reports after each batch.
+    fn work(&self, sizes: [usize; 3], peers: &mut Peers) -> Result<()> {
+        let needs_gemm = self.op.iter().any(|&op| op != Op::ExternalAg);
+        let rig = Rig::new(peers, needs_gemm, |device| device)?;
+        let stream = rig.device.create_stream(0)?;
+        let device = match rig.device.info() {
+            info if info.kind == DeviceKind::Host => "host (CPU threads; no GPU is used)".into(),
+            info => format!("{} ({})", info.kind, info.name),
+        };
+        for (index, case) in self.cases().iter().enumerate() {
+            let exercise = case.exercise(&rig, peers, sizes)?;
+            let call = |number| exercise.call(Key(index as u64).and(number), stream.stream());
+            for first in (1..=self.calls).step_by(BATCH) {
+                let calls = BATCH.min(self.calls + 1 - first);
+                let mut batch = Batch::new(&*rig.device, (first..first + calls).map(call))?;
+                batch.queue(|offset, stream| {
+                    exercise.queue(&*rig.gemm, stream)?;
+                    match (first + offset) % peers.ranks() == peers.rank() {
+                        true => pause(&*rig.device, stream, PAUSE),
+                        false => Ok(()),
+                    }
+                })?;
+                let path = exercise.object().path();
+                peers.report(&Finding {
+                    case: index,
+                    calls,
+                    tally: rig.finish(batch, first)?,
+                    device: device.clone(),
+                    path: path.to_string(),
+                    multicasts: path.transport == Transport::Multicast,
+                    declined: path.declined.clone(),
+                })?;
+            }
+        }
+        peers.barrier()
+    }
+
+    /// Prints the table, and returns whether every call was made and right.
+    fn print(
+        &self,
+        [rows, cols, width]: [usize; 3],
+        findings: &[Finding],
+    ) -> std::io::Result<bool> {
+        let ranks = self.launcher.ranks;
+        let distinct = |field: fn(&Finding) -> &str| {
+            Vec::from_iter(BTreeSet::from_iter(findings.iter().map(field))).join("; ")
+        };
+        let mut heading = vec![
+            row!["device", distinct(|finding| &finding.device)],
+            row!["path", distinct(|finding| &finding.path)],
+            row!["ranks", ranks],
+            row![
+                "sizes",
+                format!("{rows} tokens, hidden {cols}, ffn {}", width * ranks)
+            ],
+        ];
+        for (way, why) in &findings[0].declined {
+            heading.push(row![format!("no {way}"), why]);
+        }
+
+        let mut lines = vec![row![
+            "operation",
+            "type",
+            "cuts",
+            "calls",
+            "elements",
+            "result"
+        ]];
+        let mut passed = true;
+        for (index, case) in self.cases().iter().enumerate() {
+            let (mut tally, mut calls) = (Tally::default(), 0);
+            for finding in findings.iter().filter(|finding| finding.case == index) {
+                tally.add(finding.tally.clone());
+                calls += finding.calls;
+            }
+            let result = match &tally.first_wrong {
+                Some(first) => format!("{} WRONG; {first}", tally.wrong),
+                None if calls < self.calls * ranks => "not finished".into(),
+                None => "exact".into(),
+            };
+            passed &= tally.wrong == 0 && calls == self.calls * ranks;
+            let (op, dtype) = (name_of(&case.op), name_of(&case.dtype));
+            let cuts = case.cuts.as_ref().map_or("-".into(), name_of);
+            lines.push(row![op, dtype, cuts, calls / ranks, tally.elements, result]);
+        }
+        output::print(&format!(
+            "{}\n{}",
+            output::table(heading),
+            output::table(lines)
+        ))?;
+        Ok(passed)
     }
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let (parameters, ranks) = (args.parameters()?, args.launcher.ranks);
-    memory::check(&parameters, ranks)?;
-    let bar = output::progress(
-        "selftest",
-        parameters.cases.len() * parameters.calls * ranks,
-    );
+    let (ranks, cases) = (args.launcher.ranks, args.cases());
+    let share = |name, given| share_out(name, given, 128, ranks);
+    let sizes = [
+        ranks * share("--tokens", args.tokens)?,
+        args.hidden,
+        share("--ffn", args.ffn)?,
+    ];
+    if let Some(outcome) = args.launcher.work_if_rank(|peers| args.work(sizes, peers)) {
+        return outcome;
+    }
+    for case in &cases {
+        let bytes = case.min_host_bytes(sizes, ranks, args.calls.min(BATCH));
+        host_memory::check(
+            ranks as f64 * bytes,
+            "--tokens, --hidden, --ffn, --ranks or --calls",
+        )?;
+    }
+
+    let bar = output::progress("selftest", cases.len() * args.calls * ranks);
     let mut findings = Vec::new();
     let outcome = args
         .launcher
-        .run(Task::Selftest, &parameters, &[], |_, finding: Finding| {
+        .run(&own_arguments(), &[], |_, finding: Finding| {
             bar.inc(finding.calls as u64);
             findings.push(finding);
         });
     drop(bar);
-    let table::Results { text, passed } = table::render(&parameters, ranks, &findings);
-    if !findings.is_empty() {
-        output::print(&text)?;
-    }
+    let passed = !findings.is_empty() && args.print(sizes, &findings)?;
     outcome?;
-    output::print(if passed { "\nPassed.\n" } else { "\nFAILED.\n" })?;
-    Ok(ExitCode::from(u8::from(!passed)))
+    output::verdict(passed, "")
 }

@@ -4,12 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
+use te_overlap::check::{Key, pause};
 use te_overlap::{Device, Result, Stream};
 use te_overlap_device::{
     Address, Event, Kernel, PitchedTransfer, Reach, SignalOp, Transfer, forward_all_but_work,
 };
-
-use crate::workload::Key;
 
 /// One in this many pieces of work is held up, and one in this many of those for long.
 const RARITY: usize = 48;
@@ -32,12 +31,10 @@ impl Jitter {
     fn stall(&self, stream: Stream) -> Result<&dyn Device> {
         let draw = self.key.and(self.draws.fetch_add(1, Relaxed));
         if draw.below(RARITY) == 0 {
-            let long = draw.and(0).below(RARITY) == 0;
-            let micros = draw
-                .and(1)
-                .below(if long { LONG_MICROS } else { SHORT_MICROS });
-            let sleep = move || std::thread::sleep(Duration::from_micros(micros as u64));
-            self.inner.call_host(stream, Box::new(sleep))?;
+            let is_long = draw.and(0).below(RARITY) == 0;
+            let max = if is_long { LONG_MICROS } else { SHORT_MICROS };
+            let micros = draw.and(1).below(max) as u64;
+            pause(&*self.inner, stream, Duration::from_micros(micros))?;
         }
         Ok(&*self.inner)
     }

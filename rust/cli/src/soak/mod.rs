@@ -1,21 +1,20 @@
 //! `te-overlap soak`: a long, seeded mix of all operations, on streams that stall at random.
 
 mod jitter;
-mod objects;
 mod usage;
 
-use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
-use te_overlap::{Bootstrap, Result};
+use te_overlap::check::{Batch, Exercise, Key, Operation, Spec, Tally};
+use te_overlap::{Bootstrap, DType, Options, Result};
 
 use crate::host_memory;
-use crate::options::positive;
-use crate::output::{self, Outcome};
-use crate::ranks::{Launcher, Peers, Task};
-use crate::workload::{Batch, Exercise, Key, Rig, Tally, TestCall};
+use crate::options::{Cuts, positive};
+use crate::output::{self, Outcome, row};
+use crate::ranks::{Launcher, Peers, own_arguments};
+use crate::rig::Rig;
 use jitter::Jitter;
 use usage::Gauge;
 
@@ -31,12 +30,7 @@ const MIN_OBJECT_BYTES: f64 = 4096.0;
 pub struct Args {
     #[command(flatten)]
     launcher: Launcher,
-    #[command(flatten)]
-    parameters: Parameters,
-}
 
-#[derive(Clone, clap::Args, Serialize, Deserialize)]
-pub struct Parameters {
     /// Calls on each rank
     #[arg(long, default_value_t = 10_000, value_parser = positive())]
     calls: usize,
@@ -60,44 +54,81 @@ enum Report {
     Ready(String),
     /// A number of calls.
     Checked(usize, Tally),
-    /// After the warm-up, and at the end.
-    Usage(Vec<Gauge>, Vec<Gauge>),
+    Usage(Vec<Gauge>),
+}
+
+/// Constructs object `index` with sizes drawn from `key`, and returns all that can be done with it.
+fn draw_object(rig: &Rig, peers: &mut Peers, key: Key, index: usize) -> Result<Vec<Exercise>> {
+    use Operation::{BulkAg, BulkRs, ExternalAg, PipelineRs, RingAg, RingRs};
+    // The three cycles have lengths with no common factor, so all combinations occur.
+    let dtype = [
+        DType::Bf16,
+        DType::E4M3,
+        DType::F16,
+        DType::E5M2,
+        DType::F32,
+    ][index % 5];
+    let operations = [
+        &[RingAg][..],
+        &[RingRs],
+        &[PipelineRs, BulkAg, BulkRs, ExternalAg],
+    ][index % 3];
+    let cuts = [Cuts::Finest, Cuts::Auto][index / 3 % 2];
+
+    // FP8 GEMMs need multiples of 16. The other types get odd sizes too.
+    let multiple = if dtype.is_fp8() { 16 } else { 1 };
+    let size = |which, max: usize| (2 + key.and(which).below(max - 1)).next_multiple_of(multiple);
+    let slot_rows = if dtype.is_fp8() { 32 } else { size(0, 24) };
+    let sizes = [slot_rows * peers.ranks(), size(1, 32), size(2, 32)];
+    let mut options = Options::new(sizes[0], sizes[1], dtype);
+    if key.and(3).below(4) == 0 {
+        // Its GEMMs get a stream of their own.
+        (options.gemm_priority, options.comm_priority) = (-1, -1);
+    }
+    let object = rig.object(peers, cuts, operations[0], &options)?;
+    let exercise = |&operation| {
+        let key = key.and(4 + operation as usize);
+        Exercise::new(
+            &object,
+            Spec {
+                key,
+                ..Spec::new(operation, sizes, dtype)
+            },
+        )
+    };
+    operations.iter().map(exercise).collect()
 }
 
 /// A rank's part.
-pub fn work(parameters: &Parameters, peers: &mut Peers) -> Result<()> {
-    let [shapes, order, data, delays] = [0, 1, 2, 3].map(|it| Key(parameters.seed).and(it));
-    let rig = Rig::new(peers, |it| {
-        Arc::new(Jitter::new(it, delays.and(peers.rank())))
+fn work(args: &Args, peers: &mut Peers) -> Result<()> {
+    let [shapes, order, data, delays] = [0, 1, 2, 3].map(|index| Key(args.seed).and(index));
+    let rig = Rig::new(peers, true, |device| {
+        Arc::new(Jitter::new(device, delays.and(peers.rank())))
     })?;
     let streams = (0..STREAMS).map(|_| rig.device.create_stream(0));
     let streams = streams.collect::<Result<Vec<_>>>()?;
-    let objects = (0..parameters.objects).map(|index| objects::draw(&rig, peers, shapes, index));
-    let objects = objects.collect::<Result<Vec<_>>>()?;
-    let mut exercises: Vec<(&dyn Exercise, _)> = Vec::new();
-    for (object, stream) in objects.iter().zip(streams.iter().cycle()) {
-        exercises.extend(object.iter().map(|it| (&**it, stream.stream())));
+    let mut exercises = Vec::new();
+    for index in 0..args.objects {
+        for exercise in draw_object(&rig, peers, shapes.and(index), index)? {
+            exercises.push((exercise, streams[index % STREAMS].stream()));
+        }
     }
-    let mut batch = Batch::new(&rig, exercises.iter().map(|it| it.0), BATCH)?;
     let (info, path) = (rig.device.info(), exercises[0].0.object().path());
     peers.report(&Report::Ready(format!("{}; {path}", info.name)))?;
 
-    let call = |number: usize| {
+    let exercise_of = |number: usize| {
         let drawn = |number| order.and(number).below(exercises.len());
-        let index = match order.and(number).and(0).below(4) {
-            // Each comes once at first, so that all threads, plans and kernels are there.
+        &exercises[match order.and(number).and(0).below(4) {
+            // Each comes once at first, so that all threads, plans and kernels exist after the warm-up.
             _ if number < exercises.len() => number,
-            // Races between consecutive calls on an object need those to be common.
+            // Repeats are common, since consecutive calls on one object can race.
             0 => drawn(number - 1),
             _ => drawn(number),
-        };
-        TestCall {
-            exercise: exercises[index].0,
-            number,
-            key: data.and(number),
-            stream: exercises[index].1,
-            pause: Duration::ZERO,
-        }
+        }]
+    };
+    let call = |number| {
+        let (exercise, stream) = exercise_of(number);
+        exercise.call(data.and(number), *stream)
     };
     // Ranks that share a GPU must all be idle while its memory is measured.
     let measure = |peers: &mut Peers| {
@@ -105,128 +136,81 @@ pub fn work(parameters: &Parameters, peers: &mut Peers) -> Result<()> {
         let gauges = usage::measure(info.kind)?;
         peers.barrier().map(|()| gauges)
     };
-    let limit = parameters
-        .seconds
-        .map_or(Duration::MAX, |it| Duration::from_secs(it as u64));
+    let limit = Duration::from_secs(args.seconds.map_or(u64::MAX, |seconds| seconds as u64));
     let (start, mut done, mut warm) = (Instant::now(), 0, None);
-    while done < parameters.calls {
-        // One full batch comes early, so that queues reach their greatest length.
-        let length = if warm.is_none() {
-            BATCH
-        } else {
-            1 + order.and(done).and(1).below(BATCH)
+    while done < args.calls {
+        // The warm-up has full batches, so that queues reach their greatest length.
+        let length = match warm {
+            None => BATCH,
+            Some(_) => 1 + order.and(done).and(1).below(BATCH),
         };
-        let calls: Vec<_> = (done..parameters.calls).take(length).map(call).collect();
-        let tally = batch.run(&calls)?;
+        let length = length.min(args.calls - done);
+        let mut batch = Batch::new(&*rig.device, (done..done + length).map(call))?;
+        batch.queue(|offset, stream| exercise_of(done + offset).0.queue(&*rig.gemm, stream))?;
+        let tally = rig.finish(batch, done)?;
         let stop = tally.wrong > 0 || start.elapsed() > limit;
-        peers.report(&Report::Checked(calls.len(), tally))?;
-        done += calls.len();
+        peers.report(&Report::Checked(length, tally))?;
+        done += length;
         if peers.any(stop)? {
             break;
         }
-        if warm.is_none() && done >= exercises.len() + 2 * BATCH && done < parameters.calls {
+        if warm.is_none() && (exercises.len() + 2 * BATCH..args.calls).contains(&done) {
             warm = Some(measure(peers)?);
         }
     }
-    if let Some(warm) = warm {
-        let last = measure(peers)?;
-        peers.report(&Report::Usage(warm, last))?;
+    if let Some(mut gauges) = warm {
+        for (gauge, last) in gauges.iter_mut().zip(measure(peers)?) {
+            gauge.last = last.last;
+        }
+        peers.report(&Report::Usage(gauges))?;
     }
     peers.barrier()
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let (parameters, ranks) = (&args.parameters, args.launcher.ranks);
-    let objects = (ranks * parameters.objects) as f64;
-    host_memory::check(objects * MIN_OBJECT_BYTES, "--objects or --ranks")?;
-    let bar = output::progress("soak", parameters.calls);
+    if let Some(outcome) = args.launcher.work_if_rank(|peers| work(args, peers)) {
+        return outcome;
+    }
+    let (ranks, seed) = (args.launcher.ranks, args.seed);
+    let bytes = (ranks * args.objects) as f64 * MIN_OBJECT_BYTES;
+    host_memory::check(bytes, "--objects or --ranks")?;
+
+    let bar = output::progress("soak", args.calls);
     let (mut device, mut start, mut calls) = (String::new(), Instant::now(), 0);
     let (mut took, mut tally, mut usages) = (Duration::ZERO, Tally::default(), Vec::new());
-    let on_report = |rank, report| match report {
-        Report::Ready(text) => (device, start) = (text, Instant::now()),
-        Report::Checked(count, part) => {
-            calls += if rank == 0 { count } else { 0 };
-            took = start.elapsed();
-            bar.set_position(calls as u64);
-            tally.add(part);
-        }
-        Report::Usage(warm, last) => usages.push(warm.into_iter().zip(last).collect()),
-    };
-    let outcome = args.launcher.run(Task::Soak, parameters, &[], on_report);
+    let outcome = args
+        .launcher
+        .run(&own_arguments(), &[], |rank, report| match report {
+            Report::Ready(text) => (device, start) = (text, Instant::now()),
+            Report::Checked(count, part) => {
+                calls += if rank == 0 { count } else { 0 };
+                took = start.elapsed();
+                bar.set_position(calls as u64);
+                tally.add(part);
+            }
+            Report::Usage(gauges) => usages.push(gauges),
+        });
     drop(bar);
-    outcome.map_err(|error| {
-        format!(
-            "{error}\nThis was after {calls} calls with --seed {}",
-            parameters.seed
-        )
-    })?;
+    outcome.map_err(|error| format!("{error}\nThis was after {calls} calls with --seed {seed}"))?;
 
-    let first_wrong = tally
-        .first_wrong
-        .map_or(String::new(), |it| format!("; {it}"));
+    let Tally {
+        elements,
+        wrong,
+        first_wrong,
+    } = tally;
+    let first_wrong = first_wrong.map_or(String::new(), |text| format!("; {text}"));
     let mut lines = vec![
-        ["device".into(), device],
-        ["ranks".into(), ranks.to_string()],
-        ["objects".into(), parameters.objects.to_string()],
-        ["seed".into(), parameters.seed.to_string()],
-        [
-            "calls".into(),
-            format!("{calls} of {} in {took:.1?}", parameters.calls),
-        ],
-        [
-            "elements".into(),
-            format!(
-                "{} checked, {} wrong{first_wrong}",
-                tally.elements, tally.wrong
-            ),
+        row!["device", device],
+        row!["ranks", ranks],
+        row!["objects", args.objects],
+        row!["seed", seed],
+        row!["calls", format!("{calls} of {} in {took:.1?}", args.calls)],
+        row![
+            "elements",
+            format!("{elements} checked, {wrong} wrong{first_wrong}")
         ],
     ];
-    let passed = judge(&usages, &mut lines) && tally.wrong == 0;
-    let verdict = if passed { "Passed" } else { "FAILED" };
-    output::print(&format!("{}\n{verdict}.\n", output::table(lines)))?;
-    Ok(ExitCode::from(u8::from(!passed)))
-}
-
-/// Adds a line for each gauge, of the rank on which it grew most, and returns whether all are flat.
-fn judge(ranks: &[Vec<(Gauge, Gauge)>], lines: &mut Vec<[String; 2]>) -> bool {
-    let Some(gauges) = ranks.first().map(Vec::len) else {
-        lines.push([
-            "leaks".into(),
-            "not checked: the run ended within its warm-up".into(),
-        ]);
-        return true;
-    };
-    let growth = |it: &&(Gauge, Gauge)| it.1.value.saturating_sub(it.0.value);
-    let worst =
-        (0..gauges).filter_map(|gauge| ranks.iter().map(|it| &it[gauge]).max_by_key(growth));
-    let mut all_flat = true;
-    for pair @ (warm, last) in worst {
-        let flat = growth(&pair) <= warm.slack;
-        let verdict = if flat { "flat" } else { "GREW" };
-        lines.push([
-            warm.name.clone(),
-            format!("{} -> {}, {verdict}", warm.value, last.value),
-        ]);
-        all_flat &= flat;
-    }
-    all_flat
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn growth_past_the_slack_on_one_rank_fails() {
-        let gauge = |value| Gauge {
-            name: "threads".into(),
-            value,
-            slack: 1,
-        };
-        let rank = |last| vec![(gauge(10), gauge(last))];
-        let mut lines = Vec::new();
-        assert!(judge(&[rank(9), rank(11)], &mut lines));
-        assert!(!judge(&[rank(10), rank(12), rank(10)], &mut lines));
-        assert_eq!(lines[1], ["threads", "10 -> 12, GREW"]);
-    }
+    let is_flat = usage::judge(&usages, &mut lines);
+    output::print(&output::table(lines))?;
+    output::verdict(is_flat && wrong == 0, "")
 }

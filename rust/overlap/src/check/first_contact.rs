@@ -2,16 +2,16 @@
 //!
 //! Whether one GPU sees another's writes in the order that the protocol needs depends on the machine,
 //! and a word that set-up copies does not show it. So the first object of ranks on distinct GPUs
-//! runs a [burst](super::burst) of calls. If any element differs on any rank, all give up the least safe
+//! runs a [`Burst`] of calls. If any element differs on any rank, all give up the least safe
 //! part of their path and set up again. A second burst tries the fused GEMM, which is given up alone.
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use te_overlap_plan::{MAX_FUSED_RANKS, Transport};
-use te_overlap_userbuffers::{Bootstrap, GemmChoice, Group, Window, agree, refuse};
+use te_overlap_userbuffers::{Bootstrap, GemmChoice, Group, Window, refuse};
 
-use super::burst::{Objects, Round};
+use super::burst::{Burst, Round};
 use crate::{Error, Result};
 
 /// As [`Window::connect`], on the first path that passes the check.
@@ -50,36 +50,17 @@ pub(crate) fn connect(
 /// What has gone wrong on the window's path, if anything. All ranks get the same answer.
 fn find_fault(window: &Window, bootstrap: &mut dyn Bootstrap) -> Result<Option<String>> {
     let start = Instant::now();
-    let log_time = |stage| {
-        let (name, time) = (window.name(), start.elapsed());
-        log::debug!("{name}: the first-contact check has {stage} after {time:.0?}");
-    };
     let trial = window.group().for_trial();
     let trial = trial.map_err(|error| refuse(bootstrap, error))?;
-    let objects = Objects::new(&trial, bootstrap)?;
-    log_time("its objects");
-    let run = |round, bootstrap: &mut dyn Bootstrap| {
-        let burst = objects.burst(round, bootstrap)?;
-        let outcome = burst.run_on(window.path());
-        log_time("made its calls");
-        if outcome.is_err() {
-            // The caller's all-gather might wait for ever for a dead rank.
-            window.all_survive()?;
-        }
-        let outcome = outcome.and_then(|()| burst.compare());
-        log_time("compared their results");
-        match agree(bootstrap, outcome, &[]) {
-            Ok(()) => Ok(None),
-            Err(Error::Setup(fault)) => Ok(Some(fault)),
-            Err(bootstraps_own) => Err(bootstraps_own),
-        }
-    };
-    let fault = run(Round::Library, bootstrap)?;
+    let burst = Burst::new(&trial, bootstrap)?;
+    let (name, time) = (window.name(), start.elapsed());
+    log::debug!("{name}: the first-contact check made its objects in {time:.0?}");
+
+    let fault = burst.find_fault(Round::Library, window, bootstrap)?;
     if fault.is_none()
         && any_may_fuse(window, bootstrap)?
-        && let Some(fault) = run(Round::Fused, bootstrap)?
+        && let Some(fault) = burst.find_fault(Round::Fused, window, bootstrap)?
     {
-        let name = window.name();
         log::warn!(
             "{fault}. That was the first-contact check of the fused GEMM. {name} goes on without it"
         );
@@ -88,7 +69,7 @@ fn find_fault(window: &Window, bootstrap: &mut dyn Bootstrap) -> Result<Option<S
     Ok(fault)
 }
 
-/// All ranks get the same answer.
+/// Whether any rank may use the fused GEMM. All ranks get the same answer.
 fn any_may_fuse(window: &Window, bootstrap: &mut dyn Bootstrap) -> Result<bool> {
     let group = window.group();
     let may_fuse = group.gemm_choice() != GemmChoice::Library

@@ -4,6 +4,7 @@ mod block_scales;
 mod drawn;
 mod failures;
 mod fused;
+mod known_answers;
 mod neighbour_ring;
 mod own_facts;
 mod refusals;

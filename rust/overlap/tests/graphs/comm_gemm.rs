@@ -1,13 +1,15 @@
 //! A `comm_gemm` context, whose memory grows with its calls.
 
 use std::ffi::c_int;
+use std::ops::Range;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 use std::sync::Once;
 use std::sync::mpsc::channel;
 use std::time::Duration;
 
+use te_overlap::check::{self, Key, Layer, Operation, Spec, sum_over_ranks};
 use te_overlap::comm_gemm::{Call, Context, Pattern};
-use te_overlap::{Bootstrap, Error, Result, Shape, Tensor};
+use te_overlap::{Array, Bootstrap, Error, Result, Shape, Tensor};
 
 use crate::nccl::Communicator;
 use crate::rank::*;
@@ -52,13 +54,74 @@ fn on_all_ranks(test: impl Fn(&Rank, &Context) -> Result<()> + Sync) {
     });
 }
 
-/// A call in which every rank has a whole weight, and `b` as its part.
-fn call<'a>(rank: &'a Rank, pattern: Pattern, b: Tensor<'a>, d: Tensor<'a>) -> Call<'a> {
+/// A GEMM in which every rank has a whole weight, and `b` as its part.
+struct Product {
+    pattern: Pattern,
+    spec: Spec,
+    layer: Layer,
+    b: Array,
+    d: Array,
+}
+
+impl Product {
+    /// `rows` are those of the gathered input, or of the product that is summed.
+    fn new(rank: &Rank, pattern: Pattern, rows: usize) -> Result<Self> {
+        let spec = Spec {
+            bias: false,
+            ..spec(Operation::RingRs)
+        };
+        let (b_rows, d_rows) = match pattern {
+            Pattern::AllGather => (rows / RANKS, rows),
+            Pattern::ReduceScatter => (rows, rows / RANKS),
+            Pattern::AllReduce => (rows, rows),
+        };
+        Ok(Self {
+            pattern,
+            spec,
+            layer: Layer::new(&rank.device, rank.rank, &spec, DTYPE)?,
+            b: Array::zeros(&rank.device, b_rows, COLS, DTYPE)?,
+            d: Array::zeros(&rank.device, d_rows, COLS, DTYPE)?,
+        })
+    }
+
+    fn call(&self) -> Call<'_> {
+        call(&self.layer, self.pattern, self.b.tensor(), self.d.tensor())
+    }
+
+    fn run(&self, rank: &Rank, context: &Context) -> Result<()> {
+        context.run(&rank.gemm, &self.call(), rank.stream())
+    }
+
+    /// The data and the result of a call of `ROWS` rows.
+    fn known_answer<'a>(&'a self, rank: &'a Rank, key: Key) -> Result<check::Call<'a>> {
+        let mut call = check::Call::new(format!("{:?}", self.pattern), rank.stream());
+        let (own, values) = (rank.rank, |key, rows| self.spec.values(key, rows, COLS));
+        let sum = move |rows: Range<usize>| {
+            let part = |peer| {
+                self.layer
+                    .product(peer, values(key.and(peer), rows.clone()))
+            };
+            sum_over_ranks(RANKS, DTYPE, part)
+        };
+        call.input(self.b.tensor(), move || match self.pattern {
+            Pattern::AllGather => values(key, slot_rows(own)),
+            _ => values(key.and(own), 0..ROWS),
+        });
+        call.output("D", self.d.tensor(), move || match self.pattern {
+            Pattern::AllGather => self.layer.product(own, values(key, 0..ROWS)),
+            Pattern::ReduceScatter => sum(slot_rows(own)),
+            Pattern::AllReduce => sum(0..ROWS),
+        });
+        Ok(call)
+    }
+}
+
+fn call<'a>(layer: &'a Layer, pattern: Pattern, b: Tensor<'a>, d: Tensor<'a>) -> Call<'a> {
     let (m, n, k) = match pattern {
         Pattern::AllGather => (RANKS * COLS, RANKS * b.rows, COLS),
         Pattern::ReduceScatter | Pattern::AllReduce => (COLS, b.rows, RANKS * COLS),
     };
-    Call::new(pattern, Shape { m, n, k }, rank.operands(b, d))
+    Call::new(pattern, Shape { m, n, k }, layer.operands(b, d).unwrap())
 }
 
 #[test]
@@ -69,31 +132,13 @@ fn each_pattern_replays_among_eager_calls() {
             Pattern::ReduceScatter,
             Pattern::AllReduce,
         ] {
-            let expected = |round| match pattern {
-                Pattern::AllGather => product(&gathered(round), rank.rank),
-                Pattern::ReduceScatter => slot_of(&sum_of_products(round), rank.rank),
-                Pattern::AllReduce => sum_of_products(round),
-            };
-            let d = rank.zeros(expected(0).len() / COLS)?;
-            let rounds = Rounds::new(rank, 0..ROUNDS, DTYPE, d.tensor())?;
-            let (input, stream) = (rounds.input.tensor(), rounds.stream());
-            let b = match pattern {
-                Pattern::AllGather => input.slice(slot(rank.rank))?,
-                Pattern::ReduceScatter | Pattern::AllReduce => input,
-            };
-            let run = || context.run(&rank.gemm, &call(rank, pattern, b, d.tensor()), stream);
-            rounds.queue(0, run)?;
-            let mut graph = rank.capture(stream, run)?;
-            for round in 1..ROUNDS {
-                match round % RANKS == rank.rank {
-                    true => rounds.queue(round, run)?,
-                    false => rounds.queue(round, || graph.replay(stream))?,
-                }
-            }
-            assert!(
-                rounds.results()?.into_iter().eq((0..ROUNDS).map(expected)),
-                "{pattern:?}"
+            let product = Product::new(rank, pattern, ROWS)?;
+            let (call, run) = (
+                |key| product.known_answer(rank, key),
+                || product.run(rank, context),
             );
+            rank.check([call(Key(0))], |_, _| run())?;
+            rank.check_replays(call, run)?;
         }
         Ok(())
     });
@@ -102,15 +147,11 @@ fn each_pattern_replays_among_eager_calls() {
 #[test]
 fn growth_is_refused_under_capture_and_parts_no_graph_from_eager_calls() {
     on_all_ranks(|rank, context| {
-        let (d, large) = (
-            rank.zeros(ROWS)?,
-            [rank.zeros(MANY_ROWS)?, rank.zeros(MANY_ROWS)?],
-        );
-        let rounds = Rounds::new(rank, 0..2, DTYPE, d.tensor())?;
-        let stream = rounds.stream();
-        let run = |b, d| context.run(&rank.gemm, &call(rank, Pattern::AllReduce, b, d), stream);
-        let run_small = || run(rounds.input.tensor(), d.tensor());
-        let run_large = || run(large[0].tensor(), large[1].tensor());
+        let small = Product::new(rank, Pattern::AllReduce, ROWS)?;
+        let large = Product::new(rank, Pattern::AllReduce, MANY_ROWS)?;
+        let stream = rank.stream();
+        let run_small = || small.run(rank, context);
+        let run_large = || large.run(rank, context);
 
         run_small()?;
         let mut graph = rank.capture(stream, run_small)?;
@@ -124,13 +165,12 @@ fn growth_is_refused_under_capture_and_parts_no_graph_from_eager_calls() {
             );
             run_small()
         })?;
-        rounds.queue(0, || graph.replay(stream))?;
-        run_large()?;
-        match rank.rank {
-            0 => rounds.queue(1, || graph.replay(stream))?,
-            _ => rounds.queue(1, run_small)?,
-        }
-        assert!(rounds.results()? == [sum_of_products(0), sum_of_products(1)]);
+        let calls = [0, 1].map(|seed| small.known_answer(rank, Key(seed)));
+        rank.check(calls, |round, stream| match (round, rank.rank) {
+            (0, _) => graph.replay(stream).and_then(|()| run_large()),
+            (_, 0) => graph.replay(stream),
+            _ => run_small(),
+        })?;
         rank.capture(stream, run_large).map(drop)
     });
 }
@@ -140,13 +180,13 @@ fn growth_is_refused_under_capture_and_parts_no_graph_from_eager_calls() {
 fn growth_waits_for_no_other_stream() {
     on_all_ranks(|rank, context| {
         let sizes = [ROWS, MANY_ROWS, 3 * MANY_ROWS];
-        let arrays = sizes.map(|rows| [(); 2].map(|()| rank.zeros(rows).unwrap()));
+        let products = sizes.map(|rows| Product::new(rank, Pattern::AllReduce, rows).unwrap());
         let [blocked, own] = [(); 2].map(|()| rank.device.create_stream(0).unwrap());
         let ((release, hold), (report, outcome)) = (channel::<()>(), channel());
         let block = move || _ = report.send(hold.recv_timeout(Duration::from_secs(60)));
         rank.device.call_host(blocked.stream(), Box::new(block))?;
-        for [b, d] in &arrays {
-            let mut call = call(rank, Pattern::AllReduce, b.tensor(), d.tensor());
+        for product in &products {
+            let mut call = product.call();
             call.operands.accumulate = true;
             context.run(&rank.gemm, &call, own.stream())?;
         }
@@ -160,22 +200,19 @@ fn growth_waits_for_no_other_stream() {
 #[test]
 fn a_graph_keeps_the_empty_calls_between_its_own_and_no_earlier_one() {
     on_all_ranks(|rank, context| {
-        let d = rank.zeros(ROWS)?;
-        let rounds = Rounds::new(rank, 0..2, DTYPE, d.tensor())?;
-        let (input, stream) = (rounds.input.tensor(), rounds.stream());
+        let (product, stream) = (Product::new(rank, Pattern::AllReduce, ROWS)?, rank.stream());
         let run = |rows| {
-            let (b, d) = (input.slice(0..rows)?, d.tensor().slice(0..rows)?);
-            context.run(&rank.gemm, &call(rank, Pattern::AllReduce, b, d), stream)
+            let [b, d] = [&product.b, &product.d].map(|array| array.tensor().slice(0..rows));
+            let call = call(&product.layer, Pattern::AllReduce, b?, d?);
+            context.run(&rank.gemm, &call, stream)
         };
         let step = || [ROWS, 0, ROWS].into_iter().try_for_each(run);
         run(ROWS).and(run(0))?;
         let mut graph = rank.capture(stream, step)?;
-        rounds.queue(0, step)?;
-        match rank.rank {
-            0 => rounds.queue(1, || graph.replay(stream))?,
-            _ => rounds.queue(1, step)?,
-        }
-        assert!(rounds.results()? == [sum_of_products(0), sum_of_products(1)]);
-        Ok(())
+        let calls = [0, 1].map(|seed| product.known_answer(rank, Key(seed)));
+        rank.check(calls, |round, stream| match (round, rank.rank) {
+            (1, 0) => graph.replay(stream),
+            _ => step(),
+        })
     });
 }
