@@ -423,7 +423,7 @@ static void another_scale_on_a_rank_without_rows_is_reported(Rank *rank) {
     expect_exact(&call, &c, rank, 0);
     status = run(group, kGather, &call);
   }
-  EXPECT(status == kNVTEOverlapGroupFailed && says("different values of B's scale_inv"));
+  EXPECT(status == kNVTEOverlapGroupFailed && says("different values of its scale"));
   free_call(&call);
   nvte_overlap_group_destroy(group);
 }

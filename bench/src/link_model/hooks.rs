@@ -5,9 +5,9 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use te_overlap::bench_hooks::BenchHooks;
-use te_overlap::{Device, Group, Result, Settings};
+use te_overlap::{Device, Result, Settings};
 use te_overlap_plan::{Hardware, Plan, Schedule, Timeline};
-use te_overlap_userbuffers::Window;
+use te_overlap_userbuffers::{Group, Window};
 
 use super::device::{LinkedDevice, PEERS, Sink, pacer};
 

@@ -2,10 +2,11 @@
 
 use te_overlap::comm_gemm::{Call, Context, Pattern};
 use te_overlap::process::{self, CurrentDevice, ProcessOwned, guarded};
-use te_overlap::{Array, Backend, DType, Error, Operands, PlainGemms, Result, Shape};
+use te_overlap::{Array, Backend, DType, Error, Operands, Result, Shape};
+use te_overlap_gemm::WORKSPACE_BYTES;
 
 use crate::ffi::{self, Distribution, GemmArguments, GemmCallback, Operand};
-use crate::gemm::{Route, TeGemm};
+use crate::gemm::GemmBackend;
 use crate::matrix;
 
 /// `NVTEOverlapBackend`, where 0 leaves the choice to the environment.
@@ -15,14 +16,11 @@ const BACKENDS: [(i32, Backend); 4] = [
     (3, Backend::Nccl),
     (4, Backend::CublasMp),
 ];
-/// What cuBLAS asks for from Hopper on.
-const WORKSPACE_BYTES: usize = 32 << 20;
 
 struct Parts {
     context: Context,
     current: CurrentDevice,
-    route: Route,
-    short_cut: Option<&'static PlainGemms>,
+    gemm: GemmBackend,
     /// For TE's GEMM, where that is used.
     workspace: Option<Array>,
 }
@@ -46,7 +44,7 @@ pub(crate) fn create_comm_gemm(
     guarded(|| {
         let current = CurrentDevice::open()?;
         let device = current.device.clone();
-        let (mut route, mut workspace, mut place) = (Route::Te, None, (0, 0));
+        let (mut gemm, mut workspace, mut place) = (GemmBackend::Cpu, None, (0, 0));
         // The context hands any error from here to all ranks.
         let settings = process::settings().and_then(|mut settings| {
             place = (size("rank", rank)?, size("nranks", ranks)?);
@@ -58,8 +56,8 @@ pub(crate) fn create_comm_gemm(
                     .ok_or_else(unknown)?
                     .1;
             }
-            route = Route::choose(&*device, &settings);
-            if route != Route::Cpu && settings.backend != Backend::CublasMp {
+            gemm = GemmBackend::choose(&*device, &settings);
+            if !matches!(gemm, GemmBackend::Cpu) && settings.backend != Backend::CublasMp {
                 workspace = Some(Array::zeros(&device, 1, WORKSPACE_BYTES, DType::Byte)?);
             }
             Ok(settings)
@@ -71,8 +69,7 @@ pub(crate) fn create_comm_gemm(
             parts: ProcessOwned::new(Parts {
                 context,
                 current,
-                route,
-                short_cut: route.short_cut(),
+                gemm,
                 workspace,
             }),
         }))
@@ -109,8 +106,7 @@ impl CommGemm {
         let Parts {
             context,
             current,
-            route,
-            short_cut,
+            gemm,
             workspace,
         } = &*self.parts;
         let queue = || {
@@ -118,14 +114,10 @@ impl CommGemm {
                 distribution.call(arguments.operands()?)?,
                 matrix::stream(main),
             );
-            let te_gemm = TeGemm {
-                callback,
-                // This interface takes a null handle for an absent tensor, and TE's GEMM does not.
-                callers: None,
-                workspace: Operand::view(workspace.as_ref().map(Array::tensor).into()),
-                short_cut: *short_cut,
-            };
-            route.run(&current.device, &te_gemm, |gemm| {
+            let workspace = Operand::view(workspace.as_ref().map(Array::tensor).into());
+            // This interface takes a null handle for an absent tensor, which TE's GEMM does not. So TE
+            // is never given the caller's own tensors.
+            gemm.run(&current.device, (callback, None, workspace), |gemm| {
                 context.run(gemm, &call, stream)
             })?;
             match call.is_empty() {

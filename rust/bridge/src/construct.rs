@@ -25,7 +25,7 @@ pub(crate) fn construct(
             let prepare = || {
                 let (options, (rank, ranks)) = (arguments.options()?, arguments.place()?);
                 let (current, settings) = (current.clone()?, process::settings()?);
-                let group = process::group(current, settings, options.bench_hooks, rank, ranks)?;
+                let group = process::group(current, settings, rank, ranks)?;
                 Ok((group.device().create_event()?, group, options))
             };
             let (event, group, options) = prepare().map_err(|error| refuse(bootstrap, error))?;
@@ -77,7 +77,6 @@ impl Construction {
         let dtype = matrix::dtype("buffer_dtype", self.buffer_dtype)?;
         let mut options = Options::new(rows, shape[shape.len() - 1], dtype);
         (options.gemm_priority, options.comm_priority) = (self.gemm_priority, self.comm_priority);
-        options.bench_hooks = process::bench_hooks();
 
         // The cost model makes these choices, so they change nothing. A value that TE could not run
         // with, or ranks that differ, are still signs of a mistake.

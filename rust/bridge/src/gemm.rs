@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
-use te_overlap::process::plain_gemms;
-use te_overlap::{Accumulation, CpuGemm, Device, DeviceKind, Gemm, Operands, PlainGemms, Result};
-use te_overlap::{Settings, Stream, Tensor};
+use te_overlap::{
+    Accumulation, CpuGemm, DType, Device, DeviceKind, Gemm, Operands, Result, Scaling,
+};
+use te_overlap::{Settings, Stream, Tensor, process};
+use te_overlap_gemm::{CublasLtRunner, RawOperands, RawTensor};
 
 use crate::ffi::{GemmArguments, GemmCallback, Matrix, Operand, Piece, callback_result};
 
@@ -23,55 +25,94 @@ impl GemmArguments {
     }
 }
 
-/// Where the GEMMs of an object or a context go.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Route {
-    Te,
+/// What multiplies for an object or a context.
+#[derive(Clone, Copy)]
+pub(crate) enum GemmBackend {
+    /// TE's GEMM. Plain GEMMs go straight to its cuBLASLt, if that can be found, because TE builds its
+    /// descriptors anew on every call.
+    Te(Option<&'static CublasLtRunner>),
     Cpu,
-    /// To a test program's stand-in for TE's GEMM, which multiplies on the CPU before it returns.
+    /// A test program's stand-in for TE's GEMM, which multiplies on the CPU before it returns.
     StandInForTe,
 }
 
-impl Route {
+impl GemmBackend {
     pub fn choose(device: &dyn Device, settings: &Settings) -> Self {
         match device.info().kind {
             DeviceKind::Host if settings.host_as_gpu => Self::StandInForTe,
             DeviceKind::Host => Self::Cpu,
-            _ => Self::Te,
+            _ => Self::Te(process::cublaslt()),
         }
     }
 
-    /// For [`TeGemm::short_cut`].
-    pub fn short_cut(self) -> Option<&'static PlainGemms> {
-        (self == Self::Te).then(plain_gemms).flatten()
-    }
-
-    /// Runs `call` with this route's GEMM.
+    /// Runs `call` with this back end's GEMM. The other arguments are the fields of [`TeGemm`].
     pub fn run(
         self,
         device: &Arc<dyn Device>,
-        te_gemm: &TeGemm,
+        (callback, callers, workspace): (&GemmCallback, Option<&Operands>, Operand),
         call: impl FnOnce(&dyn Gemm) -> Result<()>,
     ) -> Result<()> {
         match self {
-            Self::Te => call(te_gemm),
             Self::Cpu => call(&CpuGemm::new(device)?),
-            Self::StandInForTe => call(&InStreamOrder { device, te_gemm }),
+            backend => call(&TeGemm {
+                backend,
+                device: &**device,
+                callback,
+                callers,
+                workspace,
+            }),
         }
     }
 }
 
 /// The GEMMs of one call, through TE's `nvte_cublas_gemm`.
-pub(crate) struct TeGemm<'a> {
-    pub callback: &'a GemmCallback,
+struct TeGemm<'a> {
+    backend: GemmBackend,
+    device: &'a dyn Device,
+    callback: &'a GemmCallback,
     /// What the caller's tensors hold, if TE may be given them.
-    pub callers: Option<&'a Operands<'a>>,
-    pub workspace: Operand,
-    /// Takes the GEMMs to which TE adds nothing.
-    pub short_cut: Option<&'a PlainGemms>,
+    callers: Option<&'a Operands<'a>>,
+    workspace: Operand,
+}
+
+/// Whether TE adds nothing to a GEMM: it is in bf16 or fp16 throughout, and has no epilogue.
+fn is_plain(gemm: &RawOperands) -> bool {
+    let dtype = gemm.d.dtype;
+    let is_like_d = |tensor: &RawTensor| {
+        (tensor.dtype, tensor.scaling) == (dtype, Scaling::PerTensor) && tensor.count() > 0
+    };
+    matches!(dtype, DType::Bf16 | DType::F16)
+        && [gemm.a, gemm.b, gemm.d].iter().all(is_like_d)
+        && gemm.bias.is_none()
+        && gemm.gelu.is_none()
 }
 
 impl TeGemm<'_> {
+    /// Queues a plain GEMM if cuBLASLt takes it. Any other GEMM, and any error, is left to TE.
+    fn try_plain(
+        &self,
+        runner: &CublasLtRunner,
+        operands: &Operands,
+        sms: usize,
+        stream: Stream,
+    ) -> bool {
+        let (
+            gemm,
+            Matrix {
+                rows,
+                cols,
+                rowwise,
+                ..
+            },
+        ) = (operands.map(|tensor| *tensor), self.workspace.matrix);
+        let workspace = rowwise.data..rowwise.data.saturating_add(rows.saturating_mul(cols));
+        // SAFETY: the request has checked the operands, and a call's GEMMs run one after another in the
+        // workspace that it was given.
+        is_plain(&gemm)
+            && rowwise.data != 0
+            && unsafe { runner.queue(&gemm, sms, workspace, stream) }.is_ok()
+    }
+
     /// `part` picks one operand. Where a GEMM has it just as the caller gave it, TE gets the caller's
     /// own tensor: that saves making one, and its format may be one that a `Matrix` cannot describe.
     fn operand(
@@ -91,26 +132,21 @@ impl TeGemm<'_> {
 
 impl Gemm for TeGemm<'_> {
     fn fused_accumulation(&self) -> Option<Accumulation> {
-        Some(match self.callback.splits_accumulator() {
-            true => Accumulation::Split,
-            false => Accumulation::Fast,
-        })
+        match self.backend {
+            GemmBackend::StandInForTe => None,
+            _ if self.callback.splits_accumulator() => Some(Accumulation::Split),
+            _ => Some(Accumulation::Fast),
+        }
     }
 
     fn run(&self, operands: &Operands, sms: usize, stream: Stream) -> Result<()> {
-        if let Some(short_cut) = self.short_cut {
-            let Matrix {
-                rows,
-                cols,
-                rowwise,
-                ..
-            } = self.workspace.matrix;
-            let workspace = rowwise.data..rowwise.data.saturating_add(rows.saturating_mul(cols));
-            // SAFETY: the request has checked the operands, and a call's GEMMs run one after another
-            // in the workspace that it was given.
-            if unsafe { short_cut.try_run(operands, sms, workspace, stream) }.is_some() {
+        match self.backend {
+            // C++ cannot queue work on a stream of the host device, so each GEMM waits for its stream.
+            GemmBackend::StandInForTe => self.device.finish_stream(stream)?,
+            GemmBackend::Te(Some(runner)) if self.try_plain(runner, operands, sms, stream) => {
                 return Ok(());
             }
+            _ => {}
         }
         let piece = Piece {
             a: self.operand(operands, |gemm| Some(gemm.a)),
@@ -146,15 +182,23 @@ impl Operand {
     }
 }
 
-/// C++ cannot queue work on a stream of the host device, so each GEMM waits for its stream instead.
-struct InStreamOrder<'a> {
-    device: &'a Arc<dyn Device>,
-    te_gemm: &'a TeGemm<'a>,
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-impl Gemm for InStreamOrder<'_> {
-    fn run(&self, operands: &Operands, sms: usize, stream: Stream) -> Result<()> {
-        self.device.finish_stream(stream)?;
-        self.te_gemm.run(operands, sms, stream)
+    #[test]
+    fn only_sixteen_bit_gemms_with_no_epilogue_are_plain() {
+        let [bf16, fp32] =
+            [DType::Bf16, DType::F32].map(|dtype| RawTensor::new(256, 16, 16, dtype));
+        let plain_with = |change: &dyn Fn(&mut RawOperands)| {
+            let mut gemm = RawOperands::new(bf16, bf16, bf16);
+            change(&mut gemm);
+            is_plain(&gemm)
+        };
+        assert!(plain_with(&|_| ()));
+        assert!(!plain_with(&|gemm| gemm.bias = Some(bf16)));
+        assert!(!plain_with(&|gemm| gemm.gelu = Some(bf16)));
+        assert!(!plain_with(&|gemm| gemm.d = fp32));
+        assert!(!plain_with(&|gemm| [gemm.a, gemm.b, gemm.d] = [fp32; 3]));
     }
 }

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use te_overlap::process::{CurrentDevice, ProcessOwned, Tally, guarded};
 use te_overlap::{BufferShape, RawTensor, Result, Tensor};
-use te_overlap::{Collective, Core, DType, Error, Gemm, Operands, PlainGemms, PointToPoint};
+use te_overlap::{Collective, Core, DType, Error, Gemm, Operands, PointToPoint};
 use te_overlap_device::{Event, ensure};
 
 use crate::ffi::{GemmArguments, GemmCallback, Matrix, Members, Operand};
-use crate::gemm::{Route, TeGemm};
+use crate::gemm::GemmBackend;
 use crate::matrix::{self, check_inside, stream};
 
 pub(crate) enum Overlap {
@@ -33,8 +33,7 @@ struct Parts {
 
 pub(crate) struct Object {
     parts: ProcessOwned<Parts>,
-    route: Route,
-    short_cut: Option<&'static PlainGemms>,
+    backend: GemmBackend,
     current: CurrentDevice,
     calls: Tally,
 }
@@ -42,14 +41,13 @@ pub(crate) struct Object {
 impl Object {
     pub fn new(overlap: Overlap, spare_event: Event, current: CurrentDevice) -> Self {
         let group = overlap.core().group();
-        let route = Route::choose(&**group.device(), group.settings());
+        let backend = GemmBackend::choose(&**group.device(), group.settings());
         Self {
             parts: ProcessOwned::new(Parts {
                 overlap,
                 spare_event,
             }),
-            route,
-            short_cut: route.short_cut(),
+            backend,
             current,
             calls: Tally::new(),
         }
@@ -61,13 +59,12 @@ impl Object {
 
     /// Surrounds each entry after which the ranks must still be in step.
     fn guard<T>(&self, entry: impl FnOnce() -> Result<T>) -> Result<T> {
-        guarded(|| self.core().guard(entry))
+        guarded(|| self.core().as_ref().guard(entry))
     }
 
     /// For a call that has ended in C++ or Python, before it came here.
     pub fn count_refused(&self, reason: &[u8]) {
-        let refusal = Error::Invalid(String::from_utf8_lossy(reason).into());
-        let _ = self.guard(|| Err::<(), _>(refusal));
+        (self.core().as_ref()).count_refused(1, &String::from_utf8_lossy(reason));
     }
 
     pub fn follow_job_timeout(&self, milliseconds: u64) {
@@ -109,15 +106,14 @@ impl Object {
     ) -> Result<()> {
         self.operation(main, || {
             let operands = &arguments.operands()?;
-            let te_gemm = TeGemm {
+            let te_gemm = (
                 callback,
-                callers: Some(operands),
-                workspace: Operand::callers(arguments.workspace),
-                short_cut: self.short_cut,
-            };
-            let device = self.core().group().device();
-            self.route
-                .run(device, &te_gemm, |gemm| call(gemm, operands))
+                Some(operands),
+                Operand::callers(arguments.workspace),
+            );
+            (self.backend).run(self.core().group().device(), te_gemm, |gemm| {
+                call(gemm, operands)
+            })
         })
     }
 

@@ -1,6 +1,7 @@
 //! The caller's all-gather as a [`Bootstrap`].
 
 use std::ffi::{c_int, c_void};
+use std::sync::{Arc, OnceLock};
 
 use te_overlap::{Bootstrap, Error, Result};
 use te_overlap_device::ensure;
@@ -23,8 +24,11 @@ pub struct Callback {
     function: AllGather,
     user: *mut c_void,
     /// It must last as long as `self`.
-    pub release_cache: Option<ReleaseCache>,
+    pub release_cache: Arc<OnceLock<ReleaseCache>>,
 }
+
+// SAFETY: the callback runs on whichever thread calls the group, and its owner chooses that thread.
+unsafe impl Send for Callback {}
 
 impl Callback {
     /// # Safety
@@ -49,7 +53,7 @@ impl Callback {
             ranks,
             function,
             user,
-            release_cache: None,
+            release_cache: Arc::default(),
         })
     }
 }
@@ -64,7 +68,7 @@ impl Bootstrap for Callback {
     }
 
     fn release_cached_memory(&mut self) {
-        if let Some(release) = self.release_cache {
+        if let Some(release) = self.release_cache.get() {
             // SAFETY: whoever set it has vouched for it.
             unsafe { release() }
         }

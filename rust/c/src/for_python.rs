@@ -60,7 +60,7 @@ pub unsafe extern "C" fn nvte_overlap_private_group_refused(
     // SAFETY: the caller vouches for it.
     let reason = unsafe { CStr::from_ptr(reason) }.to_string_lossy();
     entry("te_overlap.torch", || {
-        group.0.count_refused(calls, &reason);
+        group.0.engine.count_refused(calls, &reason);
         Ok(())
     })
 }
@@ -74,14 +74,17 @@ pub unsafe extern "C" fn nvte_overlap_private_group_refused(
 pub unsafe extern "C" fn nvte_overlap_private_group_configure(
     group: &Group,
     timeout_ms: u64,
-    release_cache: Option<ReleaseCache>,
+    release_cache: ReleaseCache,
 ) -> Status {
     entry("te_overlap.torch", || {
         let Group(context) = group;
         if timeout_ms > 0 {
-            context.follow_job_timeout(Duration::from_millis(timeout_ms));
+            context
+                .engine
+                .group()
+                .follow_job_timeout(Duration::from_millis(timeout_ms));
         }
-        context.change_bootstrap(|callback| callback.release_cache = release_cache);
+        context.release_cache.get_or_init(|| release_cache);
         Ok(())
     })
 }

@@ -1,26 +1,29 @@
 //! The functions of `include/te_overlap/matmul.h`, which documents them, and the two of
 //! `te_overlap.h` that need no TE.
 //!
-//! It only translates. The checks and the work are in `te_overlap::comm_gemm::plain`.
+//! Each product becomes a request to `te_overlap::engine`.
 
 mod bootstrap;
 mod for_python;
+mod group;
+mod matmul;
 mod matrix;
 mod status;
 
 use std::ffi::{c_char, c_int, c_void};
 
 use te_overlap::comm_gemm::Pattern;
-use te_overlap::comm_gemm::plain::{Context, Matmul};
 use te_overlap::process::{self, ProcessOwned};
 use te_overlap::{DeviceKind, Error, Result, Stream};
 
 use bootstrap::{AllGather, Callback};
+use group::Context;
+use matmul::Matmul;
 use matrix::CMatrix;
 use status::{Status, entry};
 
 /// `NVTEOverlapGroup`.
-pub struct Group(ProcessOwned<Context<Callback>>);
+pub struct Group(ProcessOwned<Context>);
 
 fn required<T>(name: &str, pointer: Option<T>) -> Result<T> {
     pointer.ok_or_else(|| Error::Invalid(format!("{name} is null")))
@@ -80,7 +83,7 @@ pub unsafe extern "C" fn nvte_overlap_group_create(
 #[unsafe(no_mangle)]
 pub extern "C" fn nvte_overlap_group_check(group: Option<&Group>) -> Status {
     entry("nvte_overlap_group_check", || {
-        required("group", group)?.0.check()
+        required("group", group)?.0.engine.group().check()
     })
 }
 
@@ -174,6 +177,7 @@ unsafe fn run(
             pattern,
             a: read("a", a)?,
             b: read("b", b)?,
+            b_is_column_major: b.is_some_and(CMatrix::is_column_major),
             d: read("d", d)?,
             gathered: gathered.map(|_| read("gathered", gathered)).transpose()?,
             bias: bias.map(|_| read("bias", bias)).transpose()?,

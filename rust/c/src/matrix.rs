@@ -2,7 +2,6 @@
 
 use std::ffi::{c_int, c_void};
 
-use te_overlap::comm_gemm::plain::{Layout, Matrix};
 use te_overlap::{DType, Error, RawTensor, Result, Tensor};
 
 /// Its enums are integers here, as C lets them have any value.
@@ -17,9 +16,13 @@ pub struct CMatrix {
 }
 
 impl CMatrix {
+    pub fn is_column_major(&self) -> bool {
+        self.layout == 1
+    }
+
     /// # Safety
     /// As [`Tensor::from_raw`].
-    pub unsafe fn read<'a>(&self, name: &str) -> Result<Matrix<'a>> {
+    pub unsafe fn read<'a>(&self, name: &str) -> Result<Tensor<'a>> {
         let invalid = |problem: String| Error::Invalid(format!("{name} has {problem}"));
         let dtype = match self.dtype {
             1 => DType::F32,
@@ -29,11 +32,12 @@ impl CMatrix {
             5 => DType::E5M2,
             other => return Err(invalid(format!("the unknown type {other}"))),
         };
-        let layout = match self.layout {
-            0 => Layout::RowMajor,
-            1 => Layout::ColumnMajor,
+        match self.layout {
+            0 => {}
+            1 if name == "b" => {}
+            1 => return Err(Error::Invalid(format!("{name} must be row-major"))),
             other => return Err(invalid(format!("the unknown layout {other}"))),
-        };
+        }
         let size = |size: i64| {
             usize::try_from(size).map_err(|_| invalid(format!("the negative size {size}")))
         };
@@ -45,10 +49,7 @@ impl CMatrix {
         );
         raw.rowwise.scale_inv = self.scale as usize;
         raw.rowwise.scales = usize::from(!self.scale.is_null());
-        Ok(Matrix {
-            // SAFETY: the caller's promise is passed on.
-            tensor: unsafe { Tensor::from_raw(raw) },
-            layout,
-        })
+        // SAFETY: the caller's promise is passed on.
+        Ok(unsafe { Tensor::from_raw(raw) })
     }
 }

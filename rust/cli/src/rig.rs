@@ -4,9 +4,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use te_overlap::check::{Batch, Object, Operation, Tally};
+use te_overlap::process::start_log;
 use te_overlap::{Bootstrap, CpuGemm, CublasLt, Device, DeviceKind, Error, Gemm, Group, Operands};
 use te_overlap::{Options, Result, Settings, Stream, open_device};
-use te_overlap_userbuffers::start_log;
 
 use crate::options::Cuts;
 

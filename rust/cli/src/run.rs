@@ -13,8 +13,8 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
+use te_overlap::LevelFilter;
 use te_overlap::Settings;
-use te_overlap::low_level::LevelFilter;
 
 /// The runtimes of sanitizers, which refuse to start unless they are loaded first.
 const SANITIZERS: [&str; 6] = [

@@ -20,6 +20,7 @@ mod mapping;
 mod memory;
 mod open;
 mod stream;
+mod turns;
 
 pub use cuda::{Driver, Gpu, compiler_messages, current_context, thread_context};
 pub use device::{AddressRange, PitchedTransfer, Transfer};
@@ -37,3 +38,12 @@ pub use mapping::{Mapping, Word};
 pub use memory::{Address, Handle, Memory, Sharing};
 pub use open::{open_device, open_host};
 pub use stream::{Event, OwnedStream, Stream};
+pub use turns::{Turn, Turns};
+
+/// Locks a mutex even if a thread has panicked while holding it. A panic in a call is reported as an
+/// error, and destructors and the watchdog must still run afterwards.
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex
+        .lock()
+        .unwrap_or_else(std::sync::PoisonError::into_inner)
+}

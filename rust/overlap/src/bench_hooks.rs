@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use te_overlap_device::Address;
 use te_overlap_plan::{Hardware, Plan};
-use te_overlap_userbuffers::Window;
+use te_overlap_userbuffers::{Group, Window};
 
-use crate::{Device, Group, Result, Settings};
+use crate::{Device, Result, Settings};
 
 /// Stands in for an object's peers, and may choose its plans.
 ///
@@ -17,9 +17,9 @@ use crate::{Device, Group, Result, Settings};
 ///
 /// ```
 /// # use std::sync::Arc;
-/// # use te_overlap::{Device, Group, Result, Settings, bench_hooks::BenchHooks};
+/// # use te_overlap::{Device, Result, Settings, bench_hooks::BenchHooks};
 /// # use te_overlap_plan::{Hardware, Plan};
-/// # use te_overlap_userbuffers::Window;
+/// # use te_overlap_userbuffers::{Group, Window};
 /// struct Hooks;
 /// unsafe impl BenchHooks for Hooks {
 /// #   fn surround(&self, it: Arc<dyn Device>, _: &mut Settings) -> Result<Arc<dyn Device>> { Ok(it) }
@@ -32,9 +32,9 @@ use crate::{Device, Group, Result, Settings};
 ///
 /// ```compile_fail,E0200
 /// # use std::sync::Arc;
-/// # use te_overlap::{Device, Group, Result, Settings, bench_hooks::BenchHooks};
+/// # use te_overlap::{Device, Result, Settings, bench_hooks::BenchHooks};
 /// # use te_overlap_plan::{Hardware, Plan};
-/// # use te_overlap_userbuffers::Window;
+/// # use te_overlap_userbuffers::{Group, Window};
 /// struct Hooks;
 /// impl BenchHooks for Hooks {
 /// #   fn surround(&self, it: Arc<dyn Device>, _: &mut Settings) -> Result<Arc<dyn Device>> { Ok(it) }

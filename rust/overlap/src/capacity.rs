@@ -1,10 +1,10 @@
-//! The bytes that an object was constructed with, and the shapes that they can hold.
+//! The bytes of a buffer, the shapes that they can hold, and where they are on each rank.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use te_overlap_device::{Address, DType, Error, Result, ensure};
-
-use crate::format::BYTES_PER_SCALE_BYTE;
+use te_overlap_gemm::{BYTES_PER_SCALE_BYTE, RawTensor};
 
 /// What cuBLAS and the copy engines like best.
 const ALIGNMENT: usize = 256;
@@ -95,7 +95,7 @@ impl Capacity {
         })
     }
 
-    /// Where the block scales lie, from the start of the buffer. They end the allocation.
+    /// Where the block scales lie, from the start of the buffer.
     pub fn scales(&self) -> Range<usize> {
         let start = self.bytes.next_multiple_of(ALIGNMENT);
         start..start + self.bytes.div_ceil(BYTES_PER_SCALE_BYTE)
@@ -128,12 +128,40 @@ impl Capacity {
     }
 }
 
-/// The memory that a call runs in.
-#[derive(Clone, Copy)]
-pub(crate) struct Buffers<'a> {
+/// The memory that a call runs in. An address of 0 means "none".
+#[derive(Clone)]
+pub(crate) struct Buffers {
     /// Where each rank's buffer starts.
-    pub addresses: &'a [Address],
+    pub addresses: Arc<[Address]>,
+    pub rank: usize,
     pub capacity: Capacity,
-    /// Private room of the buffer's size, if the call may sum over ranks.
-    pub staging: Option<Address>,
+    /// Private room of the buffer's size, for the parts of a sum.
+    pub staging: Address,
+    /// See [`PrivateBytes`](crate::request::PrivateBytes).
+    pub zeros: Address,
+    pub addend: Address,
+}
+
+impl Buffers {
+    /// Where this rank's buffer starts.
+    pub fn own(&self) -> Address {
+        self.addresses[self.rank]
+    }
+
+    /// This rank's buffer in `shape`.
+    pub fn matrix(&self, shape: &BufferShape) -> RawTensor {
+        RawTensor::new(self.own(), shape.rows, shape.cols, shape.dtype)
+    }
+
+    /// The block scales that an all-gather of `shape` gathers, as a row of bytes for each rank.
+    pub fn scales(&self, shape: &BufferShape) -> RawTensor {
+        let (start, ranks) = (self.room_for_scales().start, self.addresses.len());
+        RawTensor::new(start, ranks, shape.scale_bytes, DType::Byte)
+    }
+
+    /// All of this rank's memory for block scales, whether or not a call gathers any.
+    pub fn room_for_scales(&self) -> Range<Address> {
+        let offsets = self.capacity.scales();
+        self.own() + offsets.start..self.own() + offsets.end
+    }
 }

@@ -7,45 +7,35 @@
 //!
 //! Matrices are row-major, and a GEMM is `D = B x op(A)` as in Transformer Engine; see [`Operands`].
 
-mod array;
 #[doc(hidden)]
 pub mod bench_hooks;
 mod capacity;
 pub mod check;
 pub mod comm_gemm;
-mod core;
+#[doc(hidden)]
+pub mod engine;
 mod errors;
 mod executor;
-mod format;
-mod gemm;
+mod group;
 mod objects;
 #[doc(hidden)]
 pub mod process;
 mod request;
-mod tensor;
+mod settings;
+mod staging;
 
+pub use log::LevelFilter;
 pub use te_overlap_device::{DType, Device, DeviceKind, Error, OwnedStream, Result, Sharing};
 pub use te_overlap_device::{Stream, open_device};
+pub use te_overlap_gemm::{Accumulation, Array, CpuGemm, CublasLt, Gemm, Operands, OperandsOf};
+pub use te_overlap_gemm::{RawTensor, Scaling, Shape, Tensor, Usage};
+pub use te_overlap_plan::{AllGather, Transport};
 pub use te_overlap_userbuffers::{
-    Backend, Bootstrap, FirstContact, GemmChoice, Group, OnFailure, Path,
+    Backend, Bootstrap, FirstContact, OnFailure, Path, SharingChoice,
 };
-pub use te_overlap_userbuffers::{Settings, SharingChoice};
 
-pub use crate::core::{Core, Options};
-pub use array::Array;
 pub use capacity::BufferShape;
-pub use format::Scaling;
-#[doc(hidden)]
-pub use gemm::{Accumulation, PlainGemms};
-pub use gemm::{CpuGemm, CublasLt, Gemm, Operands, Shape};
-pub use objects::{Collective, Direction, PointToPoint};
-pub use tensor::{RawTensor, Tensor, Usage};
-
-/// The types that the methods and fields of [`Device`], [`Path`] and [`Settings`] name. Programs that
-/// only make calls on objects need none of them.
-pub mod low_level {
-    pub use log::LevelFilter;
-    pub use te_overlap_device::{Address, DeviceInfo, Event, Handle, Mapping, Memory};
-    pub use te_overlap_device::{Multicast, Reach, SignalOp, Sum, Transfer};
-    pub use te_overlap_plan::{AllGather, Hardware, Transport};
-}
+pub use engine::{Options, Pending};
+pub use group::Group;
+pub use objects::{Collective, Core, Direction, PointToPoint};
+pub use settings::{GemmChoice, Settings};

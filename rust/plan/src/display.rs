@@ -17,7 +17,6 @@ impl Display for Operation {
             Self::GemmAllReduce => "all-reduce",
             Self::BulkGather => "bulk all-gather",
             Self::BulkScatter => "bulk reduce-scatter",
-            Self::Gather => "external all-gather",
         })
     }
 }
@@ -119,7 +118,8 @@ impl Display for Action {
                 write!(f, "await {tiles} tiles of tile group {tile_group}")
             }
             Self::RetryLaunch { .. } => write!(f, "retry launch"),
-            Self::SideGemm => write!(f, "gemm"),
+            Self::SideGemm => write!(f, "the caller's gemm"),
+            Self::Yield => write!(f, "yield"),
             Self::Sum {
                 own,
                 others,

@@ -120,8 +120,12 @@ pub enum Action {
         input_chunks: usize,
         tile_groups: usize,
     },
-    /// The whole GEMM of a bulk operation, which touches none of the plan's spaces.
+    /// The GEMM beside a bulk collective, which the caller launches. It touches none of the plan's
+    /// spaces. It comes before the opening signal, which with one hardware queue would delay it.
     SideGemm,
+    /// Returns to the caller, who may queue other kernels and other objects' calls before the rest of
+    /// the plan. Only a bulk collective yields, and only once.
+    Yield,
     /// Adds one part for each rank, in rank order, in fp32. This rank's part is `own`. Rank `j`'s
     /// is `others` moved on by `j` blocks. A scaled problem's scales are in `Scales`.
     Sum {
@@ -202,6 +206,35 @@ impl Plan {
         let mut order = Vec::from_iter(0..self.steps.len());
         order.sort_by_key(|&step| is_late[step]);
         self.clone().reordered(&order)
+    }
+
+    /// The same steps, with a yield once all transfers have been queued and before any step waits for
+    /// the last of them. With one hardware queue, such a step would hold up the caller's kernels.
+    ///
+    /// Where the yield falls among the signals is part of the protocol. A rank that waited for a
+    /// signal before its yield would deadlock with a peer that sends the signal after its own. So on
+    /// every rank it comes after the last `Open`, and before the `Close` signals that follow.
+    pub(crate) fn with_yield(mut self) -> Self {
+        let signals = |step: &Step, wanted| matches!(step.action, Action::Signal { phase, .. } if phase == wanted);
+        let opened = self
+            .steps
+            .iter()
+            .rposition(|step| signals(step, Phase::Open) || step.action == Action::SideGemm);
+        let awaits_transfers = |&id: &StepId| {
+            let step = &self.steps[id];
+            signals(step, Phase::Close) || step.lane == Lane::Sum
+        };
+        let finish = self.steps.len() - 1;
+        let place = (opened.unwrap_or(0)..finish)
+            .find(awaits_transfers)
+            .unwrap_or(finish);
+        self.steps.push(Step {
+            lane: Lane::Main,
+            after: Vec::new(),
+            action: Action::Yield,
+        });
+        let order = Vec::from_iter((0..place).chain([finish + 1]).chain(place..=finish));
+        self.reordered(&order)
     }
 
     /// `order` has the present place of each step.

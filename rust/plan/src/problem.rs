@@ -13,23 +13,20 @@ pub enum Operation {
     GemmScatter,
     /// Multiply, and all-reduce the product.
     GemmAllReduce,
-    /// All-gather the buffer beside an unrelated GEMM.
+    /// All-gather the buffer, beside unrelated work that the caller queues.
     BulkGather,
-    /// Reduce-scatter the buffer beside an unrelated GEMM.
+    /// Reduce-scatter the buffer, beside unrelated work that the caller queues.
     BulkScatter,
-    /// All-gather the buffer.
-    Gather,
 }
 
 impl Operation {
     /// Every operation.
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 5] = [
         Self::GatherGemm,
         Self::GemmScatter,
         Self::GemmAllReduce,
         Self::BulkGather,
         Self::BulkScatter,
-        Self::Gather,
     ];
 
     /// Whether the GEMM's results travel to other ranks.
@@ -40,6 +37,20 @@ impl Operation {
     /// Whether each rank's slot of the caller's data goes to all ranks.
     pub fn gathers(self) -> bool {
         !self.reduces()
+    }
+
+    /// Whether it has no GEMM of its own, and returns to the caller before it ends.
+    pub fn is_bulk(self) -> bool {
+        matches!(self, Self::BulkGather | Self::BulkScatter)
+    }
+
+    /// The scales that travel with FP8 rows that have one scale for the tensor.
+    pub fn per_tensor_scales(self) -> Scales {
+        match self {
+            Self::GatherGemm => Scales::Equal,
+            Self::GemmScatter | Self::GemmAllReduce | Self::BulkScatter => Scales::PerRank,
+            Self::BulkGather => Scales::None,
+        }
     }
 
     /// Whether it sums over ranks, and so needs staging space.
@@ -101,16 +112,47 @@ pub struct Fusable {
     pub forced: bool,
 }
 
-/// Work before and after the collective that no peer takes part in, nor needs to know of.
+/// The FP8 scales that travel with the rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Scales {
+    /// No scale travels.
+    None,
+    /// Each rank's parts of a sum have an `f32` scale of their own.
+    PerRank,
+    /// All gathered rows have one `f32` scale, and the ranks check that theirs are equal.
+    Equal,
+    /// An all-gather also gathers this many bytes of block scales from each rank. Every slot has rows.
+    Blocks(usize),
+}
+
+/// The GEMM by which a rank chooses the tail of a sum. All ranks must arrive at the same tail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum TailBasis {
+    /// Its own, because all ranks have the same contracted width.
+    OwnGemm,
+    /// A GEMM with a contracted width of this many bytes, on which the ranks have agreed.
+    KBytes(usize),
+    /// None, because no rank knows its peers' GEMMs. They assume that the link is the bottleneck.
+    AssumeLinkBound,
+}
+
+/// Work around the collective that no peer takes part in, nor needs to know of.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct LocalWork {
     /// An all-gather that feeds a GEMM first copies this rank's rows from the input to its slot,
-    /// and any block scales to its row of theirs.
+    /// and any block scales to its row of the gathered scales.
     pub fill_slot: bool,
+    /// An all-gather that feeds a GEMM also leaves all rows in [`Space::Copy`](crate::Space::Copy).
+    pub keep_copy: bool,
     /// A sum of products is added to the output, rather than replacing it.
     pub accumulate: bool,
     /// A sum of products ends with GELU.
     pub activate: bool,
+    /// A bulk reduce-scatter leaves its sum in the rank's slot of the buffer.
+    pub in_place: bool,
+    /// The rows of the GEMM beside a bulk collective. With 0 the work beside it is unknown, and is
+    /// assumed to outlast the transfers.
+    pub side_gemm_rows: usize,
 }
 
 /// One rank's part in one call.
@@ -136,23 +178,14 @@ pub struct Problem {
     pub k: usize,
     /// Bytes in an element of the GEMM's inputs.
     pub operand_bytes: usize,
-    /// The [`k_bytes`](Self::k_bytes) by which all ranks choose a sum's protocol, if their own may differ.
-    /// With 0 they expect the link to be the limit.
-    pub agreed_k_bytes: Option<usize>,
+    /// How a sum of products chooses its tail.
+    pub tail_basis: TailBasis,
     /// Where the GEMM may be cut.
     pub grain: Grain,
     /// `None` if only a library can run the GEMM.
     pub fusable: Option<Fusable>,
-    /// Each rank's partial sums come with a scale of their own. Or a gathered B has one scale, which
-    /// the ranks compare.
-    pub scaled: bool,
-    /// An all-gather also gathers so many bytes of block scales from each rank. If that is not 0,
-    /// every slot has rows.
-    pub scale_bytes: usize,
-    /// An all-gather also leaves the gathered rows in [`Space::Copy`](crate::Space::Copy).
-    pub keep_copy: bool,
-    /// A bulk reduce-scatter leaves its sum in the rank's slot of the buffer.
-    pub in_place: bool,
+    /// The scales that travel.
+    pub scales: Scales,
     /// The call is being captured into a graph.
     pub is_captured: bool,
     /// What the call does before and after the collective.
@@ -179,15 +212,16 @@ impl Problem {
             m,
             k,
             operand_bytes: 2,
-            agreed_k_bytes: None,
+            tail_basis: TailBasis::OwnGemm,
             grain: Grain::Rows(1),
             fusable: None,
-            scaled: false,
-            scale_bytes: 0,
-            keep_copy: false,
-            in_place: operation == Operation::BulkScatter,
+            scales: Scales::None,
             is_captured: false,
-            local: LocalWork::default(),
+            local: LocalWork {
+                in_place: operation == Operation::BulkScatter,
+                side_gemm_rows: if operation.is_bulk() { rows } else { 0 },
+                ..LocalWork::default()
+            },
         }
     }
 
@@ -198,7 +232,12 @@ impl Problem {
 
     /// Whether block scales travel with the slots.
     pub fn gathers_scales(&self) -> bool {
-        self.operation.gathers() && self.scale_bytes > 0
+        matches!(self.scales, Scales::Blocks(_))
+    }
+
+    /// Whether each part of a sum is multiplied by its rank's scale.
+    pub fn scales_parts(&self) -> bool {
+        self.scales == Scales::PerRank
     }
 
     /// The ranks that have rows, whose scales are those that count.
@@ -208,8 +247,7 @@ impl Problem {
 
     /// Whether each rank checks its one scale of B against those of its peers.
     pub fn compares_scales(&self) -> bool {
-        let has_one_scale = self.scaled && !self.gathers_scales();
-        self.operation == Operation::GatherGemm && has_one_scale && self.ranks > 1
+        self.scales == Scales::Equal && self.ranks > 1
     }
 
     /// How the ranks share out the rows.

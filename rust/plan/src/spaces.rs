@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::problem::{Operation, Problem};
+use crate::problem::{Operation, Problem, Scales};
 
 /// A piece of memory, as rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -101,7 +101,7 @@ impl Problem {
     pub fn rows_in(&self, space: Space) -> usize {
         let (operation, slots) = (self.operation, self.slots());
         let feeds_gemm = operation == Operation::GatherGemm;
-        let scaled = (self.scaled && operation.reduces()) || self.compares_scales();
+        let scaled = self.scales_parts() || self.compares_scales();
         match space {
             Space::Buffer if operation.sends_products() => slots.padded_rows(),
             Space::Buffer => self.rows,
@@ -109,7 +109,7 @@ impl Problem {
             Space::Staging if operation == Operation::BulkScatter => slots.padded_rows(),
             Space::Input if feeds_gemm && self.local.fill_slot => self.own_slot().len(),
             Space::Output => self.output_rows(),
-            Space::Copy if feeds_gemm && self.keep_copy => self.rows,
+            Space::Copy if feeds_gemm && self.local.keep_copy => self.rows,
             Space::Addend if self.sum_space() == Space::Addend => self.output_rows(),
             Space::Scale if scaled => 1,
             Space::Scale if feeds_gemm && self.local.fill_slot && self.gathers_scales() => 1,
@@ -125,18 +125,18 @@ impl Problem {
 
     /// Bytes in a row of a space that [holds scales](Space::holds_scales).
     pub fn scale_row_bytes(&self) -> usize {
-        match self.gathers_scales() {
-            true => self.scale_bytes,
-            false => size_of::<f32>(),
+        match self.scales {
+            Scales::Blocks(bytes) => bytes,
+            Scales::None | Scales::PerRank | Scales::Equal => size_of::<f32>(),
         }
     }
 
     fn output_rows(&self) -> usize {
         match self.operation {
             Operation::GatherGemm | Operation::GemmAllReduce => self.rows,
-            Operation::BulkScatter if self.in_place => 0,
+            Operation::BulkScatter if self.local.in_place => 0,
             Operation::GemmScatter | Operation::BulkScatter => self.own_slot().len(),
-            Operation::BulkGather | Operation::Gather => 0,
+            Operation::BulkGather => 0,
         }
     }
 
@@ -145,7 +145,7 @@ impl Problem {
         let (input, output) = match self.operation {
             Operation::GatherGemm => (Space::Buffer, Space::Output),
             Operation::GemmScatter | Operation::GemmAllReduce => (Space::Input, Space::Staging),
-            Operation::BulkGather | Operation::BulkScatter | Operation::Gather => return None,
+            Operation::BulkGather | Operation::BulkScatter => return None,
         };
         Some(GemmSpaces { input, output })
     }
@@ -153,7 +153,7 @@ impl Problem {
     /// Whether an all-gather may leave the peers' rows in [`Space::Copy`] alone. A caller that does
     /// not fill the buffer does not read it either.
     pub(crate) fn may_bypass_buffer(&self) -> bool {
-        self.operation == Operation::GatherGemm && self.keep_copy && self.local.fill_slot
+        self.operation == Operation::GatherGemm && self.local.keep_copy && self.local.fill_slot
     }
 
     /// Where the sum of the ranks' products lands.

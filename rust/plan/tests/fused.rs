@@ -5,7 +5,7 @@ use std::sync::Arc;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use te_overlap_plan::{
-    Action, Fusable, FusedForm, FusedGemm, Hardware, LocalWork, Operation, Plan,
+    Action, Fusable, FusedForm, FusedGemm, Hardware, LocalWork, Operation, Plan, Scales,
 };
 use te_overlap_plan::{
     Problem, RowCopy, Schedule, Space, Timeline, Transport, Violation, check_bounds, verify,
@@ -62,9 +62,8 @@ prop_compose! {
     ) -> Problem {
         Problem {
             fusable: forced(form),
-            keep_copy,
-            scaled: scaled && operation == Operation::GatherGemm,
-            local: LocalWork { fill_slot, accumulate, activate: false },
+            scales: if scaled && operation == Operation::GatherGemm { Scales::Equal } else { Scales::None },
+            local: LocalWork { fill_slot, keep_copy, accumulate, ..LocalWork::default() },
             ..layer(operation, ranks, slot_rows, 8 * m, 8 * k)
         }
     }
@@ -153,11 +152,11 @@ fn what_the_kernel_cannot_be_fed_keeps_library_gemms() {
             ..gather
         },
         Problem {
-            scale_bytes: 64,
+            scales: Scales::Blocks(64),
             ..gather
         },
         Problem {
-            scaled: true,
+            scales: Scales::PerRank,
             ..scatter
         },
         Problem {
@@ -322,7 +321,7 @@ fn library_gemms_stay_where_they_are_faster_or_the_kernel_would_mostly_wait() {
 #[test]
 fn a_ready_flag_may_be_set_before_the_launch() {
     let mut problem = layer(Operation::GatherGemm, 2, 4096, 1280, 8192);
-    (problem.keep_copy, problem.local.fill_slot) = (true, true);
+    (problem.local.keep_copy, problem.local.fill_slot) = (true, true);
     let plans = each_rank(problem, best);
     assert_eq!(thrice(&plans), Ok(()));
     let timeline = Timeline::of(&plans[0], &Hardware::H100);

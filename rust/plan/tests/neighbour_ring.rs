@@ -4,13 +4,12 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use te_overlap_plan::{
     Action, AllGather, Grain, Hardware, LocalWork, Machine, Operation, Phase, Plan, Problem,
-    Schedule, Timeline, Topology, Transport, Violation, verify, verify_alone,
+    Scales, Schedule, Timeline, Topology, Transport, Violation, verify, verify_alone,
 };
 
-const GATHERS: [Operation; 4] = [
+const GATHERS: [Operation; 3] = [
     Operation::GatherGemm,
     Operation::BulkGather,
-    Operation::Gather,
     Operation::GemmAllReduce,
 ];
 
@@ -54,9 +53,9 @@ fn every_all_gather_passes_for_1_to_12_ranks() {
 #[test]
 fn it_passes_for_72_ranks_among_other_operations() {
     let of = |operation| plans(layer(operation, 72), &ring_at(24.0));
-    let [fused, bulk, alone, all_reduce] = GATHERS.map(of);
+    let [fused, bulk, all_reduce] = GATHERS.map(of);
     let scatter = of(Operation::BulkScatter);
-    let calls = [&fused, &fused, &scatter, &bulk, &all_reduce, &alone];
+    let calls = [&fused, &fused, &scatter, &bulk, &all_reduce, &bulk];
     assert_eq!(verify(&calls.map(Vec::as_slice)), Ok(()));
 }
 
@@ -152,11 +151,13 @@ prop_compose! {
         short in prop_oneof![Just(0), 0..40_usize],
         (m, k) in (1..16384_usize, 1..16384_usize),
         (scaled, keep_copy) in any::<(bool, bool)>(),
-        (fill_slot, accumulate, activate) in any::<(bool, bool, bool)>(),
+        [fill_slot, accumulate, activate, has_side_gemm] in any::<[bool; 4]>(),
     ) -> Problem {
         let rows = (ranks * block).saturating_sub(short).max(1);
-        let local = LocalWork { fill_slot, accumulate, activate };
-        Problem { transport, grain, scaled, keep_copy, local, ..Problem::bf16(operation, 0, ranks, rows, m, k) }
+        let side_gemm_rows = if has_side_gemm { rows } else { 0 };
+        let local = LocalWork { fill_slot, keep_copy, accumulate, activate, in_place: false, side_gemm_rows };
+        let scales = if scaled { operation.per_tensor_scales() } else { Scales::None };
+        Problem { transport, grain, scales, local, ..Problem::bf16(operation, 0, ranks, rows, m, k) }
     }
 }
 
@@ -165,8 +166,8 @@ proptest! {
 
     #[test]
     fn drawn_problems_pass(problem in problems(), link_gbps in prop_oneof![0.01..1.0, 5.0..400.0], block_scales in any::<bool>()) {
-        let scale_bytes = if block_scales && !problem.slots().any_is_empty() { 4096 } else { 0 };
-        let problem = Problem { scale_bytes, ..problem };
+        let has_blocks = block_scales && problem.operation.gathers() && !problem.slots().any_is_empty();
+        let problem = Problem { scales: if has_blocks { Scales::Blocks(4096) } else { problem.scales }, ..problem };
         let hardware = ring_at(link_gbps);
         let best = plans(problem, &hardware);
         let finest = |plan: &Plan| Plan::new(&plan.problem, Schedule::finest(&plan.problem, &Hardware::H100), &hardware);

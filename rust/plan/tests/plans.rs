@@ -4,7 +4,8 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use te_overlap_plan::{
     Action, Fusable, FusedForm, Grain, Hardware, LocalWork, Operation, Phase, Plan, Problem,
-    Region, Schedule, Space, Timeline, Transport, Violation, verify, verify_alone,
+    Region, Scales, Schedule, Space, TailBasis, Timeline, Transport, Violation, verify,
+    verify_alone,
 };
 
 const TRANSPORTS: [Transport; 3] = [Transport::Copies, Transport::Multicast, Transport::Messages];
@@ -90,9 +91,17 @@ fn half_a_handshake_is_a_race() {
     }
 }
 
+/// A bulk all-gather beside work that the planner does not know.
+fn gather_alone(ranks: usize) -> Problem {
+    Problem {
+        local: LocalWork::default(),
+        ..layer(Operation::BulkGather, ranks)
+    }
+}
+
 #[test]
 fn a_rank_that_never_opens_is_a_deadlock() {
-    let mut bad = plans(layer(Operation::Gather, 2), &Hardware::H100);
+    let mut bad = plans(gather_alone(2), &Hardware::H100);
     let is_open = |action: &Action| {
         matches!(
             action,
@@ -167,6 +176,9 @@ fn out_of_bounds(verdict: Result<(), Violation>, words: &str) {
 
 const ALL_LOCAL_WORK: LocalWork = LocalWork {
     fill_slot: true,
+    keep_copy: true,
+    in_place: true,
+    side_gemm_rows: 0,
     accumulate: true,
     activate: true,
 };
@@ -190,12 +202,11 @@ fn a_row_past_the_end_of_any_space_is_out_of_bounds() {
         (Operation::GemmAllReduce, Space::Addend, 10),
         (Operation::BulkScatter, Space::Staging, 12),
         (Operation::BulkScatter, Space::Output, 0),
-        (Operation::Gather, Space::Scales, 0),
+        (Operation::BulkGather, Space::Scales, 0),
     ];
     for (operation, space, size) in sizes {
         let problem = Problem {
-            scaled: true,
-            keep_copy: true,
+            scales: operation.per_tensor_scales(),
             local: ALL_LOCAL_WORK,
             ..Problem::bf16(operation, 0, 4, 10, 64, 64)
         };
@@ -227,7 +238,7 @@ fn a_sum_is_out_of_bounds_if_its_last_part_is() {
 
 #[test]
 fn a_copy_that_overruns_its_target_is_out_of_bounds() {
-    let verdict = damaged(layer(Operation::Gather, 3), |action| {
+    let verdict = damaged(gather_alone(3), |action| {
         if let Action::Batch { copies } = action {
             copies[1].to.rows.end -= 1;
         }
@@ -255,7 +266,7 @@ fn only_the_shared_memory_of_mapped_peers_is_in_reach() {
 
 #[test]
 fn a_flag_or_a_message_for_no_peer_is_out_of_bounds() {
-    let gather = layer(Operation::Gather, 3);
+    let gather = gather_alone(3);
     for (raised, reset, bad) in [(1..4, 1..3, 3), (0..3, 1..3, 0), (1..3, 1..4, 3)] {
         let verdict = damaged(gather, |action| {
             if let Action::Signal {
@@ -298,7 +309,7 @@ fn a_gemm_that_is_cut_against_the_grain_is_malformed() {
 fn block_scales_that_are_left_behind_or_misplaced_are_wrong_data() {
     for operation in [Operation::GatherGemm, Operation::BulkGather] {
         let problem = Problem {
-            scale_bytes: 32768,
+            scales: Scales::Blocks(32768),
             ..layer(operation, 3)
         };
         let left_behind = damaged(problem, |action| {
@@ -326,7 +337,7 @@ fn comparing_scales_takes_no_time_from_a_layer_and_cannot_be_left_out() {
             ..Problem::bf16(Operation::GatherGemm, 1, ranks, 16384, m, 8192)
         };
         let scaled = Problem {
-            scaled: true,
+            scales: Scales::Equal,
             ..plain
         };
         let [without, with] = [plain, scaled].map(|problem| {
@@ -419,7 +430,11 @@ fn each_planner_keeps_its_plans() {
     for operation in Operation::ALL {
         problems.extend(TRANSPORTS.map(|transport| Problem {
             transport,
-            scaled: operation == Operation::BulkScatter,
+            scales: if operation == Operation::BulkScatter {
+                Scales::PerRank
+            } else {
+                Scales::None
+            },
             ..Problem::bf16(operation, 1, 3, 1536, 4096, 4096)
         }));
     }
@@ -438,14 +453,19 @@ prop_compose! {
         block in prop_oneof![1..40_usize, (1..12_usize).prop_map(|it| it * 128)],
         short in prop_oneof![Just(0), 0..40_usize],
         (m, k) in (1..16384_usize, 1..16384_usize),
-        (scaled, keep_copy, in_place) in any::<(bool, bool, bool)>(),
+        [scaled, keep_copy, in_place, has_side_gemm] in any::<[bool; 4]>(),
         (fill_slot, accumulate, activate, block_scales) in any::<(bool, bool, bool, bool)>(),
     ) -> Problem {
         let rows = (ranks * block).saturating_sub(short).max(1);
         let plain = Problem::bf16(operation, 0, ranks, rows, m, k);
-        let local = LocalWork { fill_slot, accumulate, activate };
-        let scale_bytes = if block_scales && !plain.slots().any_is_empty() { block * k / 32 } else { 0 };
-        Problem { transport, grain, scaled, scale_bytes, keep_copy, in_place, local, ..plain }
+        let side_gemm_rows = if has_side_gemm { rows } else { 0 };
+        let local = LocalWork { fill_slot, keep_copy, accumulate, activate, in_place, side_gemm_rows };
+        let scales = match block_scales && operation.gathers() && !plain.slots().any_is_empty() {
+            true => Scales::Blocks((block * k).div_ceil(32)),
+            false if scaled => operation.per_tensor_scales(),
+            false => Scales::None,
+        };
+        Problem { transport, grain, scales, local, ..plain }
     }
 }
 
@@ -483,7 +503,7 @@ proptest! {
         let ranks = own_work.len();
         let plan = |(rank, own): (usize, &Problem)| {
             let shared = Problem::bf16(operation, rank, ranks, 512 * block * ranks, m, own.k);
-            let problem = Problem { agreed_k_bytes: Some(k_bytes), grain: own.grain, local: own.local, operand_bytes: 1 + own.m % 2, ..shared };
+            let problem = Problem { tail_basis: TailBasis::KBytes(k_bytes), grain: own.grain, local: own.local, operand_bytes: 1 + own.m % 2, ..shared };
             Plan::best(&problem, &Hardware::H100)
         };
         let plans: Vec<_> = own_work.iter().enumerate().map(plan).collect();

@@ -152,7 +152,8 @@ fn a_user_overrides_the_choice_and_the_speed() {
 #[test]
 fn signals_between_hosts_cost_a_copy_for_each_peer() {
     let on_page = Hardware::H100.on(&Machine::Gb200.topology(8), AllGather::Auto);
-    let problem = Problem::bf16(Operation::Gather, 0, 8, 64, 1, 64);
+    let mut problem = Problem::bf16(Operation::BulkGather, 0, 8, 64, 1, 64);
+    problem.local.side_gemm_rows = 0;
     let plan = Plan::best(&problem, &on_page);
     let total_us = |hardware| Timeline::of(&plan, &hardware).total_us;
     let further_us = total_us(on_page.signalling_by_copies()) - total_us(on_page);

@@ -1,26 +1,18 @@
-//! What one rank's objects have in common.
+//! What one rank's windows have in common.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
-use te_overlap_device::{Device, DeviceKind, Error, Result, ensure};
-use te_overlap_plan::{Hardware, Topology};
+use te_overlap_device::{Device, Error, Result, ensure, lock};
 
+use crate::config::{Config, OnFailure};
 use crate::nccl::Communicator;
 use crate::registry::register;
-use crate::settings::{FirstContact, GemmChoice, OnFailure, Settings};
 use crate::signals::wait_word::MAX_RANKS;
-use crate::staging::borrower::StagingBorrower;
-use crate::staging::pool::StagingPool;
 use crate::trust::Trust;
 use crate::watchdog::Watchdog;
-
-/// The ranks of a trial have just left an all-gather together, and its calls are tiny.
-const TRIAL_TIMEOUT: Duration = Duration::from_secs(10);
-/// A tile of a trial gives up only where its rows cannot arrive, and not for a busy CPU.
-const TRIAL_TILE_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// An NCCL communicator that a later object of the same ranks can use again.
 #[derive(Clone)]
@@ -30,16 +22,15 @@ pub(crate) struct KnownCommunicator {
     pub communicator: Arc<Communicator>,
 }
 
-/// One rank's place in a group, with its device, watchdog and staging space.
+/// One rank's place in a group, with its device and watchdog.
 ///
-/// Making one involves no other rank. Once any of its objects has failed, they all have.
+/// Making one involves no other rank. Once any of its windows has failed, they all have.
 pub struct Group {
     device: Arc<dyn Device>,
-    settings: Settings,
+    config: Config,
     rank: usize,
     ranks: usize,
     objects: AtomicU64,
-    staging: Mutex<Weak<StagingPool>>,
     trust: Mutex<Trust>,
     /// Whether its owner makes a new group when set-up retires this one.
     is_replaceable: bool,
@@ -56,75 +47,30 @@ pub struct Group {
 
 impl Group {
     /// Takes place `rank` among `ranks`.
+    ///
+    /// `is_replaceable` is for a caller that picks a group for each new window without knowing what the
+    /// other ranks pick. If any rank's group has failed, is out of step, or is not the group that the
+    /// others know, set-up then fails on all ranks and leaves their groups [retired](Self::is_retired).
     pub fn new(
         device: Arc<dyn Device>,
-        settings: Settings,
+        config: Config,
         rank: usize,
         ranks: usize,
+        is_replaceable: bool,
     ) -> Result<Arc<Self>> {
-        Self::unregistered(device, settings, rank, ranks).map(Self::register)
-    }
-
-    /// As [`new`](Self::new), for a caller that picks a group for each new object without knowing
-    /// what the other ranks pick. If that of any rank has failed, is out of step, or is not the one that the others
-    /// know, the constructor fails on all and leaves their groups [retired](Self::is_retired).
-    #[doc(hidden)]
-    pub fn replaceable(
-        device: Arc<dyn Device>,
-        settings: Settings,
-        rank: usize,
-        ranks: usize,
-    ) -> Result<Arc<Self>> {
-        let mut group = Self::unregistered(device, settings, rank, ranks)?;
-        // Where a failure ends the process, none can reach later objects.
-        group.is_replaceable = group.settings.on_failure != OnFailure::Abort;
+        let mut group = Self::unregistered(device, config, rank, ranks)?;
+        // Where a failure ends the process, it cannot reach later windows.
+        group.is_replaceable = is_replaceable && group.config.on_failure != OnFailure::Abort;
         Ok(group.register())
     }
 
-    /// A group of the same ranks that takes the same path, and whose failure harms nothing.
-    #[doc(hidden)]
-    pub fn for_trial(&self) -> Result<Arc<Self>> {
-        let settings = Settings {
-            on_failure: OnFailure::Nan,
-            first_contact: FirstContact::Off,
-            timeout: Some(TRIAL_TIMEOUT),
-            tile_timeout: TRIAL_TILE_TIMEOUT,
-            finest_cuts: true,
-            gemm: match self.gemm_choice() {
-                GemmChoice::Library => GemmChoice::Library,
-                GemmChoice::Auto | GemmChoice::Fused => GemmChoice::Fused,
-            },
-            ..self.settings.clone()
-        };
-        let mut trial = Self::unregistered(self.device.clone(), settings, self.rank, self.ranks)?;
-        let communicator = self
-            .communicator
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner);
-        trial.communicator = Mutex::new(communicator.clone());
-        trial.trust = Mutex::new(self.trust().clone());
-        trial.id = self.id;
-        Ok(trial.register())
-    }
-
-    /// What may run the GEMMs: the setting, where the device has the fused one and that is trusted.
-    #[doc(hidden)]
-    pub fn gemm_choice(&self) -> GemmChoice {
-        let (info, wanted) = (self.device.info(), self.settings.gemm);
-        // The host's twin is there for tests, and is no faster than the CPU's GEMM.
-        let has_twin = info.kind == DeviceKind::Host && wanted == GemmChoice::Fused;
-        match (info.gpu.as_ref().is_some_and(|gpu| gpu.capability == 90) || has_twin)
-            && !self.trust().distrusts_fused_gemm
-        {
-            true => wanted,
-            false => GemmChoice::Library,
-        }
-    }
-
-    /// Has the group's later objects use library GEMMs.
-    #[doc(hidden)]
-    pub fn distrust_fused_gemm(&self) {
-        self.trust().distrusts_fused_gemm = true;
+    /// A second group of the same ranks that takes the same path, and fails separately.
+    pub fn sibling(&self, config: Config) -> Result<Arc<Self>> {
+        let mut sibling = Self::unregistered(self.device.clone(), config, self.rank, self.ranks)?;
+        sibling.communicator = Mutex::new(lock(&self.communicator).clone());
+        sibling.trust = Mutex::new(self.trust().clone());
+        sibling.id = self.id;
+        Ok(sibling.register())
     }
 
     fn register(self) -> Arc<Self> {
@@ -135,7 +81,7 @@ impl Group {
 
     fn unregistered(
         device: Arc<dyn Device>,
-        mut settings: Settings,
+        config: Config,
         rank: usize,
         ranks: usize,
     ) -> Result<Self> {
@@ -147,26 +93,13 @@ impl Group {
             rank < ranks,
             "there is no rank {rank} in a group of {ranks}"
         );
-        let (info, margin) = (device.info(), settings.margin_sms);
-        if info.kind == DeviceKind::Host && !settings.host_as_gpu {
-            settings.margin_sms = 0;
-            if settings.on_failure == OnFailure::Abort {
-                settings.on_failure = OnFailure::Nan;
-            }
-        }
-        let sms = info.sms;
-        ensure!(
-            settings.margin_sms < sms,
-            "NVTE_EXT_MARGIN_SM is {margin}, and the GPU has {sms} SMs"
-        );
         Ok(Self {
-            watchdog: Watchdog::start(device.clone(), settings.timeout, settings.on_failure)?,
+            watchdog: Watchdog::start(device.clone(), config.timeout, config.on_failure)?,
             device,
-            settings,
+            config,
             rank,
             ranks,
             objects: AtomicU64::new(0),
-            staging: Mutex::default(),
             id: RandomState::new().hash_one(std::process::id()),
             communicator: Mutex::default(),
             trust: Mutex::default(),
@@ -182,9 +115,8 @@ impl Group {
         &self.device
     }
 
-    /// The settings in force.
-    pub fn settings(&self) -> &Settings {
-        &self.settings
+    pub(crate) fn config(&self) -> &Config {
+        &self.config
     }
 
     /// This rank.
@@ -197,12 +129,9 @@ impl Group {
         self.ranks
     }
 
-    /// Gives peers as long as the job's process group gives them, unless `UB_TIMEOUT` is set.
-    #[doc(hidden)]
-    pub fn follow_job_timeout(&self, timeout: Duration) {
-        if !self.settings.has_own_timeout {
-            self.watchdog.set_timeout(timeout);
-        }
+    /// Changes how long a peer may be late, also in the waits that are under way.
+    pub fn set_timeout(&self, timeout: Duration) {
+        self.watchdog.set_timeout(timeout);
     }
 
     /// [`Error::Failed`] with the report, once the group has failed.
@@ -215,17 +144,7 @@ impl Group {
             .map_or(Ok(()), |report| Err(Error::Failed(report.into())))
     }
 
-    /// The device and link, as the settings modify them.
-    pub(crate) fn hardware(&self) -> Hardware {
-        let own = crate::hardware::hardware_of(self.device.info());
-        let own = self.settings.cost_model.map_or(own, |fit| fit.apply(own));
-        let mut hardware = own.on(&Topology::ALONE, self.settings.all_gather);
-        hardware.sms -= self.settings.margin_sms;
-        hardware.with_link_gbps(self.settings.link_gbps.unwrap_or(hardware.link_gbps))
-    }
-
     /// Whether all ranks have agreed to put no further object in it.
-    #[doc(hidden)]
     pub fn is_retired(&self) -> bool {
         self.is_retired.load(Relaxed)
     }
@@ -248,7 +167,7 @@ impl Group {
     }
 
     pub(crate) fn trust(&self) -> MutexGuard<'_, Trust> {
-        self.trust.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.trust)
     }
 
     /// Frees the number of a window that the caller never got.
@@ -258,19 +177,5 @@ impl Group {
 
     pub(crate) fn next_object(&self) -> u64 {
         self.objects.fetch_add(1, Relaxed)
-    }
-}
-
-impl StagingBorrower {
-    /// Borrows from the group's pool, or from a new one if that is smaller than `bytes`. Older objects keep
-    /// the one that they have, as graphs may hold its address.
-    pub fn of(group: &Group, bytes: usize) -> Result<Self> {
-        let mut largest = group.staging.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(staging) = largest.upgrade().filter(|staging| staging.bytes >= bytes) {
-            return Self::new(staging);
-        }
-        let staging = Arc::new(StagingPool::new(group.device.clone(), bytes)?);
-        *largest = Arc::downgrade(&staging);
-        Self::new(staging)
     }
 }

@@ -22,7 +22,7 @@ const GRANULE: usize = 2 << 20;
 /// A buffer on each rank, or private memory as the only entry.
 struct Block {
     bytes: usize,
-    addresses: Vec<Address>,
+    addresses: Arc<[Address]>,
 }
 
 /// One area that grows.
@@ -81,7 +81,7 @@ impl Area {
             Some(block) => block.bytes = size,
             None => self.blocks.push(Block {
                 bytes: size,
-                addresses,
+                addresses: addresses.into(),
             }),
         }
     }
@@ -126,7 +126,7 @@ impl<const N: usize> GrowingMemory<N> {
         &self,
         shared_bytes: usize,
         private_bytes: [usize; N],
-    ) -> Option<(&[Address], [Address; N])> {
+    ) -> Option<(Arc<[Address]>, [Address; N])> {
         let mut private = [0; N];
         for (index, bytes) in private_bytes
             .into_iter()
@@ -135,7 +135,7 @@ impl<const N: usize> GrowingMemory<N> {
         {
             private[index] = self.private[index].block(bytes)?.addresses[0];
         }
-        Some((&self.shared.block(shared_bytes)?.addresses, private))
+        Some((self.shared.block(shared_bytes)?.addresses.clone(), private))
     }
 
     fn grow_private(

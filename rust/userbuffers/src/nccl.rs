@@ -3,12 +3,14 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::mpsc::channel;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use te_overlap_device::{Address, Device, DeviceKind, Error, Library, Result, Stream, functions};
+use te_overlap_device::{
+    Address, Device, DeviceKind, Error, Library, Result, Stream, functions, lock,
+};
 
-use crate::settings::Settings;
+use crate::variables::timeout_from_env;
 
 /// NCCL may take this long to connect a healthy group, however short `UB_TIMEOUT` is.
 pub(crate) const MIN_PATIENCE: Duration = Duration::from_secs(60);
@@ -152,7 +154,7 @@ impl Communicator {
     }
 
     fn alive(&self) -> Result<MutexGuard<'_, usize>> {
-        let raw = self.raw.lock().unwrap_or_else(PoisonError::into_inner);
+        let raw = lock(&self.raw);
         let aborted = || Error::System("the NCCL communicator has been aborted".into());
         (*raw != 0).then_some(raw).ok_or_else(aborted)
     }
@@ -170,8 +172,7 @@ impl Communicator {
             let asked = unsafe { (self.nccl.0.ncclCommGetAsyncError)(raw as Raw, &mut status) };
             self.nccl.check("ncclCommGetAsyncError", asked)?;
             let waited = start.elapsed();
-            let timeout = || Settings::from_env().unwrap_or_default().timeout;
-            if waited > MIN_PATIENCE && timeout().is_some_and(|timeout| waited > timeout) {
+            if waited > MIN_PATIENCE && timeout_from_env().is_some_and(|timeout| waited > timeout) {
                 break;
             }
             if status == IN_PROGRESS {

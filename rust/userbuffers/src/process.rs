@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::os::fd::{AsFd, FromRawFd, OwnedFd};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
-use te_overlap_device::{Error, Result};
+use te_overlap_device::{Error, Result, lock};
 
 use crate::identity::{Identity, host_name};
 
@@ -101,7 +101,7 @@ impl Process {
 
     /// Watches it through the pidfd that is open already, or else through a `new` one.
     pub fn watch_through(&self, new: impl FnOnce() -> Option<OwnedFd>) -> Watch {
-        let mut pidfds = PIDFDS.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut pidfds = lock(&PIDFDS);
         // The number of a process that has ended may be another's by now.
         pidfds.retain(|_, pidfd| pidfd.upgrade().is_some_and(|pidfd| !has_ended(&pidfd)));
         let known = pidfds.get(self).and_then(Weak::upgrade);

@@ -1,9 +1,9 @@
 //! All groups of the process, for what concerns more than one of them.
 
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
-use te_overlap_device::{Address, Result};
+use te_overlap_device::{Address, Result, lock};
 
 use crate::group::Group;
 
@@ -12,7 +12,7 @@ static GROUPS: Mutex<Vec<Weak<Group>>> = Mutex::new(Vec::new());
 static MAKER: AtomicU32 = AtomicU32::new(0);
 
 pub(crate) fn register(group: &Arc<Group>) {
-    let mut groups = GROUPS.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut groups = lock(&GROUPS);
     match MAKER.swap(std::process::id(), SeqCst) {
         // SAFETY: the handler is a plain function. CUDA has registered its own by now, and
         // handlers run in reverse order.
@@ -27,7 +27,7 @@ fn live_groups() -> Vec<Arc<Group>> {
     if MAKER.load(SeqCst) != std::process::id() {
         return Vec::new();
     }
-    let groups = GROUPS.lock().unwrap_or_else(PoisonError::into_inner);
+    let groups = lock(&GROUPS);
     groups.iter().filter_map(Weak::upgrade).collect()
 }
 
@@ -56,7 +56,6 @@ pub fn name_buffer(address: Address, name: &[u8]) {
 impl Group {
     /// Waits for the device before an object is destroyed. The watchdogs of all groups on the device
     /// bound that wait, and those that expect a restart cut it short.
-    #[doc(hidden)]
     pub fn drain(&self) -> Result<()> {
         let mut groups = live_groups();
         groups.retain(|group| group.device().info().id == self.device().info().id);

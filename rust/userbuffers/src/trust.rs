@@ -34,8 +34,6 @@ pub(crate) struct Trust {
     pub proven: Option<Contact>,
     /// Each with what went wrong.
     pub distrusted: Vec<(Feature, String)>,
-    /// Calls with the fused GEMM have gone wrong on a path that is sound without it.
-    pub distrusts_fused_gemm: bool,
 }
 
 impl Trust {

@@ -1,11 +1,14 @@
 //! Reads environment variables as people write them.
 //!
-//! Case, white space and quotes around a value do not count, and each of [`SYNONYMS`] stands for its
+//! Case, white space and quotes around a value do not count, and each of `SYNONYMS` stands for its
 //! word. `python/te_overlap/_settings.py` has the same rule, and a test holds the two together.
 
 use std::time::Duration;
 
 use te_overlap_device::{Error, Result};
+
+/// Where the job's own timeout is unknown. It is the longest default of PyTorch's process groups.
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 const SYNONYMS: [(&str, &[&str]); 3] = [
     ("on", &["1", "true", "yes", "y"]),
@@ -21,12 +24,19 @@ const UNITS: [(f64, &[&str]); 4] = [
     (3600.0, &["h", "hr", "hrs", "hour", "hours"]),
 ];
 
-pub(crate) fn environment(name: &str) -> Option<String> {
+/// The text of one of the process's variables.
+pub fn environment(name: &str) -> Option<String> {
     Some(std::env::var_os(name)?.to_string_lossy().into_owned())
 }
 
+/// `UB_TIMEOUT` for a wait that belongs to no group. A bad value is reported elsewhere.
+pub(crate) fn timeout_from_env() -> Option<Duration> {
+    let given = Variables(&environment).timeout("UB_TIMEOUT");
+    given.ok().flatten().unwrap_or(Some(DEFAULT_TIMEOUT))
+}
+
 /// Looks up a variable's text by its name.
-pub(crate) struct Variables<'a>(pub &'a dyn Fn(&str) -> Option<String>);
+pub struct Variables<'a>(pub &'a dyn Fn(&str) -> Option<String>);
 
 impl Variables<'_> {
     /// `default` if the variable is unset or empty. An error says that it must be `expected`.
@@ -46,6 +56,7 @@ impl Variables<'_> {
         }
     }
 
+    /// The value that `table` has for the variable's word.
     pub fn choice<T: Copy>(&self, name: &str, table: &[(&str, T)], default: T) -> Result<T> {
         let words: Vec<_> = table.iter().map(|it| it.0).collect();
         let find = |given: &str| {

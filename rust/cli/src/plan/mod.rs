@@ -10,7 +10,8 @@ use std::process::ExitCode;
 use clap::ValueEnum;
 use te_overlap::DType;
 use te_overlap_plan::{
-    Fusable, FusedForm, Hardware, Operation, Plan, Problem, Schedule, Timeline, Transport,
+    Fusable, FusedForm, Hardware, LocalWork, Operation, Plan, Problem, Scales, Schedule, Timeline,
+    Transport,
 };
 
 use crate::options::{Cuts, Type, name_of, positive, share_out};
@@ -119,9 +120,8 @@ impl Model {
         let operation = match op {
             Op::RingAg => Operation::GatherGemm,
             Op::RingRs | Op::PipelineRs => Operation::GemmScatter,
-            Op::BulkAg => Operation::BulkGather,
+            Op::BulkAg | Op::ExternalAg => Operation::BulkGather,
             Op::BulkRs => Operation::BulkScatter,
-            Op::ExternalAg => Operation::Gather,
             Op::AllReduce => Operation::GemmAllReduce,
         };
         let rows = self.ranks * share_out("--tokens", self.tokens, 1024, self.ranks)?;
@@ -154,8 +154,20 @@ impl Model {
             transport: [Transport::Copies, Transport::Multicast, Transport::Messages][way as usize],
             row_bytes: self.hidden * travels.size(),
             operand_bytes: dtype.size(),
-            scaled: fp8_travels && (operation.reduces() || operation == Operation::GatherGemm),
-            in_place: plain.in_place && !fp8_travels,
+            scales: if fp8_travels {
+                operation.per_tensor_scales()
+            } else {
+                Scales::None
+            },
+            local: LocalWork {
+                in_place: plain.local.in_place && !fp8_travels,
+                side_gemm_rows: if matches!(op, Op::ExternalAg) {
+                    0
+                } else {
+                    rows
+                },
+                ..plain.local
+            },
             ..plain
         })
     }
@@ -209,8 +221,8 @@ pub fn run(args: &Args) -> Outcome {
         k,
         ..
     } = problem;
-    let sizes = match operation {
-        Operation::Gather => format!("[{rows}, {k}]"),
+    let sizes = match args.op {
+        Op::ExternalAg => format!("[{rows}, {k}]"),
         _ => format!("[{rows}, {k}] x [{k}, {m}]"),
     };
     let heading = [

@@ -47,7 +47,7 @@ fn look(action: &Action, plan: &Plan) -> Option<Look> {
         )
     };
     Some(match action {
-        Action::Start | Action::Finish => return None,
+        Action::Start | Action::Yield | Action::Finish => return None,
         Action::Gemm { input, .. } => {
             let rows = input.rows.len().to_string();
             bar(GEMM, &format!("GEMM, {rows} rows"), &rows)

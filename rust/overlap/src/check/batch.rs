@@ -120,7 +120,7 @@ impl<'a> Batch<'a> {
                 ..
             } in call.inputs.iter_mut().chain(&mut call.outputs)
             {
-                tensor.check_device(name, device.info().id)?;
+                tensor.raw_on(device.info().id, name)?;
                 ensure!(tensor.rowwise.data != 0, "{name} has no row-wise data");
                 let start = end.next_multiple_of(16);
                 end = start + tensor.count() * tensor.dtype.size();

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use te_overlap_device::{Sum, ensure};
-use te_overlap_userbuffers::{Bootstrap, Group, Path, Window, agree};
+use te_overlap_userbuffers::{Bootstrap, Path, Window, agree};
 
 use super::crowding::Crowding;
 use super::{Batch, Exercise, Key, Object, Operation, Spec, Weights, pause};
+use crate::Group;
 use crate::{
     Accumulation, DType, Device, Error, Gemm, Operands, Options, OwnedStream, Result, Stream,
 };

@@ -58,8 +58,13 @@ impl Crowding {
         }
         device.finish_stream(stream)?;
         ring.check()?;
-        let word = ring.window().progress_words().give_ups_running();
-        let word = Tensor::on(device.info().id, RawTensor::new(word, 1, 1, DType::F32));
+        let word = ring
+            .engine
+            .words
+            .progress(&ring.engine.window)
+            .give_ups_running();
+        // SAFETY: the word is the object's, and is read before that is dropped.
+        let word = unsafe { Tensor::from_raw(RawTensor::new(word, 1, 1, DType::F32)) };
         ensure!(
             word.read(device)?[0].to_bits() < CALLS,
             "no rows arrived while the fused GEMM held every SM"

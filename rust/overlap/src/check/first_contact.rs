@@ -9,10 +9,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use te_overlap_plan::{MAX_FUSED_RANKS, Transport};
-use te_overlap_userbuffers::{Bootstrap, GemmChoice, Group, Window, refuse};
+use te_overlap_userbuffers::{Bootstrap, Window, refuse};
 
 use super::burst::{Burst, Round};
-use crate::{Error, Result};
+use crate::{Error, GemmChoice, Group, Result};
 
 /// As [`Window::connect`], on the first path that passes the check.
 pub(crate) fn connect(
@@ -22,12 +22,12 @@ pub(crate) fn connect(
     terms: &[(&str, String)],
 ) -> Result<Window> {
     loop {
-        let window = Window::connect(group, bootstrap, bytes, terms)?;
+        let window = Window::connect(&group.protocol, bootstrap, bytes, terms)?;
         if !window.needs_check() {
             return Ok(window);
         }
         let (start, name, path) = (Instant::now(), window.name(), window.path().to_string());
-        let Some(fault) = find_fault(&window, bootstrap)? else {
+        let Some(fault) = find_fault(group, &window, bootstrap)? else {
             log::info!(
                 "{name}: the first-contact check passed in {:.0?}",
                 start.elapsed()
@@ -48,9 +48,13 @@ pub(crate) fn connect(
 }
 
 /// What has gone wrong on the window's path, if anything. All ranks get the same answer.
-fn find_fault(window: &Window, bootstrap: &mut dyn Bootstrap) -> Result<Option<String>> {
+fn find_fault(
+    group: &Group,
+    window: &Window,
+    bootstrap: &mut dyn Bootstrap,
+) -> Result<Option<String>> {
     let start = Instant::now();
-    let trial = window.group().for_trial();
+    let trial = group.for_trial();
     let trial = trial.map_err(|error| refuse(bootstrap, error))?;
     let burst = Burst::new(&trial, bootstrap)?;
     let (name, time) = (window.name(), start.elapsed());
@@ -58,20 +62,19 @@ fn find_fault(window: &Window, bootstrap: &mut dyn Bootstrap) -> Result<Option<S
 
     let fault = burst.find_fault(Round::Library, window, bootstrap)?;
     if fault.is_none()
-        && any_may_fuse(window, bootstrap)?
+        && any_may_fuse(group, window, bootstrap)?
         && let Some(fault) = burst.find_fault(Round::Fused, window, bootstrap)?
     {
         log::warn!(
             "{fault}. That was the first-contact check of the fused GEMM. {name} goes on without it"
         );
-        window.group().distrust_fused_gemm();
+        group.distrust_fused_gemm();
     }
     Ok(fault)
 }
 
 /// Whether any rank may use the fused GEMM. All ranks get the same answer.
-fn any_may_fuse(window: &Window, bootstrap: &mut dyn Bootstrap) -> Result<bool> {
-    let group = window.group();
+fn any_may_fuse(group: &Group, window: &Window, bootstrap: &mut dyn Bootstrap) -> Result<bool> {
     let may_fuse = group.gemm_choice() != GemmChoice::Library
         && group.ranks() <= MAX_FUSED_RANKS
         && window.path().transport != Transport::Messages;

@@ -1,12 +1,13 @@
-//! A distributed GEMM, and the checks that all back ends share.
+//! A distributed GEMM in global sizes, and the request that it makes of the engine.
 
 use std::fmt;
 
-use te_overlap_device::{DeviceId, ensure};
-use te_overlap_plan::{Operation, Slots};
+use te_overlap_device::ensure;
+use te_overlap_plan::{Slots, TailBasis};
 
-use crate::gemm::{check_input, check_plain};
-use crate::{Operands, RawTensor, Result, Shape, Tensor};
+use crate::engine::{GatherGemm, GemmSum, Label, Request, Work};
+use crate::request::check_sizes;
+use crate::{Operands, Result, Shape, Tensor};
 
 /// How the matrices are spread. `m'`, `n'` and `k'` are this rank's [shares](super::Context::share).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,11 +34,6 @@ pub struct Call<'a> {
     pub algorithm: i32,
     /// A hint for cuBLASMp: the SMs for communication, or 0.
     pub comm_sms: i32,
-    /// Where an all-gather leaves all of B, on the project's own back ends.
-    pub(super) gathered: Option<Tensor<'a>>,
-    /// There if this rank knows only its own part of the weight, and `shape` takes the others' to be
-    /// alike. The ranks must then agree on this text instead of on `shape`.
-    pub(super) note: Option<&'a str>,
 }
 
 /// A rank and the size of its group.
@@ -71,16 +67,6 @@ impl fmt::Display for Call<'_> {
     }
 }
 
-impl Pattern {
-    pub(super) fn operation(self) -> Operation {
-        match self {
-            Self::AllGather => Operation::GatherGemm,
-            Self::ReduceScatter => Operation::GemmScatter,
-            Self::AllReduce => Operation::GemmAllReduce,
-        }
-    }
-}
-
 impl<'a> Call<'a> {
     /// A call with no hints.
     pub fn new(pattern: Pattern, shape: Shape, operands: Operands<'a>) -> Self {
@@ -90,36 +76,17 @@ impl<'a> Call<'a> {
             operands,
             algorithm: 0,
             comm_sms: 0,
-            gathered: None,
-            note: None,
         }
     }
 
     /// Whether nothing would travel. All ranks then have an empty D, and the call does nothing.
-    #[doc(hidden)]
     pub fn is_empty(&self) -> bool {
         self.shape.n == 0 || (self.shape.m == 0 && self.pattern != Pattern::AllGather)
     }
 
-    /// After this, no product of two sizes and an element's overflows.
-    pub(super) fn check_sizes(&self) -> Result<()> {
-        const LARGEST: usize = 1 << 30;
-        let Shape { m, n, k } = self.shape;
-        ensure!(
-            m.max(n).max(k) <= LARGEST,
-            "{self}: no size may be over {LARGEST}"
-        );
-        let gathers_no_width = k == 0 && self.pattern == Pattern::AllGather;
-        ensure!(
-            !gathers_no_width || n == 0,
-            "{self}: the rows to gather are empty"
-        );
-        Ok(())
-    }
-
     /// Checks this rank's parts against the global sizes. Empty parts get their proper shapes.
-    pub(super) fn local(&self, place: Place, device: DeviceId) -> Result<Operands<'a>> {
-        self.operands.check_device(device)?;
+    pub(super) fn local(&self, place: Place) -> Result<Operands<'a>> {
+        check_sizes(self.shape)?;
         let (Shape { m, n, k }, given) = (self.shape, self.operands);
         let share = |size| place.share(size);
         let (a, b, d) = match self.pattern {
@@ -128,9 +95,9 @@ impl<'a> Call<'a> {
             Pattern::AllReduce => ((m, share(k)), (n, share(k)), (n, m)),
         };
         let part = |name: &str, tensor: Tensor<'a>, (rows, cols): (usize, usize)| {
+            let is_rightly_empty = tensor.count() == 0 && rows * cols == 0;
             ensure!(
-                (tensor.rows, tensor.cols) == (rows, cols)
-                    || (tensor.count(), rows * cols) == (0, 0),
+                (tensor.rows, tensor.cols) == (rows, cols) || is_rightly_empty,
                 "{name} is {}, and must be [{rows}, {cols}] on rank {} of {} in {self}, transa={}, \
                  transb={}",
                 *tensor,
@@ -139,39 +106,59 @@ impl<'a> Call<'a> {
                 given.transa,
                 given.transb
             );
-            tensor.format().check_cuttable(name)?;
-            Ok(tensor.with(RawTensor {
-                rows,
-                cols,
-                ..*tensor
-            }))
+            tensor.reshape(rows, cols)
         };
         let turned = |(rows, cols), turn| if turn { (cols, rows) } else { (rows, cols) };
-        let local = Operands {
-            a: part("A", given.a, turned(a, !given.transa))?,
-            b: part("B", given.b, turned(b, given.transb))?,
-            d: part("D", given.d, d)?,
-            gelu: given
-                .gelu
-                .map(|it| part("pre_gelu_out", it, d))
-                .transpose()?,
-            ..given
-        };
-        check_input("A", &local.a, local.transa)?;
-        check_input("B", &local.b, !local.transb)?;
-        check_plain("D", &local.d, d)?;
-        if let Some(gelu) = &local.gelu {
-            check_plain("pre_gelu_out", gelu, d)?;
-        }
-        if let Some(bias) = local.bias.filter(|_| !local.grad) {
-            let length = d.1;
-            ensure!(
-                bias.count() == length,
-                "bias is {}, and must have {length} elements",
-                *bias
-            );
-            check_plain("bias", &bias, (bias.rows, bias.cols))?;
-        }
+        let mut local = given;
+        local.a = part("A", given.a, turned(a, !given.transa))?;
+        local.b = part("B", given.b, turned(b, given.transb))?;
+        local.d = part("D", given.d, d)?;
+        local.gelu = (given.gelu.map(|gelu| part("pre_gelu_out", gelu, d))).transpose()?;
         Ok(local)
+    }
+
+    /// The call in this rank's own sizes. What depends on a peer's part is refused here, on all ranks.
+    pub(super) fn request(&self, place: Place) -> Result<Request<'a>> {
+        let (operands, ranks) = (self.local(place)?, place.ranks);
+        let has_empty_part = |size| place.shares(size).any_is_empty();
+        let work = if self.pattern == Pattern::AllGather {
+            // An empty part does not show whether the others are stored as their transposes.
+            ensure!(
+                !(operands.b.dtype.is_fp8() && operands.transb && has_empty_part(self.shape.n)),
+                "{self}: an FP8 B with transb needs a part on each of the {ranks} ranks"
+            );
+            ensure!(
+                !(operands.has_bias_gradient() && has_empty_part(self.shape.m)),
+                "{self}: a bias gradient needs a part of A on each of the {ranks} ranks"
+            );
+            Work::GatherGemm(GatherGemm {
+                operands,
+                is_in_buffer: false,
+                gathered: None,
+            })
+        } else {
+            ensure!(
+                !operands.d.dtype.is_fp8(),
+                "D is {}; only the cuBLASMp back end gives a sum over ranks in FP8",
+                *operands.d
+            );
+            ensure!(
+                !operands.has_bias_gradient(),
+                "only the cuBLASMp back end gives a bias gradient with a sum over ranks"
+            );
+            let full_share = place.shares(self.shape.k).block();
+            Work::GemmSum(GemmSum {
+                operands,
+                output: None,
+                is_all_reduce: self.pattern == Pattern::AllReduce,
+                adds_bias: place.rank == 0,
+                tail_basis: TailBasis::KBytes(full_share * operands.b.dtype.size()),
+            })
+        };
+        let label = Label::Sizes(self.shape);
+        Ok(Request {
+            label,
+            ..work.into()
+        })
     }
 }

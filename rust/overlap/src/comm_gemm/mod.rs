@@ -6,27 +6,22 @@
 mod bootstrap;
 mod call;
 mod cublasmp;
-mod engine;
-mod grow_only;
-#[doc(hidden)]
-pub mod plain;
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
-use te_overlap_device::ensure;
+use te_overlap_device::{ensure, lock};
 use te_overlap_userbuffers::{Communicator, Nccl, agree};
 
-use crate::{Backend, Bootstrap, Device, Gemm, Result, Settings, Stream};
+use crate::engine::Engine;
+use crate::{Backend, Bootstrap, Device, Gemm, Result, Settings, Stream, Transport};
 use bootstrap::OverNccl;
 use call::Place;
 pub use call::{Call, Pattern};
 use cublasmp::CublasMp;
-#[doc(hidden)]
 pub use cublasmp::cublasmp_version;
-use engine::Engine;
 
 enum Worker {
-    Engine(Box<Engine<OverNccl>>),
+    Engine(Box<Engine>),
     CublasMp(Mutex<CublasMp>),
 }
 
@@ -89,7 +84,9 @@ impl Context {
                     unsafe { CublasMp::new(library, &device, communicator, place)? }.into(),
                 )
             }
-            (None, settings) => Worker::Engine(Engine::new(&device, settings, bootstrap)?.into()),
+            (None, settings) => {
+                Worker::Engine(Engine::growing(&device, settings, Box::new(bootstrap))?.into())
+            }
         };
         Ok(Self {
             place,
@@ -101,7 +98,10 @@ impl Context {
     /// The back end in use, which is never `Auto`.
     pub fn backend(&self) -> Backend {
         match &self.worker {
-            Worker::Engine(engine) => engine.backend(),
+            Worker::Engine(engine) if engine.path().transport == Transport::Messages => {
+                Backend::Nccl
+            }
+            Worker::Engine(_) => Backend::Userbuffers,
             Worker::CublasMp(_) => Backend::CublasMp,
         }
     }
@@ -112,25 +112,24 @@ impl Context {
         self.place.share(size)
     }
 
-    /// See [`Core::guard`](crate::Core::guard). cuBLASMp has no way to tell calls apart.
-    #[doc(hidden)]
+    /// Surrounds work that belongs to a call, such as a binding's own checks. If it fails, the call
+    /// counts as refused. cuBLASMp has no way to tell calls apart, so there it counts nothing.
     pub fn guard<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
         match &self.worker {
-            Worker::Engine(engine) => engine.core().guard(call),
+            Worker::Engine(engine) => engine.guard(call),
             Worker::CublasMp(_) => call(),
         }
     }
 
     /// Queues a call. cuBLASMp has its own GEMM, and does not use `gemm`.
     pub fn run(&self, gemm: &dyn Gemm, call: &Call, stream: Stream) -> Result<()> {
-        self.guard(|| {
-            let captured = self.device.capture_of(stream)?.is_some();
-            match &self.worker {
-                Worker::Engine(engine) => engine.run(gemm, call, captured, stream),
-                Worker::CublasMp(library) => {
-                    let mut library = library.lock().unwrap_or_else(PoisonError::into_inner);
-                    library.run(call, captured, stream)
-                }
+        self.guard(|| match &self.worker {
+            Worker::Engine(engine) => engine
+                .run(&call.request(self.place)?, Some(gemm), stream)
+                .map(drop),
+            Worker::CublasMp(library) => {
+                let is_captured = self.device.capture_of(stream)?.is_some();
+                lock(library).run(call, is_captured, stream)
             }
         })
     }

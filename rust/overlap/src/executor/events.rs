@@ -14,13 +14,21 @@ struct StepEnd {
 }
 
 /// An event for each step that another waits for.
+///
+/// An event is recorded as late as it can be. With one hardware queue, a record that waits for a
+/// GEMM can hold up steps of other lanes behind it.
 #[derive(Default)]
-pub(super) struct StepEvents(Vec<StepEnd>);
+pub(super) struct StepEvents {
+    ends: Vec<StepEnd>,
+    /// For each lane, its latest step, if that step's event is still to be recorded.
+    unrecorded: [Option<StepId>; Lane::ALL.len()],
+}
 
 impl StepEvents {
     /// Makes the events that `plan` needs.
     pub fn prepare(&mut self, device: &dyn Device, plan: &Plan) -> Result<()> {
-        let ends = &mut self.0;
+        self.unrecorded = Default::default();
+        let ends = &mut self.ends;
         ends.resize_with(ends.len().max(plan.steps.len()), StepEnd::default);
         ends.iter_mut().for_each(|end| end.awaited = false);
         for &earlier in plan.steps.iter().flat_map(|step| &step.after) {
@@ -33,59 +41,29 @@ impl StepEvents {
         Ok(())
     }
 
-    /// Starts on the plan that was last prepared.
-    pub fn order<'a>(
-        &'a self,
-        device: &'a dyn Device,
-        plan: &'a Plan,
-        streams: Streams<'a>,
-    ) -> LaneOrder<'a> {
-        LaneOrder {
-            device,
-            plan,
-            streams,
-            ends: &self.0,
-            unrecorded: Default::default(),
-        }
-    }
-}
-
-/// Queues the records and waits of one call.
-///
-/// An event is recorded as late as it can be. With one hardware queue, a record that waits for a
-/// GEMM can hold up steps of other lanes behind it.
-pub(super) struct LaneOrder<'a> {
-    device: &'a dyn Device,
-    plan: &'a Plan,
-    streams: Streams<'a>,
-    ends: &'a [StepEnd],
-    /// For each lane, the event of its latest step, if that is still to be recorded.
-    unrecorded: [Option<&'a Event>; Lane::ALL.len()],
-}
-
-impl LaneOrder<'_> {
     /// Makes the step's lane wait for the steps that it comes after.
-    pub fn await_predecessors(&mut self, step: &Step) -> Result<()> {
-        for &earlier in &step.after {
-            self.record(self.plan.steps[earlier].lane)?;
+    pub fn await_predecessors(
+        &mut self,
+        device: &dyn Device,
+        plan: &Plan,
+        step: &Step,
+        streams: &Streams,
+    ) -> Result<()> {
+        let lanes = step.after.iter().map(|&earlier| plan.steps[earlier].lane);
+        for lane in lanes.chain([step.lane]).map(|lane| lane as usize) {
+            if let Some(event) = self.unrecorded[lane].take().and_then(|id| self.event(id)) {
+                device.record(event, streams[lane], Reach::Local)?;
+            }
         }
-        self.record(step.lane)?;
-        let stream = self.streams[step.lane as usize];
-        let ends = step.after.iter().map(|&earlier| &self.ends[earlier]);
-        ends.filter_map(|end| end.event.as_ref())
-            .try_for_each(|event| self.device.wait(stream, event, Reach::Local))
+        let mut events = step.after.iter().filter_map(|&earlier| self.event(earlier));
+        events.try_for_each(|event| device.wait(streams[step.lane as usize], event, Reach::Local))
     }
 
     pub fn mark_queued(&mut self, id: StepId, step: &Step) {
-        let end = &self.ends[id];
-        self.unrecorded[step.lane as usize] = end.event.as_ref().filter(|_| end.awaited);
+        self.unrecorded[step.lane as usize] = self.ends[id].awaited.then_some(id);
     }
 
-    fn record(&mut self, lane: Lane) -> Result<()> {
-        let stream = self.streams[lane as usize];
-        match self.unrecorded[lane as usize].take() {
-            Some(event) => self.device.record(event, stream, Reach::Local),
-            None => Ok(()),
-        }
+    fn event(&self, step: StepId) -> Option<&Event> {
+        self.ends[step].event.as_ref()
     }
 }

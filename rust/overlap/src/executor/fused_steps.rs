@@ -4,9 +4,20 @@ use te_overlap_device::{
     Error, Event, FusedLaunch, FusedPass, Result, SignalOp, Stream, WithStartEvent,
 };
 use te_overlap_plan::{Region, Space};
-use te_overlap_userbuffers::MAX_GIVE_UPS;
 
 use super::execution::Execution;
+
+/// A late peer makes the fused GEMM give up a wait now and then. After so many calls in a row, it has
+/// the watchdog warn.
+const MAX_GIVE_UPS: u32 = 50;
+
+fn starvation_warning() -> String {
+    format!(
+        "in {MAX_GIVE_UPS} calls in a row the fused GEMM has given up waiting for its peers, and so has \
+         not overlapped. Unless a peer is always late, it cannot run beside the copies or another \
+         kernel here, and TE_OVERLAP_GEMM=library is faster"
+    )
+}
 
 impl Execution<'_> {
     /// The first launch, which leaves any sum in `sum`.
@@ -21,10 +32,10 @@ impl Execution<'_> {
             gemm: gemm.clone(),
             variant: operands.variant(gemm.width),
             pass: FusedPass::First,
-            patience: self.window.group().settings().tile_timeout,
-            starved: self.window.starved_word(),
+            patience: self.settings.tile_timeout,
+            starved: self.window.warning_word(starvation_warning),
             most_give_ups: MAX_GIVE_UPS,
-            progress: self.window.progress_words(),
+            progress: self.words.progress(self.window),
             x: operands.x,
             w: operands.w,
             d: operands.d,
@@ -66,7 +77,7 @@ impl Execution<'_> {
 
     pub(super) fn set_ready_flag(&self, input_chunk: usize, stream: Stream) -> Result<()> {
         self.tell_kernel(
-            self.window.progress_words().set_ready_flag(input_chunk),
+            self.words.progress(self.window).set_ready_flag(input_chunk),
             stream,
         )
     }
@@ -78,8 +89,8 @@ impl Execution<'_> {
         stream: Stream,
     ) -> Result<()> {
         self.tell_kernel(
-            self.window
-                .progress_words()
+            self.words
+                .progress(self.window)
                 .await_tiles(tile_group, tiles)?,
             stream,
         )

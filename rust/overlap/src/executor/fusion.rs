@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use te_overlap_device::{FusedVariant, Result};
 use te_overlap_plan::{Fusable, Plan, Problem};
-use te_overlap_userbuffers::{GemmChoice, Window};
+use te_overlap_userbuffers::Window;
 
 use super::plans::Plans;
-use crate::gemm::Gemm;
-use crate::request::{CheckedCall, FusedOperands};
+use crate::request::{Call, FusedOperands};
+use crate::{Gemm, GemmChoice};
 
 /// A call's plan, and its operands if that has the fused GEMM.
 pub(crate) struct Planned {
@@ -34,7 +34,7 @@ impl Fusion {
     pub fn plan(
         &mut self,
         plans: &mut Plans,
-        call: &CheckedCall,
+        call: &Call,
         problem: Problem,
         gemm: Option<&dyn Gemm>,
         window: &Window,

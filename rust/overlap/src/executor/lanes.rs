@@ -10,7 +10,7 @@ pub(super) type Streams<'a> = [Stream<'a>; Lane::ALL.len()];
 pub(crate) struct Lanes {
     pub signal: OwnedStream,
     pub copy: OwnedStream,
-    pub(super) sum: OwnedStream,
+    sum: OwnedStream,
     gemm: Option<OwnedStream>,
 }
 
@@ -30,9 +30,11 @@ impl Lanes {
         })
     }
 
-    /// The main lane's stream, if the GEMMs have a priority and so cannot use the caller's.
-    pub(super) fn own_main(&self) -> Option<Stream<'_>> {
-        self.gemm.as_ref().map(OwnedStream::stream)
+    /// The main lane's stream for a call on `stream`. GEMMs that have a priority need their own. A call
+    /// that runs beside `stream` has no sum, and takes the stream of that lane.
+    pub(super) fn main<'a>(&'a self, stream: Stream<'a>, is_beside_stream: bool) -> Stream<'a> {
+        let own = self.gemm.as_ref().or(is_beside_stream.then_some(&self.sum));
+        own.map_or(stream, OwnedStream::stream)
     }
 
     pub(super) fn streams<'a>(&'a self, main: Stream<'a>) -> Streams<'a> {

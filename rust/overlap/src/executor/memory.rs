@@ -32,11 +32,11 @@ impl Execution<'_> {
 
     /// All of the region's space, as it was allocated or passed in. Empty if the call has none.
     fn extent(&self, region: &Region) -> Range<Address> {
-        let (buffers, private) = (self.call.buffers(), self.call.memory());
+        let (buffers, private) = (&self.call.buffers, &self.call.memory);
         let sized = |start: Address, bytes| start..start + bytes;
         match region.space {
             Space::Buffer => sized(buffers.addresses[region.rank], buffers.capacity.bytes),
-            Space::Scales if self.call.problem().gathers_scales() => {
+            Space::Scales if self.call.problem.gathers_scales() => {
                 let offsets = buffers.capacity.scales();
                 sized(
                     buffers.addresses[region.rank] + offsets.start,
@@ -44,13 +44,11 @@ impl Execution<'_> {
                 )
             }
             Space::Scales => {
-                let bytes = self.call.problem().ranks * size_of::<f32>();
-                sized(self.window.scales(region.rank), bytes)
+                let bytes = self.call.problem.ranks * size_of::<f32>();
+                sized(self.words.scales(self.window, region.rank), bytes)
             }
-            Space::Staging => {
-                let start = self.loan.map(|loan| loan.address()).or(buffers.staging);
-                start.map_or(0..0, |start| sized(start, buffers.capacity.bytes))
-            }
+            Space::Staging if buffers.staging == 0 => 0..0,
+            Space::Staging => sized(buffers.staging, buffers.capacity.bytes),
             Space::Input => private.input.clone(),
             Space::Output => private.output.clone(),
             Space::Copy => private.copy.clone(),
@@ -62,10 +60,10 @@ impl Execution<'_> {
     fn row_bytes(&self, space: Space) -> usize {
         match space {
             Space::Buffer | Space::Staging | Space::Input | Space::Copy => {
-                self.call.problem().row_bytes
+                self.call.problem.row_bytes
             }
             Space::Output | Space::Addend => self.call.sum_row_bytes(),
-            Space::Scale | Space::Scales => self.call.problem().scale_row_bytes(),
+            Space::Scale | Space::Scales => self.call.problem.scale_row_bytes(),
         }
     }
 }

@@ -30,92 +30,129 @@ mod memory;
 mod plans;
 mod steps;
 
-use std::sync::Arc;
-
 use te_overlap_device::{Device, Error, Event, Reach, Result, SignalOp, Stream};
-use te_overlap_userbuffers::Turns;
+use te_overlap_plan::{Action, StepId};
 
 use events::StepEvents;
 pub(crate) use execution::Execution;
 pub(crate) use fusion::{Fusion, Planned};
 pub(crate) use lanes::Lanes;
 pub(crate) use plans::Plans;
-use steps::StepQueue;
+use steps::{CallState, StepQueue};
 
 use crate::errors::on_error;
 
-/// What an object's calls reuse, so that only the first allocates.
+/// Queues one engine's calls, one at a time. It keeps what they reuse, so that only the first allocates.
 pub(crate) struct Executor {
     events: StepEvents,
     /// Orders the main lane with the caller's streams.
     hand_over: Event,
-    /// For serial calls, and for those with the fused GEMM, which share its words. Calls that borrow
-    /// a staging space take turns there instead.
-    turns: Turns,
     /// Marks the start of a fused GEMM that is being captured.
     fused_start: Event,
     signal_ops: Vec<SignalOp>,
+    begun: Option<Begun>,
+}
+
+/// How far a call has been queued.
+struct Begun {
+    next_step: StepId,
+    /// The call runs beside the work on the caller's stream, which thus cannot be its main lane.
+    is_beside_stream: bool,
+    state: CallState,
 }
 
 impl Executor {
-    pub fn new(device: &Arc<dyn Device>) -> Result<Self> {
+    pub fn new(device: &dyn Device) -> Result<Self> {
         Ok(Self {
             events: StepEvents::default(),
             hand_over: device.create_event()?,
-            turns: Turns::new(device.clone())?,
             fused_start: device.create_event()?,
             signal_ops: Vec::new(),
+            begun: None,
         })
     }
 
-    /// Queues a call after the work on `sources`, or on `stream` if there are none, and joins it to
-    /// `stream`.
-    pub fn run(&mut self, execution: &Execution, sources: &[Stream], stream: Stream) -> Result<()> {
-        let (device, lanes) = (execution.device(), execution.lanes);
+    pub fn has_begun(&self) -> bool {
+        self.begun.is_some()
+    }
+
+    /// Queues a call's steps up to its yield, or all of them if it has none. They follow the work on
+    /// `sources`, or on `stream` if there are none.
+    pub fn begin(
+        &mut self,
+        execution: &Execution,
+        sources: &[Stream],
+        stream: Stream,
+    ) -> Result<()> {
+        let (device, is_beside_stream) = (execution.device(), !sources.is_empty());
         self.events.prepare(device, execution.plan)?;
-        let capture = execution.capture;
-        let main = match lanes.own_main() {
-            Some(own) => own,
-            None if sources.is_empty() => stream,
-            // The call is to run beside the work on `stream`. It has no sum, so that lane is free.
-            None => lanes.sum.stream(),
-        };
-        if sources.is_empty() {
+        let main = execution.lanes.main(stream, is_beside_stream);
+        if !is_beside_stream {
             self.order(device, stream, main)?;
         }
         for &source in sources {
             // A capture cannot depend on a stream that is no part of it.
-            let usable = device.capture_of(source)? == capture;
+            let usable = device.capture_of(source)? == execution.call.capture;
             self.order(device, if usable { source } else { stream }, main)?;
         }
-        let loan_turn = (execution.loan.map(|loan| loan.take_turn(main, capture))).transpose()?;
-        let needs_turn = execution.is_serial || execution.fused.is_some();
-        let own_turn = (needs_turn && loan_turn.is_none())
-            .then(|| self.turns.take(main, capture))
-            .transpose()?;
+        let mut begun = Begun {
+            next_step: 0,
+            is_beside_stream,
+            state: CallState::new(execution),
+        };
+        or_fail_group(execution, || self.queue_steps(execution, &mut begun, main))?;
+        self.begun = Some(begun);
+        Ok(())
+    }
 
-        let mut signal_ops = std::mem::take(&mut self.signal_ops);
-        let queue_all = || {
-            let queue = StepQueue::begin(execution, &self.fused_start, &mut signal_ops);
-            let refusal = queue_steps(execution, &self.events, queue, main)?;
-            for result in execution
-                .call
-                .results()
-                .iter()
-                .filter(|_| refusal.is_none())
-            {
+    /// Queues the rest of the call that has begun, and makes `stream` wait for it. A GEMM that has
+    /// refused its operands gives its error here.
+    pub fn finish(&mut self, execution: &Execution, stream: Stream) -> Result<()> {
+        let mut begun = self.begun.take().expect("a call has begun");
+        let main = execution.lanes.main(stream, begun.is_beside_stream);
+        or_fail_group(execution, || {
+            self.queue_steps(execution, &mut begun, main)?;
+            let has_results = begun.state.refusal.is_none();
+            for result in execution.call.results.iter().filter(|_| has_results) {
                 // SAFETY: a result is the extent of one of the call's tensors, and the main lane has
                 // joined all others, after every peer has closed.
                 unsafe { execution.window.poison_if_failed(result.clone(), main)? };
             }
-            loan_turn.map_or(Ok(()), |turn| turn.end(main))?;
-            own_turn.map_or(Ok(()), |turn| turn.end(main))?;
-            self.order(device, main, stream).map(|()| refusal)
-        };
-        // Peers would wait for ever for the rest of a call.
-        let refusal = on_error(queue_all, |error| execution.fail(&error))?;
-        self.signal_ops = signal_ops;
-        refusal.map_or(Ok(()), Err)
+            self.order(execution.device(), main, stream)
+        })?;
+        begun.state.refusal.map_or(Ok(()), Err)
+    }
+
+    /// Forgets the call that has begun. None of its steps may ever run.
+    pub fn abandon(&mut self) {
+        self.begun = None;
+    }
+
+    /// Queues steps until one yields, or the plan ends.
+    fn queue_steps(
+        &mut self,
+        execution: &Execution,
+        begun: &mut Begun,
+        main: Stream,
+    ) -> Result<()> {
+        let (plan, streams) = (execution.plan, execution.lanes.streams(main));
+        let mut queue = StepQueue::new(
+            execution,
+            &mut begun.state,
+            &self.fused_start,
+            &mut self.signal_ops,
+        );
+        while let Some(step) = plan.steps.get(begun.next_step) {
+            let id = begun.next_step;
+            begun.next_step += 1;
+            (self.events).await_predecessors(execution.device(), plan, step, &streams)?;
+            queue.push(id, &step.action, streams[step.lane as usize])?;
+            self.events.mark_queued(id, step);
+            if step.action == Action::Yield {
+                break;
+            }
+        }
+        Ok(())
     }
 
     fn order(&self, device: &dyn Device, first: Stream, then: Stream) -> Result<()> {
@@ -127,19 +164,7 @@ impl Executor {
     }
 }
 
-/// Returns the error of a GEMM that has refused its operands.
-fn queue_steps(
-    execution: &Execution,
-    events: &StepEvents,
-    mut queue: StepQueue,
-    main: Stream,
-) -> Result<Option<Error>> {
-    let (plan, streams) = (execution.plan, execution.lanes.streams(main));
-    let mut order = events.order(execution.device(), plan, streams);
-    for (id, step) in plan.steps.iter().enumerate() {
-        order.await_predecessors(step)?;
-        queue.push(id, &step.action, streams[step.lane as usize])?;
-        order.mark_queued(id, step);
-    }
-    Ok(queue.end())
+/// Peers would wait for ever for the rest of a call, so an error or a panic in `queue` fails the group.
+fn or_fail_group(execution: &Execution, queue: impl FnOnce() -> Result<()>) -> Result<()> {
+    on_error(queue, |error: Error| execution.fail(&error))
 }

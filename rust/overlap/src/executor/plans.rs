@@ -9,6 +9,7 @@ use te_overlap_plan::{Hardware, Plan, Problem, Schedule, Violation, check_bounds
 use te_overlap_userbuffers::Window;
 
 use crate::bench_hooks::BenchHooks;
+use crate::group::Group;
 use crate::request::GemmKind;
 
 /// A caller whose shapes never repeat must not fill memory with plans.
@@ -20,22 +21,24 @@ const MAX_VERIFYING_RANKS: usize = 32;
 struct Made {
     plan: Arc<Plan>,
     /// The kinds of GEMM that have run it, whose kernels are thus loaded.
-    kinds: Vec<Option<GemmKind>>,
+    kinds: Vec<GemmKind>,
 }
 
 /// The only source of the plans that the executor runs.
 pub(crate) struct Plans {
     made: LruCache<Problem, Made>,
     hardware: Hardware,
+    finest_cuts: bool,
     bench_hooks: Option<&'static dyn BenchHooks>,
 }
 
 impl Plans {
-    pub fn new(hardware: Hardware, bench_hooks: Option<&'static dyn BenchHooks>) -> Self {
+    pub fn new(hardware: Hardware, group: &Group) -> Self {
         Self {
             made: LruCache::new(MAX_PLANS),
             hardware,
-            bench_hooks,
+            finest_cuts: group.settings().finest_cuts,
+            bench_hooks: group.bench_hooks,
         }
     }
 
@@ -54,7 +57,7 @@ impl Plans {
         };
         let hardware = &self.hardware;
         let make = || {
-            let plan = Arc::new(match window.group().settings().finest_cuts {
+            let plan = Arc::new(match self.finest_cuts {
                 true => Plan::new(problem, Schedule::finest(problem, hardware), hardware),
                 false => Plan::best(problem, hardware),
             });
@@ -66,11 +69,13 @@ impl Plans {
             .made
             .try_get_or_insert_mut(*problem, make)
             .map_err(fail)?;
-        let plan = if problem.is_captured || made.kinds.contains(&kind) {
-            made.plan.clone()
-        } else {
-            made.kinds.push(kind);
-            Arc::new(made.plan.with_gemms_last())
+        let is_new = |kind: &GemmKind| !problem.is_captured && !made.kinds.contains(kind);
+        let plan = match kind.filter(is_new) {
+            Some(kind) => {
+                made.kinds.push(kind);
+                Arc::new(made.plan.with_gemms_last())
+            }
+            None => made.plan.clone(),
         };
         Ok(match self.bench_hooks {
             Some(hooks) => hooks.plan(plan, hardware),

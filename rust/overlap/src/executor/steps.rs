@@ -9,63 +9,70 @@ use te_overlap_device::{
     CompareScales, Error, Event, FoldMax, FusedLaunch, FusedPass, Reach, Result, SignalOp, Stream,
     Sum,
 };
+use te_overlap_gemm::{Gemm, RawOperands, Tensor};
 use te_overlap_plan::{Action, Effect, Phase, Region};
 use te_overlap_plan::{Problem, Space, StepId, Transport};
 use te_overlap_userbuffers::{CallId, OnFailure, UNEQUAL_SCALES};
 
 use super::execution::Execution;
-use crate::gemm::{Gemm, Operands};
-use crate::request::{Chunk, Chunks};
+use crate::request::{Piece, Pieces};
 
 /// In a plan that sends products, the first GEMM comes straight after the start.
 const FIRST_GEMM: StepId = 1;
 
-/// The state of one call while its steps are queued.
+/// What a call keeps from one step to the next.
 ///
 /// The caller's GEMM may refuse its operands. The call then still makes the handshake, so that the
 /// ranks stay in step, and ends with that error.
-pub(super) struct StepQueue<'a> {
-    execution: &'a Execution<'a>,
-    problem: &'a Problem,
+pub(super) struct CallState {
     id: CallId,
-    signal_ops: &'a mut Vec<SignalOp>,
     gemms_queued: usize,
-    /// The fused GEMM, between its two launches.
-    launched: Option<FusedLaunch>,
-    /// What the first wait for its tiles is to follow.
-    fused_start: Option<&'a Event>,
-    refusal: Option<Error>,
+    pub refusal: Option<Error>,
 }
 
-impl<'a> StepQueue<'a> {
-    /// `signal_ops` is room to build signals in.
-    pub fn begin(
-        execution: &'a Execution<'a>,
-        fused_start: &'a Event,
-        signal_ops: &'a mut Vec<SignalOp>,
-    ) -> Self {
+impl CallState {
+    /// Counts the call, and gives it its signature.
+    pub fn new(execution: &Execution) -> Self {
         let call = execution.call;
         let mut terms = call.terms();
         terms.push(execution.plan.schedule.tail_rows());
         Self {
-            execution,
-            problem: call.problem(),
-            id: (execution.window).begin(&terms, execution.capture, || call.to_string()),
-            signal_ops,
+            id: (execution.window).begin(&terms, call.capture, || call.to_string()),
             gemms_queued: 0,
-            launched: None,
-            fused_start: execution
-                .plan
-                .problem
-                .needs_start_event()
-                .then_some(fused_start),
             refusal: None,
         }
     }
+}
 
-    /// The GEMM's refusal, if there was one.
-    pub fn end(self) -> Option<Error> {
-        self.refusal
+/// Queues consecutive steps of one call.
+pub(super) struct StepQueue<'a> {
+    execution: &'a Execution<'a>,
+    problem: &'a Problem,
+    state: &'a mut CallState,
+    signal_ops: &'a mut Vec<SignalOp>,
+    /// The fused GEMM, between its two launches.
+    launched: Option<FusedLaunch>,
+    /// What the first wait for its tiles is to follow.
+    fused_start: Option<&'a Event>,
+}
+
+impl<'a> StepQueue<'a> {
+    /// `signal_ops` is room to build signals in.
+    pub fn new(
+        execution: &'a Execution<'a>,
+        state: &'a mut CallState,
+        fused_start: &'a Event,
+        signal_ops: &'a mut Vec<SignalOp>,
+    ) -> Self {
+        let problem = &execution.plan.problem;
+        Self {
+            execution,
+            problem,
+            state,
+            signal_ops,
+            launched: None,
+            fused_start: problem.needs_start_event().then_some(fused_start),
+        }
     }
 
     /// Queues one step. After an error the ranks cannot stay in step.
@@ -74,7 +81,7 @@ impl<'a> StepQueue<'a> {
             return Ok(());
         }
         match action {
-            Action::Start | Action::Finish => Ok(()),
+            Action::Start | Action::Yield | Action::Finish => Ok(()),
             Action::Signal {
                 phase,
                 distances,
@@ -109,7 +116,7 @@ impl<'a> StepQueue<'a> {
                 self.execution
                     .queue_fused(&FusedLaunch { pass, ..first }, None, stream)
             }
-            Action::SideGemm => self.gemm(step, Chunks::whole, stream),
+            Action::SideGemm => self.gemm(step, Pieces::whole, stream),
             Action::Sum {
                 own,
                 others,
@@ -123,7 +130,7 @@ impl<'a> StepQueue<'a> {
 
     /// Without its products a sum has no data to move, and keeps only the steps that peers wait for.
     fn is_withheld(&self, action: &Action) -> bool {
-        self.refusal.is_some()
+        self.state.refusal.is_some()
             && self.problem.operation.sends_products()
             && !action
                 .effects(self.problem)
@@ -142,7 +149,7 @@ impl<'a> StepQueue<'a> {
         // SAFETY: `check_bounds` has found a peer at each distance, so the flags are the window's.
         unsafe {
             window.signal(
-                self.id,
+                self.state.id,
                 phase,
                 [distances, lowered],
                 self.signal_ops,
@@ -164,7 +171,7 @@ impl<'a> StepQueue<'a> {
             self.execution.locate(receive)?,
         );
         // SAFETY: both ranges have been located, and `check_bounds` has found a peer at the distance.
-        unsafe { window.exchange(self.id, distance, send, receive, stream) }
+        unsafe { window.exchange(self.state.id, distance, send, receive, stream) }
     }
 
     fn sum(&self, own: &Region, others: &Region, output: &Region, stream: Stream) -> Result<()> {
@@ -174,7 +181,7 @@ impl<'a> StepQueue<'a> {
         let (execution, problem) = (self.execution, self.problem);
         let (call, slots) = (execution.call, problem.slots());
         let bytes = own.rows.len() * problem.row_bytes;
-        let count = bytes / call.dtype().size();
+        let count = bytes / call.dtype.size();
         let last_part = others.with_rows(slots.in_block(problem.ranks - 1, &others.rows));
         execution.locate_sized(&last_part, bytes)?;
         let sum = Sum {
@@ -184,15 +191,15 @@ impl<'a> StepQueue<'a> {
             others: execution.locate_sized(others, bytes)?,
             stride: slots.block() * problem.row_bytes,
             count,
-            input_type: call.dtype(),
-            scales: match problem.scaled {
-                true => execution.window.scales(problem.rank),
+            input_type: call.dtype,
+            scales: match problem.scales_parts() {
+                true => execution.words.scales(execution.window, problem.rank),
                 false => 0,
             },
             // A GEMM's result has the scale that it was multiplied by, and a buffer the inverse.
             invert_scales: problem.operation.sends_products(),
-            output: execution.locate_sized(output, count * call.sum_type().size())?,
-            output_type: call.sum_type(),
+            output: execution.locate_sized(output, count * call.sum_type.size())?,
+            output_type: call.sum_type,
         };
         // SAFETY: the output, this rank's part and the first and last of the others have been located
         // with `count` elements. The rest lie between those two. The window has a scale for each rank.
@@ -202,7 +209,7 @@ impl<'a> StepQueue<'a> {
     fn compare_scales(&self, stream: Stream) -> Result<()> {
         let (window, problem) = (self.execution.window, self.problem);
         // A rank with neither rows nor columns need have no scale.
-        if self.execution.call.memory().scale.is_empty() {
+        if self.execution.call.memory.scale.is_empty() {
             return Ok(());
         }
         let own = Region::new(problem.rank, Space::Scale, 0..1);
@@ -211,13 +218,13 @@ impl<'a> StepQueue<'a> {
         let is_checked = window.has_real_peers();
         let compare = CompareScales {
             own: self.execution.locate_sized(&own, size_of::<f32>())?,
-            table: window.scales(problem.rank),
+            table: self.execution.words.scales(window, problem.rank),
             count: narrow(problem.scale_owners().end),
             rank: narrow(problem.rank),
             alarm: window.alarm_word(),
             code: if is_checked { UNEQUAL_SCALES } else { 0 },
             // Nothing turns the result into NaN then, so nothing may read it before the abort.
-            holds_stream: is_checked && window.group().settings().on_failure == OnFailure::Abort,
+            holds_stream: is_checked && self.execution.settings.on_failure == OnFailure::Abort,
         };
         // SAFETY: this rank's scale has been located. The window has the alarm, and a scale for each rank.
         unsafe { self.execution.device().launch(&compare, stream) }
@@ -227,7 +234,7 @@ impl<'a> StepQueue<'a> {
         if output.rows.is_empty() {
             return Ok(());
         }
-        let (execution, dtype) = (self.execution, self.execution.call.sum_type());
+        let (execution, dtype) = (self.execution, self.execution.call.sum_type);
         let output = execution.locate(output)?;
         // As a sum over two ranks, of which the output is the first.
         let sum = Sum {
@@ -260,19 +267,19 @@ impl<'a> StepQueue<'a> {
         let staged = staged.transpose()?;
         let copied = (input.space == Space::Copy).then(|| self.execution.locate(input));
         let copied = copied.transpose()?;
-        let cut = |all: &Chunks<'a>| {
-            let mut chunk = all.rows(&input.rows);
+        let cut = |all: &Pieces| {
+            let mut piece = all.rows(&input.rows);
             if let Some(addresses) = copied {
-                let b = &mut chunk.operands.b.raw;
+                let b = &mut piece.operands.b;
                 match b.rowwise.data {
                     0 => b.columnwise.data = addresses.start,
                     _ => b.rowwise.data = addresses.start,
                 }
             }
             if let Some(addresses) = staged {
-                chunk.operands.d.raw.rowwise.data = addresses.start;
+                piece.operands.d.rowwise.data = addresses.start;
             }
-            chunk
+            piece
         };
         self.gemm(step, cut, stream)
     }
@@ -281,17 +288,17 @@ impl<'a> StepQueue<'a> {
     fn gemm(
         &mut self,
         step: StepId,
-        cut: impl FnOnce(&Chunks<'a>) -> Chunk<'a>,
+        cut: impl FnOnce(&Pieces) -> Piece,
         stream: Stream,
     ) -> Result<()> {
-        let (gemm, all) = match (self.execution.gemm, self.execution.call.operands()) {
-            _ if self.refusal.is_some() => return Ok(()),
+        let (gemm, all) = match (self.execution.gemm, self.execution.call.gemm.as_ref()) {
+            _ if self.state.refusal.is_some() => return Ok(()),
             (Some(gemm), Some(all)) => (gemm, all),
-            // A rank that has no columns of D only passes on its rows.
+            // A rank that has no columns of D only passes on its rows. A bulk call need have no GEMM.
             _ if self.problem.m == 0 => return Ok(()),
             _ => return Err(no_gemm()),
         };
-        let Chunk { operands, scales } = cut(all);
+        let Piece { operands, scales } = cut(all);
         if let Some(scales) = scales {
             // SAFETY: it reads B's scales, which have been counted. It writes to the object's room
             // for scales, which the grain has been chosen to fit, and which in this call only GEMM
@@ -299,7 +306,7 @@ impl<'a> StepQueue<'a> {
             unsafe { self.execution.device().launch(&scales, stream)? };
         }
         let outcome = self.multiply(gemm, operands, stream);
-        self.gemms_queued += 1;
+        self.state.gemms_queued += 1;
         let Err(refusal) = outcome else {
             return Ok(());
         };
@@ -308,21 +315,21 @@ impl<'a> StepQueue<'a> {
             if step > FIRST_GEMM || self.problem.transport == Transport::Messages {
                 return Err(refusal);
             }
-            self.id = self.execution.window.without_data(self.id);
+            self.state.id = self.execution.window.without_data(self.state.id);
         }
-        self.refusal = Some(refusal);
+        self.state.refusal = Some(refusal);
         Ok(())
     }
 
-    fn multiply(&self, gemm: &dyn Gemm, mut operands: Operands, stream: Stream) -> Result<()> {
+    fn multiply(&self, gemm: &dyn Gemm, mut operands: RawOperands, stream: Stream) -> Result<()> {
         let (execution, amax) = (self.execution, operands.d.amax);
-        if self.gemms_queued == 0 || amax == 0 || !operands.d.dtype.is_fp8() {
-            return gemm.run(&operands, execution.sms, stream);
+        if self.state.gemms_queued == 0 || amax == 0 || !operands.d.dtype.is_fp8() {
+            return self.run_gemm(gemm, &operands, stream);
         }
         // Each GEMM overwrites its amax, so all but the first get another, which is then folded in.
-        let scratch = execution.window.scratch();
-        operands.d.raw.amax = scratch;
-        gemm.run(&operands, execution.sms, stream)?;
+        let scratch = execution.words.scratch(execution.window);
+        operands.d.amax = scratch;
+        self.run_gemm(gemm, &operands, stream)?;
         // SAFETY: one `f32` is D's. The other is the window's, and only GEMM steps use it, which
         // `check_bounds` has found all on one lane.
         unsafe {
@@ -336,12 +343,22 @@ impl<'a> StepQueue<'a> {
         }
     }
 
+    fn run_gemm(&self, gemm: &dyn Gemm, operands: &RawOperands, stream: Stream) -> Result<()> {
+        let device = self.execution.device().info().id;
+        // SAFETY: they are rows of operands that the request has checked for this device, in the caller's
+        // tensors or in memory that has been located.
+        unsafe {
+            let operands = operands.map(|tensor| Tensor::on_device(device, tensor));
+            gemm.run_checked(&operands, self.execution.sms, stream)
+        }
+    }
+
     /// No peer needs its result, so a refusal concerns this rank alone.
     fn activate(&mut self, stream: Stream) -> Result<()> {
         let execution = self.execution;
-        let both = execution.gemm.zip(execution.call.activation());
+        let both = execution.gemm.zip(execution.call.activation.as_ref());
         let (gemm, operands) = both.ok_or_else(no_gemm)?;
-        self.refusal = gemm.run(operands, execution.sms, stream).err();
+        self.state.refusal = self.run_gemm(gemm, operands, stream).err();
         Ok(())
     }
 }

@@ -4,18 +4,14 @@
 //! a word of host memory.
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
-use te_overlap_device::{Device, Increment, Mapping, Memory, Result, Stream};
+use te_overlap_device::{Device, Increment, Mapping, Memory, Result, Stream, lock};
 
 /// Nothing tells when a graph is destroyed, so no word is used twice. A later graph's calls count once.
 const MAX_GRAPHS: usize = 1 << 16;
 
 static ALL_CALLS: Tally = Tally::new();
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// How many operations the process has run or queued.
 pub fn calls() -> u64 {

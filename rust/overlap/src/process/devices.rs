@@ -1,15 +1,15 @@
 //! What the process keeps for each CUDA context.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use te_overlap_device::{
-    Device, DeviceKind, Result, Stream, current_context, open_device, open_host,
+    Device, DeviceKind, Result, Stream, current_context, lock, open_device, open_host,
 };
-use te_overlap_userbuffers::Settings;
+use te_overlap_gemm::CublasLtRunner;
 
 use super::calls::{self, Replays, Tally};
-use crate::gemm::PlainGemms;
+use crate::Settings;
 
 /// Enough for a margin, and for NCCL to be left its share.
 const SMS_OF_HOST_AS_GPU: usize = 64;
@@ -18,7 +18,7 @@ type ByContext<T> = Mutex<BTreeMap<usize, T>>;
 
 /// They are kept, as opening one loads its kernels. A context that has been reset has a new number.
 static CUDA_DEVICES: ByContext<CurrentDevice> = Mutex::new(BTreeMap::new());
-static PLAIN_GEMMS: ByContext<&PlainGemms> = Mutex::new(BTreeMap::new());
+static RUNNERS: ByContext<&CublasLtRunner> = Mutex::new(BTreeMap::new());
 
 /// The device on which the calling thread's tensors are.
 #[derive(Clone)]
@@ -53,7 +53,7 @@ impl CurrentDevice {
                 replays,
             });
         }
-        let mut devices = CUDA_DEVICES.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut devices = lock(&CUDA_DEVICES);
         if let Some(known) = devices.get(&current_context()?) {
             return Ok(known.clone());
         }
@@ -79,14 +79,15 @@ impl CurrentDevice {
     }
 }
 
-/// The short cut past TE's GEMM for the current CUDA context, if the process shows its cuBLASLt.
-pub fn plain_gemms() -> Option<&'static PlainGemms> {
-    let mut all = PLAIN_GEMMS.lock().unwrap_or_else(PoisonError::into_inner);
+/// The process's own cuBLASLt in the current CUDA context, if that library can be found.
+pub fn cublaslt() -> Option<&'static CublasLtRunner> {
+    let mut all = lock(&RUNNERS);
     let context = current_context().ok()?;
     if let Some(&known) = all.get(&context) {
         return Some(known);
     }
-    let new = PlainGemms::new().inspect_err(|why| log::info!("all GEMMs go through TE: {why}"));
+    let new =
+        CublasLtRunner::new(&[]).inspect_err(|why| log::info!("all GEMMs go through TE: {why}"));
     let new = &*Box::leak(Box::new(new.ok()?));
     all.insert(context, new);
     Some(new)

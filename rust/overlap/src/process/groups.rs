@@ -1,12 +1,11 @@
 //! The groups that the process's objects share.
 
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
-use te_overlap_device::Result;
-use te_overlap_userbuffers::{Group, Settings};
+use te_overlap_device::{Result, lock};
 
 use super::devices::CurrentDevice;
-use crate::bench_hooks::BenchHooks;
+use crate::{Group, Settings};
 
 static GROUPS: Mutex<Vec<Entry>> = Mutex::new(Vec::new());
 
@@ -29,10 +28,10 @@ struct Identity {
 pub fn group(
     current: CurrentDevice,
     mut settings: Settings,
-    bench_hooks: Option<&dyn BenchHooks>,
     job_rank: usize,
     ranks: usize,
 ) -> Result<Arc<Group>> {
+    let bench_hooks = super::bench_hooks();
     let device = match bench_hooks {
         Some(hooks) => hooks.surround(current.device, &mut settings)?,
         None => current.device,
@@ -43,14 +42,20 @@ pub fn group(
         ranks,
         settings: settings.clone(),
     };
-    let mut entries = GROUPS.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut entries = lock(&GROUPS);
     entries.retain(|entry| entry.group.strong_count() > 0);
     let alike = entries.iter().filter(|entry| entry.identity == identity);
     let mut live = alike.filter_map(|entry| entry.group.upgrade());
     if let Some(group) = live.find(|group| group.check().is_ok() && !group.is_retired()) {
         return Ok(group);
     }
-    let group = Group::replaceable(device, settings, job_rank % ranks, ranks)?;
+    let group = Group::build(
+        device,
+        settings,
+        (job_rank % ranks, ranks),
+        true,
+        bench_hooks,
+    )?;
     entries.push(Entry {
         identity,
         group: Arc::downgrade(&group),

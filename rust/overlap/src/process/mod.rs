@@ -7,17 +7,19 @@ mod calls;
 mod devices;
 mod groups;
 mod guards;
+mod logging;
 
 use std::sync::OnceLock;
 
 use te_overlap_device::Result;
-use te_overlap_userbuffers::{Settings, start_log};
 
+use crate::Settings;
 use crate::bench_hooks::BenchHooks;
 pub use calls::{Tally, calls};
-pub use devices::{CurrentDevice, plain_gemms};
+pub use devices::{CurrentDevice, cublaslt};
 pub use groups::group;
 pub use guards::{ProcessOwned, guarded};
+pub use logging::start_log;
 pub use te_overlap_userbuffers::name_buffer;
 
 static BENCH_HOOKS: OnceLock<&'static dyn BenchHooks> = OnceLock::new();

@@ -1,166 +1,200 @@
-//! The object that a call is checked against, and the checks that several operations share.
+//! What a request is checked against, and the checks that several operations share.
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
 use te_overlap_device::{Address, DType, DeviceId, Result, ensure};
-use te_overlap_plan::{Grain, Operation, Problem, Transport};
+use te_overlap_gemm::{Names, RawOperands, RawTensor, Shape, check_plain, overlap};
+use te_overlap_plan::{Grain, LocalWork, Operation, Problem, Scales, Slots, Transport};
 
-use super::checked::{CheckedCall, scalar_extent};
+use super::Label;
+use super::call::{Call, CallMemory};
 use crate::capacity::{BufferShape, Buffers};
-use crate::gemm::{Operands, Shape, check_plain};
-use crate::tensor::{RawTensor, Tensor};
 
-/// The object that a request is made of.
-#[derive(Clone, Copy)]
-pub(crate) struct CallContext<'a> {
+/// Stands for memory that the engine provides, while a GEMM is checked. No real address is this high.
+pub(super) const UNPLACED: Address = 1 << 62;
+
+/// The engine that a request is made of, and the request's names and label.
+pub(crate) struct Context<'e, 'a> {
     pub rank: usize,
     pub ranks: usize,
     pub device: DeviceId,
     pub transport: Transport,
-    pub buffers: Buffers<'a>,
-    /// The tensor that travels, at the buffer's address. The buffer has room for `ranks` full slots.
-    pub buffer: Tensor<'a>,
-    /// The block scales that an all-gather gathers, as a row of bytes for each rank.
-    pub scales: Tensor<'a>,
+    /// The capture that the caller's stream is part of.
+    pub capture: Option<u64>,
+    /// The buffers that the caller can see, and their present shape.
+    pub own: (&'e Buffers, BufferShape),
+    /// Gives a call its buffers, and may allocate them. It is called once the request has passed.
+    pub reserve: &'e dyn Fn(&Needs) -> Result<Buffers>,
+    pub names: &'static Names,
+    pub label: Label<'a>,
 }
 
-pub(super) fn overlap(a: &Range<Address>, b: &Range<Address>) -> bool {
-    a.start.max(b.start) < a.end.min(b.end)
+/// The memory that a call needs.
+pub(crate) struct Needs {
+    pub operation: Operation,
+    pub travels: BufferShape,
+    pub private: PrivateBytes,
 }
 
-/// What a GEMM touches besides its matrices, by name.
-pub(super) fn extras(
-    operands: &Operands,
-    b_scales: Range<Address>,
-) -> [(&'static str, Range<Address>); 6] {
-    let ([a, _], d) = (operands.readings(), &operands.d);
-    let bias = operands.bias.map(|bias| bias.extent(bias.rowwise));
-    [
-        ("bias", bias.unwrap_or_default()),
-        ("A's scale_inv", operands.a.scales_extent(a.usage)),
-        ("B's scale_inv", b_scales),
-        ("D's scale_inv", d.scales_extent(d.rowwise)),
-        ("D's scale", scalar_extent(d.scale)),
-        ("D's amax", scalar_extent(d.amax)),
-    ]
+/// Private memory that a sum needs besides its staging space.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct PrivateBytes {
+    /// Zeros that are never written.
+    pub zeros: usize,
+    /// Room for a sum on its way to being added to D.
+    pub addend: usize,
 }
 
-/// The scales of B that its GEMM reads.
-pub(super) fn scales_of_b(operands: &Operands) -> Range<Address> {
-    let [_, b] = operands.readings();
-    operands.b.scales_extent(b.usage)
+/// After this check, no product of two sizes and an element's size overflows.
+pub(crate) fn check_sizes(Shape { m, n, k }: Shape) -> Result<()> {
+    const MAX_SIZE: usize = 1 << 30;
+    ensure!(
+        m.max(n).max(k) <= MAX_SIZE,
+        "the GEMM has m={m}, n={n} and k={k}, and no size may be over {MAX_SIZE}"
+    );
+    Ok(())
 }
 
-impl<'a> CallContext<'a> {
-    /// Insists that every rank has a full slot.
-    pub fn with_full_slots(self) -> Result<Self> {
-        let (buffer, ranks) = (*self.buffer, self.ranks);
+impl<'a> Context<'_, 'a> {
+    /// The rows that this rank owns among `rows`.
+    pub(super) fn own_slot(&self, rows: usize) -> Range<usize> {
+        Slots::new(rows, self.ranks).of(self.rank)
+    }
+
+    /// The shape of the caller's buffer, if every rank has a slot in it.
+    pub(super) fn present_shape(&self) -> Result<BufferShape> {
+        let (shape, ranks) = (self.own.1, self.ranks);
         ensure!(
-            buffer.rows >= ranks,
-            "the buffer is {buffer}, which has no row for each of {ranks} ranks"
+            shape.rows >= ranks,
+            "the buffer is {shape}, which has no row for each of {ranks} ranks"
         );
-        Ok(self)
+        Ok(shape)
     }
 
-    /// Gives the buffer the shape of the GEMM's product, which is what a reduce-scatter sends.
-    pub fn holding_product(self, operands: &Operands) -> Result<Self> {
-        let (Shape { m, n, .. }, dtype) = (operands.shape()?, operands.d.dtype);
-        let shape = BufferShape::new(n, m, dtype);
-        (self.buffers.capacity).check("the product of A and B", &shape)?;
-        let product = RawTensor::new(self.buffer.rowwise.data, n, m, dtype);
-        Ok(Self {
-            buffer: self.buffer.with(product),
-            ..self
-        })
-    }
-
-    /// A call on the buffer alone, for the checks to fill in. `operand` is the type of the GEMM's B.
-    pub(super) fn call(
+    /// Checks a tensor's shape where that depends on the rank.
+    pub(super) fn check_share(
         &self,
-        operation: Operation,
-        gemm: Shape,
-        operand: DType,
-    ) -> CheckedCall<'a> {
-        let (rank, ranks, rows) = (self.rank, self.ranks, self.buffer.rows);
-        let problem = Problem {
-            transport: self.transport,
-            row_bytes: self.buffer.row_bytes(),
-            operand_bytes: operand.size(),
-            grain: Grain::Whole,
-            in_place: false,
-            scale_bytes: if operation.gathers() {
-                self.scales.cols
-            } else {
-                0
-            },
-            ..Problem::bf16(operation, rank, ranks, rows, gemm.m, gemm.k)
-        };
-        let mut call = CheckedCall::new(problem, &self.buffer, self.buffers);
-        if operation.gathers() {
-            call.add_result(&self.buffer);
-            call.add_result(&self.scales);
-        }
-        call
-    }
-
-    /// All the memory for block scales, whether or not this call gathers any.
-    pub(super) fn room_for_scales(&self) -> Range<Address> {
-        let start = self.scales.rowwise.data;
-        start..start + self.buffers.capacity.scales().len()
-    }
-
-    /// Refuses a bias or a scale that lies in the buffer or among its scales. `b_scales` are those
-    /// that the GEMM takes from the caller.
-    pub(super) fn check_extras_outside(
-        &self,
-        operands: &Operands,
-        b_scales: Range<Address>,
+        name: &str,
+        tensor: &RawTensor,
+        (rows, cols): (usize, usize),
     ) -> Result<()> {
-        let (buffer, room) = (self.buffer_extent(), self.room_for_scales());
-        for (name, extent) in extras(operands, b_scales) {
-            ensure!(
-                !overlap(&extent, &buffer) && !overlap(&extent, &room),
-                "{name} lies in the communication buffer"
-            );
-        }
+        let Self { rank, ranks, .. } = self;
+        ensure!(
+            (tensor.rows, tensor.cols) == (rows, cols),
+            "{name} is {tensor}, and must be [{rows}, {cols}] on rank {rank} of {ranks}"
+        );
         Ok(())
     }
 
-    pub(super) fn buffer_extent(&self) -> Range<Address> {
-        self.buffer.extent(self.buffer.rowwise)
+    /// Checks where a sum goes.
+    pub(super) fn check_sum_output(
+        &self,
+        name: &str,
+        output: &RawTensor,
+        shape: (usize, usize),
+    ) -> Result<()> {
+        self.check_share(name, output, shape)?;
+        ensure!(
+            !output.dtype.is_fp8(),
+            "{name} is {output}; a sum must be bf16, fp16 or fp32"
+        );
+        check_plain(name, output, shape)
     }
 
-    /// Refuses a tensor in the buffer, where peers would race with it.
-    pub(super) fn check_outside(&self, name: &str, tensor: &RawTensor) -> Result<()> {
-        let buffer = self.buffer_extent();
-        let usages = [tensor.rowwise, tensor.columnwise];
+    /// A call that moves `travels` and does nothing else, for its operation's check to fill in.
+    /// `gemm` has the sizes and the input type of its GEMM.
+    pub(super) fn call(
+        &self,
+        operation: Operation,
+        travels: BufferShape,
+        buffers: Buffers,
+        (gemm, input_type): (Shape, DType),
+    ) -> Call<'a> {
+        let (rank, ranks) = (self.rank, self.ranks);
+        let mut problem = Problem {
+            transport: self.transport,
+            row_bytes: travels.cols * travels.dtype.size(),
+            operand_bytes: input_type.size(),
+            grain: Grain::Whole,
+            is_captured: self.capture.is_some(),
+            local: LocalWork::default(),
+            ..Problem::bf16(operation, rank, ranks, travels.rows, gemm.m, gemm.k)
+        };
+        let mut results = SmallVec::new();
+        if operation.gathers() {
+            results.push(buffers.matrix(&travels).addresses());
+            results.push(buffers.scales(&travels).addresses());
+            if travels.scale_bytes > 0 {
+                problem.scales = Scales::Blocks(travels.scale_bytes);
+            }
+        }
+        Call {
+            problem,
+            capture: self.capture,
+            gemm: None,
+            activation: None,
+            dtype: travels.dtype,
+            sum_type: travels.dtype,
+            buffers,
+            memory: CallMemory::default(),
+            results,
+            reading: (false, None),
+            label: self.label,
+        }
+    }
+
+    /// Refuses a tensor in the part of the caller's buffer that `travels` takes, where peers would
+    /// race with it.
+    pub(super) fn check_outside(
+        &self,
+        name: &str,
+        tensor: &RawTensor,
+        travels: &BufferShape,
+    ) -> Result<()> {
+        [tensor.rowwise, tensor.columnwise]
+            .into_iter()
+            .try_for_each(|usage| self.check_range_outside(name, &tensor.extent(usage), travels))
+    }
+
+    /// The same for all that a GEMM reads or writes.
+    pub(super) fn check_gemm_outside(
+        &self,
+        gemm: &RawOperands,
+        travels: &BufferShape,
+    ) -> Result<()> {
+        self.check_outside("A", &gemm.a, travels)?;
+        self.check_outside("B", &gemm.b, travels)?;
+        (gemm.extents().iter())
+            .try_for_each(|(name, used)| self.check_range_outside(name, used, travels))
+    }
+
+    fn check_range_outside(
+        &self,
+        name: &str,
+        used: &Range<Address>,
+        travels: &BufferShape,
+    ) -> Result<()> {
+        let (buffers, _) = self.own;
+        let buffer = buffers.matrix(travels).addresses();
+        // An engine that grows shows its caller no buffer, and `travels` need not fit its first.
+        let buffer = buffer.start..buffer.end.min(buffer.start + buffers.capacity.bytes);
         ensure!(
-            !usages
-                .iter()
-                .any(|&usage| overlap(&tensor.extent(usage), &buffer)),
+            !overlap(used, &buffer) && !overlap(used, &buffers.room_for_scales()),
             "{name} lies in the communication buffer"
         );
         Ok(())
     }
+}
 
-    pub(super) fn check_element_size(&self, name: &str, tensor: &RawTensor) -> Result<()> {
-        let buffer = *self.buffer;
-        ensure!(
-            tensor.dtype.size() == buffer.dtype.size(),
-            "{name} is {tensor} and the buffer is {buffer}; their elements differ in size"
-        );
-        Ok(())
-    }
-
-    /// Checks where a sum of `rows` goes.
-    pub(super) fn check_sum_output(&self, output: &Tensor, rows: usize) -> Result<()> {
-        output.check_device("rs_output", self.device)?;
-        check_plain("rs_output", output, (rows, self.buffer.cols))?;
-        ensure!(
-            !output.dtype.is_fp8(),
-            "rs_output is {}; a sum is fp32, fp16 or bf16",
-            **output
-        );
-        self.check_outside("rs_output", output)
-    }
+pub(super) fn check_element_size(
+    name: &str,
+    tensor: &RawTensor,
+    buffer: &BufferShape,
+) -> Result<()> {
+    ensure!(
+        tensor.dtype.size() == buffer.dtype.size(),
+        "{name} is {tensor} and the buffer is {buffer}; their elements differ in size"
+    );
+    Ok(())
 }

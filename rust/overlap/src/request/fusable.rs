@@ -1,12 +1,10 @@
 //! Whether the fused GEMM can take a call's operands.
 
 use te_overlap_device::{Address, DType, FusedVariant};
+use te_overlap_gemm::{Accumulation, RawOperands, Scaling, overlap};
 use te_overlap_plan::FusedForm;
 
-use super::checked::CheckedCall;
-use super::context::{extras, overlap, scales_of_b};
-use crate::gemm::Accumulation;
-use crate::{Operands, Scaling};
+use super::Call;
 
 /// The tensor memory accelerator needs each matrix and each row to start on a multiple of this.
 const ALIGNMENT: usize = 16;
@@ -36,12 +34,12 @@ impl FusedOperands {
     }
 }
 
-impl CheckedCall<'_> {
+impl Call<'_> {
     /// `None` if the GEMM has a type, layout, epilogue or place that only a library serves.
     pub fn fused_operands(&self, accumulation: Accumulation) -> Option<FusedOperands> {
-        let all = &self.operands()?.all;
-        let Operands { a, b, d, bias, .. } = all;
-        let ([w, x], problem) = (all.readings(), self.problem());
+        let all = &self.gemm.as_ref()?.all;
+        let RawOperands { a, b, d, bias, .. } = all;
+        let ([w, x], problem) = (all.readings(), &self.problem);
         let form = match (a.dtype.is_fp8(), w.k_inner, accumulation) {
             (true, true, Accumulation::Split) => FusedForm::SplitAccumulation,
             (true, true, Accumulation::Fast) | (false, true, _) => FusedForm::KMajor,
@@ -58,7 +56,7 @@ impl CheckedCall<'_> {
             && [a, b]
                 .iter()
                 .all(|input| input.scaling == Scaling::PerTensor)
-            && (!problem.operation.sends_products() || self.sum_type() == d.dtype);
+            && (!problem.operation.sends_products() || self.sum_type == d.dtype);
         let epilogue_fits = !all.accumulate
             && all.gelu.is_none()
             && bias.is_none_or(|bias| !all.grad && bias.dtype == d.dtype);
@@ -77,7 +75,7 @@ impl CheckedCall<'_> {
             bias: bias.map_or(0, |bias| bias.rowwise.data),
             scales: [x.usage.scale_inv, w.usage.scale_inv],
         };
-        let memory = self.memory();
+        let memory = &self.memory;
         let private = [&memory.output, &memory.addend, &memory.copy].map(|range| range.start);
         let starts = [operands.x, operands.w, operands.d, operands.bias];
         let mut offsets = starts
@@ -86,11 +84,7 @@ impl CheckedCall<'_> {
             .chain([problem.k_bytes(), d.row_bytes()]);
         let is_aligned = offsets.all(|offset| offset.is_multiple_of(ALIGNMENT));
         // A library's sum follows all its GEMMs, and so may replace their inputs.
-        let extras = extras(all, scales_of_b(all)).map(|(_, extent)| extent);
-        let mut inputs = [a.extent(w.usage), b.extent(x.usage)]
-            .into_iter()
-            .chain(extras);
-        let sums_apart = inputs.all(|input| !overlap(&input, &memory.output));
+        let sums_apart = (all.extents().iter()).all(|(_, used)| !overlap(used, &memory.output));
         (x.k_inner && types_fit && epilogue_fits && is_aligned && sums_apart).then_some(operands)
     }
 }

@@ -1,171 +1,209 @@
-//! Requests for an all-gather that feeds a GEMM.
+//! Checks an all-gather that feeds a GEMM.
 
 use te_overlap_device::{Error, Result, ensure};
-use te_overlap_plan::{Grain, Operation};
+use te_overlap_gemm::{RawOperands, RawTensor, Shape, Usage, check_input, scalar_extent};
+use te_overlap_plan::{Grain, Operation, Scales};
 
-use super::checked::CheckedCall;
-use super::chunks::Chunks;
-use super::context::{CallContext, scales_of_b};
-use crate::format::Format;
-use crate::gemm::{Operands, Reading};
-use crate::tensor::{RawTensor, Tensor, Usage};
+use super::context::{Context, UNPLACED, check_element_size, check_sizes};
+use super::{Call, GatherGemm, Needs, Pieces, PrivateBytes};
+use crate::capacity::BufferShape;
 
-impl<'a> CallContext<'a> {
-    pub fn gather_gemm(
-        &self,
-        operands: &Operands<'a>,
-        copy: Option<Tensor>,
-    ) -> Result<CheckedCall<'a>> {
-        // B gives its scales to a view of the buffer, which would hide where they are.
-        operands.check_device(self.device)?;
-        let (b, buffer) = (operands.b, *self.buffer);
-        operands.a.format().check_cuttable("A")?;
-        b.format().check_cuttable("B")?;
-        let given = operands.shape()?;
-        let mut call = self.call(Operation::GatherGemm, given, b.dtype);
-        let slot_rows = call.problem.own_slot().len();
+impl<'a> Context<'_, 'a> {
+    pub(super) fn gather_gemm(&self, work: &GatherGemm) -> Result<Option<Call<'a>>> {
+        let (names, given) = (self.names, work.operands.raw_on(self.device, self.names)?);
+        given.a.format().check_cuttable(names.a)?;
+        given.b.format().check_cuttable(names.b)?;
+        given.check_contraction(names)?;
+        let travels = match work.is_in_buffer {
+            true => self.check_b_describes_buffer(&given)?,
+            false => self.check_b_holds_own_rows(&given)?,
+        };
+        let (format, [_, reading]) = (given.b.format(), given.readings());
+        let gathers_scales = travels.scale_bytes > 0;
+        // Each slot is then a matrix of its own, with its own transpose or its own rows of scales.
+        let is_cut_by_slots =
+            self.ranks > 1 && (!reading.k_inner || (gathers_scales && format.interleaves_scales()));
         ensure!(
-            given.k == buffer.cols && [buffer.rows, slot_rows].contains(&given.n),
-            "B is {} with transb={}, and must match the buffer, which is {buffer}, or one slot of it",
-            *b,
-            operands.transb
+            !(is_cut_by_slots && given.has_bias_gradient()),
+            "a bias gradient needs B's rows to lie along memory, and no gathered 1D scales"
         );
-        self.check_element_size("B", &b)?;
-        ensure!(given.m > 0, "A is {}, which is empty", *operands.a);
-
-        let reading = Reading::of(&b, !operands.transb);
-        let gathers_scales = call.problem.gathers_scales();
-        let usage = match gathers_scales {
-            true => self.with_gathered_scales(&b, reading.usage)?,
-            false => Usage {
-                data: buffer.rowwise.data,
-                ..reading.usage
-            },
-        };
-        let (rows, cols) = if operands.transb {
-            (buffer.cols, buffer.rows)
-        } else {
-            (buffer.rows, buffer.cols)
-        };
-        let b = self.buffer.with(RawTensor {
-            rows,
-            cols,
-            ..b.only(reading.form(), usage)
-        });
-        let all = Operands { b, ..*operands };
-        ensure!(
-            all.d.rows == buffer.rows,
-            "D is {}, and must have the rows of the buffer, which is {buffer} at present",
-            *all.d
-        );
-        all.check_for(self.device)?;
-        self.check_outside("A", &operands.a)?;
-        self.check_outside("D", &operands.d)?;
-        let callers_scales = (!gathers_scales).then(|| scales_of_b(&all));
-        self.check_extras_outside(&all, callers_scales.unwrap_or_default())?;
-
-        let (format, block) = (b.format(), call.problem.slots().block());
-        let chunks = match gathers_scales {
-            true => Chunks::in_place(all),
-            false => Chunks::new(all, self.room_for_scales()),
-        };
-        let is_one_matrix = reading.k_inner && !(gathers_scales && format.interleaves_scales());
-        call.problem.grain = if is_one_matrix {
-            chunks.grain(block)
-        } else if self.ranks == 1 {
-            Grain::Whole
-        } else {
-            ensure!(
-                !(operands.grad && operands.bias.is_some()),
-                "a bias gradient needs B's rows to lie along memory, and no gathered 1D scales"
-            );
-            self.check_slots_are_cuts(format)?;
-            Grain::Slots
-        };
-        call.gather_as(format, &reading);
-        self.keep_copy(&mut call, copy)?;
-        if let Some(gelu) = operands.gelu {
-            self.check_outside("pre_gelu_out", &gelu)?;
+        if is_cut_by_slots || gathers_scales {
+            self.check_slots_are_cuts(&given.b, &travels)?;
         }
-        declare_results(&mut call, operands);
-        (call.dtype, call.operands) = (b.dtype, Some(chunks));
-        Ok(call)
-    }
 
-    /// Has the gathered rows go to `copy` too, if there is one.
-    pub(super) fn keep_copy(&self, call: &mut CheckedCall, copy: Option<Tensor>) -> Result<()> {
-        let (Some(copy), buffer) = (copy, *self.buffer) else {
-            return Ok(());
+        // The GEMM on all rows, with B and any gathered scales at the given addresses.
+        let gemm_on = |data, scales| {
+            let mut usage = Usage {
+                data,
+                ..reading.usage
+            };
+            if gathers_scales {
+                (usage.scale_inv, usage.scales) = (
+                    scales,
+                    self.ranks * travels.scale_bytes / format.scale_size(),
+                );
+            }
+            let (mut all, (rows, cols)) = (
+                given,
+                stored_shape(travels.rows, travels.cols, given.transb),
+            );
+            all.b = given.b.only(reading.form, usage).with_shape(rows, cols);
+            all
         };
-        copy.check_device("B_copy", self.device)?;
-        ensure!(
-            copy.count() == buffer.count(),
-            "B_copy is {}, and the buffer is {buffer}",
-            *copy
-        );
-        ensure!(copy.rowwise.data != 0, "B_copy has no row-wise data");
-        self.check_element_size("B_copy", &copy)?;
-        self.check_outside("B_copy", &copy)?;
-        (call.problem.keep_copy, call.memory.copy) = (true, copy.extent(copy.rowwise));
-        call.add_result(&copy);
-        Ok(())
+        let unplaced = gemm_on(UNPLACED, UNPLACED);
+        let has_gemm = unplaced.d.cols > 0 || unplaced.shape().m > 0;
+        if has_gemm {
+            unplaced.check(names)?;
+            self.check_gemm_outside(&unplaced, &travels)?;
+        }
+        let gathered = work
+            .gathered
+            .map(|tensor| tensor.raw_on(self.device, names.gathered))
+            .transpose()?;
+        if let Some(gathered) = &gathered {
+            self.check_gathered(gathered, &travels)?;
+        }
+        if travels.rows == 0 {
+            return Ok(None);
+        }
+
+        let operation = Operation::GatherGemm;
+        let buffers = (self.reserve)(&Needs {
+            operation,
+            travels,
+            private: PrivateBytes::default(),
+        })?;
+        let all = gemm_on(buffers.own(), buffers.room_for_scales().start);
+        let pieces = match gathers_scales {
+            true => Pieces::in_place(all),
+            false => Pieces::new(all, buffers.room_for_scales()),
+        };
+        let mut call = self.call(operation, travels, buffers, (all.shape(), all.b.dtype));
+        (call.dtype, call.reading) = (all.b.dtype, (!reading.k_inner, format.block_scales()));
+        if format.dtype.is_fp8() && format.has_one_scale() {
+            call.problem.scales = Scales::Equal;
+            call.memory.scale = scalar_extent(reading.usage.scale_inv);
+        }
+        if !work.is_in_buffer {
+            call.problem.local.fill_slot = true;
+            call.memory.input = given.b.extent(reading.usage);
+            call.memory.scale = given.b.scales_extent(reading.usage);
+        }
+        if let Some(gathered) = gathered {
+            (call.problem.local.keep_copy, call.memory.copy) = (true, gathered.addresses());
+            call.results.push(gathered.addresses());
+        }
+        // A rank with no columns of D has nothing to multiply, but its peers need its rows.
+        if has_gemm {
+            call.problem.grain = match is_cut_by_slots {
+                true => Grain::Slots,
+                false if gathers_scales && format.interleaves_scales() => Grain::Whole,
+                false => pieces.grain(call.problem.slots().block()),
+            };
+            call.gemm = Some(pieces);
+            // The GEMM reads the peers' rows, so all that it writes depends on them.
+            call.results.push(all.d.addresses());
+            call.results
+                .extend(all.epilogue_output().map(|(_, tensor)| tensor.addresses()));
+            call.results
+                .extend(all.d.dtype.is_fp8().then(|| scalar_extent(all.d.amax)));
+        }
+        Ok(Some(call))
     }
 
-    /// The buffer and the scales that are gathered with it, in place of B's `given` usage.
-    fn with_gathered_scales(&self, b: &RawTensor, given: Usage) -> Result<Usage> {
-        let (format, scales, bytes) = (b.format(), *self.scales, self.scales.cols);
-        let layout = format.block_scales().ok_or_else(|| {
+    /// Returns the shape of what travels, which is the buffer's.
+    fn check_b_describes_buffer(&self, given: &RawOperands) -> Result<BufferShape> {
+        let (buffer, Shape { m, n, k }, b) = (self.present_shape()?, given.shape(), given.b);
+        ensure!(
+            k == buffer.cols && [buffer.rows, buffer.rows / self.ranks].contains(&n),
+            "B is {b} with transb={}, and must match the buffer, which is {buffer}, or one slot of it",
+            given.transb
+        );
+        check_element_size("B", &b, &buffer)?;
+        ensure!(m > 0, "A is {}, which is empty", given.a);
+        ensure!(
+            given.d.rows == buffer.rows,
+            "D is {}, and must have the rows of the buffer, which is {buffer} at present",
+            given.d
+        );
+        let bytes = buffer.scale_bytes;
+        if bytes == 0 {
+            return Ok(buffer);
+        }
+
+        let layout = b.format().block_scales().ok_or_else(|| {
             Error::Invalid(format!(
                 "the buffer's shape has {bytes} bytes of block scales for each rank, and B has none"
             ))
         })?;
-        self.check_slots_are_cuts(format)?;
-        let needed = layout.bytes(self.buffer.rows / self.ranks, self.buffer.cols);
+        self.check_slots_are_cuts(&b, &buffer)?;
+        let needed = layout.bytes(buffer.rows / self.ranks, buffer.cols);
         ensure!(
             bytes == needed,
-            "the buffer's shape has {bytes} bytes of scales for each rank, and a slot of {} in \
-             {layout} has {needed}",
-            *self.buffer
+            "the buffer's shape has {bytes} bytes of scales for each rank, and a slot of {buffer} in \
+             {layout} has {needed}"
         );
         // Scales that lie elsewhere may have been rearranged, and the gathered ones have not.
-        let start = scales.rowwise.data;
+        let (start, [_, reading]) = (self.own.0.room_for_scales().start, given.readings());
         ensure!(
-            [start, start + self.rank * bytes].contains(&given.scale_inv),
+            [start, start + self.rank * bytes].contains(&reading.usage.scale_inv),
             "the buffer's shape has scales, so B's scale_inv must be those that are gathered, or \
              this rank's among them"
         );
-        Ok(Usage {
-            data: self.buffer.rowwise.data,
-            scale_inv: start,
-            scales: scales.count() / layout.size(),
+        Ok(buffer)
+    }
+
+    /// Returns the shape of what travels: as many rows as D has, and any block scales with them.
+    fn check_b_holds_own_rows(&self, given: &RawOperands) -> Result<BufferShape> {
+        let (Shape { m, k, .. }, n, b) = (given.shape(), given.d.rows, &given.b);
+        check_sizes(Shape { m, n, k })?;
+        ensure!(
+            k > 0 || n == 0,
+            "the GEMM has k=0, so the rows to gather are empty"
+        );
+        self.check_share(
+            self.names.b,
+            b,
+            stored_shape(self.own_slot(n).len(), k, given.transb),
+        )?;
+        check_input(self.names.b, b, !given.transb, self.names)?;
+        let layout = b.format().block_scales();
+        Ok(BufferShape {
+            scale_bytes: layout.map_or(0, |layout| layout.bytes(n.div_ceil(self.ranks), k)),
+            ..BufferShape::new(n, k, b.dtype)
         })
     }
 
-    fn check_slots_are_cuts(&self, format: Format) -> Result<()> {
-        let Some(layout) = format.block_scales().filter(|_| self.ranks > 1) else {
-            return Ok(());
-        };
-        let (multiple, buffer) = (format.cut_multiple(), *self.buffer);
-        let slot_rows = buffer.rows.div_ceil(self.ranks);
+    fn check_gathered(&self, gathered: &RawTensor, travels: &BufferShape) -> Result<()> {
+        let (name, BufferShape { rows, cols, .. }) = (self.names.gathered, *travels);
         ensure!(
-            slot_rows.is_multiple_of(multiple),
-            "{layout} is cut only on multiples of {multiple}, and a slot of {buffer} has {slot_rows} rows"
+            gathered.count() == rows * cols,
+            "{name} is {gathered}, and must be [{rows}, {cols}]"
         );
-        Ok(())
+        ensure!(
+            gathered.rowwise.data != 0 || rows == 0,
+            "{name} has no row-wise data"
+        );
+        check_element_size(name, gathered, travels)?;
+        self.check_outside(name, gathered, travels)
+    }
+
+    fn check_slots_are_cuts(&self, b: &RawTensor, travels: &BufferShape) -> Result<()> {
+        let (ranks, multiple) = (self.ranks, b.format().cut_multiple());
+        match b.format().block_scales() {
+            Some(layout) if ranks > 1 && !travels.rows.is_multiple_of(ranks * multiple) => {
+                Err(Error::Invalid(format!(
+                    "{layout} is cut only on multiples of {multiple}, so each of the {ranks} ranks needs \
+                     the same multiple of {multiple} rows, and they have {} together",
+                    travels.rows
+                )))
+            }
+            _ => Ok(()),
+        }
     }
 }
 
-/// The GEMM reads the peers' rows, so all that it writes depends on them.
-fn declare_results(call: &mut CheckedCall, operands: &Operands) {
-    call.add_result(&operands.d);
-    let epilogue_output = match operands.grad {
-        true => operands.bias,
-        false => operands.gelu,
-    };
-    if let Some(tensor) = epilogue_output {
-        call.add_result(&tensor);
-    }
-    if operands.d.dtype.is_fp8() {
-        call.add_scalar_result(operands.d.amax);
-    }
+/// The rows and columns of a B that has `n` rows of width `k` in the product.
+fn stored_shape(n: usize, k: usize, transb: bool) -> (usize, usize) {
+    if transb { (k, n) } else { (n, k) }
 }

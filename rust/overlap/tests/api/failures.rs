@@ -34,7 +34,10 @@ fn bad_calls_are_refused_by_name_and_leave_the_group_in_step() {
             object.gemm_reduce_scatter(gemm, &operands, output, stream)
         };
 
-        refused(scatter(&|it| it.transa = false, sum), "contract 4 with 6");
+        refused(
+            scatter(&|it| it.transa = false, sum),
+            "width of 6, and that of A is 4",
+        );
         refused(scatter(&|it| it.accumulate = true, sum), "accumulate");
         refused(scatter(&|it| it.gelu = Some(it.d), sum), "GELU");
         refused(scatter(&|it| it.bias = Some(it.a), sum), "4 elements");

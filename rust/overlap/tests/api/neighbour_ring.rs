@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use te_overlap::low_level::AllGather;
+use te_overlap::AllGather;
 use te_overlap::{Bootstrap, Collective, DType, Error, Options, Stream};
 
 use crate::{Rank, threads};

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use te_overlap::AllGather;
 use te_overlap::check::Operation::{BulkAg, BulkRs, ExternalAg, PipelineRs, RingAg, RingRs};
 use te_overlap::check::{Call, Exercise, Key, Object, Spec};
-use te_overlap::low_level::AllGather;
 use te_overlap::{Array, Bootstrap, DType, Gemm, GemmChoice, Group, Operands, Result, Stream};
 use te_overlap_device::HostOnly;
 

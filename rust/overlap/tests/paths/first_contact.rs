@@ -1,6 +1,6 @@
 //! A device that passes set-up's probes and spoils real calls is caught before any result is used.
 
-use te_overlap::low_level::Transport;
+use te_overlap::Transport;
 use te_overlap::{Backend, Bootstrap, FirstContact, GemmChoice, Path, Settings};
 
 use crate::quirky::{Quirk, Quirky};

@@ -4,7 +4,10 @@ use std::os::unix::process::ExitStatusExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use te_overlap::{Array, Bootstrap, CpuGemm, DType, Direction, Group, OnFailure, Operands};
+use te_overlap::process::{self, CurrentDevice};
+use te_overlap::{
+    Array, Bootstrap, CpuGemm, DType, DeviceKind, Direction, Group, OnFailure, Operands,
+};
 use te_overlap::{Options, PointToPoint, Result, Settings};
 use te_overlap_device::open_host;
 
@@ -109,11 +112,12 @@ fn a_rank_that_is_not_stuck_tells_other_hosts_of_its_failure() {
 fn a_constructor_neither_waits_for_a_call_in_flight_nor_shares_its_failure() {
     for is_skipped in [false, true] {
         threads::run(2, |bootstrap| {
-            let (device, rank) = (open_host(1), bootstrap.rank());
+            let current = CurrentDevice::of_kind(DeviceKind::Host).unwrap();
+            let (device, rank) = (&current.device, bootstrap.rank());
             let new_group = || {
                 let mut settings = Settings::default();
                 settings.timeout = Some(Duration::from_secs(60));
-                Group::replaceable(device.clone(), settings, rank, 2).unwrap()
+                process::group(current.clone(), settings, rank, 2).unwrap()
             };
             let (group, stream) = (new_group(), device.create_stream(0).unwrap());
             let (old, start) = (construct(&group, bootstrap).unwrap(), Instant::now());

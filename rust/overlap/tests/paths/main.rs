@@ -4,6 +4,8 @@
 mod captured_sums;
 mod first_contact;
 mod late_reports;
+mod pending;
+mod processes;
 mod quirky;
 mod signals;
 #[path = "../common/stand_in.rs"]

@@ -54,7 +54,7 @@ fn without_operations_of_64_bits_calls_are_exact_and_a_late_peer_is_named() {
                     .to_string();
                 assert!(error.contains("rank 3 has not answered"), "{error}");
                 assert!(
-                    error.ends_with("call 1, external all-gather of [4, 512] fp32"),
+                    error.ends_with("call 1, bulk all-gather of [4, 512] fp32"),
                     "{error}"
                 );
             }

@@ -8,5 +8,6 @@ mod timeline;
 pub use fitted::{Fit, Overheads};
 pub use hardware::Hardware;
 pub use timeline::Timeline;
+pub(crate) use timeline::whole_gemm_us;
 
 pub(crate) use fused::{MAX_SWIZZLE_PAIRS, PROGRESS_US, RETRY_LAUNCH_US, TileCost};

@@ -52,16 +52,13 @@ impl Timeline {
             free[step.lane as usize] = start + duration;
             spans.push(start..start + duration);
         }
-        let gemm_us = match problem.operation == Operation::Gather {
-            true => 0.0,
-            false => duration(&Action::SideGemm, problem, hardware),
-        };
+        let gemm_us = whole_gemm_us(problem, hardware);
         let moved = (problem.ranks - 1) * problem.slots().block() * problem.row_bytes;
         let (scatter_us, gather_us) =
             (hardware.link_us(moved), gather_us(moved, problem, hardware));
         let link_us = match problem.operation {
             Operation::GemmScatter | Operation::BulkScatter => scatter_us,
-            Operation::GatherGemm | Operation::BulkGather | Operation::Gather => gather_us,
+            Operation::GatherGemm | Operation::BulkGather => gather_us,
             Operation::GemmAllReduce => scatter_us + gather_us,
         };
         Self {
@@ -130,6 +127,18 @@ impl FusedRun {
     }
 }
 
+/// The call's GEMM in one piece, or the GEMM beside a bulk collective, or 0 if that is unknown.
+pub(crate) fn whole_gemm_us(problem: &Problem, hardware: &Hardware) -> f64 {
+    let rows = match problem.operation.is_bulk() {
+        true => problem.local.side_gemm_rows,
+        false => problem.rows,
+    };
+    match rows {
+        0 => 0.0,
+        _ => hardware.gemm_us(rows, problem.m, problem.k, problem.operand_bytes),
+    }
+}
+
 /// Moving `bytes` of an all-gather, without the cost of starting.
 fn gather_us(bytes: usize, problem: &Problem, hardware: &Hardware) -> f64 {
     RingChunks::of(problem, hardware).map_or(hardware.link_us(bytes), |ring| ring.link_us(bytes))
@@ -137,7 +146,7 @@ fn gather_us(bytes: usize, problem: &Problem, hardware: &Hardware) -> f64 {
 
 fn duration(action: &Action, problem: &Problem, hardware: &Hardware) -> f64 {
     let bytes = |region: &Region| match region.space.holds_scales() {
-        true if problem.gathers_scales() => region.rows.len() * problem.scale_bytes,
+        true if problem.gathers_scales() => region.rows.len() * problem.scale_row_bytes(),
         true => 0,
         false => {
             region.rows.len()
@@ -149,7 +158,7 @@ fn duration(action: &Action, problem: &Problem, hardware: &Hardware) -> f64 {
     };
     let gemm = |rows| hardware.gemm_us(rows, problem.m, problem.k, problem.operand_bytes);
     match action {
-        Action::Start | Action::Finish => 0.0,
+        Action::Start | Action::Yield | Action::Finish => 0.0,
         Action::Signal {
             distances, lowered, ..
         } => {
@@ -182,7 +191,7 @@ fn duration(action: &Action, problem: &Problem, hardware: &Hardware) -> f64 {
         Action::Fused { .. } => 0.0,
         Action::SetReadyFlag { .. } | Action::AwaitTiles { .. } => PROGRESS_US,
         Action::RetryLaunch { .. } => RETRY_LAUNCH_US,
-        Action::SideGemm => gemm(problem.rows),
+        Action::SideGemm => whole_gemm_us(problem, hardware),
         Action::Sum { own, .. } => hardware.sum_us(bytes(own), problem.ranks),
         Action::CompareScales => hardware.overheads.kernel_us,
         Action::Add { output, .. } => hardware.sum_us(bytes(output), 2),

@@ -118,7 +118,7 @@ impl Action {
         let unary =
             |from: &Region, formula, to: &Region| [Read(from.clone()), Write(to.clone(), formula)];
         match self {
-            Self::Start | Self::Finish | Self::SideGemm => Vec::new(),
+            Self::Start | Self::Finish | Self::SideGemm | Self::Yield => Vec::new(),
             Self::Signal {
                 phase,
                 distances,
@@ -228,7 +228,9 @@ fn sum_effects(
         false => others.with_rows(problem.slots().in_block(rank, &others.rows)),
     };
     let scale = |rank| problem.own(Space::Scales, rank..rank + 1);
-    let scales = (0..problem.ranks).filter(|_| problem.scaled).map(scale);
+    let scales = (0..problem.ranks)
+        .filter(|_| problem.scales_parts())
+        .map(scale);
     let operands = (0..problem.ranks).map(part).chain(scales).map(Effect::Read);
     operands.chain([Effect::Write(output.clone(), Formula::Sum)])
 }

@@ -16,7 +16,7 @@ use std::ops::Range;
 use super::fetches::{Ends, Fetches};
 use super::sum::{self, Sum, Target};
 use crate::builder::{Builder, START};
-use crate::cost::Hardware;
+use crate::cost::{Hardware, whole_gemm_us};
 use crate::handshake::{Handshake, LatestTransfers};
 use crate::plan::{Lane, RowCopy, StepId};
 use crate::problem::{Problem, Transport};
@@ -35,7 +35,7 @@ pub(super) fn plan(builder: &mut Builder, handshake: &Handshake) {
         lane: Lane::Sum,
         own_part: Space::Buffer,
         other_parts: Space::Staging,
-        target: match problem.in_place {
+        target: match problem.local.in_place {
             true => Target::own_slot(problem),
             false => Target::start_of(Space::Output),
         },
@@ -73,7 +73,11 @@ pub(super) fn plan(builder: &mut Builder, handshake: &Handshake) {
     // Scales are sent, not fetched, so only a peer's signal tells that its scale is here.
     sum.plan(
         builder,
-        if problem.scaled { closed } else { fetched },
+        if problem.scales_parts() {
+            closed
+        } else {
+            fetched
+        },
         unsummed,
     );
 }
@@ -97,7 +101,12 @@ fn tail_rows(problem: &Problem, hardware: &Hardware) -> usize {
         problem.ranks - 1,
         &hardware.overheads,
     );
-    if problem.scaled || problem.transport == Transport::Messages || peers == 0 {
+    let is_beside_unknown_work = problem.local.side_gemm_rows == 0;
+    if problem.scales_parts()
+        || problem.transport == Transport::Messages
+        || peers == 0
+        || is_beside_unknown_work
+    {
         return 0;
     }
     let link_us = |rows: usize| hardware.link_us(peers * rows * problem.row_bytes);
@@ -107,7 +116,7 @@ fn tail_rows(problem: &Problem, hardware: &Hardware) -> usize {
         .find(|&tail| link_us(tail) >= sum_us(rows - tail))
         .unwrap_or(rows / 4);
     // A sum takes a running GEMM's SMs, and so is hidden only once that has ended.
-    let gemm_us = hardware.gemm_us(problem.rows, problem.m, problem.k, problem.operand_bytes);
+    let gemm_us = whole_gemm_us(problem, hardware);
     let hidden_us = (link_us(rows) - gemm_us).min(sum_us(rows - tail));
     let further_us = overheads.kernel_us + peers as f64 * overheads.copy_us;
     if hidden_us > further_us { tail } else { 0 }

@@ -7,10 +7,10 @@
 use std::ops::Range;
 
 use crate::builder::Builder;
-use crate::cost::Hardware;
+use crate::cost::{Hardware, whole_gemm_us};
 use crate::handshake::{Gates, Handshake, LatestTransfers, Lowering, Pace};
 use crate::plan::{BATCH_COPIES, Phase, RowCopy, StepId};
-use crate::problem::{Operation, Problem};
+use crate::problem::Problem;
 
 /// Which ends of the call a round of fetches is at: straight after the opening, before the closing.
 #[derive(Clone, Copy)]
@@ -98,12 +98,11 @@ fn pace(ends_call: bool) -> Pace {
     }
 }
 
-/// Whether they are expected to end after the GEMM beside them. An external all-gather's is unknown,
-/// and taken to be long.
+/// Whether the fetches are expected to end after the GEMM beside them.
 fn outlast_gemm(problem: &Problem, hardware: &Hardware) -> bool {
     let peers = problem.ranks - 1;
     let link_us = hardware.link_us(peers * problem.slots().block() * problem.row_bytes);
     let signals_us = 2.0 * hardware.overheads.signal_us(peers);
-    let gemm_us = || hardware.gemm_us(problem.rows, problem.m, problem.k, problem.operand_bytes);
-    problem.operation != Operation::Gather && peers > 2 && link_us + signals_us > gemm_us()
+    let is_known = problem.local.side_gemm_rows > 0;
+    is_known && peers > 2 && link_us + signals_us > whole_gemm_us(problem, hardware)
 }

@@ -69,7 +69,7 @@ pub(super) fn plan(
     handshake.report(builder, Phase::Close, &transfers, last, lowering);
     equal_scales::compare(builder);
     builder.push(Lane::Main, &flags_set, Action::retry_launch(gemm, problem));
-    if problem.keep_copy && target == Space::Buffer {
+    if problem.local.keep_copy && target == Space::Buffer {
         let all = |space| problem.own(space, 0..problem.rows);
         builder.copy(&[filled], all(Space::Buffer), all(Space::Copy));
     }

@@ -40,7 +40,7 @@ pub(super) fn plan(builder: &mut Builder, handshake: &Handshake, schedule: &Sche
         };
         builder.push(Lane::Main, &providers(&arrivals, rows), gemm);
     }
-    if problem.keep_copy && target == Space::Buffer {
+    if problem.local.keep_copy && target == Space::Buffer {
         let all = 0..problem.rows;
         let after = [vec![filled], providers(&arrivals, &all)].concat();
         let from = problem.own(Space::Buffer, all.clone());

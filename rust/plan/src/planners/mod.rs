@@ -37,10 +37,7 @@ impl Plan {
         let hoped: &[Phase] = match problem.operation {
             Operation::GatherGemm => &[Phase::Close],
             Operation::GemmScatter => &[Phase::Open, Phase::Close],
-            Operation::GemmAllReduce
-            | Operation::BulkGather
-            | Operation::BulkScatter
-            | Operation::Gather => &[],
+            Operation::GemmAllReduce | Operation::BulkGather | Operation::BulkScatter => &[],
         };
         let hopeful = build(problem, schedule, hardware, hoped);
         let timeline = Timeline::of(&hopeful, hardware);
@@ -97,9 +94,10 @@ fn build(problem: &Problem, schedule: Schedule, hardware: &Hardware, hidden: &[P
             builder.push(Lane::Main, &[], Action::SideGemm);
             gather::plan(builder, handshake, START, Space::Buffer, &[], Pace::Relaxed);
         }
-        Operation::Gather => {
-            gather::plan(builder, handshake, START, Space::Buffer, &[], Pace::Relaxed);
-        }
     }
-    owned_builder.finish(schedule, hardware)
+    let plan = owned_builder.finish(schedule, hardware);
+    match problem.operation.is_bulk() {
+        true => plan.with_yield(),
+        false => plan,
+    }
 }

@@ -68,7 +68,7 @@ pub(super) fn part_from(problem: &Problem, sender: usize, space: Space) -> Regio
 pub(super) fn share_scale(builder: &mut Builder, gates: &Gates) -> StepId {
     let problem = builder.problem;
     let mut last = gates.all;
-    if !problem.scaled {
+    if !problem.scales_parts() {
         return last;
     }
     for distance in 0..problem.ranks {

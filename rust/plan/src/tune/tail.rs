@@ -6,7 +6,7 @@
 
 use super::LAUNCH_PENALTY_US;
 use crate::cost::Hardware;
-use crate::problem::{Problem, Transport};
+use crate::problem::{Problem, TailBasis, Transport};
 use crate::schedule::Tail;
 
 /// A GEMM that takes this many times as long as the link leaves a tail nothing to hide.
@@ -43,7 +43,11 @@ pub(super) fn agreed_tails(problem: &Problem, hardware: &Hardware) -> Vec<Tail> 
 }
 
 fn link_may_be_the_limit(problem: &Problem, hardware: &Hardware) -> bool {
-    let k_bytes = problem.agreed_k_bytes.unwrap_or(problem.k_bytes());
+    let k_bytes = match problem.tail_basis {
+        TailBasis::OwnGemm => problem.k_bytes(),
+        TailBasis::KBytes(agreed) => agreed,
+        TailBasis::AssumeLinkBound => 0,
+    };
     let sent_rows = problem.rows - problem.slots().block();
     let link_us = hardware.link_us(sent_rows * problem.row_bytes);
     k_bytes == 0 || hardware.gemm_us(problem.rows, problem.m, k_bytes, 1) < LONG_GEMM * link_us

@@ -158,10 +158,10 @@ fn check_form(id: StepId, step: &Step, problem: &Problem) -> Result<(), Violatio
             OutOfBounds,
             "there is no peer at distance {distance}"
         ),
-        Action::SideGemm => require!(
-            on_main && problem.gemm_spaces().is_none(),
+        Action::SideGemm | Action::Yield => require!(
+            on_main && problem.operation.is_bulk(),
             Malformed,
-            "a GEMM beside the collective belongs on the main lane of a bulk operation"
+            "it belongs on the main lane of a bulk operation"
         ),
         Action::Gemm { input, output } => {
             require!(on_main, Malformed, "a GEMM belongs on the main lane");

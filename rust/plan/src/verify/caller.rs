@@ -34,7 +34,7 @@ impl Caller<'_> {
         let source = |row| Value::Source { call, row };
         match problem.operation {
             Operation::GatherGemm if fills_slot => self.provide(Space::Input, 0, slot, source),
-            Operation::GatherGemm | Operation::BulkGather | Operation::Gather => {
+            Operation::GatherGemm | Operation::BulkGather => {
                 self.provide(Space::Buffer, slot.start, slot, source)
             }
             Operation::BulkScatter => {
@@ -64,13 +64,13 @@ impl Caller<'_> {
                 if !problem.may_bypass_buffer() {
                     self.expect(Space::Buffer, 0, all.clone(), source)?;
                 }
-                if problem.keep_copy {
+                if problem.local.keep_copy {
                     self.expect(Space::Copy, 0, all.clone(), source)?;
                 }
                 self.expect(Space::Output, 0, all, |row| Value::Part { call, rank, row })
             }
-            Operation::BulkGather | Operation::Gather => self.expect(Space::Buffer, 0, all, source),
-            Operation::BulkScatter if problem.in_place => {
+            Operation::BulkGather => self.expect(Space::Buffer, 0, all, source),
+            Operation::BulkScatter if problem.local.in_place => {
                 self.expect(Space::Buffer, summed.start, summed, total)
             }
             Operation::BulkScatter | Operation::GemmScatter | Operation::GemmAllReduce => {

@@ -5,6 +5,8 @@
 //! sender, so which raise a wait sees is fixed, and with it what happens before what. Vector clocks
 //! then find every race of any order, and without races the data of this one run is the data of all.
 //!
+//! Objects share no memory and no flags, so interleaving their calls can add deadlocks, but no races.
+//!
 //! The fused GEMM is the one step that does not hold up those behind it on other lanes. It is checked
 //! as if it never gave up a wait, but no later step learns anything from its waits.
 
@@ -16,6 +18,7 @@ mod fused_bounds;
 mod memory;
 mod messages;
 mod progress;
+mod queue;
 mod rank;
 mod values;
 mod violation;
@@ -25,7 +28,8 @@ use crate::plan::Plan;
 use crate::problem::{Grain, Problem};
 use crate::schedule::Schedule;
 pub use bounds::check_bounds;
-use rank::{Rank, World};
+use queue::Queue;
+use rank::World;
 pub use violation::Violation;
 
 /// Checks consecutive calls on one object, each given as all ranks' plans in rank order.
@@ -33,26 +37,39 @@ pub use violation::Violation;
 /// Between calls each rank's caller reads the results and overwrites all of its memory. Three calls
 /// show whatever one call can do to another.
 pub fn verify(calls: &[&[Plan]]) -> Result<(), Violation> {
-    let size = calls.first().map_or(0, |plans| plans.len());
-    for (call, plans) in calls.iter().enumerate() {
+    let ranks = calls.first().map_or(0, |plans| plans.len());
+    verify_interleaved(&[calls], &vec![Vec::new(); ranks])
+}
+
+/// Checks calls on several objects, which each rank queues on one hardware queue.
+///
+/// Each object has its consecutive calls, as for [`verify`]. `orders` has a list of objects for each
+/// rank. For each entry the rank queues that object's next steps, up to a yield or the end of a call.
+/// So `[0, 1, 0]` begins a call on object 0, makes a call on object 1, and finishes the first. What
+/// the list leaves is queued afterwards, object by object.
+pub fn verify_interleaved(objects: &[&[&[Plan]]], orders: &[Vec<usize>]) -> Result<(), Violation> {
+    let size = orders.len();
+    for (call, plans) in objects.iter().flat_map(|calls| calls.iter().enumerate()) {
         let in_call = |violation: Violation| violation.at(&format!("call {call}"));
         check_group(plans, size).map_err(in_call)?;
         plans.iter().try_for_each(check_bounds).map_err(in_call)?;
     }
-    let mut world = World::new(calls);
-    let mut ranks: Vec<_> = (0..size).map(|rank| Rank::new(rank, size, calls)).collect();
+    let mut worlds = Vec::from_iter(objects.iter().map(|calls| World::new(calls)));
+    let queue = |(rank, order)| Queue::new(rank, size, objects, order);
+    let queues = orders.iter().map(Vec::as_slice).enumerate().map(queue);
+    let mut queues = queues.collect::<Result<Vec<_>, _>>()?;
     loop {
         let mut moved = false;
-        for rank in &mut ranks {
-            moved |= rank.advance(&mut world)?;
+        for queue in &mut queues {
+            moved |= queue.advance(&mut worlds)?;
         }
         if !moved {
             break;
         }
     }
-    match ranks.iter().find_map(Rank::place) {
+    match queues.iter().find_map(Queue::place) {
         Some(place) => Err(Violation::Deadlock(format!("{place} never ends"))),
-        None => world.flags.check_all_lowered(),
+        None => (worlds.iter()).try_for_each(|world| world.flags.check_all_lowered()),
     }
 }
 
@@ -89,10 +106,8 @@ fn check_group(plans: &[Plan], size: usize) -> Result<(), Violation> {
         let text = format!("it needs a plan for each of {size} ranks, in rank order");
         return Err(Violation::Malformed(text));
     }
-    let terms = |Plan { problem: p, .. }: &Plan| {
-        let sizes = [p.rows, p.row_bytes, p.scale_bytes];
-        (p.operation, p.transport, sizes, p.scaled)
-    };
+    let terms =
+        |Plan { problem: p, .. }: &Plan| (p.operation, p.transport, p.rows, p.row_bytes, p.scales);
     match plans
         .iter()
         .position(|plan| terms(plan) != terms(&plans[0]))

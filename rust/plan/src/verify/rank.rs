@@ -1,4 +1,4 @@
-//! Runs the effects of one rank's steps.
+//! Runs the effects of one rank's steps on one object.
 
 use std::collections::VecDeque;
 
@@ -87,16 +87,23 @@ impl<'a> Rank<'a> {
         ))
     }
 
-    /// Runs until it must wait. Tells whether anything happened.
-    pub fn advance(&mut self, world: &mut World) -> Result<bool, Violation> {
-        let before = self.progress;
+    pub fn has_ended(&self) -> bool {
+        self.call == self.plans.len()
+    }
+
+    pub fn progress(&self) -> usize {
+        self.progress
+    }
+
+    /// Runs up to a yield or the end of a call. Returns false if it must wait before that.
+    pub fn run_to_yield(&mut self, world: &mut World) -> Result<bool, Violation> {
         while let Some(&plan) = self.plans.get(self.call) {
             let Some(step) = plan.steps.get(self.ended.len()) else {
                 self.check_joined(plan)?;
                 world.progress[plan.problem.rank].check_all_clear()?;
                 self.call += 1;
                 self.ended.clear();
-                continue;
+                break;
             };
             self.run_launched(&plan.problem, world)
                 .map_err(|violation| {
@@ -106,15 +113,18 @@ impl<'a> Rank<'a> {
                     ))
                 })?;
             if self.launched.is_some() && step.lane == Lane::Main {
-                break;
+                return Ok(false);
             }
             self.run(&plan.problem, step, world)
                 .map_err(|violation| violation.at(&self.place().unwrap_or_default()))?;
             if self.waiting.is_some() {
+                return Ok(false);
+            }
+            if step.action == Action::Yield {
                 break;
             }
         }
-        Ok(self.progress > before)
+        Ok(true)
     }
 
     /// Graph capture needs every step to follow the start and to precede the finish.

@@ -85,7 +85,7 @@ fn sum(operands: &[Vec<Value>], run: usize, problem: &Problem, call: usize) -> O
     };
     let is_right = |rank: usize| {
         parts[rank][run] == Value::Part { call, rank, row }
-            && (!problem.scaled || scales[rank] == [Value::Scale { call, rank }])
+            && (!problem.scales_parts() || scales[rank] == [Value::Scale { call, rank }])
     };
     (0..problem.ranks).all(is_right).then_some(Value::Total {
         call,

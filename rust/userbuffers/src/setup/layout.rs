@@ -1,19 +1,17 @@
 //! What a window keeps in each rank's allocation besides the buffer.
 
-use te_overlap_device::{Error, ProgressWords, Result};
+use te_overlap_device::{Error, Result};
 
 use crate::signals::flags::flags_bytes;
 
 /// Offsets in a rank's allocation.
 ///
 /// ```text
-/// | buffer | a scale for each rank | a scratch word | the fused GEMM's words | outgoing, alarm | flags, or signatures that NCCL carries |
+/// | buffer | a probe word for each rank | outgoing, alarm | flags, or signatures that NCCL carries |
 /// ```
 #[derive(Clone, Copy)]
 pub(crate) struct Layout {
-    pub scales: usize,
-    pub scratch: usize,
-    pub progress: usize,
+    probes: usize,
     /// The word that this rank copies to its peers' flags.
     pub outgoing: usize,
     /// The word in which a peer that shares no page sounds the alarm.
@@ -28,15 +26,11 @@ impl Layout {
         if buffer_bytes > usize::MAX / 4 {
             return Err(Error::OutOfMemory(buffer_bytes));
         }
-        let scales = buffer_bytes.next_multiple_of(256);
-        let scratch = scales + (size_of::<f32>() * ranks).next_multiple_of(256);
-        let progress = scratch + 256;
-        let outgoing = progress + ProgressWords::BYTES.next_multiple_of(256);
+        let probes = buffer_bytes.next_multiple_of(256);
+        let outgoing = probes + (size_of::<u32>() * ranks).next_multiple_of(256);
         let (alarm, flags) = (outgoing + 128, outgoing + 256);
         Ok(Self {
-            scales,
-            scratch,
-            progress,
+            probes,
             outgoing,
             alarm,
             flags,
@@ -44,8 +38,8 @@ impl Layout {
         })
     }
 
-    /// The offset of `rank`'s entry in the table of scales.
-    pub fn scale_of(&self, rank: usize) -> usize {
-        self.scales + size_of::<f32>() * rank
+    /// The offset of the word by which set-up tests that `rank` can reach the allocation.
+    pub fn probe_of(&self, rank: usize) -> usize {
+        self.probes + size_of::<u32>() * rank
     }
 }

@@ -23,9 +23,9 @@ impl Description {
         let gpu = info.gpu.as_ref().filter(|_| info.kind == DeviceKind::Cuda);
         let unknown = |cause: &Error| log::info!("the GPU's links are unknown: {cause}");
         Self {
-            hardware: group.hardware(),
+            hardware: group.config().hardware,
             links: gpu.and_then(|gpu| gpu_links(gpu).inspect_err(unknown).ok()),
-            link_gbps: group.settings().link_gbps,
+            link_gbps: group.config().link_gbps,
         }
     }
 }
@@ -37,7 +37,7 @@ fn topology(ranks: &[Description]) -> Topology {
 /// What all ranks plan for: rank 0's GPU on the group's links.
 pub(super) fn hardware(group: &Group, ranks: &[Description], flags: FlagPlace) -> Hardware {
     let (first, topology) = (&ranks[0], topology(ranks));
-    let found = first.hardware.on(&topology, group.settings().all_gather);
+    let found = first.hardware.on(&topology, group.config().all_gather);
     let hardware = first
         .link_gbps
         .map_or(found, |gbps| found.with_link_gbps(gbps));
@@ -61,7 +61,7 @@ mod tests {
     use te_overlap_plan::{AllGather, BusId, Machine, OtherGpu, PciePath};
 
     use super::*;
-    use crate::settings::Settings;
+    use crate::config::{Backend, Config, FirstContact, OnFailure, SharingChoice};
 
     /// Eight ranks of a described machine, as they are after a round.
     fn described(machine: Machine) -> Vec<Description> {
@@ -75,12 +75,21 @@ mod tests {
     }
 
     fn planned_for(ranks: &[Description], all_gather: AllGather, flags: FlagPlace) -> Hardware {
-        let settings = Settings {
+        let config = Config {
+            backend: Backend::Auto,
+            sharing: SharingChoice::Auto,
+            multicast: false,
+            on_failure: OnFailure::Nan,
+            first_contact: FirstContact::Off,
+            timeout: None,
+            separate_hosts: false,
+            hardware: Hardware::H100,
+            link_gbps: None,
             all_gather,
-            ..Settings::default()
+            terms: Vec::new(),
         };
         hardware(
-            &Group::new(open_host(1), settings, 5, 8).unwrap(),
+            &Group::new(open_host(1), config, 5, 8, false).unwrap(),
             ranks,
             flags,
         )

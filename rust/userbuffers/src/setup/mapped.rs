@@ -67,7 +67,7 @@ impl Mapped {
                 sharing: None,
             },
             id: 0,
-            hardware: group.hardware(),
+            hardware: group.config().hardware,
             _memory: vec![memory],
         })
     }

@@ -1,19 +1,19 @@
 //! Connects ranks that do not map each other's memory, through NCCL.
 
+use std::sync::Arc;
 use std::sync::mpsc::{RecvTimeoutError, channel};
-use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
-use te_overlap_device::{Device, Error, Result};
+use te_overlap_device::{Device, Error, Result, lock};
 use te_overlap_plan::Peers;
 
 use super::mapped::Mapped;
 use super::rendezvous::{Rendezvous, Settled};
+use crate::config::Backend;
 use crate::group::{Group, KnownCommunicator};
 use crate::nccl::{Communicator, MIN_PATIENCE, Message, Nccl, SendReceive};
 use crate::process::{all_alive, all_survive};
-use crate::settings::Backend;
 
 const TICK: Duration = Duration::from_millis(25);
 
@@ -35,10 +35,7 @@ pub(super) fn connect(
     why: &str,
 ) -> Result<Arc<Communicator>> {
     let (rank, ranks) = (group.rank(), group.ranks());
-    let mut latest = group
-        .communicator
-        .lock()
-        .unwrap_or_else(PoisonError::into_inner);
+    let mut latest = lock(&group.communicator);
     let known = latest
         .as_ref()
         .filter(|known| known.group_ids == mapped.contact.group_ids)
@@ -84,7 +81,7 @@ pub(super) fn connect(
         .confirm("greeting its peers over NCCL", greeted)
         .inspect_err(|_| *latest = None)?;
 
-    if first_time && rank == 0 && group.settings().backend != Backend::Nccl {
+    if first_time && rank == 0 && group.config().backend != Backend::Nccl {
         let first = &mapped.peers[0].identity;
         log::warn!(
             "using NCCL, as the {ranks} ranks do not map each other's memory ({why}). Seen by {first}"
@@ -144,7 +141,7 @@ fn with_patience<T: Send + 'static>(
     let thread = std::thread::Builder::new().spawn(work);
     let thread = thread.map_err(Error::os("starting a thread for NCCL"))?;
     let patience = group
-        .settings()
+        .config()
         .timeout
         .map(|timeout| timeout.max(MIN_PATIENCE));
     let start = Instant::now();

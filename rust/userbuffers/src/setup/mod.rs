@@ -23,9 +23,9 @@ use std::sync::Arc;
 use te_overlap_device::{Address, Error, Multicast, Result, Sharing};
 use te_overlap_plan::Transport;
 
+use crate::config::{Backend, OnFailure, SharingChoice};
 use crate::group::Group;
 use crate::nccl::Communicator;
-use crate::settings::{Backend, OnFailure, SharingChoice};
 use crate::trust::Feature;
 use bootstrap::Bootstrap;
 use layout::Layout;
@@ -53,7 +53,7 @@ impl Link {
         bytes: usize,
         terms: &[(&str, String)],
     ) -> Result<Self> {
-        let is_restarting = group.settings().on_failure == OnFailure::Restart;
+        let is_restarting = group.config().on_failure == OnFailure::Restart;
         let usable = match group.is_replaceable() {
             // A replay that will never be answered must fail the group now, and not once the new
             // object is in it. Calls that are out of step show in the first round, and replays do not.
@@ -72,9 +72,10 @@ impl Link {
             ("the device", group.device().info().kind.to_string()),
             ("the group's size", group.ranks().to_string()),
         ];
-        let settings = group.settings().terms();
         let size = [("the buffer's bytes", bytes.to_string())];
-        let terms = basics.iter().chain(&settings).chain(terms).chain(&size);
+        let terms = (basics.iter().chain(&group.config().terms))
+            .chain(terms)
+            .chain(&size);
         let terms = terms
             .map(|(name, value)| (name.to_string(), value.clone()))
             .collect();
@@ -84,9 +85,8 @@ impl Link {
             layout,
             declined: Declined::default(),
         };
-        let settings = group.settings();
-        let free =
-            settings.backend != Backend::Userbuffers && settings.sharing == SharingChoice::Auto;
+        let config = group.config();
+        let free = config.backend != Backend::Userbuffers && config.sharing == SharingChoice::Auto;
         let preference = if free {
             Preference::ByLinks
         } else {
@@ -121,19 +121,19 @@ impl Link {
 
 /// The ways to try, in order. `None` maps nothing.
 fn ways(group: &Group) -> Vec<Option<Sharing>> {
-    let settings = group.settings();
+    let config = group.config();
     let mut ways = [Sharing::Descriptor, Sharing::Fabric, Sharing::Ipc]
         .map(Some)
         .to_vec();
-    match settings.sharing {
+    match config.sharing {
         SharingChoice::Prefer(first) => ways.sort_by_key(|&way| way != Some(first)),
         SharingChoice::Off => ways.clear(),
         SharingChoice::Auto => {}
     }
-    if group.ranks() == 1 || settings.backend == Backend::Nccl {
+    if group.ranks() == 1 || config.backend == Backend::Nccl {
         ways.clear();
     }
-    if ways.is_empty() || settings.backend != Backend::Userbuffers {
+    if ways.is_empty() || config.backend != Backend::Userbuffers {
         ways.push(None);
     }
     ways
@@ -209,14 +209,14 @@ impl Search<'_> {
                 .0
                 .extend(page_declined.map(|reason| (Feature::PageFlags.name().into(), reason)));
             let (mut multicast, mut communicator, mut transport) = (None, None, Transport::Copies);
-            if let Some(sharing) = sharing.filter(|_| group.settings().multicast) {
+            if let Some(sharing) = sharing.filter(|_| group.config().multicast) {
                 let attempt = multicast::bind(group, rendezvous, &mapped, sharing, &sockets);
                 multicast = declined.note("multicast", attempt)?;
                 if multicast.is_some() {
                     transport = Transport::Multicast;
                 }
             } else if sharing.is_none() && group.ranks() > 1 {
-                if group.settings().backend == Backend::Userbuffers {
+                if group.config().backend == Backend::Userbuffers {
                     break;
                 }
                 let attempt = messages::connect(group, rendezvous, &mapped, &declined.reasons());

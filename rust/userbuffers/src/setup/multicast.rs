@@ -62,7 +62,7 @@ pub(super) fn bind(
     try_out(group, rendezvous, mapped, &*object).map(|()| object)
 }
 
-/// Each rank multicasts a word from its entry in the table of scales. Then it looks for every rank's
+/// Each rank multicasts a word from its probe word. Then it looks for every rank's
 /// word in its own allocation, and by a plain copy in the sender's.
 fn try_out(
     group: &Group,
@@ -77,7 +77,7 @@ fn try_out(
         let stream = device.create_stream(0)?;
         Probe::of(group, mapped.layout, stream.stream()).write_mark(own, word_of(rank))?;
         // SAFETY: only this rank writes its entry.
-        unsafe { object.send(mapped.layout.scale_of(rank), WORD_BYTES, stream.stream())? };
+        unsafe { object.send(mapped.layout.probe_of(rank), WORD_BYTES, stream.stream())? };
         device.finish_stream(stream.stream()).map(|()| stream)
     };
     let stream = rendezvous.confirm("multicasting a word", send())?;

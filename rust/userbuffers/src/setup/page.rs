@@ -31,7 +31,7 @@ impl PageTrial<'_> {
     pub fn choose(&self, common: Result<BorrowedFd>) -> Result<PinnedPage> {
         let (device, bytes) = (self.group.device(), Page::bytes(self.group.ranks()));
         let use_common = || {
-            if self.group.settings().separate_hosts {
+            if self.group.config().separate_hosts {
                 return Err(Error::Unavailable(
                     "the ranks are said to share no host".into(),
                 ));

@@ -1,7 +1,6 @@
 //! Tries a mapping of a peer's memory, with copies each way, before it is trusted.
 //!
-//! Probes use the tables of scales, which no call has used yet. Each allocation has such a table,
-//! with an entry for each rank, and a rank writes only its own entries.
+//! Each allocation has a probe word for each rank, and a rank writes only its own words.
 
 use te_overlap_device::{Address, Device, Error, Result, Stream};
 
@@ -34,7 +33,7 @@ impl<'a> Probe<'a> {
     /// # Safety
     /// The allocation must be mapped, and nothing else may write the entry meanwhile.
     pub unsafe fn read(&self, allocation: Address, rank: usize) -> Result<u32> {
-        let (mut word, entry) = (0_u32, allocation + self.layout.scale_of(rank));
+        let (mut word, entry) = (0_u32, allocation + self.layout.probe_of(rank));
         // SAFETY: the word outlives the wait, and the caller vouches for the entry.
         unsafe {
             self.device
@@ -45,7 +44,7 @@ impl<'a> Probe<'a> {
 
     /// Writes `mark` to this rank's entry in its `own` allocation, while no peer is reading it.
     pub fn write_mark(&self, own: Address, mark: u32) -> Result<()> {
-        let entry = own + self.layout.scale_of(self.rank);
+        let entry = own + self.layout.probe_of(self.rank);
         // SAFETY: the mark outlives the wait, and no call has used the entry yet.
         unsafe {
             self.device
@@ -58,7 +57,7 @@ impl<'a> Probe<'a> {
     /// between hosts does, and read it back.
     pub fn try_peers(&self, allocations: &[Address], marks: &[u32]) -> Result<()> {
         let rank = self.rank;
-        let our_entry_at = |owner: usize| allocations[owner] + self.layout.scale_of(rank);
+        let our_entry_at = |owner: usize| allocations[owner] + self.layout.probe_of(rank);
         for peer in (0..allocations.len()).filter(|&peer| peer != rank) {
             let fault = |what| {
                 Err(Error::System(format!(

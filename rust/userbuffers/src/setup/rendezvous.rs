@@ -15,7 +15,7 @@ use super::record::{
 use crate::group::Group;
 use crate::identity::Identity;
 use crate::process::{Peer, all_alive};
-use crate::settings::Settings;
+use crate::variables::timeout_from_env;
 
 /// How often a round that takes long is looked at.
 const TICK: Duration = Duration::from_millis(250);
@@ -160,8 +160,8 @@ impl<'a> Rendezvous<'a> {
     fn all_gather(&mut self, phase: &str, mine: &[u8]) -> Result<Vec<u8>> {
         let mut all = vec![0; mine.len() * self.bootstrap.ranks()];
         let timeout = match self.group {
-            Some(group) => group.settings().timeout,
-            None => Settings::from_env().unwrap_or_default().timeout,
+            Some(group) => group.config().timeout,
+            None => timeout_from_env(),
         };
         let delay = Delay {
             waiter: format!(

@@ -17,9 +17,9 @@ use super::probe::Probe;
 use super::record::Origin;
 use super::rendezvous::{Rendezvous, Settled};
 use super::sockets::{Contact, Descriptors, Sockets, bytes_of, descriptor_of, handle_from};
+use crate::config::{FirstContact, MIN_RATE};
 use crate::group::Group;
 use crate::process::{Process, Watch, all_survive};
-use crate::settings::{FirstContact, MIN_RATE};
 use crate::signals::flags::FlagPlace;
 use crate::signals::page::Page;
 use crate::signals::stream_ops::{DeviceWords, Signals};
@@ -162,7 +162,7 @@ impl Attempt<'_> {
             .iter()
             .filter_map(|peer| peer.identity.gpu.as_ref());
         let gpus: Vec<_> = gpus.map(|gpu| gpu.uuid).collect();
-        let applies = match self.group.settings().first_contact {
+        let applies = match self.group.config().first_contact {
             FirstContact::Auto => gpus.iter().any(|gpu| *gpu != gpus[0]),
             FirstContact::Always => self.group.ranks() > 1,
             FirstContact::Off => false,

@@ -81,7 +81,7 @@ impl Sockets {
     /// Gives `mine` to all, and returns what each rank gave.
     pub fn exchange(&self, group: &Group, peers: &[Peer], mine: &[BorrowedFd]) -> Descriptors {
         let Connected { endpoint, tickets } = self.0.as_ref().map_err(Fault::clone)?;
-        let timeout = group.settings().timeout.unwrap_or(Duration::MAX);
+        let timeout = group.config().timeout.unwrap_or(Duration::MAX);
         let deadline = Instant::now() + timeout.clamp(*PATIENCE.start(), *PATIENCE.end());
         endpoint
             .exchange(group.rank(), tickets, mine, deadline)

@@ -5,7 +5,7 @@
 //! | alarm 4 | report | row of rank 0 | row of rank 1 | ...
 //!
 //! row:  | wait word 8 | closed 4 | far alarm 4 | probe 8 | proposal 8 | skipped call 8 | skipped calls 8 |
-//!       | starved 4 | described signature 4 | its description | why a call was skipped | Open, Head, Close flags |
+//!       | warning 4 | described signature 4 | its description | why a call was skipped | Open, Head, Close flags |
 //! ```
 //!
 //! Ranks on one host share one page. A CPU can then release a waiting stream, which no other stream
@@ -33,7 +33,7 @@ const PROBE: usize = 16;
 const PROPOSAL: usize = 24;
 const SKIPPED: usize = 32;
 const TOTAL_SKIPPED: usize = 40;
-const STARVED: usize = 48;
+const WARNING: usize = 48;
 const DESCRIBED: usize = 52;
 const DESCRIPTION: Range<usize> = 56..256;
 const SKIP_REASON: Range<usize> = 256..FLAGS;
@@ -43,9 +43,6 @@ const FLAGS: usize = 512;
 const REPORTED: u32 = 1;
 /// What a kernel stores in the alarm word if the ranks' FP8 scales differ.
 pub const UNEQUAL_SCALES: u32 = 2;
-/// A late peer makes the fused GEMM give up a wait now and then. After so many calls in a row it sets
-/// the rank's starved word.
-pub const MAX_GIVE_UPS: u32 = 50;
 
 /// The calls that a rank has skipped. Both are 0 if it has skipped none.
 pub(crate) struct Skipped {
@@ -86,9 +83,9 @@ impl Page {
         self.wait_word_offset(rank) + FAR_ALARM
     }
 
-    /// Of the word that the rank's fused GEMM sets if it keeps giving up its waits.
-    pub fn starved_offset(&self, rank: usize) -> usize {
-        self.wait_word_offset(rank) + STARVED
+    /// Of the word that a kernel of the rank sets to have the watchdog log a warning.
+    pub fn warning_offset(&self, rank: usize) -> usize {
+        self.wait_word_offset(rank) + WARNING
     }
 
     /// The rank that has sounded the alarm in `rank`'s device memory, if a call has seen that.
@@ -109,8 +106,8 @@ impl Page {
         self.mapping.word(self.wait_word_offset(0) + PROPOSAL)
     }
 
-    pub fn starved(&self, rank: usize) -> &AtomicU32 {
-        self.mapping.word(self.starved_offset(rank))
+    pub fn warning(&self, rank: usize) -> &AtomicU32 {
+        self.mapping.word(self.warning_offset(rank))
     }
 
     /// Shows the peers that `rank` has skipped a call, and why.
@@ -175,9 +172,9 @@ impl Page {
         match self.mapping.word::<AtomicU32>(ALARM).load(SeqCst) {
             0 => return None,
             UNEQUAL_SCALES => {
-                let report = "the ranks gave an FP8 all-gather different values of B's scale_inv \
-                              (a's scale in C and PyTorch). Only its bytes are gathered, so all must \
-                              quantize with one scale: reduce the amax over the group";
+                let report = "the ranks gave an FP8 all-gather different values of its scale \
+                              (scale_inv in TE). Only its bytes are gathered, so all must quantize \
+                              with one scale: reduce the amax over the group";
                 return Some(report.into());
             }
             _ => {}

@@ -12,10 +12,10 @@ use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use te_overlap_device::{Device, Error, Result};
+use te_overlap_device::{Device, Error, Result, lock};
 
-use crate::settings::OnFailure;
-use monitor::{Deadline, Monitor, lock};
+use crate::config::OnFailure;
+use monitor::{Deadline, Monitor};
 
 const TICK: Duration = Duration::from_millis(25);
 /// Time for which this process was suspended, perhaps with the whole job, is not a peer's fault.
@@ -115,9 +115,7 @@ impl Watchdog {
     /// thread's next look would come too late.
     pub fn look_a_last_time(&self) {
         let monitors = self.monitors();
-        monitors
-            .iter()
-            .for_each(|monitor| monitor.warn_if_starved());
+        monitors.iter().for_each(|monitor| monitor.log_warning());
         let alarm = || monitors.iter().find_map(|monitor| monitor.relayed());
         if let Some(report) = self.failure().map(String::from).or_else(alarm) {
             self.shared.announce(self.shared.fail(report));
@@ -193,9 +191,7 @@ impl Shared {
             let deadline = self.deadline();
             let inspect = |monitor: &Arc<Monitor>| monitor.inspect(interval, deadline);
             let monitors = self.monitors();
-            monitors
-                .iter()
-                .for_each(|monitor| monitor.warn_if_starved());
+            monitors.iter().for_each(|monitor| monitor.log_warning());
             let device_fault = || Some(self.device.check().err()?.to_string());
             if let Some(report) = device_fault().or_else(|| monitors.iter().find_map(inspect)) {
                 self.fail(report);

@@ -3,18 +3,18 @@
 use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Arc, Mutex, Once, OnceLock};
 use std::time::Duration;
 
 use lru::LruCache;
-use te_overlap_device::{Address, Result, SideChannel, futex};
+use te_overlap_device::{Address, Result, SideChannel, futex, lock};
 use te_overlap_plan::Peers;
 
 use crate::identity::Identity;
 use crate::nccl::Communicator;
 use crate::process::Peer;
 use crate::signals::flags::flag_offset;
-use crate::signals::page::{MAX_GIVE_UPS, Page};
+use crate::signals::page::Page;
 use crate::signals::wait_word::{SEEN, Wait};
 
 /// Where the flags cannot be read, a wait this long on a dead peer is taken to be stuck.
@@ -48,7 +48,9 @@ pub(crate) struct Monitor {
     waited: Mutex<Duration>,
     /// The latest kinds of call, by signature.
     descriptions: Mutex<LruCache<u32, String>>,
-    starvation_warning: Once,
+    /// What to log if a kernel sets the warning word on the page.
+    pub warning: OnceLock<String>,
+    has_warned: Once,
 }
 
 /// The words in device memory that a release writes to.
@@ -84,10 +86,6 @@ pub(crate) enum Release {
     Impossible,
 }
 
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Monitor {
     /// For flags on the page, and no communicator.
     pub fn new(page: Page, rank: usize, object: u64, buffer: Address, peers: Vec<Peer>) -> Self {
@@ -103,7 +101,8 @@ impl Monitor {
             calls: 0.into(),
             waited: Mutex::default(),
             descriptions: Mutex::new(LruCache::new(MAX_DESCRIPTIONS)),
-            starvation_warning: Once::new(),
+            warning: OnceLock::new(),
+            has_warned: Once::new(),
         }
     }
 
@@ -117,19 +116,12 @@ impl Monitor {
         known.unwrap_or("a call that was queued or captured long ago".into())
     }
 
-    /// Warns once. The object keeps to its plans, which must not depend on a timing.
-    pub fn warn_if_starved(&self) {
-        if self.page.starved(self.rank).load(SeqCst) == 0 {
-            return;
+    /// Logs the owner's [`warning`](Self::warning), once, if a kernel has asked for that.
+    pub fn log_warning(&self) {
+        let is_due = self.page.warning(self.rank).load(SeqCst) != 0;
+        if let Some(text) = self.warning.get().filter(|_| is_due) {
+            (self.has_warned).call_once(|| log::warn!("{}: {text}", self.name()));
         }
-        self.starvation_warning.call_once(|| {
-            log::warn!(
-                "{}: in {MAX_GIVE_UPS} calls in a row the fused GEMM has given up waiting for its \
-                 peers, and so has not overlapped. Unless a peer is always late, it cannot run beside \
-                 the copies or another kernel here, and TE_OVERLAP_GEMM=library is faster",
-                self.name()
-            );
-        });
     }
 
     /// The rank and the object, as reports name them.

@@ -3,14 +3,14 @@
 use std::ffi::c_int;
 
 use te_overlap_device::{Address, ensure};
+use te_overlap_gemm::cublas_types::{COMPUTE_32F, cuda_type};
+use te_overlap_gemm::{RawOperands, Reading};
 use te_overlap_plan::Slots;
 
 use super::Grids;
 use super::library::{Api, Attribute, Owned, Raw};
 use crate::comm_gemm::call::{Call, Pattern, Place};
-use crate::gemm::Reading;
-use crate::gemm::cublas_types::{COMPUTE_32F, cuda_type};
-use crate::{DType, Operands, Result, Shape};
+use crate::{DType, Result, Shape};
 
 /// The bits of `cublasMpMatmulEpilogue_t`.
 const ALL_REDUCE: c_int = 1;
@@ -70,7 +70,7 @@ impl<'a> Matmul<'a> {
         handle: &'a Owned,
         place: Place,
         call: &Call,
-        local: Operands,
+        local: RawOperands,
     ) -> Result<Self> {
         // FP8 that is read column-wise is stored as the transpose.
         let [a, b] = local.readings();
@@ -126,7 +126,7 @@ impl<'a> Matmul<'a> {
         }
     }
 
-    fn configure(&self, call: &Call, local: &Operands, a: Reading, b: Reading) -> Result<()> {
+    fn configure(&self, call: &Call, local: &RawOperands, a: Reading, b: Reading) -> Result<()> {
         use Attribute::*;
         self.set_number(TransA, a.k_inner.into())?;
         self.set_number(TransB, (!b.k_inner).into())?;

@@ -1,15 +1,17 @@
 //! NVIDIA's cuBLASMp, loaded at run time. Its matrices are column-major.
 
+mod grow_only;
 mod library;
 mod matmul;
 
 use std::sync::Arc;
 
 use te_overlap_device::{Address, Memory, ensure};
+use te_overlap_gemm::{Names, RawOperands, check_bias, check_input, check_plain};
 
 use super::call::{Call, Place};
-use super::grow_only::GrowOnly;
 use crate::{Device, Error, Result, Stream};
+use grow_only::GrowOnly;
 pub use library::cublasmp_version;
 pub(super) use library::load;
 use library::{ALLOCATION_FAILED, Api, NOT_SUPPORTED, Owned};
@@ -118,8 +120,8 @@ impl CublasMp {
     pub fn run(&mut self, call: &Call, captured: bool, stream: Stream) -> Result<()> {
         let (device, grids) = (&*self.device, &self.grids);
         let (api, id) = (&grids.api, device.info().id);
-        call.check_sizes()?;
-        let local = call.local(self.place, id)?;
+        let local = call.local(self.place)?.raw_on(id, &Names::TE)?;
+        check_parts(&local)?;
         if call.is_empty() {
             return Ok(());
         }
@@ -152,6 +154,21 @@ impl CublasMp {
             status => status,
         };
         api.check("Matmul", status)
+    }
+}
+
+/// The parts have their shapes already. They need not make a GEMM, as D may have other rows than B.
+fn check_parts(local: &RawOperands) -> Result<()> {
+    check_input("A", &local.a, local.transa, &Names::TE)?;
+    check_input("B", &local.b, !local.transb, &Names::TE)?;
+    let shape = (local.d.rows, local.d.cols);
+    check_plain("D", &local.d, shape)?;
+    local
+        .gelu
+        .map_or(Ok(()), |gelu| check_plain("pre_gelu_out", &gelu, shape))?;
+    match local.bias.filter(|_| !local.grad) {
+        Some(bias) => check_bias(&bias, local.d.cols),
+        None => Ok(()),
     }
 }
 

@@ -41,10 +41,10 @@ pub(super) fn applicable(problem: &Problem, hardware: &Hardware) -> Option<Fusab
             problem.transport == Transport::Copies && is_direct && !problem.gathers_scales()
         }
         Operation::GemmScatter | Operation::GemmAllReduce => {
-            let travels_as_made = !problem.scaled && problem.row_bytes == 2 * problem.m;
+            let travels_as_made = !problem.scales_parts() && problem.row_bytes == 2 * problem.m;
             problem.transport != Transport::Messages && travels_as_made
         }
-        Operation::BulkGather | Operation::BulkScatter | Operation::Gather => false,
+        Operation::BulkGather | Operation::BulkScatter => false,
     };
     let tiles = problem.row_blocks().saturating_mul(problem.m.div_ceil(128));
     let has_size = problem.k > 0 && (1..=MAX_TILES).contains(&tiles);

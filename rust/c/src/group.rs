@@ -1,0 +1,71 @@
+//! `NVTEOverlapGroup`: a growing engine, with a bootstrap of the caller's and a GEMM of its own.
+
+use std::sync::{Arc, OnceLock};
+
+use te_overlap::engine::Engine;
+use te_overlap::process::{self, CurrentDevice};
+use te_overlap::{CpuGemm, CublasLt, DeviceKind, Gemm, Result, Stream};
+use te_overlap_device::ensure;
+use te_overlap_userbuffers::refuse;
+
+use crate::bootstrap::{Callback, ReleaseCache};
+use crate::matmul::Matmul;
+
+enum OwnGemm {
+    Cpu(CpuGemm),
+    Cuda(Box<CublasLt>),
+}
+
+pub struct Context {
+    pub engine: Engine,
+    /// Shared with the bootstrap, which calls it when memory runs out.
+    pub release_cache: Arc<OnceLock<ReleaseCache>>,
+    gemm: OwnGemm,
+    current: CurrentDevice,
+}
+
+impl Context {
+    /// Makes it together with all other ranks. If one fails, or has no `kind`, all fail.
+    pub fn new(kind: Result<DeviceKind>, mut bootstrap: Callback) -> Result<Self> {
+        let prepared = kind.and_then(|kind| {
+            let (settings, current) = (process::settings()?, CurrentDevice::of_kind(kind)?);
+            let gemm = match kind {
+                DeviceKind::Host => OwnGemm::Cpu(CpuGemm::new(&current.device)?),
+                // SAFETY: only the engine uses it, and a growing engine's calls follow each other.
+                _ => OwnGemm::Cuda(Box::new(unsafe {
+                    CublasLt::without_turns(&current.device)?
+                })),
+            };
+            Ok((settings, current, gemm))
+        });
+        let (settings, current, gemm) = prepared.map_err(|error| refuse(&mut bootstrap, error))?;
+        Ok(Self {
+            release_cache: bootstrap.release_cache.clone(),
+            engine: Engine::growing(&current.device, settings, Box::new(bootstrap))?,
+            gemm,
+            current,
+        })
+    }
+
+    /// Queues the product that `read` gives.
+    pub fn run<'a>(&self, read: impl FnOnce() -> Result<Matmul<'a>>, stream: Stream) -> Result<()> {
+        self.engine.guard(|| {
+            let request = read()?.request()?;
+            let gemm: &dyn Gemm = match &self.gemm {
+                OwnGemm::Cuda(gemm) => {
+                    // Any call on the device gives the thread its context, if it has none.
+                    self.current.device.capture_of(stream)?;
+                    gemm.check_context().map(|()| &**gemm)?
+                }
+                OwnGemm::Cpu(gemm) => {
+                    ensure!(stream.raw() == 0, "on the host the stream must be null");
+                    gemm
+                }
+            };
+            match self.engine.run(&request, Some(gemm), stream)? {
+                true => self.current.count_call(None, stream),
+                false => Ok(()),
+            }
+        })
+    }
+}

@@ -1,0 +1,167 @@
+//! The part of `cublasLt.h` that is used, and owners of its objects.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::{from_ref, null_mut};
+
+use te_overlap_device::{Address, DType, Error, Library, Result, functions};
+
+use crate::cublas_types::{COMPUTE_32F, cuda_type};
+
+type Raw = *mut c_void;
+
+pub(super) const EPILOGUE_BIAS: u32 = 4;
+
+/// `cublasLtMatmulDescAttributes_t`.
+pub(super) mod operation {
+    pub const TRANSA: i32 = 3;
+    pub const TRANSB: i32 = 4;
+    pub const EPILOGUE: i32 = 7;
+    pub const BIAS_POINTER: i32 = 8;
+    pub const SM_COUNT_TARGET: i32 = 15;
+    pub const A_SCALE_POINTER: i32 = 17;
+    pub const B_SCALE_POINTER: i32 = 18;
+    pub const D_SCALE_POINTER: i32 = 20;
+    pub const AMAX_D_POINTER: i32 = 21;
+    pub const BIAS_DATA_TYPE: i32 = 26;
+}
+
+/// The `cublasLtReductionScheme_t` that keeps the parts of a split contraction in fp32. The others
+/// round each to the result's type.
+pub(super) const REDUCTION_IN_COMPUTE_TYPE: u32 = 2;
+
+/// `cublasLtMatmulPreferenceAttributes_t`.
+pub(super) mod preference {
+    pub const MAX_WORKSPACE_BYTES: i32 = 1;
+    pub const REDUCTION_SCHEME_MASK: i32 = 3;
+    /// For A, B, C and D.
+    pub const MIN_ALIGNMENT_BYTES: [i32; 4] = [5, 6, 7, 8];
+}
+
+/// `cublasLtMatmulHeuristicResult_t`.
+#[repr(C)]
+#[derive(Default)]
+pub(super) struct Heuristic {
+    pub algorithm: [u64; 8],
+    workspace_bytes: usize,
+    state: c_int,
+    waves: f32,
+    reserved: [c_int; 4],
+}
+
+const _: () = assert!(size_of::<Heuristic>() == 96);
+
+functions! {
+    pub(super) struct Api {
+        fn cublasLtGetStatusString(c_int) -> *const c_char;
+        fn cublasLtCreate(*mut Raw) -> c_int;
+        fn cublasLtDestroy(Raw) -> c_int;
+        fn cublasLtMatrixLayoutCreate(*mut Raw, c_int, usize, usize, usize) -> c_int;
+        fn cublasLtMatrixLayoutDestroy(Raw) -> c_int;
+        fn cublasLtMatmulDescCreate(*mut Raw, c_int, c_int) -> c_int;
+        fn cublasLtMatmulDescSetAttribute(Raw, c_int, *const c_void, usize) -> c_int;
+        fn cublasLtMatmulDescDestroy(Raw) -> c_int;
+        fn cublasLtMatmulPreferenceCreate(*mut Raw) -> c_int;
+        fn cublasLtMatmulPreferenceSetAttribute(Raw, c_int, *const c_void, usize) -> c_int;
+        fn cublasLtMatmulPreferenceDestroy(Raw) -> c_int;
+        fn cublasLtMatmulAlgoGetHeuristic(
+            Raw, Raw, Raw, Raw, Raw, Raw, Raw, c_int, *mut Heuristic, *mut c_int,
+        ) -> c_int;
+        fn cublasLtMatmul(
+            Raw, Raw, *const f32, Address, Raw, Address, Raw, *const f32, Address, Raw, Address, Raw,
+            *const [u64; 8], Address, usize, usize,
+        ) -> c_int;
+    }
+}
+
+/// An object of the library, which is destroyed when dropped.
+pub(super) struct Object {
+    pub raw: Raw,
+    destroy: unsafe extern "C" fn(Raw) -> c_int,
+}
+
+// SAFETY: a handle may be used from any thread, and the other objects are only read once shared.
+unsafe impl Send for Object {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Object {}
+
+impl Drop for Object {
+    fn drop(&mut self) {
+        // SAFETY: it is the object's own destructor, and runs once.
+        unsafe { (self.destroy)(self.raw) };
+    }
+}
+
+impl Api {
+    /// The cuBLASLt that TE uses, or else the process's own, or else the first of `files`.
+    pub fn find(files: &[&str]) -> Result<Self> {
+        let (name, probe) = ("cuBLASLt", "cublasLtMatmul");
+        let library = Library::linked_by("libtransformer_engine.so", name, probe)
+            .map_or_else(|| Library::find(name, probe, files, "nvidia-cublas"), Ok);
+        Self::bind(&library?)
+    }
+
+    pub fn check(&self, doing: &str, status: c_int) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        // SAFETY: the library returns a static string for any status.
+        let text = unsafe { CStr::from_ptr((self.cublasLtGetStatusString)(status)) };
+        let text = text.to_string_lossy();
+        Err(Error::System(format!("cuBLASLt failed {doing}: {text}")))
+    }
+
+    fn create(
+        &self,
+        create: impl FnOnce(*mut Raw) -> c_int,
+        destroy: unsafe extern "C" fn(Raw) -> c_int,
+    ) -> Result<Object> {
+        let mut raw = null_mut();
+        self.check("to create an object", create(&mut raw))?;
+        Ok(Object { raw, destroy })
+    }
+
+    pub fn handle(&self) -> Result<Object> {
+        // SAFETY: the output is a pointer.
+        let create = |it| unsafe { (self.cublasLtCreate)(it) };
+        self.create(create, self.cublasLtDestroy)
+    }
+
+    /// A dense matrix whose `inner` dimension lies along memory.
+    pub fn layout(&self, dtype: DType, inner: usize, outer: usize) -> Result<Object> {
+        let code = cuda_type(dtype);
+        // SAFETY: the output is a pointer.
+        let create =
+            |it| unsafe { (self.cublasLtMatrixLayoutCreate)(it, code, inner, outer, inner) };
+        self.create(create, self.cublasLtMatrixLayoutDestroy)
+    }
+
+    /// A product that is accumulated and scaled in fp32.
+    pub fn operation(&self) -> Result<Object> {
+        let scale_type = cuda_type(DType::F32);
+        // SAFETY: the output is a pointer.
+        let create = |it| unsafe { (self.cublasLtMatmulDescCreate)(it, COMPUTE_32F, scale_type) };
+        self.create(create, self.cublasLtMatmulDescDestroy)
+    }
+
+    pub fn preference(&self) -> Result<Object> {
+        // SAFETY: the output is a pointer.
+        let create = |it| unsafe { (self.cublasLtMatmulPreferenceCreate)(it) };
+        self.create(create, self.cublasLtMatmulPreferenceDestroy)
+    }
+
+    /// Sets an attribute of what [`operation`](Self::operation) made.
+    pub fn describe<T>(&self, of: &Object, attribute: i32, value: T) -> Result<()> {
+        let (set, value) = (self.cublasLtMatmulDescSetAttribute, from_ref(&value));
+        // SAFETY: the library checks the size, and copies the value.
+        let status = unsafe { set(of.raw, attribute, value.cast(), size_of::<T>()) };
+        self.check("to describe a GEMM", status)
+    }
+
+    /// Sets an attribute of what [`preference`](Self::preference) made.
+    pub fn prefer<T>(&self, of: &Object, attribute: i32, value: T) -> Result<()> {
+        let (set, value) = (self.cublasLtMatmulPreferenceSetAttribute, from_ref(&value));
+        // SAFETY: the library checks the size, and copies the value.
+        let status = unsafe { set(of.raw, attribute, value.cast(), size_of::<T>()) };
+        self.check("to set a preference", status)
+    }
+}

@@ -1,0 +1,248 @@
+//! One GEMM as cuBLASLt knows it: its descriptors, and the kernel chosen for them.
+
+use std::ops::Range;
+use std::sync::Mutex;
+
+use te_overlap_device::{Address, DType, Error, Result, Stream, lock};
+
+use super::api::{
+    Api, EPILOGUE_BIAS, Heuristic, Object, REDUCTION_IN_COMPUTE_TYPE, operation, preference,
+};
+use crate::cublas_types::cuda_type;
+use crate::{RawOperands, Reading, Shape};
+
+/// No kernel needs more.
+pub(super) const BEST_ALIGNMENT: usize = 256;
+
+/// All that the choice of a kernel depends on.
+#[derive(PartialEq, Eq, Hash)]
+pub(super) struct Key {
+    /// Of A, B and D.
+    dtypes: [DType; 3],
+    bias: Option<DType>,
+    /// Of A and B.
+    k_inner: [bool; 2],
+    sizes: [usize; 3],
+    alignments: [u32; 4],
+    /// Of each of the [`extras`] that is there.
+    extra_alignments: [Option<u32>; 5],
+    sms: usize,
+    workspace_bytes: usize,
+}
+
+impl Key {
+    pub fn of(operands: &RawOperands, sms: usize, workspace_bytes: usize) -> Self {
+        let Shape { m, n, k } = operands.shape();
+        Self {
+            dtypes: [operands.a.dtype, operands.b.dtype, operands.d.dtype],
+            bias: operands.bias.map(|bias| bias.dtype),
+            k_inner: operands.readings().map(|reading| reading.k_inner),
+            sizes: [m, n, k],
+            alignments: alignments(operands),
+            // No kernel loads more than 16 bytes of these at once.
+            extra_alignments: extras(operands)
+                .map(|(_, address)| address.map(|address| alignment(address).min(16))),
+            sms,
+            workspace_bytes,
+        }
+    }
+}
+
+pub(super) struct Product {
+    operation: Object,
+    /// Of A, B, C and D.
+    layouts: [Object; 4],
+    algorithm: [u64; 8],
+    /// There if `operation` holds addresses, which each GEMM sets anew.
+    in_use: Option<Mutex<()>>,
+}
+
+/// Of A, B, C and D. An FP8 result has no C.
+fn addresses(operands: &RawOperands) -> [Address; 4] {
+    let ([a, b], d) = (operands.readings(), operands.d.rowwise.data);
+    let c = if operands.d.dtype.is_fp8() { 0 } else { d };
+    [a.usage.data, b.usage.data, c, d]
+}
+
+/// Of A, B, C and D.
+fn alignments(operands: &RawOperands) -> [u32; 4] {
+    addresses(operands).map(alignment)
+}
+
+fn alignment(address: Address) -> u32 {
+    1 << (address | BEST_ALIGNMENT).trailing_zeros()
+}
+
+/// The attributes that hold an address, each with the one that these operands give it.
+fn extras(operands: &RawOperands) -> [(i32, Option<Address>); 5] {
+    let ([a, b], d) = (operands.readings(), &operands.d);
+    let (fp8_in, fp8_out) = (operands.a.dtype.is_fp8(), d.dtype.is_fp8());
+    let bias = operands.bias.map_or(0, |bias| bias.rowwise.data);
+    [
+        (operation::A_SCALE_POINTER, a.usage.scale_inv, fp8_in),
+        (operation::B_SCALE_POINTER, b.usage.scale_inv, fp8_in),
+        (operation::D_SCALE_POINTER, d.scale, fp8_out),
+        (operation::AMAX_D_POINTER, d.amax, fp8_out),
+        (operation::BIAS_POINTER, bias, true),
+    ]
+    .map(|(attribute, address, applies)| (attribute, (applies && address != 0).then_some(address)))
+}
+
+fn set_extras(api: &Api, operation: &Object, operands: &RawOperands) -> Result<()> {
+    for (attribute, address) in extras(operands) {
+        if let Some(address) = address {
+            api.describe(operation, attribute, address)?;
+        }
+    }
+    Ok(())
+}
+
+impl Product {
+    /// [`Error::Unavailable`] if the library has no kernel for it.
+    pub fn new(
+        (api, handle): (&Api, &Object),
+        operands: &RawOperands,
+        sms: usize,
+        workspace_bytes: usize,
+    ) -> Result<Self> {
+        let (Shape { m, n, k }, [a, b], d) = (operands.shape(), operands.readings(), &operands.d);
+        let input = |dtype, reading: Reading, outer| match reading.k_inner {
+            true => api.layout(dtype, k, outer),
+            false => api.layout(dtype, outer, k),
+        };
+        // C's type must be given even if there is no C, and then be the bias's.
+        let c_type = match d.dtype.is_fp8() {
+            true => operands.bias.map_or(DType::Bf16, |it| it.dtype),
+            false => d.dtype,
+        };
+        let layouts = [
+            input(operands.a.dtype, a, m)?,
+            input(operands.b.dtype, b, n)?,
+            api.layout(c_type, m, n)?,
+            api.layout(d.dtype, m, n)?,
+        ];
+        let (operation, wishes) = (describe(api, operands, [a, b], sms)?, api.preference()?);
+        api.prefer(&wishes, preference::MAX_WORKSPACE_BYTES, workspace_bytes)?;
+        api.prefer(
+            &wishes,
+            preference::REDUCTION_SCHEME_MASK,
+            REDUCTION_IN_COMPUTE_TYPE,
+        )?;
+        for (attribute, alignment) in preference::MIN_ALIGNMENT_BYTES
+            .into_iter()
+            .zip(alignments(operands))
+        {
+            api.prefer(&wishes, attribute, alignment)?;
+        }
+
+        let [a, b, c, d] = layouts.each_ref().map(|it| it.raw);
+        let (mut best, mut found) = (Heuristic::default(), 0);
+        let choose = api.cublasLtMatmulAlgoGetHeuristic;
+        // SAFETY: the objects are alive, and there is room for the one result that is asked for.
+        let status = unsafe {
+            choose(
+                handle.raw,
+                operation.raw,
+                a,
+                b,
+                c,
+                d,
+                wishes.raw,
+                1,
+                &mut best,
+                &mut found,
+            )
+        };
+        if status != 0 || found == 0 {
+            return Err(Error::Unavailable(format!(
+                "cuBLASLt has no kernel (status {status})"
+            )));
+        }
+        Ok(Self {
+            operation,
+            layouts,
+            algorithm: best.algorithm,
+            in_use: (extras(operands)
+                .iter()
+                .any(|(_, address)| address.is_some()))
+            .then(Mutex::default),
+        })
+    }
+
+    /// # Safety
+    /// The `operands` must be checked, and have the [`Key`] of those that it was made for.
+    /// The `workspace` must have the size in the key and
+    /// the best alignment, and be free until the work has run.
+    pub unsafe fn queue(
+        &self,
+        (api, handle): (&Api, &Object),
+        operands: &RawOperands,
+        workspace: Range<Address>,
+        stream: Stream,
+    ) -> Result<()> {
+        let _exclusive = self.in_use.as_ref().map(lock);
+        set_extras(api, &self.operation, operands)?;
+        let [a, b, c, d] = addresses(operands);
+        let [a_layout, b_layout, c_layout, d_layout] = self.layouts.each_ref().map(|it| it.raw);
+        // SAFETY: the layouts describe the tensors, which last until their work has run.
+        let status = unsafe {
+            (api.cublasLtMatmul)(
+                handle.raw,
+                self.operation.raw,
+                &1.0,
+                a,
+                a_layout,
+                b,
+                b_layout,
+                &f32::from(operands.accumulate),
+                c,
+                c_layout,
+                d,
+                d_layout,
+                &self.algorithm,
+                workspace.start,
+                workspace.len(),
+                stream.raw(),
+            )
+        };
+        api.check("to queue a GEMM", status)
+    }
+}
+
+fn describe(api: &Api, operands: &RawOperands, [a, b]: [Reading; 2], sms: usize) -> Result<Object> {
+    let object = api.operation()?;
+    // cuBLAS is column-major, so it computes D's transpose: op(A) is [m, k] and op(B) is [k, n].
+    api.describe(&object, operation::TRANSA, i32::from(a.k_inner))?;
+    api.describe(&object, operation::TRANSB, i32::from(!b.k_inner))?;
+    let sms = i32::try_from(sms).unwrap_or(0);
+    api.describe(&object, operation::SM_COUNT_TARGET, sms)?;
+    set_extras(api, &object, operands)?;
+    if let Some(bias) = &operands.bias {
+        api.describe(&object, operation::EPILOGUE, EPILOGUE_BIAS)?;
+        if operands.a.dtype.is_fp8() {
+            api.describe(&object, operation::BIAS_DATA_TYPE, cuda_type(bias.dtype))?;
+        }
+    }
+    Ok(object)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::RawTensor;
+
+    #[test]
+    fn only_gemms_with_one_layout_and_alignment_share_a_kernel() {
+        let at = |address| RawTensor::new(address, 16, 16, DType::Bf16);
+        let key = |change: &dyn Fn(&mut RawOperands)| {
+            let mut operands = RawOperands::new(at(256), at(256), at(256));
+            change(&mut operands);
+            Key::of(&operands, 0, 1024)
+        };
+        let usual = key(&|_| ());
+        assert!(usual == key(&|gemm| gemm.b = at(4096)));
+        assert!(usual != key(&|gemm| gemm.b = at(16)));
+        assert!(usual != key(&|gemm| gemm.transa = false));
+        assert!(usual != key(&|gemm| gemm.bias = Some(at(256))));
+    }
+}

@@ -1,0 +1,144 @@
+//! An engine whose memory grows to fit each call.
+
+use std::sync::{Arc, Mutex};
+
+use te_overlap_device::{DType, Device, Result, Stream, ensure};
+use te_overlap_userbuffers::{Bootstrap, GrowingMemory, agree, refuse};
+
+use super::{Engine, Label, Options, Request, Work};
+use crate::capacity::{BufferShape, Buffers, Capacity};
+use crate::group::Group;
+use crate::process::bench_hooks;
+use crate::request::Needs;
+use crate::settings::Settings;
+
+/// Sizes are rounded up to this, so that calls of about one size grow the memory once.
+pub(crate) const GROWTH_STEP: usize = 1 << 20;
+
+pub(super) struct Growing {
+    /// Its private areas are the staging space, the zeros and the addend.
+    memory: GrowingMemory<3>,
+    bootstrap: Box<dyn Bootstrap + Send>,
+}
+
+impl Engine {
+    /// An engine in a group of its own, made together with all other ranks. If one fails, all do.
+    ///
+    /// Its calls run one after another, whatever their streams. A call that needs more memory than any
+    /// before it blocks until all ranks have made it, and uses `bootstrap` again.
+    pub fn growing(
+        device: &Arc<dyn Device>,
+        mut settings: Settings,
+        mut bootstrap: Box<dyn Bootstrap + Send>,
+    ) -> Result<Self> {
+        // A multicast object cannot grow.
+        settings.multicast = false;
+        let device = match bench_hooks() {
+            Some(hooks) => hooks.surround(device.clone(), &mut settings)?,
+            None => device.clone(),
+        };
+        let (rank, ranks) = (bootstrap.rank(), bootstrap.ranks());
+        let group = Group::build(device, settings, (rank, ranks), false, bench_hooks());
+        let group = group.map_err(|error| refuse(&mut *bootstrap, error))?;
+        let options = Options::new(ranks, 1, DType::F32);
+        let mut engine = Self::fixed(
+            &group,
+            &mut *bootstrap,
+            &options,
+            "comm_gemm context",
+            false,
+        )?;
+        let memory = match GrowingMemory::new(&engine.window) {
+            reserved if engine.window.has_real_peers() => agree(&mut *bootstrap, reserved, &[])?,
+            reserved => reserved?,
+        };
+        engine.growing = Some(Mutex::new(Growing { memory, bootstrap }));
+        Ok(engine)
+    }
+
+    pub(super) fn grow_to_fit(
+        &self,
+        Growing { memory, bootstrap }: &mut Growing,
+        Needs {
+            operation,
+            travels,
+            private,
+        }: &Needs,
+        label: Label,
+        stream: Stream,
+        capture: Option<u64>,
+    ) -> Result<Buffers> {
+        let (rank, capacity) = (
+            self.group.rank(),
+            capacity_for(travels, self.group.ranks())?,
+        );
+        let staging = if operation.reduces() {
+            capacity.bytes
+        } else {
+            0
+        };
+        let (shared, private) = (
+            capacity.scales().end,
+            [staging, private.zeros, private.addend],
+        );
+        if memory.find(shared, private).is_none() {
+            check_may_grow(
+                private.into_iter().fold(shared, usize::saturating_add),
+                capture.is_some(),
+            )?;
+            if !memory.has_shared(shared) {
+                self.meet(&format!("{operation} of {travels}{label}"), stream)?;
+            }
+            memory.grow(&self.window, &mut **bootstrap, shared, private)?;
+        }
+        let (addresses, [staging, zeros, addend]) =
+            memory.find(shared, private).expect("it has grown");
+        if let Some(hooks) = self.group.bench_hooks {
+            hooks.note_buffer(addresses[rank]..addresses[rank] + capacity.bytes);
+        }
+        Ok(Buffers {
+            addresses,
+            rank,
+            capacity,
+            staging,
+            zeros,
+            addend,
+        })
+    }
+
+    /// Waits until all ranks are about to allocate for the same `call`. The watchdog bounds this wait
+    /// and names a peer that does not come, which it could not do for a wait in the bootstrap.
+    fn meet(&self, call: &str, stream: Stream) -> Result<()> {
+        let label = Label::Growth(call);
+        self.run(
+            &Request {
+                label,
+                ..Work::Gather(None).into()
+            },
+            None,
+            stream,
+        )?;
+        self.group.device().finish_stream(stream)?;
+        self.window.check()
+    }
+}
+
+/// Refuses to allocate `bytes` for a call that is being captured.
+pub(crate) fn check_may_grow(bytes: usize, is_captured: bool) -> Result<()> {
+    ensure!(
+        !is_captured,
+        "this call must allocate {bytes} bytes, which it cannot do while a CUDA graph is being \
+         captured. Make the same call once before the capture"
+    );
+    Ok(())
+}
+
+/// It depends on nothing but what travels, so all ranks lay out their buffers alike.
+fn capacity_for(travels: &BufferShape, ranks: usize) -> Result<Capacity> {
+    let bytes = travels.bytes_to_hold(ranks);
+    let rounded = bytes.checked_next_multiple_of(GROWTH_STEP).unwrap_or(bytes);
+    Capacity::new(
+        BufferShape::new(ranks, rounded.div_ceil(ranks), DType::Byte),
+        ranks,
+    )
+}

@@ -1,0 +1,353 @@
+//! The engine, which runs the [`Request`]s of every interface: TE's classes, `comm_gemm`, C and PyTorch.
+//!
+//! It is one rank's buffer, streams and plans for a series of calls. The buffer is either *fixed*, and
+//! the caller fills and reads it, or it is hidden and [grows](Engine::growing) to fit each call.
+//!
+//! A call is checked, given its memory, planned, and then queued in two parts: up to the plan's yield,
+//! and the rest. [`run`](Engine::run) queues both at once. [`begin`](Engine::begin) queues the first.
+
+mod growth;
+mod pending;
+mod words;
+
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use te_overlap_device::{DType, DeviceKind, Error, Memory, Result, Stream, Turns, ensure, lock};
+use te_overlap_gemm::Gemm;
+use te_overlap_plan::{Hardware, Problem, TailBasis, Transport};
+use te_overlap_userbuffers::{Bootstrap, Path, Window, refuse};
+
+use crate::capacity::{BufferShape, Buffers, Capacity};
+use crate::check::first_contact;
+use crate::errors::on_error;
+use crate::executor::{Execution, Executor, Fusion, Lanes, Planned, Plans};
+use crate::group::Group;
+use crate::request::{Call, Context, Needs};
+pub use crate::request::{Fp8Sum, GatherGemm, GemmSum, Label, Request, Work};
+use crate::staging::StagingBorrower;
+use growth::Growing;
+pub(crate) use growth::{GROWTH_STEP, check_may_grow};
+pub use pending::Pending;
+pub(crate) use words::Words;
+
+/// NCCL moves data with kernels, so its GEMMs leave this many SMs free.
+const NCCL_SMS: usize = 16;
+
+/// Describes an object. All ranks must give the same.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Options {
+    /// The buffer's rows: a multiple of the number of ranks, each of which owns a *slot* of them.
+    /// Calls may use fewer.
+    pub rows: usize,
+    /// The buffer's columns.
+    pub cols: usize,
+    /// The buffer's type. Operands may have any type of the same size.
+    pub dtype: DType,
+    /// The CUDA priority of the GEMMs. With 0 they run on the caller's stream.
+    pub gemm_priority: i32,
+    /// The CUDA priority of communication. If both priorities are 0 it is the highest.
+    pub comm_priority: i32,
+    /// Further names and values. The constructor fails if the ranks differ in any.
+    pub terms: Vec<(&'static str, String)>,
+}
+
+impl Options {
+    /// A buffer of `rows` x `cols`, with default priorities.
+    pub fn new(rows: usize, cols: usize, dtype: DType) -> Self {
+        Self {
+            rows,
+            cols,
+            dtype,
+            gemm_priority: 0,
+            comm_priority: 0,
+            terms: Vec::new(),
+        }
+    }
+}
+
+/// What one call at a time may use.
+struct State {
+    plans: Plans,
+    fusion: Fusion,
+    executor: Executor,
+    /// The staging space of sums that are [begun](Engine::begin). They cannot share the group's, which
+    /// other objects' sums use before they finish.
+    pending_staging: Option<Memory>,
+}
+
+/// See the [module](self). Dropping it waits for the device, and involves no other rank.
+pub struct Engine {
+    state: Mutex<State>,
+    lanes: Lanes,
+    /// Orders the calls that share more than the buffer: all calls on growing memory, and those with
+    /// the fused GEMM. Calls that borrow a staging space take turns there instead.
+    turns: Turns,
+    staging: Option<StagingBorrower>,
+    growing: Option<Mutex<Growing>>,
+    /// The window's. If the engine grows, they serve only the ranks' meetings.
+    pub(crate) buffers: Buffers,
+    pub(crate) shape: Mutex<BufferShape>,
+    pub(crate) words: Words,
+    pub(crate) window: Window,
+    hardware: Hardware,
+    group: Arc<Group>,
+}
+
+impl Engine {
+    /// An engine with a fixed buffer, made together with all other ranks. If one fails, all do. They
+    /// must agree on `kind`, which names its purpose. Only one that `sums` has a staging space.
+    pub(crate) fn fixed(
+        group: &Arc<Group>,
+        bootstrap: &mut dyn Bootstrap,
+        options: &Options,
+        kind: &str,
+        sums: bool,
+    ) -> Result<Self> {
+        let (device, shape) = (
+            group.device(),
+            BufferShape::new(options.rows, options.cols, options.dtype),
+        );
+        let prepare = || {
+            let capacity = Capacity::new(shape, group.ranks())?;
+            let lanes = Lanes::new(&**device, options.gemm_priority, options.comm_priority)?;
+            let borrower = || StagingBorrower::new(group.staging(capacity.bytes)?);
+            let staging = sums.then(borrower).transpose()?;
+            Ok((
+                capacity,
+                lanes,
+                staging,
+                Executor::new(&**device)?,
+                Turns::new(device.clone())?,
+            ))
+        };
+        let (capacity, lanes, staging, executor, turns) =
+            prepare().map_err(|error| refuse(bootstrap, error))?;
+        let words = Words::after(&capacity, group.ranks());
+        let mut terms = vec![
+            ("the kind of object", kind.into()),
+            ("buffer_shape", format!("[{}, {}]", shape.rows, shape.cols)),
+            ("buffer_dtype", shape.dtype.to_string()),
+        ];
+        terms.extend_from_slice(&options.terms);
+        let window = match group.bench_hooks {
+            Some(bench_hooks) => bench_hooks.window(&group.protocol, words.end())?,
+            None => first_contact::connect(group, bootstrap, words.end(), &terms)?,
+        };
+        let mut hardware = window.hardware();
+        if window.path().transport == Transport::Messages && hardware.sms > 2 * NCCL_SMS {
+            hardware.sms -= NCCL_SMS;
+        }
+        Ok(Self {
+            state: Mutex::new(State {
+                plans: Plans::new(hardware, group),
+                fusion: Fusion::new(group.gemm_choice()),
+                executor,
+                pending_staging: None,
+            }),
+            buffers: Buffers {
+                addresses: window.buffers().into(),
+                rank: group.rank(),
+                capacity,
+                staging: staging.as_ref().map_or(0, StagingBorrower::address),
+                zeros: 0,
+                addend: 0,
+            },
+            shape: Mutex::new(shape),
+            lanes,
+            turns,
+            staging,
+            growing: None,
+            words,
+            window,
+            hardware,
+            group: group.clone(),
+        })
+    }
+
+    /// The group that it belongs to.
+    pub fn group(&self) -> &Arc<Group> {
+        &self.group
+    }
+
+    /// How the ranks reach each other.
+    pub fn path(&self) -> &Path {
+        self.window.path()
+    }
+
+    /// The streams on which a call signals and copies.
+    pub fn streams(&self) -> [Stream<'_>; 2] {
+        [self.lanes.signal.stream(), self.lanes.copy.stream()]
+    }
+
+    /// The SMs that a GEMM may use, or 0 for all.
+    pub fn gemm_sms(&self) -> usize {
+        let (usable, all) = (self.hardware.sms, self.group.device().info().sms);
+        if usable < all { usable } else { 0 }
+    }
+
+    /// Surrounds all of a call, from its first check on. If that ends with an error or a panic, the
+    /// call counts as refused, and this rank's next call pairs only with those of peers that have
+    /// refused as many. Nested guards count once.
+    pub fn guard<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        let skipped_before = self.window.total_skipped();
+        on_error(call, |error| {
+            if self.window.total_skipped() == skipped_before {
+                self.count_refused(1, &error.to_string());
+            }
+            error
+        })
+    }
+
+    /// Counts `calls` that a binding has refused before they came here.
+    pub fn count_refused(&self, calls: u64, reason: &str) {
+        self.window.skip(calls, reason);
+    }
+
+    /// Queues a call on `stream`. Returns false if it was empty, and so queued nothing.
+    pub fn run(&self, request: &Request, gemm: Option<&dyn Gemm>, stream: Stream) -> Result<bool> {
+        self.run_after(&[], request, gemm, stream)
+    }
+
+    /// As [`run`](Self::run), but with `sources` the call follows the work on those, and runs beside
+    /// the work on `stream`.
+    pub(crate) fn run_after(
+        &self,
+        sources: &[Stream],
+        request: &Request,
+        gemm: Option<&dyn Gemm>,
+        stream: Stream,
+    ) -> Result<bool> {
+        self.guard(|| {
+            let Some(mut call) = self.check(request, stream)? else {
+                // A peer whose call is not empty must not pair it with this rank's next.
+                self.count_refused(1, "it was empty");
+                return Ok(false);
+            };
+            let (mut state, capture) = (self.idle_state()?, call.capture);
+            let staging = self
+                .staging
+                .as_ref()
+                .filter(|_| call.problem.operation.reduces());
+            let loan = staging.map(|staging| staging.borrow(stream, capture));
+            call.buffers.staging = loan
+                .as_ref()
+                .map_or(call.buffers.staging, |loan| loan.address());
+            let planned = self.plan(&mut state, &call, gemm)?;
+            let execution = self.execution(&call, &planned, gemm);
+
+            let loan_turn = loan
+                .as_ref()
+                .map(|loan| loan.take_turn(stream, capture))
+                .transpose()?;
+            let needs_turn = loan.is_none() && (self.growing.is_some() || planned.fused.is_some());
+            let own_turn = needs_turn
+                .then(|| self.turns.take(stream, capture))
+                .transpose()?;
+            state.executor.begin(&execution, sources, stream)?;
+            let finished = state.executor.finish(&execution, stream);
+            (loan_turn.map_or(Ok(()), |turn| turn.end(stream)))
+                .and(own_turn.map_or(Ok(()), |turn| turn.end(stream)))
+                .map_err(|error| execution.fail(&error))?;
+            finished.and_then(|()| self.check_finished()).map(|()| true)
+        })
+    }
+
+    /// An error if the buffer is in use by a call that has been begun and not finished.
+    pub(crate) fn check_idle(&self) -> Result<()> {
+        self.idle_state().map(drop)
+    }
+
+    fn idle_state(&self) -> Result<MutexGuard<'_, State>> {
+        let state = lock(&self.state);
+        ensure!(
+            !state.executor.has_begun(),
+            "the object has begun a collective, which must be finished first"
+        );
+        Ok(state)
+    }
+
+    /// Checks a request, and gives it its memory. `None` if it is empty.
+    fn check<'a>(&self, request: &Request<'a>, stream: Stream) -> Result<Option<Call<'a>>> {
+        self.window.check()?;
+        let capture = self.group.device().capture_of(stream)?;
+        let reserve = |needs: &Needs| match &self.growing {
+            Some(growing) => {
+                self.grow_to_fit(&mut lock(growing), needs, request.label, stream, capture)
+            }
+            None if needs.operation.reduces() && self.staging.is_none() => Err(Error::Invalid(
+                "the object was built for all-gather, not for reduce-scatter".into(),
+            )),
+            None => Ok(self.buffers.clone()),
+        };
+        let shape = *lock(&self.shape);
+        request.check(&Context {
+            rank: self.group.rank(),
+            ranks: self.group.ranks(),
+            device: self.group.device().info().id,
+            transport: self.path().transport,
+            capture,
+            own: (&self.buffers, shape),
+            reserve: &reserve,
+            names: request.names,
+            label: request.label,
+        })
+    }
+
+    fn plan(&self, state: &mut State, call: &Call, gemm: Option<&dyn Gemm>) -> Result<Planned> {
+        let mut problem = call.problem;
+        if problem.operation.sends_products() && problem.tail_basis == TailBasis::OwnGemm {
+            problem.tail_basis = self.first_callers_basis(&problem);
+        }
+        (state.fusion).plan(&mut state.plans, call, problem, gemm, &self.window)
+    }
+
+    /// An object nearly always serves GEMMs of one contracted width, so that of the first rank to call
+    /// it stands for all ranks and all later calls.
+    fn first_callers_basis(&self, problem: &Problem) -> TailBasis {
+        let first = self.window.first_proposal(problem.k_bytes() as u64);
+        let k_bytes = first.and_then(|k_bytes| k_bytes.try_into().ok());
+        k_bytes.map_or(TailBasis::AssumeLinkBound, TailBasis::KBytes)
+    }
+
+    fn execution<'a>(
+        &'a self,
+        call: &'a Call,
+        planned: &'a Planned,
+        gemm: Option<&'a dyn Gemm>,
+    ) -> Execution<'a> {
+        Execution {
+            call,
+            plan: &planned.plan,
+            gemm,
+            fused: planned.fused,
+            sms: self.gemm_sms(),
+            lanes: &self.lanes,
+            window: &self.window,
+            words: self.words,
+            settings: self.group.settings(),
+        }
+    }
+
+    /// On the host device a call may have run by the time that it has been queued.
+    fn check_finished(&self) -> Result<()> {
+        match self.group.device().info().kind {
+            DeviceKind::Host => self.window.check(),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Drop for Engine {
+    /// Graphs and the caller's own kernels use the buffer too, so it waits for the whole device. The
+    /// watchdog still runs, and bounds that wait.
+    fn drop(&mut self) {
+        let _ = self.group.protocol.drain();
+    }
+}
+
+impl AsRef<Engine> for crate::Core {
+    fn as_ref(&self) -> &Engine {
+        &self.engine
+    }
+}

@@ -1,0 +1,53 @@
+//! The few words of device memory that an engine keeps in its window, after the buffer.
+
+use te_overlap_device::{Address, ProgressWords};
+use te_overlap_userbuffers::Window;
+
+use crate::capacity::Capacity;
+
+const ALIGNMENT: usize = 256;
+
+/// Their offsets in each rank's window. All are 0 at first.
+///
+/// ```text
+/// | buffer | block scales | an FP8 scale for each rank | a scratch word | the fused GEMM's words |
+/// ```
+#[derive(Clone, Copy)]
+pub(crate) struct Words {
+    scales: usize,
+    scratch: usize,
+    progress: usize,
+}
+
+impl Words {
+    pub fn after(capacity: &Capacity, ranks: usize) -> Self {
+        let scales = capacity.scales().end.next_multiple_of(ALIGNMENT);
+        let scratch = scales + (size_of::<f32>() * ranks).next_multiple_of(ALIGNMENT);
+        let progress = scratch + ALIGNMENT;
+        Self {
+            scales,
+            scratch,
+            progress,
+        }
+    }
+
+    /// The bytes that the window needs.
+    pub fn end(self) -> usize {
+        self.progress + ProgressWords::BYTES
+    }
+
+    /// The table of scales in the memory of `rank`: an `f32` for each rank.
+    pub fn scales(self, window: &Window, rank: usize) -> Address {
+        window.buffer(rank) + self.scales
+    }
+
+    /// An `f32` of this rank's.
+    pub fn scratch(self, window: &Window) -> Address {
+        window.buffer(window.group().rank()) + self.scratch
+    }
+
+    /// The words through which this rank's fused GEMM and streams see each other.
+    pub fn progress(self, window: &Window) -> ProgressWords {
+        ProgressWords(window.buffer(window.group().rank()) + self.progress)
+    }
+}

@@ -1,0 +1,123 @@
+//! A GEMM, and its pieces for ranges of rows.
+
+use std::ops::Range;
+
+use te_overlap_device::{Address, CopyColumns};
+use te_overlap_gemm::{BlockScales, Offset, RawOperands, Reading, Usage};
+use te_overlap_plan::Grain;
+
+/// Checked operands for all rows, at the addresses that the plan's GEMMs use.
+pub(crate) struct Pieces {
+    pub all: RawOperands,
+    /// Where each piece in turn gets its own scales of B, if the whole has them interleaved.
+    room_for_scales: Option<Range<Address>>,
+}
+
+/// One of a call's GEMMs.
+pub(crate) struct Piece {
+    pub operands: RawOperands,
+    /// To be queued first: it puts B's scales where the operands have them.
+    pub scales: Option<CopyColumns>,
+}
+
+impl Pieces {
+    /// For a GEMM that is not cut, or only where B's scales were put together.
+    pub fn in_place(all: RawOperands) -> Self {
+        Self {
+            all,
+            room_for_scales: None,
+        }
+    }
+
+    /// For a B that has its scales as one GEMM would read them. The pieces may overwrite `room`.
+    pub fn new(all: RawOperands, room: Range<Address>) -> Self {
+        Self {
+            all,
+            room_for_scales: all.b.format().interleaves_scales().then_some(room),
+        }
+    }
+
+    /// Where the GEMM can be cut if B is one matrix, and a slot has `slot_rows`.
+    pub fn grain(&self, slot_rows: usize) -> Grain {
+        let operands = &self.all;
+        // A bias gradient is a sum over the rows, which no piece can add to.
+        if operands.has_bias_gradient() || !Reading::of(&operands.b, !operands.transb).k_inner {
+            return Grain::Whole;
+        }
+        // Both are powers of two.
+        let multiple = rows_for_alignment(operands).max(operands.b.format().cut_multiple());
+        let scales_fit = |rows| {
+            let bytes = BlockScales::OneDimensional.bytes(rows, operands.shape().k);
+            let room = self.room_for_scales.as_ref();
+            room.is_none_or(|room| bytes <= room.len())
+        };
+        if scales_fit(operands.d.rows) {
+            Grain::Rows(multiple)
+        } else if scales_fit(slot_rows) && slot_rows.is_multiple_of(multiple) {
+            Grain::Slots
+        } else {
+            Grain::Whole
+        }
+    }
+
+    /// The GEMM in one piece.
+    pub fn whole(&self) -> Piece {
+        Piece {
+            operands: self.all,
+            scales: None,
+        }
+    }
+
+    /// The GEMM for `rows` of D, which are cut as the [`grain`](Self::grain) allows.
+    pub fn rows(&self, rows: &Range<usize>) -> Piece {
+        let all = self.all;
+        if rows.len() == all.d.rows {
+            return self.whole();
+        }
+        let k = all.shape().k;
+        let (b_rows, b_cols) = if all.transb {
+            (k, rows.len())
+        } else {
+            (rows.len(), k)
+        };
+        let start = Offset {
+            elements: rows.start * k,
+            scales: all.b.format().scales_before(rows.start, k),
+        };
+        let b = all.b.part(start, b_rows, b_cols);
+        // The other usage is not cut at the same places, and a GEMM library might prefer it.
+        let reading = Reading::of(&b, !all.transb);
+        let scales = (self.room_for_scales.as_ref()).map(|room| self.scales_of(rows, room.start));
+        let usage = scales.map_or(reading.usage, |copy| Usage {
+            data: reading.usage.data,
+            scale_inv: copy.to,
+            scales: copy.rows * copy.to_pitch,
+        });
+        let mut operands = all;
+        (operands.b, operands.d) = (b.only(reading.form, usage), all.d.some_rows(rows));
+        operands.gelu = all.gelu.map(|gelu| gelu.some_rows(rows));
+        Piece { operands, scales }
+    }
+
+    /// Takes the scales of `rows` from among B's.
+    fn scales_of(&self, rows: &Range<usize>, to: Address) -> CopyColumns {
+        let (all, layout) = (&self.all, BlockScales::OneDimensional);
+        let (k, [_, b]) = (all.shape().k, all.readings());
+        let (k_blocks, from_pitch) = layout.shape(all.d.rows, k);
+        let (_, to_pitch) = layout.shape(rows.len(), k);
+        CopyColumns {
+            to,
+            to_pitch,
+            from: b.usage.scale_inv + rows.start * layout.size(),
+            from_pitch,
+            rows: k_blocks,
+            columns: rows.len(),
+        }
+    }
+}
+
+/// The fewest rows that leave B and D as well aligned as cuBLAS's FP8 and fast kernels need.
+fn rows_for_alignment(operands: &RawOperands) -> usize {
+    let row_bytes = (operands.shape().k * operands.b.dtype.size()) | operands.d.row_bytes();
+    16 >> row_bytes.trailing_zeros().min(4)
+}

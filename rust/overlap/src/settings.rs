@@ -1,0 +1,354 @@
+//! The settings, and the environment variables that give them.
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use log::LevelFilter;
+
+use te_overlap_device::{DeviceInfo, DeviceKind, Error, Result, Sharing};
+use te_overlap_plan::{AllGather, Topology};
+use te_overlap_userbuffers::{Backend, Config, FirstContact, MIN_RATE, OnFailure, SharingChoice};
+use te_overlap_userbuffers::{DEFAULT_TIMEOUT, Variables, environment, hardware_of};
+
+/// What runs the GEMM of an all-gather + GEMM or a GEMM + sum.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum GemmChoice {
+    /// Whichever the cost model expects to be faster.
+    Auto,
+    /// The caller's GEMM, in pieces.
+    Library,
+    /// te-overlap's own kernel wherever it applies.
+    Fused,
+}
+
+/// The settings of a group. `docs/configuration.md` describes the variables.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Settings {
+    /// `TE_OVERLAP_DEVICE`; `None` for `auto`.
+    pub device: Option<DeviceKind>,
+    /// `TE_OVERLAP_BACKEND`.
+    pub backend: Backend,
+    /// `TE_OVERLAP_SHARING`.
+    pub sharing: SharingChoice,
+    /// `TE_OVERLAP_MULTICAST`, unless `UB_SKIPMC` forbids it.
+    pub multicast: bool,
+    /// `TE_OVERLAP_ON_FAILURE`.
+    pub on_failure: OnFailure,
+    /// `TE_OVERLAP_FIRST_CONTACT`.
+    pub first_contact: FirstContact,
+    /// `UB_TIMEOUT`; `None` waits for ever.
+    pub timeout: Option<Duration>,
+    /// Whether `UB_TIMEOUT` is set, and so outranks the timeout of the job's process group.
+    pub(crate) has_own_timeout: bool,
+    /// How long a tile of the fused GEMM may wait for its rows. It holds SMs that the peer may need
+    /// indirectly, so it then gives up and leaves the waiting to a stream.
+    pub tile_timeout: Duration,
+    /// `TE_OVERLAP_LINK_GBPS`; `None` goes by the topology.
+    pub link_gbps: Option<f64>,
+    /// `TE_OVERLAP_COST_MODEL`; `None` goes by the GPU's generation.
+    pub cost_model: Option<te_overlap_plan::Fit>,
+    /// `TE_OVERLAP_ALL_GATHER`.
+    pub all_gather: AllGather,
+    /// `TE_OVERLAP_GEMM`.
+    pub gemm: GemmChoice,
+    /// `TE_OVERLAP_CUTS=finest`: cut every GEMM into many pieces, whatever that costs.
+    pub finest_cuts: bool,
+    /// `NVTE_EXT_MARGIN_SM`: SMs that GEMMs leave to others.
+    pub margin_sms: usize,
+    /// `TE_OVERLAP_LOG`, or `info` under `NVTE_UBDEBUG`.
+    pub log: LevelFilter,
+    /// `TE_OVERLAP_TEST_HOST_AS_GPU`, for this project's tests alone. The host device then follows
+    /// `on_failure` and `margin_sms`, and under TE's interfaces calls the program's
+    /// `nvte_cublas_gemm`.
+    #[doc(hidden)]
+    pub host_as_gpu: bool,
+    /// `TE_OVERLAP_TEST_SEPARATE_HOSTS`, for this project's tests alone. The ranks then share no
+    /// signal page.
+    #[doc(hidden)]
+    pub separate_hosts: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            device: None,
+            backend: Backend::Auto,
+            sharing: SharingChoice::Auto,
+            multicast: false,
+            on_failure: OnFailure::Abort,
+            first_contact: FirstContact::Auto,
+            timeout: Some(DEFAULT_TIMEOUT),
+            has_own_timeout: false,
+            tile_timeout: Duration::from_millis(10),
+            link_gbps: None,
+            cost_model: None,
+            all_gather: AllGather::Auto,
+            gemm: GemmChoice::Auto,
+            finest_cuts: false,
+            margin_sms: 0,
+            log: LevelFilter::Warn,
+            host_as_gpu: false,
+            separate_hosts: false,
+        }
+    }
+}
+
+const DEVICES: &[(&str, Option<DeviceKind>)] = &[
+    ("auto", None),
+    ("cuda", Some(DeviceKind::Cuda)),
+    ("host", Some(DeviceKind::Host)),
+];
+const BACKENDS: &[(&str, Backend)] = &[
+    ("auto", Backend::Auto),
+    ("userbuffers", Backend::Userbuffers),
+    ("nccl", Backend::Nccl),
+    ("cublasmp", Backend::CublasMp),
+];
+const SHARINGS: &[(&str, SharingChoice)] = &[
+    ("auto", SharingChoice::Auto),
+    ("descriptor", SharingChoice::Prefer(Sharing::Descriptor)),
+    ("fabric", SharingChoice::Prefer(Sharing::Fabric)),
+    ("ipc", SharingChoice::Prefer(Sharing::Ipc)),
+    ("off", SharingChoice::Off),
+];
+const ALL_GATHERS: &[(&str, AllGather)] = &[
+    ("auto", AllGather::Auto),
+    ("direct", AllGather::Direct),
+    ("ring", AllGather::Ring),
+];
+const FAILURES: &[(&str, OnFailure)] = &[
+    ("abort", OnFailure::Abort),
+    ("nan", OnFailure::Nan),
+    ("restart", OnFailure::Restart),
+];
+const FIRST_CONTACTS: &[(&str, FirstContact)] = &[
+    ("auto", FirstContact::Auto),
+    ("always", FirstContact::Always),
+    ("off", FirstContact::Off),
+];
+const GEMMS: &[(&str, GemmChoice)] = &[
+    ("auto", GemmChoice::Auto),
+    ("library", GemmChoice::Library),
+    ("fused", GemmChoice::Fused),
+];
+const CUTS: &[(&str, bool)] = &[("auto", false), ("finest", true)];
+const LEVELS: &[(&str, LevelFilter)] = &[
+    ("off", LevelFilter::Off),
+    ("error", LevelFilter::Error),
+    ("warn", LevelFilter::Warn),
+    ("info", LevelFilter::Info),
+    ("debug", LevelFilter::Debug),
+];
+
+impl Settings {
+    /// Reads the environment. An unset or empty variable has its default. That of
+    /// `TE_OVERLAP_ON_FAILURE` is `restart` if the program was given Megatron's
+    /// `--inprocess-restart`.
+    pub fn from_env() -> Result<Self> {
+        Self::parse(&environment, default_on_failure(std::env::args_os()))
+    }
+
+    /// Reads `TE_OVERLAP_DEVICE` alone.
+    pub fn device_from_env() -> Result<Option<DeviceKind>> {
+        device(&Variables(&environment))
+    }
+
+    /// Reads `TE_OVERLAP_LOG` alone.
+    pub fn log_from_env() -> Result<LevelFilter> {
+        Variables(&environment).choice("TE_OVERLAP_LOG", LEVELS, LevelFilter::Warn)
+    }
+
+    fn parse(lookup: &dyn Fn(&str) -> Option<String>, on_failure: OnFailure) -> Result<Self> {
+        let (vars, default) = (Variables(lookup), Self::default());
+        let verbose = lookup("NVTE_UBDEBUG").map(|_| LevelFilter::Info);
+        let speed = |it: &str| {
+            it.parse()
+                .ok()
+                .filter(|it| (MIN_RATE..=1e6).contains(it))
+                .map(Some)
+        };
+        let (multicast, forbidden) = (
+            vars.switch("TE_OVERLAP_MULTICAST")?,
+            vars.switch("UB_SKIPMC")?,
+        );
+        let timeout = vars.timeout("UB_TIMEOUT")?;
+        Ok(Self {
+            device: device(&vars)?,
+            backend: vars.choice("TE_OVERLAP_BACKEND", BACKENDS, default.backend)?,
+            sharing: vars.choice("TE_OVERLAP_SHARING", SHARINGS, default.sharing)?,
+            multicast: multicast && !forbidden,
+            on_failure: vars.choice("TE_OVERLAP_ON_FAILURE", FAILURES, on_failure)?,
+            first_contact: vars.choice(
+                "TE_OVERLAP_FIRST_CONTACT",
+                FIRST_CONTACTS,
+                default.first_contact,
+            )?,
+            timeout: timeout.unwrap_or(default.timeout),
+            has_own_timeout: timeout.is_some(),
+            tile_timeout: default.tile_timeout,
+            link_gbps: vars.value("TE_OVERLAP_LINK_GBPS", "a speed in GB/s", speed, None)?,
+            cost_model: cost_model(lookup("TE_OVERLAP_COST_MODEL"))?,
+            all_gather: vars.choice("TE_OVERLAP_ALL_GATHER", ALL_GATHERS, default.all_gather)?,
+            gemm: vars.choice("TE_OVERLAP_GEMM", GEMMS, default.gemm)?,
+            finest_cuts: vars.choice("TE_OVERLAP_CUTS", CUTS, default.finest_cuts)?,
+            margin_sms: vars.value(
+                "NVTE_EXT_MARGIN_SM",
+                "a number of SMs",
+                |it| it.parse().ok(),
+                0,
+            )?,
+            log: vars.choice("TE_OVERLAP_LOG", LEVELS, verbose.unwrap_or(default.log))?,
+            host_as_gpu: vars.switch("TE_OVERLAP_TEST_HOST_AS_GPU")?,
+            separate_hosts: vars.switch("TE_OVERLAP_TEST_SEPARATE_HOSTS")?,
+        })
+    }
+
+    /// The part that concerns the protocol between the ranks, for a rank on `device`.
+    pub(crate) fn config(&self, device: &DeviceInfo) -> Config {
+        let gpu = hardware_of(device);
+        let fitted = self.cost_model.map_or(gpu, |fit| fit.apply(gpu));
+        let mut hardware = fitted.on(&Topology::ALONE, self.all_gather);
+        hardware.sms -= self.margin_sms;
+        Config {
+            backend: self.backend,
+            sharing: self.sharing,
+            multicast: self.multicast,
+            on_failure: self.on_failure,
+            first_contact: self.first_contact,
+            timeout: self.timeout,
+            separate_hosts: self.separate_hosts,
+            hardware: hardware.with_link_gbps(self.link_gbps.unwrap_or(hardware.link_gbps)),
+            link_gbps: self.link_gbps,
+            all_gather: self.all_gather,
+            terms: self.terms().into(),
+        }
+    }
+
+    /// The settings that all ranks must share.
+    fn terms(&self) -> [(&'static str, String); 6] {
+        fn word<T: PartialEq>(table: &[(&str, T)], value: T) -> String {
+            table
+                .iter()
+                .find(|it| it.1 == value)
+                .map_or("", |it| it.0)
+                .into()
+        }
+        [
+            ("TE_OVERLAP_BACKEND", word(BACKENDS, self.backend)),
+            ("TE_OVERLAP_SHARING", word(SHARINGS, self.sharing)),
+            ("TE_OVERLAP_MULTICAST", u8::from(self.multicast).to_string()),
+            ("TE_OVERLAP_ON_FAILURE", word(FAILURES, self.on_failure)),
+            ("TE_OVERLAP_ALL_GATHER", word(ALL_GATHERS, self.all_gather)),
+            ("TE_OVERLAP_CUTS", word(CUTS, self.finest_cuts)),
+        ]
+    }
+}
+
+fn default_on_failure(mut arguments: impl Iterator<Item = OsString>) -> OnFailure {
+    match arguments.any(|argument| argument == "--inprocess-restart") {
+        true => OnFailure::Restart,
+        false => OnFailure::Abort,
+    }
+}
+
+fn device(vars: &Variables) -> Result<Option<DeviceKind>> {
+    vars.choice("TE_OVERLAP_DEVICE", DEVICES, None)
+}
+
+fn cost_model(text: Option<String>) -> Result<Option<te_overlap_plan::Fit>> {
+    let text = text.filter(|text| !text.trim().is_empty());
+    text.map(|text| text.parse()).transpose().map_err(|cause| {
+        Error::Invalid(format!(
+            "TE_OVERLAP_COST_MODEL must be what `te-overlap bench --fit` prints: {cause}"
+        ))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
+    use super::*;
+
+    fn with(variables: &[(&str, &str)]) -> Result<Settings> {
+        Settings::parse(
+            &|name| {
+                variables
+                    .iter()
+                    .find(|it| it.0 == name)
+                    .map(|it| it.1.into())
+            },
+            OnFailure::Abort,
+        )
+    }
+
+    #[test]
+    fn timeouts_mean_what_they_say() {
+        let cases = [
+            ("", 1800.0),
+            ("30min", 1800.0),
+            ("2 Hours\r\n", 7200.0),
+            ("\"90 sec\"", 90.0),
+            (" 7 ", 7.0),
+            ("2m", 120.0),
+            ("250ms", 0.25),
+            ("1.5 H", 5400.0),
+        ];
+        for (text, seconds) in cases {
+            let timeout = with(&[("UB_TIMEOUT", text)]).unwrap().timeout;
+            assert_eq!(timeout, Some(Duration::from_secs_f64(seconds)), "{text}");
+        }
+        assert_eq!(with(&[("UB_TIMEOUT", "0")]).unwrap().timeout, None);
+        for text in ["soon", "-1", "nan", "inf", "1e300", "m", "2d", "1,5"] {
+            let error = with(&[("UB_TIMEOUT", text)]).unwrap_err();
+            assert!(error.to_string().starts_with("UB_TIMEOUT is"), "{text}");
+        }
+    }
+
+    #[test]
+    fn megatrons_restart_flag_changes_the_default_and_the_variable_outranks_it() {
+        let chosen = |flag: &str, variable: &str| {
+            let default = default_on_failure(["python", flag].into_iter().map(OsString::from));
+            let lookup = |name: &str| (name == "TE_OVERLAP_ON_FAILURE").then(|| variable.into());
+            Settings::parse(&lookup, default).unwrap().on_failure
+        };
+        assert_eq!(chosen("--inprocess-restart", ""), OnFailure::Restart);
+        assert_eq!(chosen("--inprocess-restart", "abort"), OnFailure::Abort);
+        assert_eq!(chosen("--inprocess-granularity", ""), OnFailure::Abort);
+    }
+
+    #[test]
+    fn skipmc_forbids_multicast_however_it_is_spelt() {
+        let multicast = |skip| {
+            let variables = [("TE_OVERLAP_MULTICAST", "1"), ("UB_SKIPMC", skip)];
+            with(&variables).unwrap().multicast
+        };
+        assert!(!["1", "yes", "Y", "TRUE", "'on'"].into_iter().any(multicast));
+        assert!(["", "0", "no", "False", "off"].into_iter().all(multicast));
+    }
+
+    #[test]
+    fn log_levels_go_by_pythons_names_too() {
+        let level = |text| with(&[("TE_OVERLAP_LOG", text)]).unwrap().log;
+        assert_eq!(level("WARNING"), LevelFilter::Warn);
+        assert_eq!(level("error"), LevelFilter::Error);
+        assert_eq!(level("0"), LevelFilter::Off);
+    }
+
+    proptest! {
+        #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::with_cases(5000) })]
+
+        #[test]
+        fn any_value_is_taken_or_refused_by_name(
+            name in "UB_TIMEOUT|UB_SKIPMC|NVTE_EXT_MARGIN_SM|TE_OVERLAP_(DEVICE|BACKEND|SHARING|LINK_GBPS|LOG)",
+            value in r"[-+ ]?[0-9]{0,22}\.?[0-9]{0,3}(e-?[0-9]{1,3})? ?(ms|s|m|h)?|\PC{0,8}",
+        ) {
+            if let Err(error) = with(&[(&name, &value)]) {
+                prop_assert!(error.to_string().starts_with(&name));
+            }
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! Chooses a staging space for each call, so that taking turns orders no calls that were unordered.
+//!
+//! Were a call on one stream to wait for the turn of a call on another, two ranks that queue the two
+//! in opposite orders would deadlock. So a call takes a space only where it follows the latest turn
+//! anyway, and otherwise gets a new one. A program that keeps to one stream at a time has one space,
+//! and none has more than it has objects.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use te_overlap_device::{Address, Device, Memory, Result, Stream, Turns, lock};
+
+/// Device memory that one call at a time may use, whatever streams and graphs the calls are in.
+pub(super) struct Staging {
+    pub memory: Memory,
+    pub turns: Turns,
+}
+
+impl Staging {
+    fn new(device: Arc<dyn Device>, bytes: usize) -> Result<Self> {
+        Ok(Self {
+            memory: device.allocate_unzeroed(bytes)?,
+            turns: Turns::new(device)?,
+        })
+    }
+}
+
+/// Staging spaces of one size.
+pub(crate) struct StagingPool {
+    borrowers: AtomicU64,
+    pub(super) device: Arc<dyn Device>,
+    pub(crate) bytes: usize,
+    /// The one that is there from the start. All graphs use it, as nothing tells on which streams
+    /// they will be replayed.
+    pub(super) first: Address,
+    spaces: Mutex<Vec<Entry>>,
+}
+
+struct Entry {
+    space: Arc<Staging>,
+    latest: Option<User>,
+}
+
+/// Who takes a turn. An object's sums are in one order, and so are a stream's.
+#[derive(Clone, Copy)]
+struct User {
+    object: u64,
+    stream: usize,
+}
+
+/// Which spaces a call can use.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Choice {
+    First,
+    Any,
+}
+
+impl StagingPool {
+    pub(crate) fn new(device: Arc<dyn Device>, bytes: usize) -> Result<Self> {
+        let space = Arc::new(Staging::new(device.clone(), bytes)?);
+        Ok(Self {
+            device,
+            bytes,
+            borrowers: AtomicU64::new(0),
+            first: space.memory.address(),
+            spaces: Mutex::new(vec![Entry {
+                space,
+                latest: None,
+            }]),
+        })
+    }
+
+    pub(super) fn next_borrower(&self) -> u64 {
+        self.borrowers.fetch_add(1, Relaxed)
+    }
+
+    /// The space for a call of `object` on `stream`. Hold it until the call has been queued.
+    pub(super) fn lend(&self, object: u64, stream: Stream, choice: Choice) -> Arc<Staging> {
+        let mut spaces = lock(&self.spaces);
+        let stream = stream.raw();
+        let find = |suits: &dyn Fn(&Entry) -> bool| {
+            let is_lent = |entry: &Entry| Arc::strong_count(&entry.space) > 1;
+            spaces
+                .iter()
+                .position(|entry| !is_lent(entry) && suits(entry))
+        };
+        let found = (choice == Choice::First)
+            .then_some(0)
+            .or_else(|| find(&|entry| entry.latest.is_none_or(|user| user.object == object)))
+            .or_else(|| find(&|entry| entry.latest.is_some_and(|user| user.stream == stream)))
+            .or_else(|| find(&|entry| entry.space.turns.is_idle()));
+        let index = found.unwrap_or_else(|| match Staging::new(self.device.clone(), self.bytes) {
+            Ok(space) => {
+                log::info!(
+                    "calls on another stream get {} bytes of staging space",
+                    self.bytes
+                );
+                let space = Arc::new(space);
+                spaces.push(Entry {
+                    space,
+                    latest: None,
+                });
+                spaces.len() - 1
+            }
+            Err(error) => {
+                log::info!("calls on two streams share a staging space: {error}");
+                0
+            }
+        });
+        spaces[index].latest = Some(User { object, stream });
+        spaces[index].space.clone()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::channel;
+
+    use te_overlap_device::open_host;
+
+    use super::*;
+
+    #[test]
+    fn only_a_call_that_would_wait_for_another_stream_and_object_gets_another_space() {
+        let device = open_host(1);
+        let pool = StagingPool::new(device.clone(), 64).unwrap();
+        let streams = [(); 3].map(|()| device.create_stream(0).unwrap());
+        let call = |object, stream: usize| {
+            let stream = streams[stream].stream();
+            let space = pool.lend(object, stream, Choice::Any);
+            space.turns.take(stream, None).unwrap().end(stream).unwrap();
+            space.memory.address()
+        };
+        let (unblock, blocked) = channel::<()>();
+        let block = Box::new(move || _ = blocked.recv());
+        device.call_host(streams[0].stream(), block).unwrap();
+
+        let busy = [call(0, 0), call(1, 0), call(1, 1)];
+        let other = call(0, 2);
+        drop(unblock);
+        assert_eq!(busy, [pool.first; 3]);
+        assert_ne!(other, pool.first);
+        device.finish_all().unwrap();
+        assert_eq!(call(2, 0), pool.first);
+    }
+}

@@ -1,0 +1,163 @@
+//! One buffer on every rank, and the signals between the ranks.
+
+mod calls;
+mod steps;
+mod trust;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+use te_overlap_device::{Address, Error, Result, lock};
+use te_overlap_plan::Hardware;
+
+use crate::group::Group;
+use crate::setup::Link;
+use crate::setup::bootstrap::Bootstrap;
+use crate::setup::path::Path;
+use crate::watchdog::monitor::{DeviceFlags, Monitor};
+use calls::SkippedCalls;
+
+/// A buffer on each rank of a group. Its owner must let all its work finish before dropping it.
+///
+/// # Safety
+/// The `unsafe` methods queue steps of a plan. The plans of all ranks must pass the verifier
+/// together, and addresses are subject to the rules of [`Device`](te_overlap_device::Device).
+pub struct Window {
+    monitor: Arc<Monitor>,
+    pub(crate) link: Link,
+    /// The number of the latest call that has signalled, where flags are in device memory.
+    latest_signalled: AtomicU64,
+    skipped: SkippedCalls,
+    group: Arc<Group>,
+}
+
+impl Window {
+    /// Sets up a buffer of `bytes` together with all other ranks, which must have the same `terms`.
+    pub fn connect(
+        group: &Arc<Group>,
+        bootstrap: &mut dyn Bootstrap,
+        bytes: usize,
+        terms: &[(&str, String)],
+    ) -> Result<Self> {
+        Ok(Self::new(
+            group,
+            Link::connect(group, bootstrap, bytes, terms)?,
+        ))
+    }
+
+    /// A window with no peers, for benchmarks: each signal comes back as the matching one of a peer,
+    /// and every peer's buffer is said to be at `peers`.
+    ///
+    /// # Safety
+    /// The group's device must intercept copies to and from there.
+    pub unsafe fn mirrored(group: &Arc<Group>, bytes: usize, peers: Address) -> Result<Self> {
+        Ok(Self::new(group, Link::mirrored(group, bytes, peers)?))
+    }
+
+    fn new(group: &Arc<Group>, link: Link) -> Self {
+        let signals = &link.mapped.signals;
+        let device_flags = signals.device_words.as_ref().map(|words| DeviceFlags {
+            own: signals.flags[group.rank()],
+            silent_alarms: words.alarms.clone(),
+        });
+        let (rank, object) = (group.rank(), group.next_object());
+        let (page, peers) = (signals.page.clone(), link.mapped.peers.clone());
+        let mut monitor = Monitor::new(page, rank, object, link.mapped.buffers[rank], peers);
+        (monitor.device_flags, monitor.communicator) =
+            (device_flags.into(), link.communicator.clone());
+        let monitor = Arc::new(monitor);
+        group.watchdog.watch(&monitor);
+        for (way, reason) in &link.path.declined {
+            log::info!("{}: no {way}: {reason}", monitor.name());
+        }
+        log::info!(
+            "{}: {} bytes on {}; {}",
+            monitor.name(),
+            link.mapped.layout.bytes,
+            group.device().info().name,
+            link.path
+        );
+        Self {
+            monitor,
+            link,
+            latest_signalled: AtomicU64::new(0),
+            skipped: SkippedCalls::default(),
+            group: group.clone(),
+        }
+    }
+
+    /// The group that it belongs to.
+    pub fn group(&self) -> &Arc<Group> {
+        &self.group
+    }
+
+    /// How the ranks reach each other.
+    pub fn path(&self) -> &Path {
+        &self.link.path
+    }
+
+    /// False for one rank, and for a [`mirrored`](Self::mirrored) window.
+    pub fn has_real_peers(&self) -> bool {
+        self.link.mapped.contact.group_ids.len() > 1
+    }
+
+    /// What all ranks plan for.
+    pub fn hardware(&self) -> Hardware {
+        self.link.mapped.hardware
+    }
+
+    /// The rank and the object, as reports name them.
+    pub fn name(&self) -> String {
+        self.monitor.name()
+    }
+
+    /// The word on the page that is not 0 once the window has failed.
+    pub fn alarm_word(&self) -> Address {
+        self.link.mapped.signals.alarm()
+    }
+
+    /// Proposes a value that is not 0, and returns the first that any rank has proposed for this
+    /// window. It waits for nobody. `None` on all ranks if they share no page.
+    pub fn first_proposal(&self, value: u64) -> Option<u64> {
+        let page = Some(&self.monitor.page).filter(|page| page.holds_flags)?;
+        let earlier = page.proposal().compare_exchange(0, value, SeqCst, SeqCst);
+        Some(earlier.err().unwrap_or(value))
+    }
+
+    /// Each rank's buffer. A peer's is there only if the path has a way of sharing.
+    pub fn buffers(&self) -> &[Address] {
+        &self.link.mapped.buffers
+    }
+
+    /// One of the [`buffers`](Self::buffers).
+    pub fn buffer(&self, rank: usize) -> Address {
+        self.buffers()[rank]
+    }
+
+    /// A word on the page. If one of this rank's kernels sets it, the watchdog logs `text`, once.
+    pub fn warning_word(&self, text: impl FnOnce() -> String) -> Address {
+        self.monitor.warning.get_or_init(text);
+        let signals = &self.link.mapped.signals;
+        signals.pinned_page.address() + signals.page.warning_offset(signals.rank)
+    }
+
+    /// As [`Group::check`], and it sees a peer's alarm before the watchdog does.
+    pub fn check(&self) -> Result<()> {
+        self.group.check()?;
+        self.monitor
+            .relayed()
+            .map_or(Ok(()), |report| Err(self.fail(report)))
+    }
+
+    /// Fails the group on all ranks, and returns the error for the caller.
+    pub fn fail(&self, report: String) -> Error {
+        Error::Failed(self.group.watchdog.fail(report).into())
+    }
+}
+
+impl Drop for Window {
+    fn drop(&mut self) {
+        lock(&self.monitor.device_flags).take();
+        self.monitor.page.closed(self.group.rank()).store(1, SeqCst);
+    }
+}

@@ -1,0 +1,159 @@
+//! Queues the steps of a plan that involve peers, and the NaN that marks a failed call's results.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::SeqCst;
+
+use te_overlap_device::{Address, Error, Poison, Result, SignalOp, Stream};
+use te_overlap_plan::{Peers, Phase};
+
+use super::Window;
+use crate::config::OnFailure;
+use crate::nccl::{Message, SendReceive};
+use crate::signals::call_id::CallId;
+use crate::signals::flags::{FLAG_BYTES, flag_offset};
+use crate::signals::stream_ops::queue;
+use crate::signals::wait_word::Wait;
+
+#[allow(clippy::missing_safety_doc, reason = "the type states it once")]
+impl Window {
+    /// Queues [`Action::Signal`](te_overlap_plan::Action::Signal). `ops` is room to build it in.
+    pub unsafe fn signal(
+        &self,
+        call: CallId,
+        phase: Phase,
+        [distances, lowered]: [Range<usize>; 2],
+        ops: &mut Vec<SignalOp>,
+        stream: Stream,
+    ) -> Result<()> {
+        let wait = Wait {
+            call,
+            phase,
+            distances,
+        };
+        let (signals, device) = (&self.link.mapped.signals, &**self.group.device());
+        // A call's first wait may be on a rank that has failed, and says so only in device memory.
+        if signals.device_words.is_some()
+            && self.latest_signalled.swap(call.number, SeqCst) != call.number
+        {
+            self.show_far_alarm(stream)?;
+        }
+        // SAFETY: the plan has its signals on one lane, and within the group.
+        unsafe { signals.queue_step(device, &wait, lowered, ops, stream) }
+    }
+
+    /// Queues [`Action::Multicast`](te_overlap_plan::Action::Multicast) of a range of bytes.
+    pub unsafe fn multicast(&self, bytes: Range<usize>, stream: Stream) -> Result<()> {
+        let absent = || Error::Invalid("the window has no multicast".into());
+        let multicast = self.link.multicast.as_ref().ok_or_else(absent)?;
+        // SAFETY: set-up has bound all ranks, and the plan keeps the range free.
+        unsafe { multicast.send(bytes.start, bytes.len(), stream) }
+    }
+
+    /// Queues [`Action::Exchange`](te_overlap_plan::Action::Exchange) of two ranges of addresses.
+    ///
+    /// NCCL pairs a send with the next receive, whatever call that belongs to. So the call's
+    /// signature travels too, and becomes a flag that the stream awaits and the watchdog can read.
+    pub unsafe fn exchange(
+        &self,
+        call: CallId,
+        distance: usize,
+        send: Range<Address>,
+        receive: Range<Address>,
+        stream: Stream,
+    ) -> Result<()> {
+        let absent = || Error::Invalid("the window has no communicator".into());
+        let communicator = self.link.communicator.as_ref().ok_or_else(absent)?;
+        let (device, phase) = (self.group.device(), Phase::Close);
+        let (rank, ranks) = (self.group.rank(), self.group.ranks());
+        let ring = Peers { rank, ranks };
+        let (to, from) = (phase.receiver(ring, distance), phase.sender(ring, distance));
+        let pair = |send: Range<Address>, receive: Range<Address>| {
+            let message = |peer, range: Range<Address>| Message {
+                peer,
+                address: range.start,
+                bytes: range.len(),
+            };
+            SendReceive {
+                send: message(to, send),
+                receive: message(from, receive),
+            }
+        };
+        // No peer raises the flags in the allocation, so two of them hold the signatures.
+        let flags = self.buffer(rank) + self.link.mapped.layout.flags;
+        let sent_signature = flags + flag_offset(ranks, Phase::Open, distance);
+        let received_signature = flags + flag_offset(ranks, phase, distance);
+        let word_at = |address: Address| address..address + FLAG_BYTES;
+        let pairs = [
+            pair(word_at(sent_signature), word_at(received_signature)),
+            pair(send, receive),
+        ];
+        let signals = &self.link.mapped.signals;
+        let flag = signals.flag_in_page(phase, distance);
+        let wait = Wait {
+            call,
+            phase,
+            distances: distance..distance + 1,
+        };
+        let before = [
+            SignalOp::Store(sent_signature, call.signature),
+            // An aborted communicator receives nothing, and the last call's value must not pass.
+            SignalOp::Store(received_signature, 0),
+            signals.show_wait(&wait),
+        ];
+        let after = [
+            SignalOp::Await(flag, call.signature),
+            signals.clear_wait(),
+            SignalOp::Store(flag, 0),
+        ];
+        let monitor = self.monitor.clone();
+        let alarm = move |error| {
+            monitor
+                .page
+                .sound_alarm(&format!("{}: {error}", monitor.name()))
+        };
+        // SAFETY: the words are the window's own, and the caller vouches for the ranges.
+        unsafe {
+            queue(&**device, &before, stream)?;
+            communicator.exchange(&**device, pairs, stream, alarm)?;
+            device.copy(flag, received_signature, FLAG_BYTES, stream)?;
+            queue(&**device, &after, stream)
+        }
+    }
+
+    /// Queues what turns a call's result into NaN if the group has failed by then. Where a failure
+    /// aborts the process, no wait is ever released and there is nothing to do.
+    pub unsafe fn poison_if_failed(&self, result: Range<Address>, stream: Stream) -> Result<()> {
+        if self.group.config().on_failure == OnFailure::Abort || result.is_empty() {
+            return Ok(());
+        }
+        let (signals, device) = (&self.link.mapped.signals, self.group.device());
+        let (at, bytes) = (result.start, result.len());
+        let poison = |alarm| Poison { alarm, at, bytes };
+        // SAFETY: the words are the window's own, and the caller vouches for the range.
+        unsafe {
+            device.launch(&poison(signals.alarm()), stream)?;
+            let Some(words) = &signals.device_words else {
+                return Ok(());
+            };
+            let far_alarm = words.alarms[signals.rank];
+            device.launch(&poison(far_alarm), stream)?;
+        }
+        self.show_far_alarm(stream)
+    }
+
+    /// Queues a copy of the alarm in device memory, if one can sound, to where the CPU can read it.
+    fn show_far_alarm(&self, stream: Stream) -> Result<()> {
+        let signals = &self.link.mapped.signals;
+        let can_sound = self.group.config().on_failure != OnFailure::Abort;
+        let Some(words) = signals.device_words.as_ref().filter(|_| can_sound) else {
+            return Ok(());
+        };
+        let on_page = signals.pinned_page.address() + signals.page.far_alarm_offset(signals.rank);
+        // SAFETY: both words are the window's own.
+        unsafe {
+            self.group
+                .device()
+                .copy(on_page, words.alarms[signals.rank], FLAG_BYTES, stream)
+        }
+    }
+}
