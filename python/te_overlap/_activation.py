@@ -28,7 +28,7 @@ def follow_variables() -> None:
 
 
 def _load(library: str | os.PathLike[str] | None) -> None:
-    from te_overlap import _command  # Not at the top, which every Python under `run` imports.
+    from te_overlap import _command  # Imported late, to keep every Python's start-up quick.
 
     if taken_by := _library.file_with_classes():
         raise RuntimeError(
@@ -47,25 +47,20 @@ def _load(library: str | os.PathLike[str] | None) -> None:
 
 @functools.cache
 def _announce() -> None:
-    """Whoever loads the library says so. For a preloaded one, `te-overlap run` has done it."""
+    """Prints that te-overlap is on. For a preloaded library, `te-overlap run` has printed it."""
     if (path := _library.bound_file()) and _settings.is_first_rank():
         _settings.say(f"version {_library.version()} is on, from {path}")
 
 
 @functools.cache
 def _install_layer() -> None:
-    """The library carries its layer, and would install it by itself once TE first calls it."""
-    if _library.bound_file() is None or _library.mismatch() is not None:
-        cause = "This process runs TE's own overlap module. Mend what keeps te-overlap out"
-    elif _linker.address_of("nvte_overlap_private_layer") is None:
-        cause = f"{_library.bound_file()} is older than the te-overlap package. Rebuild it"
-        _refuse_if_required(cause)
-        _settings.say(cause)
+    """Runs the library's copy of the layer. Without a library that fits, only guards TE."""
+    if _library.bound_file() is not None and _library.mismatch() is None:
+        exec(_library.function("private_layer", ctypes.c_char_p)(), {})
     else:
-        return exec(_library.function("private_layer", ctypes.c_char_p)(), {})
-    from te_overlap._layer import guard
+        from te_overlap._layer import guard
 
-    guard.install(cause)
+        guard.install("This process runs TE's own overlap module. Mend what keeps te-overlap out")
 
 
 def _refuse_if_required(cause: object) -> None:

@@ -1,6 +1,8 @@
 """What the layer and `te_overlap.torch` both need to know of a PyTorch job."""
 
 import datetime
+import os
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from types import SimpleNamespace
@@ -32,3 +34,14 @@ class TimeoutFollower:
 def is_end_of_recomputation(error: BaseException) -> bool:
     """Activation checkpointing raises this once it has all that it needs. No call is lost by it."""
     return type(error).__name__ == "_StopRecomputationError"
+
+
+def default_to_restart_mode() -> None:
+    """Under nvidia-resiliency-ext's in-process restart, ranks must outlive a peer's failure.
+
+    Its wrapper, which Megatron's --inprocess-restart uses too, runs this thread beside the job.
+    """
+    monitor = "nvidia_resiliency_ext.inprocess.monitor_thread"
+    is_wrapped = any(type(thread).__module__ == monitor for thread in threading.enumerate())
+    if is_wrapped and not os.environ.get("TE_OVERLAP_ON_FAILURE", "").strip():
+        os.environ["TE_OVERLAP_ON_FAILURE"] = "restart"

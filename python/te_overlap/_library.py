@@ -16,20 +16,17 @@ _CLASS_SYMBOLS = (
     "_ZN18transformer_engine18CommOverlapP2PBaseD2Ev",
 )
 _TE_SYMBOL = "nvte_create_tensor"
-_PLAIN_SYMBOL = "nvte_overlap_private_matmul"
-# What `without_te` has loaded. The global scope does not show it.
+_OUR_SYMBOL = "nvte_overlap_version"
+# The copies that `without_te` has loaded, which are not in the global scope.
 _private: list[ctypes.CDLL] = []
 # The groups that `te_overlap.torch` is serving.
 plain_groups: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def function(name: str, result: Any, *parameters: Any) -> Callable[..., Any]:
-    """`nvte_overlap_<name>`, with these ctypes. Raises LookupError if no loaded library has it."""
-    address = _linker.address_of(f"nvte_overlap_{name}")
-    if address is None:
-        raise LookupError(f"nvte_overlap_{name}")
+    """`nvte_overlap_<name>` of the loaded library, with these ctypes."""
     # None of them blocks, so the GIL is kept.
-    return ctypes.PYFUNCTYPE(result, *parameters)(address)
+    return ctypes.PYFUNCTYPE(result, *parameters)((f"nvte_overlap_{name}", ctypes.CDLL(None)))
 
 
 def file_with_classes() -> str | None:
@@ -39,7 +36,7 @@ def file_with_classes() -> str | None:
 
 def bound_file() -> str | None:
     """The file that holds te-overlap, if all of TE's overlap classes bind to it."""
-    ours = _linker.file_defining("nvte_overlap_version")
+    ours = _linker.file_defining(_OUR_SYMBOL)
     return ours if all(_linker.file_defining(name) == ours for name in _CLASS_SYMBOLS) else None
 
 
@@ -62,11 +59,11 @@ def mismatch() -> str | None:
 
 
 def without_te() -> ctypes.CDLL:
-    """A library with the functions of matmul.h: the one in the process, or else one of its own.
+    """A library with the functions of matmul.h: the one in the process, or else a new copy.
 
-    That stays out of the global scope, where it would also replace the classes of a later TE.
+    A new copy is loaded with RTLD_LOCAL, or it would replace the classes of a TE imported later.
     """
-    if _linker.address_of(_PLAIN_SYMBOL) is not None:
+    if _linker.address_of(_OUR_SYMBOL) is not None:
         return ctypes.CDLL(None)
     # These functions are the same in the libraries for all layouts of TE.
     packaged = max((Path(__file__).parent / "lib").glob("*/libte_overlap.so"), default=None)
@@ -78,14 +75,14 @@ def without_te() -> ctypes.CDLL:
         library = ctypes.CDLL(str(path))
     except OSError as error:
         raise RuntimeError(f"cannot load te-overlap's library: {error}") from None
-    if not hasattr(library, _PLAIN_SYMBOL):
-        raise RuntimeError(f"{path} is not te-overlap's library, or is older than this package")
+    if not hasattr(library, _OUR_SYMBOL):
+        raise RuntimeError(f"{path} is not te-overlap's library")
     _private.append(library)
     return library
 
 
 def calls() -> int:
-    """Of every copy of the library in the process."""
+    """The operations that all copies of the library in the process have queued."""
     counters = {_linker.address_of("nvte_overlap_calls")}
     counters |= {ctypes.cast(it.nvte_overlap_calls, ctypes.c_void_p).value for it in _private}
     return sum(ctypes.PYFUNCTYPE(ctypes.c_uint64)(address)() for address in counters if address)

@@ -170,13 +170,23 @@ class BlockQuantizer:
         )
 
 
+class Group:
+    """A process group."""
+
+    def __init__(self, *ranks):
+        self.ranks = list(ranks)
+
+
+BUFFERS_GROUP, STRIDED_GROUP = Group(0, 1), Group(0, 2)
+
+
 class Projection:
     """te.Linear and te.LayerNormLinear, with the flags that Megatron gives them."""
 
     def __init__(self, name, mode, width, inner_width):
         is_column = mode == "column"
         self.ub_name, self.parallel_mode, self.tp_size = name, mode, RANKS
-        self.tp_group, widths = (0, 1), (width, inner_width)
+        self.tp_group, widths = BUFFERS_GROUP, (width, inner_width)
         self.in_features, self.out_features = widths if is_column else widths[::-1]
         self.ub_overlap_ag_fprop = self.ub_bulk_dgrad = self.ub_bulk_wgrad = is_column
         self.ub_overlap_rs_fprop = self.ub_overlap_ag_dgrad = not is_column
@@ -199,7 +209,7 @@ class Mlp:
     """te.LayerNormMLP."""
 
     def __init__(self, inner_width):
-        self.tp_group, self.tp_size, self.size_per_partition = (0, 1), RANKS, inner_width
+        self.tp_group, self.tp_size, self.size_per_partition = BUFFERS_GROUP, RANKS, inner_width
         self.return_layernorm_output_gathered = False
         self.ub_overlap_ag = self.ub_overlap_rs = self.ub_bulk_dgrad = self.ub_bulk_wgrad = True
         self.ub_overlap_rs_dgrad = False
@@ -273,7 +283,7 @@ def _install_torch():
         "torch.distributed",
         **dict.fromkeys(("new_group", "is_mpi_available", "is_gloo_available"), nothing),
         is_initialized=lambda: True,
-        get_process_group_ranks=list,  # A group is the tuple of its ranks.
+        get_process_group_ranks=lambda group: group.ranks,
         get_rank=lambda group=None: state.rank,
         get_world_size=lambda group=None: RANKS,
     )

@@ -108,16 +108,10 @@ def test_a_worker_whose_launcher_replaces_the_preload_and_the_path(te):
     assert te.python(REPORT, *RUN, *launcher).stdout == "True True\n"
 
 
-@pytest.mark.parametrize("has_an_older_one", [False, True])
-def test_a_python_without_the_package_gets_it_and_keeps_its_sitecustomize(te, has_an_older_one):
-    if has_an_older_one:
-        (te.te.parent / "te_overlap").mkdir()
-        (te.te.parent / "te_overlap/__init__.py").touch()
+def test_a_python_without_the_package_gets_it_and_keeps_its_sitecustomize(te):
     (te.te.parent / "sitecustomize.py").write_text("print('theirs')")
-    run = (PACKAGE_DIR / "bin/te-overlap", "run", "--")  # The script would import the older one.
-    result = te.run(
-        *run, "env", "-u", "LD_PRELOAD", BARE_PYTHON, "-c", "import te_overlap" + REPORT
-    )
+    code = "import te_overlap" + REPORT
+    result = te.run(*RUN, "env", "-u", "LD_PRELOAD", BARE_PYTHON, "-c", code)
     assert result.stdout == "theirs\nTrue True\n", result.stderr
 
 
@@ -128,6 +122,19 @@ def test_the_library_alone_brings_the_layer(te):
     core.unlink()
     core.symlink_to(te.library)
     assert te.run(BARE_PYTHON, "-c", FROZEN).stdout == "True\n"
+
+
+def test_the_library_runs_its_installer_once(te):
+    code = """
+import sys, transformer_engine.pytorch, transformer_engine_torch as tex
+runs = []
+sys.addaudithook(lambda event, it: event == "exec" and runs.append("_Importer" in it[0].co_names))
+for _ in range(3):
+    tex.ubuf_built_with_mpi()
+print(sum(runs))
+"""
+    result = te.run(BARE_PYTHON, "-c", code, LD_PRELOAD=te.library)
+    assert result.stdout == "1\n", result.stderr
 
 
 def test_a_worker_whose_path_is_built_from_sys_path_gets_the_layer(te):

@@ -3,6 +3,8 @@
 import os
 import random
 import sys
+import threading
+import weakref
 from datetime import timedelta
 from types import SimpleNamespace
 from unittest.mock import ANY
@@ -10,7 +12,7 @@ from unittest.mock import ANY
 import pytest
 
 import stand_in
-from stand_in import BF16, FP16, FP32, RANKS, UINT8, Tensor, state
+from stand_in import BF16, BUFFERS_GROUP, FP16, FP32, RANKS, STRIDED_GROUP, UINT8, Tensor, state
 from te_overlap import _layer, _library
 
 TOKENS, WIDTH = 1024, 256
@@ -112,6 +114,22 @@ def test_the_library_hears_only_of_changes(job):
 
 
 @one_release
+def test_an_error_that_is_not_about_the_length_is_passed_on(bare_job, monkeypatch):
+    failures = [RuntimeError("CUDA error")]
+
+    def get_buffer(self, local_chunk=False, shape=None):
+        if shape and failures:
+            raise failures.pop()
+        return self.whole
+
+    monkeypatch.setattr(stand_in.Buffer, "get_buffer", get_buffer)
+    _layer.install()
+    bare_job.initialize()
+    with pytest.raises(RuntimeError, match="CUDA error"):
+        bare_job.base.get_ub("fc1_fprop", False).get_buffer(shape=(TOKENS, WIDTH))
+
+
+@one_release
 def test_a_buffer_refuses_what_does_not_fit_and_stays_usable(job):
     job.initialize()
     buffer = job.base.get_ub("fc1_fprop", False)
@@ -200,7 +218,7 @@ def test_fp32_gets_as_many_tokens_as_the_buffers_were_made_for(job):
         assert job.column().forward(shard(TOKENS, dtype))[1] == COLUMN
         assert job.fill("fc1_fprop", shard(TOKENS, dtype)).dtype == dtype
     wide = job.base.get_ub("fc1_fprop", False)
-    assert (wide.size_in_bytes, wide.helper) == (TOKENS * WIDTH * 4, ((0, 1), None))
+    assert (wide.size_in_bytes, wide.helper) == (TOKENS * WIDTH * 4, (BUFFERS_GROUP, None))
     assert not job.warnings()
 
 
@@ -221,7 +239,7 @@ def test_a_subclass_may_compute_its_attributes(job):
 
 @one_release
 def test_the_buffers_follow_the_timeout_of_the_layers_group(job):
-    class Group(tuple):
+    class Group(stand_in.Group):
         options = SimpleNamespace(_timeout=timedelta(minutes=30))
         _device_types = (SimpleNamespace(type="cuda"),)
 
@@ -230,7 +248,7 @@ def test_the_buffers_follow_the_timeout_of_the_layers_group(job):
 
     job.initialize()
     column = job.column()
-    column.tp_group = Group((0, 1))
+    column.tp_group = Group(0, 1)
     for minutes in (30, 30, 2):
         Group.options._timeout = timedelta(minutes=minutes)
         column.forward(shard(512))
@@ -254,7 +272,7 @@ def test_a_forward_call_that_raises_counts_as_refused_on_every_buffer(job):
         ("dgrad unreduced", {"requires_wgrad": False}),
         ("skip the all-gather", {"requires_dgrad": False, "ub_bulk_dgrad": True}),
         ("gathered norm", {"fc2_weight_requires_grad": 1, "return_layernorm_output_gathered": 1}),
-        ("consecutive ranks", {"tp_group": (0, 2), "tp_size": RANKS}),
+        ("consecutive ranks", {"tp_group": STRIDED_GROUP, "tp_size": RANKS}),
     ],
 )
 def test_a_call_that_has_come_past_the_layer_is_stopped_in_backward(job, words, context):
@@ -263,10 +281,39 @@ def test_a_call_that_has_come_past_the_layer_is_stopped_in_backward(job, words, 
         job.start_backward(Tensor((512, 512)), "column", ub_bulk_wgrad=True, **context)
 
 
+@one_release
+def test_the_check_of_a_group_does_not_keep_it_alive(job):
+    job.initialize()
+    options = {"ub_bulk_dgrad": True, "tp_size": RANKS}
+    job.start_backward(Tensor((512, 512)), "column", tp_group=BUFFERS_GROUP, **options)
+    guard, group = sys.modules["te_overlap._layer.guard"], stand_in.Group(0, 1)
+    job.start_backward(Tensor((512, 512)), "column", tp_group=group, **options)
+    assert len(guard._known_groups) == 2
+    reference = weakref.ref(group)
+    del group
+    assert reference() is None and len(guard._known_groups) == 1
+
+
+@pytest.mark.parametrize("layer", ["on", "off"])
+@pytest.mark.parametrize(
+    ("is_wrapped", "given", "taken"), [(True, "", "restart"), (True, "nan", "nan"), (False, "", "")]
+)
+def test_an_in_process_restart_is_seen(bare_job, monkeypatch, layer, is_wrapped, given, taken):
+    monkeypatch.setenv("TE_OVERLAP_PYTHON_LAYER", layer)
+    monkeypatch.setenv("TE_OVERLAP_ON_FAILURE", given)
+    _layer.install()
+    module = "nvidia_resiliency_ext.inprocess.monitor_thread"
+    monitor = type("MonitorThread", (), {"__module__": module})()
+    monkeypatch.setattr(threading, "enumerate", lambda: [monitor] if is_wrapped else [])
+    state.has_multicast = True
+    bare_job.initialize()
+    assert os.environ["TE_OVERLAP_ON_FAILURE"] == taken
+
+
 HAZARDS = {
     "dgrad unreduced": lambda layer: setattr(layer.weight, "requires_grad", False),
     "a delayed wgrad": lambda layer: setattr(layer.wgrad_store, "delay_wgrad_compute", lambda: 1),
-    "consecutive ranks": lambda layer: setattr(layer, "tp_group", (0, 2)),
+    "consecutive ranks": lambda layer: setattr(layer, "tp_group", STRIDED_GROUP),
 }
 
 
@@ -415,7 +462,7 @@ def test_a_fused_op_that_cannot_overlap_runs_its_parts(job, contexts_reversed):
         "linear", weight=Tensor((512, WIDTH)), _userbuffers_options={"comm_name": "fc1"}
     )
     both = SimpleNamespace(basic_ops=[linear, operation("bias")], sequence_parallel=True)
-    both.tensor_parallel_group = (0, 1)
+    both.tensor_parallel_group = BUFFERS_GROUP
     both.tensor_parallel_mode, both.tensor_parallel_size = "column", RANKS
     forward = fused.userbuffers_forward_linear.UserbuffersForwardLinear.fuser_forward
     backward = fused.userbuffers_backward_linear.UserbuffersBackwardLinear.fuser_backward
@@ -449,7 +496,7 @@ def test_a_fused_op_gathers_shards_that_share_a_scale(job, mode, shared):
 def test_a_group_other_than_the_buffers_does_not_overlap(job):
     job.initialize()
     strided = job.column()
-    strided.tp_group = (0, 2)
+    strided.tp_group = STRIDED_GROUP
     assert job.column().forward(shard(512))[1] == COLUMN
     assert strided.forward(shard(512))[1] == set()
     (warning,) = job.warnings()

@@ -10,7 +10,6 @@ import inspect
 import math
 import os
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
@@ -22,7 +21,7 @@ from transformer_engine.pytorch.module import base
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
 from .. import _library, _settings
-from .._job import TimeoutFollower, is_end_of_recomputation
+from .._job import TimeoutFollower, default_to_restart_mode, is_end_of_recomputation
 from . import rules
 
 # TE's numbers for the types among which a buffer may change. FP8 travels as bytes.
@@ -30,8 +29,8 @@ _WIDE_TYPES = {torch.float32: 4, torch.float16: 5, torch.bfloat16: 6}
 _TYPES = _WIDE_TYPES | {torch.uint8: 0}
 
 _size, _address = ctypes.c_size_t, ctypes.c_void_p
-# Its parameters are not declared, as converting them would double its cost. Each Shape keeps those
-# that seldom change in the form that ctypes passes as it is, which is what from_param returns.
+# It has no argtypes, as converting the arguments would double its cost. Each Shape converts those
+# that seldom change beforehand, with from_param.
 _set_shape = _library.function("set_shape", ctypes.c_char_p)
 _scales = _library.function("scales", _address, _address)
 _calls_on = _library.function("calls_on", ctypes.c_uint64, _address)
@@ -39,9 +38,9 @@ _set_name = _library.function("private_name_buffer", None, _address, ctypes.c_ch
 _count_refusal = _library.function("private_refused", None, _address, ctypes.c_char_p)
 _set_timeout = _library.function("private_job_timeout", None, _address, ctypes.c_uint64)
 
-# What has been decided for each kind of call. New buffers make it void.
+# The rule for each kind of call. Constructing a buffer clears it.
 decisions: dict[Any, Any] = {}
-# It has one member once a layer has shown its process group, and each forward call runs that.
+# Each forward call runs these, to pass on the process group's timeout. There is at most one.
 timeout_followers: list[Callable[[], None]] = []
 
 
@@ -63,7 +62,7 @@ class Shape:
                 self.resize(elements)
             return
         if dtype not in _WIDE_TYPES or self.dtype not in _WIDE_TYPES:
-            dtype = self.dtype  # TE's own check of the element size then has the last word.
+            dtype = self.dtype  # TE's own check then refuses another element size.
         before = self._c_dtype, self._c_scale_bytes
         self._c_dtype, self._c_scale_bytes = _TYPES[dtype], _size.from_param(scale_bytes)
         try:
@@ -131,8 +130,7 @@ def _with_capacity(te_class: Any) -> type:
             self.remake = lambda *first: Buffer(*first, tp_size, *args, **kwargs)
             self.constructed = buffer_shape, buffer_dtype
             room = _with_room(buffer_shape, buffer_dtype, tp_size)
-            if _restarts_in_process():
-                os.environ.setdefault("TE_OVERLAP_ON_FAILURE", "restart")
+            default_to_restart_mode()
             torch.cuda.empty_cache()  # The library allocates beside PyTorch.
             te_class.__init__(self, room, buffer_dtype, helper, tp_size, *args, **kwargs)
             decisions.clear()
@@ -159,13 +157,17 @@ def _with_capacity(te_class: Any) -> type:
         def get_buffer(
             self, local_chunk: bool = False, shape: Sequence[int] | None = None
         ) -> torch.Tensor:
-            # In TE's modules a copy or the start of backward has set the shape, so ask first.
+            # In TE's modules a copy or the start of backward has set the length already, so it is
+            # compared only once TE has refused.
             try:
                 return get_buffer(self, local_chunk, shape)
             except RuntimeError:
                 if shape is None or not (present := self.shape):
                     raise
-            present.fit(math.prod(shape) * (present.ranks if local_chunk else 1), present.dtype)
+                elements = math.prod(shape) * (present.ranks if local_chunk else 1)
+                if elements == present.elements:
+                    raise
+            present.fit(elements, present.dtype)
             return get_buffer(self, local_chunk, shape)
 
         copy_without_fitting = te_class.copy_into_buffer
@@ -185,7 +187,7 @@ def shapes() -> set[Shape]:
 
 
 def are_left_to_te() -> bool:
-    """With no buffers TE has its own error, and cuBLASMp needs no rules."""
+    """Whether no rule applies: with no buffers TE raises its own error, and cuBLASMp needs none."""
     buffers = base._ub_communicators
     return not buffers or any(map(_is_on_cublasmp, buffers.values()))
 
@@ -198,7 +200,7 @@ def facts(mode: Any) -> dict[str, rules.BufferFacts]:
 
 
 def prepare(mode: Any, group: Any, ranks: int, element_size: int) -> None:
-    """Does what needs a layer's process group, together with all its ranks."""
+    """Widens and names the buffers, and sets their timeout. All ranks of `group` must call it."""
     group = torch.distributed.group.WORLD if group is None else group
     if element_size == torch.float32.itemsize and all(it.ranks == ranks for it in shapes()):
         _widen(mode, group)
@@ -211,7 +213,7 @@ def prepare(mode: Any, group: Any, ranks: int, element_size: int) -> None:
             _set_timeout(shape.address, milliseconds)
 
     timeout_followers[:] = [follow := TimeoutFollower(group, set_timeout).follow]
-    follow()  # Compiled code will not.
+    follow()  # Compiled forward calls skip the followers.
 
 
 def _widen(mode: Any, group: Any) -> None:
@@ -228,14 +230,14 @@ def _widen(mode: Any, group: Any) -> None:
             made[id(old)] = new = old.remake(shape, torch.float32, helper())
             if "is_fp8_ubuf" in vars(old):
                 new.is_fp8_ubuf = old.is_fp8_ubuf
-            # A graph may use it.
+            # Keeps the old buffer alive if it has been used, as a CUDA graph may refer to it.
             new.replaced = old if _calls_on(old.shape.address) else None
         base._ub_communicators[key] = made[id(old)]
 
 
 def count_refusal(error: BaseException) -> None:
-    """A layer that has raised has left out some of its calls. Its peers must not pair theirs with
-    its next, so ranks that differ in this count get a report."""
+    """A layer that raises skips some of its calls. The library compares the ranks' counts of such
+    errors, so that this rank's next call is reported rather than paired with the skipped one."""
     if not is_end_of_recomputation(error):
         reason = f"{type(error).__name__}: {error}".encode(errors="replace")
         for shape in shapes():
@@ -282,15 +284,9 @@ def _recipe_is_delayed() -> bool:
     return bool(FP8GlobalStateManager.get_fp8_recipe().delayed())
 
 
-def _restarts_in_process() -> bool:
-    """Whether nvidia-resiliency-ext will restart this job after a failure. If so, ranks live on."""
-    monitor = "nvidia_resiliency_ext.inprocess.monitor_thread"
-    return any(type(thread).__module__ == monitor for thread in threading.enumerate())
-
-
 def _wrap_initialize_ub(initialize_ub: Callable[..., None]) -> Callable[..., None]:
-    """Nothing that results depend on goes here. The library installs a layer that is still missing
-    from within that function, whose call then is not wrapped."""
+    """Results must not depend on this wrapper. Without the Python package, the library installs the
+    layer from inside the first initialize_ub() call, which therefore runs unwrapped."""
 
     @functools.wraps(initialize_ub)
     def wrapper(*args: Any, **kwargs: Any) -> None:

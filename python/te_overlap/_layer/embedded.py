@@ -30,9 +30,7 @@ class _Importer(importlib.abc.SourceLoader):
 
 
 def install(sources: dict[str, str]) -> None:
-    """`sources` are by their paths in the package. Without TE's PyTorch it does nothing."""
-    if "transformer_engine.pytorch" not in sys.modules:
-        return
+    """`sources` are by their paths in the package. TE's PyTorch must have been imported."""
     if _PACKAGE not in sys.modules:
         sys.meta_path.append(_Importer(sources))
     importlib.import_module(f"{_PACKAGE}._layer").install()

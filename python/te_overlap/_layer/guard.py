@@ -5,12 +5,14 @@ It must hold on a TE that the layer does not recognise, so it insists on no attr
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformer_engine.pytorch as te
 
+from .._job import default_to_restart_mode
 from . import rules
 
 _FLAGS = rules.LINEAR_FLAGS + rules.MLP_FLAGS
@@ -34,7 +36,7 @@ def _delays_wgrad(owner: Any) -> bool:
 
 
 def _stop(hazard: str | None, remedy: str) -> None:
-    """cuBLASMp, which TE can use in the place of buffers, is free of these."""
+    """Raises if there is a hazard. None applies where TE uses cuBLASMp in place of buffers."""
     base = sys.modules["transformer_engine.pytorch.module.base"]
     if hazard and not getattr(base, "using_cublasmp_backend", bool)():
         raise RuntimeError(
@@ -43,19 +45,35 @@ def _stop(hazard: str | None, remedy: str) -> None:
         )
 
 
-_is_known_buffers_group = functools.lru_cache(maxsize=4)(is_buffers_group)
+# The size of each group that has passed, by its id. Unlike a WeakKeyDictionary, a plain dict is
+# quick enough for every call.
+_known_groups: dict[int, int] = {}
+
+
+def _is_known_buffers_group(group: Any, ranks: int) -> bool:
+    """As `is_buffers_group`, remembered for as long as the group lives."""
+    group = torch.distributed.group.WORLD if group is None else group
+    if _known_groups.get(id(group)) != ranks:
+        if not is_buffers_group(group, ranks):
+            return False
+        _known_groups[id(group)] = ranks
+        weakref.finalize(group, _known_groups.pop, id(group), None)
+    return True
 
 
 def check_backward(context: Any, remedy: str) -> None:
-    """The last chance, for a call that has come past the wrapper of `forward`."""
+    """Checks a call at the start of its backward, in case it has bypassed the forward's wrapper."""
     ranks = getattr(context, "tp_size", 1)
     if ranks > 1 and not _is_known_buffers_group(context.tp_group, ranks) and _flags_of(context):
         _stop(rules.OTHER_GROUP, remedy)
     is_frozen, delays_wgrad = not getattr(context, "requires_wgrad", True), _delays_wgrad(context)
-    is_linear = not hasattr(context, "normalization")
-    is_mlp = hasattr(context, "fc2_weight_requires_grad")
-    skips_dgrad = is_linear and not getattr(context, "requires_dgrad", True)
-    gathers_norm = is_mlp and getattr(context, "return_layernorm_output_gathered", False)
+    # Only Linear's context has no normalization, and only LayerNormMLP's has a second weight.
+    skips_dgrad = not (
+        getattr(context, "requires_dgrad", True) or hasattr(context, "normalization")
+    )
+    gathers_norm = getattr(context, "return_layernorm_output_gathered", False) and hasattr(
+        context, "fc2_weight_requires_grad"
+    )
     if is_frozen or skips_dgrad or delays_wgrad or gathers_norm:
         # In a context `ub_overlap_ag` is that of the dgrad.
         flags = _flags_of(context)
@@ -66,7 +84,9 @@ def check_backward(context: Any, remedy: str) -> None:
 def _hazard_of(module: Any, inp: torch.Tensor) -> str | None:
     if not (flags := _flags_of(module)):
         return None
-    if not is_buffers_group(module.tp_group, module.tp_size):
+    # torch.compile cannot trace the cache.
+    fits = is_buffers_group if torch.compiler.is_compiling() else _is_known_buffers_group
+    if not fits(module.tp_group, module.tp_size):
         return rules.OTHER_GROUP
     if not (
         torch.is_grad_enabled() and any(it.requires_grad for it in (inp, *module.parameters()))
@@ -110,6 +130,11 @@ def install(remedy: str) -> None:
 
     for module_class in (te.Linear, te.LayerNormLinear, te.LayerNormMLP):
         module_class.forward = _check_first(module_class, "forward", check_forward)
+    # initialize_ub() calls this before it constructs a buffer, and may be doing so now.
+    default_to_restart_mode()
+    tex, name = sys.modules.get("transformer_engine_torch"), "ubuf_built_with_mpi"
+    if hasattr(tex, name):
+        setattr(tex, name, _check_first(tex, name, default_to_restart_mode))
     owner, name = te.module.base.TransformerEngineBaseModule, "grad_output_preprocess"
     if hasattr(owner, name):
         setattr(owner, name, staticmethod(_check_first(owner, name, check_context)))

@@ -24,17 +24,16 @@ _BYPASSED = (
     "It has not come through the forward of TE's class as that is now. Call initialize_ub() before "
     "anything wraps the module's forward"
 )
-# What a rule depends on among a module's attributes: its flags, and then these.
+# The module's attributes that a rule depends on, besides its overlap flags.
 _GROUP = ("tp_group", "tp_size")
 _LINEAR_SETTINGS = (*_GROUP, "ub_name", "parallel_mode", "in_features", "out_features")
 _MLP_SETTINGS = (*_GROUP, "size_per_partition", "return_layernorm_output_gathered")
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _decide(call: tuple[Any, ...]) -> rules.Rule:
+def _decide(is_mlp: bool, call: tuple[Any, ...]) -> rules.Rule:
     """`call` is the key that `forward` makes. It is a bare tuple, since every call makes one."""
     settings, input_width, dtype, recipe, is_frozen, skips_dgrad, delays_wgrad = call
-    is_mlp = len(settings) == len(rules.MLP_FLAGS + _MLP_SETTINGS)
     if is_mlp:
         *flags, group, ranks, inner_width, returns_gathered_norm = settings
         name, width, mode = "fc1", input_width, "column"
@@ -73,7 +72,7 @@ def _wrap_forward(module_class: Any) -> None:
     is_mlp, is_linear = module_class is LayerNormMLP, module_class is Linear
     flag_names = rules.MLP_FLAGS if is_mlp else rules.LINEAR_FLAGS
     names = flag_names + (_MLP_SETTINGS if is_mlp else _LINEAR_SETTINGS)
-    # TE keeps torch.compile out of the others with a decorator.
+    # TE disables torch.compile on the other classes' forward, and in old releases on Linear's.
     is_traceable = is_linear and not hasattr(original, "__wrapped__")
     settings_of, known_rule = attrgetter(*names), buffers.decisions.get
     timeout_followers = buffers.timeout_followers
@@ -113,7 +112,7 @@ def _wrap_forward(module_class: Any) -> None:
             skips_dgrad,
             delays_wgrad,
         )
-        rule = (None if is_traced else known_rule(call)) or _decide(call)
+        rule = (None if is_traced else known_rule(call)) or _decide(is_mlp, call)
 
         tokens = inp.numel() // width * (self.tp_size if is_column else 1)
         if 0 < tokens <= rule.capacity and tokens % rule.multiple == 0:

@@ -15,10 +15,8 @@ def _start():  # type: () -> None
     import importlib.util
 
     installed = importlib.util.find_spec("te_overlap")
-    folder = os.path.dirname(installed.origin) if installed and installed.origin else None
-    # An older te-overlap has no such file.
-    if folder is None or not os.path.exists(os.path.join(folder, "_activation.py")):
-        # By its file: the directory around it may hold packages for another Python.
+    if installed is None or installed.origin is None:
+        # Loaded by its path, as the directory around it may hold packages for another Python.
         package = os.path.join(os.path.dirname(_HERE), "__init__.py")
         spec = importlib.util.spec_from_file_location("te_overlap", package)
         assert spec is not None and spec.loader is not None
@@ -30,7 +28,7 @@ def _start():  # type: () -> None
 
 
 def _hand_over():  # type: () -> None
-    # It goes back on the path, from which a launcher may build its workers' PYTHONPATH.
+    # This directory goes back on sys.path afterwards: launchers build PYTHONPATH from that.
     places = [place for place, entry in enumerate(sys.path) if os.path.abspath(entry) == _HERE]
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     this_module = sys.modules.pop("sitecustomize")

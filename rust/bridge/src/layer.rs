@@ -5,6 +5,7 @@
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use te_overlap::process::guarded;
 use te_overlap::{Error, Result};
@@ -15,7 +16,7 @@ macro_rules! files {
     };
 }
 
-/// The first imports the others.
+/// The first is the installer, which imports the others.
 const FILES: [(&str, &str); 14] = files![
     "_layer/embedded.py",
     "_job.py",
@@ -46,9 +47,23 @@ pub extern "C" fn nvte_overlap_private_layer() -> *const c_char {
     PROGRAM.as_ptr()
 }
 
-/// Installs the layer if the calling thread is one of Python's, and that has imported TE's PyTorch.
+/// Installs the layer, unless that has been done. It needs a thread of Python's, and one that has
+/// imported TE's PyTorch. After an error, the next call tries again.
 pub(crate) fn install_layer() -> Result<()> {
-    guarded(|| Python::of_this_thread().map_or(Ok(()), |python| python.run(&PROGRAM)))
+    // Not a `Once`: a thread that waited for one could hold the GIL that the installer needs.
+    static INSTALLED: AtomicBool = AtomicBool::new(false);
+    if INSTALLED.load(Relaxed) {
+        return Ok(());
+    }
+    guarded(|| {
+        if let Some(python) = Python::of_this_thread()
+            && python.has_imported(c"transformer_engine.pytorch")
+        {
+            python.run(&PROGRAM)?;
+            INSTALLED.store(true, Relaxed);
+        }
+        Ok(())
+    })
 }
 
 type Object = *mut c_void;
@@ -57,6 +72,8 @@ type Object = *mut c_void;
 struct Python {
     lock: unsafe extern "C" fn() -> c_int,
     unlock: unsafe extern "C" fn(c_int),
+    modules: unsafe extern "C" fn() -> Object,
+    get_item: unsafe extern "C" fn(Object, *const c_char) -> Object,
     new_dict: unsafe extern "C" fn() -> Object,
     run_string: unsafe extern "C" fn(*const c_char, c_int, Object, Object) -> Object,
     fetch_error: unsafe extern "C" fn(*mut Object, *mut Object, *mut Object),
@@ -79,6 +96,8 @@ impl Python {
         let python = Self {
             lock: find!(b"PyGILState_Ensure"),
             unlock: find!(b"PyGILState_Release"),
+            modules: find!(b"PyImport_GetModuleDict"),
+            get_item: find!(b"PyDict_GetItemString"),
             new_dict: find!(b"PyDict_New"),
             run_string: find!(b"PyRun_String"),
             fetch_error: find!(b"PyErr_Fetch"),
@@ -88,6 +107,16 @@ impl Python {
         };
         // SAFETY: it needs no lock, and gives null also while there is no interpreter.
         (!unsafe { thread_state() }.is_null()).then_some(python)
+    }
+
+    fn has_imported(&self, module: &CStr) -> bool {
+        // SAFETY: the GIL is held throughout, and both references are borrowed.
+        unsafe {
+            let held = (self.lock)();
+            let found = (self.get_item)((self.modules)(), module.as_ptr());
+            (self.unlock)(held);
+            !found.is_null()
+        }
     }
 
     /// Runs statements in a namespace of their own. An exception becomes an error with its text.
