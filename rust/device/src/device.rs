@@ -53,8 +53,6 @@ pub enum SignalOp {
     StoreWide(Address, u64),
     /// Waits until 32 bits have this value.
     Await(Address, u32),
-    /// Waits until 32 bits have at least this value.
-    AwaitAtLeast(Address, u32),
     /// Waits until both halves of 64 bits have this value.
     AwaitPair(Address, u32),
 }

@@ -183,29 +183,10 @@ pub trait Kernel {
     unsafe fn launch(&self, gpu: &dyn Launcher) -> Result<()>;
     /// The same work for a host stream.
     unsafe fn host_twin(&self) -> HostTwin;
-    /// An event that the launch records for the kernel's start, not for its end.
+    /// An event that the launch records for the kernel's start. A stream that waits for it is queued
+    /// behind the launch, in a graph too, but sees none of the kernel's writes by that. CUDA does not
+    /// promise that the stream goes on before the kernel ends.
     fn start_event(&self) -> Option<&Event> {
         None
-    }
-}
-
-/// A kernel whose start an event marks. A stream that waits for the event is queued behind the
-/// launch, in a graph too, and sees none of the kernel's writes by that. CUDA does not promise that
-/// it goes on before the kernel ends.
-pub struct WithStartEvent<'a>(pub &'a dyn Kernel, pub &'a Event);
-
-impl Kernel for WithStartEvent<'_> {
-    unsafe fn launch(&self, gpu: &dyn Launcher) -> Result<()> {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { self.0.launch(gpu) }
-    }
-
-    unsafe fn host_twin(&self) -> HostTwin {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { self.0.host_twin() }
-    }
-
-    fn start_event(&self) -> Option<&Event> {
-        Some(self.1)
     }
 }

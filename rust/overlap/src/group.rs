@@ -138,8 +138,9 @@ impl Group {
     pub fn gemm_choice(&self) -> GemmChoice {
         let (info, wanted) = (self.device().info(), self.settings.gemm);
         // The host twin is there for tests, and is no faster than the CPU's GEMM.
-        let has_twin = info.kind == DeviceKind::Host && wanted == GemmChoice::Fused;
-        match (info.gpu.as_ref().is_some_and(|gpu| gpu.capability == 90) || has_twin)
+        let is_wanted = info.kind != DeviceKind::Host || wanted == GemmChoice::Fused;
+        match te_overlap_fused::Generation::of(info).is_some()
+            && is_wanted
             && !self.distrusts_fused_gemm.load(Relaxed)
         {
             true => wanted,

@@ -10,9 +10,8 @@
 
 use std::time::{Duration, Instant};
 
-use te_overlap_plan::{
-    Fusable, FusedForm, Hardware, Operation, Plan, Problem, Violation, check_bounds,
-};
+use te_overlap_fused::{Form, SM90};
+use te_overlap_plan::{Fusable, Hardware, Operation, Plan, Problem, Violation, check_bounds};
 
 const RANKS: usize = 8;
 const HIDDEN: usize = 8192;
@@ -40,8 +39,12 @@ fn main() -> Result<(), Violation> {
             };
             for (index, rows) in (1024..=32768).step_by(136).enumerate() {
                 let mut problem = Problem::bf16(operation, index % RANKS, RANKS, rows, m, k);
-                let (form, forced) = (FusedForm::KMajor, false);
-                problem.fusable = Some(Fusable { form, forced });
+                let (kernel, result_bytes, forced) = ((SM90.kernel)(Form::KMajor), 2, false);
+                problem.fusable = Some(Fusable {
+                    kernel,
+                    result_bytes,
+                    forced,
+                });
                 times.push(time(&problem)?);
             }
         }

@@ -50,7 +50,7 @@ impl Display for Region {
 impl Display for Word {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         match self {
-            Self::Arrived(input_chunk) => write!(f, "the word of input chunk {input_chunk}"),
+            Self::Arrived(input_chunk) => write!(f, "ready flag {input_chunk}"),
             Self::Stored(tile_group) => write!(f, "the count of tile group {tile_group}"),
         }
     }
@@ -61,15 +61,10 @@ impl Display for Word {
 /// `fused 256 x 64: 8x32 8x16! 8x16; input chunks 4x8 4x56`.
 impl Display for FusedGemm {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
-        write!(f, "fused {} x {}:", self.width, self.clusters)?;
-        for tile_group in &self.tile_groups {
-            let mark = if tile_group.urgent { "!" } else { "" };
-            write!(
-                f,
-                " {}x{}{mark}",
-                tile_group.blocks.len(),
-                tile_group.columns.len()
-            )?;
+        write!(f, "fused {} x {}:", self.tiling.width, self.clusters)?;
+        for group in &self.tile_groups {
+            let mark = if group.urgent { "!" } else { "" };
+            write!(f, " {}x{}{mark}", group.blocks.len(), group.columns.len())?;
         }
         if !self.input_chunks.is_empty() {
             write!(f, "; input chunks")?;

@@ -25,6 +25,7 @@
 // In layers: a module uses only those above it.
 
 // What a plan is.
+mod fused_kernel;
 mod slots;
 
 mod problem;
@@ -57,10 +58,10 @@ mod verify;
 
 pub use cost::{Fit, Hardware, Overheads, Timeline};
 pub use effects::{Effect, Flag, Formula, Partners, Word};
-pub use fused::{FusedGemm, InputChunk, TileGroup};
-pub use fused::{K_BLOCK_BYTES, MAX_FLAGS, MAX_FUSED_RANKS, TILE_ROWS};
+pub use fused::{FusedGemm, InputChunk, SlotRows, TileGroup, Tiling};
+pub use fused_kernel::{Fusable, FusedKernel, KernelCosts};
 pub use plan::{Action, BATCH_COPIES, Lane, Phase, Plan, RowCopy, Step, StepId};
-pub use problem::{Fusable, FusedForm, Grain, LocalWork, Operation, Problem};
+pub use problem::{Grain, LocalWork, Operation, Problem};
 pub use problem::{Scales, TailBasis, Transport};
 pub use schedule::Schedule;
 pub use slots::{Peers, Slots};

@@ -115,7 +115,7 @@ pub enum Action {
     AwaitTiles { tile_group: usize, tiles: usize },
     /// Launches the fused GEMM again, once so many `input_chunks` are ready and `tile_groups`
     /// awaited. It clears their words. If the first launch gave up a wait, it also makes the tiles
-    /// that wait again.
+    /// that the first left out.
     RetryLaunch {
         input_chunks: usize,
         tile_groups: usize,
@@ -142,10 +142,10 @@ pub enum Action {
 }
 
 impl Action {
-    pub(crate) fn retry_launch(gemm: &FusedGemm, problem: &Problem) -> Self {
+    pub(crate) fn retry_launch(gemm: &FusedGemm) -> Self {
         Self::RetryLaunch {
-            input_chunks: gemm.awaited_input_chunks(),
-            tile_groups: gemm.counted_tile_groups(problem),
+            input_chunks: gemm.ready_flags(),
+            tile_groups: gemm.counted_tile_groups(),
         }
     }
 

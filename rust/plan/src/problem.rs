@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::fused_kernel::Fusable;
 use crate::slots::{Peers, Slots};
 
 /// A collective, and how it is tied to the GEMM.
@@ -79,37 +80,6 @@ pub enum Grain {
     Slots,
     /// Nowhere.
     Whole,
-}
-
-/// What a call's GEMM asks of the [fused one](crate::FusedGemm).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum FusedForm {
-    /// The weight has the contracted dimension along memory (TN).
-    KMajor,
-    /// The weight has it across memory (NN).
-    MnMajor,
-    /// As `KMajor` in FP8, with each k block's products added to the total in fp32.
-    SplitAccumulation,
-}
-
-impl FusedForm {
-    /// The widths of tile that the kernel has for it, the widest first.
-    pub fn widths(self) -> &'static [usize] {
-        match self {
-            Self::KMajor => &[256, 224, 192, 160, 128],
-            Self::MnMajor => &[256, 192, 128],
-            Self::SplitAccumulation => &[192, 160, 128],
-        }
-    }
-}
-
-/// That a call's GEMM can be the fused one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Fusable {
-    /// How.
-    pub form: FusedForm,
-    /// It is to be, even where library GEMMs are expected to be faster.
-    pub forced: bool,
 }
 
 /// The FP8 scales that travel with the rows.

@@ -13,7 +13,7 @@ pub struct Schedule {
     /// The rows of each library GEMM, in the order in which they run.
     pub(crate) gemms: Vec<Range<usize>>,
     pub(crate) tail: Tail,
-    /// What takes the place of those GEMMs. The cost model is fitted on them alone, so it is not saved.
+    /// The fused GEMM, if it replaces those. It is not saved, as the cost model is fitted on library GEMMs.
     #[serde(skip)]
     pub(crate) fused: Option<FusedSchedule>,
 }
@@ -22,15 +22,23 @@ pub struct Schedule {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct FusedSchedule {
     pub gemm: Arc<FusedGemm>,
-    /// Streams talk to the kernel beside the copies, and not between them. That keeps the link busy,
-    /// and takes more CPU time.
+    /// The signal lane sets ready flags and awaits tiles, beside the copy lane. That keeps the link
+    /// busy, and takes more CPU time than doing so between the copies.
     pub beside_copies: bool,
     /// The phases of the handshake that the kernel is not expected to wait for.
     pub hidden: &'static [Phase],
 }
 
 impl FusedSchedule {
-    /// Where a stream talks to the kernel.
+    pub fn new(gemm: FusedGemm, beside_copies: bool) -> Self {
+        Self {
+            gemm: gemm.into(),
+            beside_copies,
+            hidden: &[],
+        }
+    }
+
+    /// The lane that sets ready flags and awaits tiles.
     pub fn progress_lane(&self) -> Lane {
         match self.beside_copies {
             true => Lane::Signal,
@@ -38,7 +46,7 @@ impl FusedSchedule {
         }
     }
 
-    /// Hides each phase that has time to spare.
+    /// Marks each phase of the handshake as hidden if it ends well before the kernel needs it.
     pub fn hide(&mut self, open_slack_us: f64, close_slack_us: f64) {
         const ENOUGH_US: f64 = 15.0;
         self.hidden = match (open_slack_us > ENOUGH_US, close_slack_us > ENOUGH_US) {

@@ -1,11 +1,12 @@
 //! Plans with the fused GEMM pass the verifier, beside any others, and damaged ones do not.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
+use te_overlap_fused::{Form, SM90};
 use te_overlap_plan::{
-    Action, Fusable, FusedForm, FusedGemm, Hardware, LocalWork, Operation, Plan, Scales,
+    Action, Fusable, FusedGemm, FusedKernel, Hardware, LocalWork, Operation, Plan, Scales,
 };
 use te_overlap_plan::{
     Problem, RowCopy, Schedule, Space, Timeline, Transport, Violation, check_bounds, verify,
@@ -17,13 +18,39 @@ const FUSED: [Operation; 3] = [
     Operation::GemmAllReduce,
 ];
 
-fn forced(form: FusedForm) -> Option<Fusable> {
-    Some(Fusable { form, forced: true })
+/// Hopper's kernels, and made-up ones that differ from those in all that the planner is told.
+fn kernels() -> &'static [&'static FusedKernel] {
+    static KERNELS: LazyLock<Vec<&FusedKernel>> = LazyLock::new(|| {
+        let forms = [Form::KMajor, Form::MnMajor, Form::SplitAccumulation];
+        let made_up = |(tile_rows, k_block_bytes, cluster_size, max_flags)| {
+            let widths = &[(320, 0.9), (96, 1.2)];
+            let hoppers = (SM90.kernel)(Form::KMajor);
+            &*Box::leak(Box::new(FusedKernel {
+                tile_rows,
+                k_block_bytes,
+                cluster_size,
+                widths,
+                max_flags,
+                ..*hoppers
+            }))
+        };
+        let others = [(256, 64, 1, 16), (64, 256, 4, 24)].map(made_up);
+        forms.map(SM90.kernel).into_iter().chain(others).collect()
+    });
+    &KERNELS
+}
+
+fn fusable(kernel: &'static FusedKernel, forced: bool) -> Option<Fusable> {
+    Some(Fusable {
+        kernel,
+        result_bytes: 2,
+        forced,
+    })
 }
 
 fn layer(operation: Operation, ranks: usize, slot_rows: usize, m: usize, k: usize) -> Problem {
     Problem {
-        fusable: forced(FusedForm::KMajor),
+        fusable: fusable(kernels()[0], true),
         ..Problem::bf16(operation, 0, ranks, slot_rows * ranks, m, k)
     }
 }
@@ -53,7 +80,7 @@ fn is_fused(plan: &Plan) -> bool {
 prop_compose! {
     fn problems()(
         operation in prop::sample::select(&FUSED[..]),
-        form in prop::sample::select(&[FusedForm::KMajor, FusedForm::MnMajor, FusedForm::SplitAccumulation][..]),
+        kernel in prop::sample::select(kernels()),
         ranks in 2..=8_usize,
         slot_rows in prop_oneof![1..20_usize, (1..40_usize).prop_map(|it| 32 * it), (1..9_usize).prop_map(|it| 1024 * it)],
         m in prop_oneof![1..100_usize, 100..2000_usize],
@@ -61,7 +88,7 @@ prop_compose! {
         [keep_copy, fill_slot, accumulate, scaled] in any::<[bool; 4]>(),
     ) -> Problem {
         Problem {
-            fusable: forced(form),
+            fusable: fusable(kernel, true),
             scales: if scaled && operation == Operation::GatherGemm { Scales::Equal } else { Scales::None },
             local: LocalWork { fill_slot, keep_copy, accumulate, ..LocalWork::default() },
             ..layer(operation, ranks, slot_rows, 8 * m, 8 * k)
@@ -79,7 +106,7 @@ fn config(cases: u32) -> Config {
 }
 
 proptest! {
-    #![proptest_config(config(60))]
+    #![proptest_config(config(80))]
 
     /// Each rank chooses by itself, and again in the next call.
     #[test]
@@ -114,11 +141,11 @@ proptest! {
             let plan = Plan::new(&problem, schedule, &Hardware::H100);
             prop_assert_eq!(check_bounds(&plan), Ok(()));
             let gemm = plan.schedule.fused_gemm().unwrap();
-            let columns = problem.m.div_ceil(gemm.width);
-            let mut made = vec![0; problem.row_blocks() * columns];
-            for (index, tile_group) in gemm.tile_groups.iter().enumerate() {
-                for (blocks, column) in (0..tile_group.pairs()).map(|number| tile_group.pair(index, number)) {
-                    blocks.for_each(|block| made[block * columns + column] += 1);
+            let columns = gemm.tiling.columns;
+            let mut made = vec![0; gemm.tiling.row_blocks() * columns];
+            for group in &gemm.tile_groups {
+                for column in group.columns.clone() {
+                    group.blocks.clone().for_each(|block| made[block * columns + column] += 1);
                 }
             }
             prop_assert!(made.iter().all(|&count| count == 1), "{}", gemm);
@@ -263,10 +290,7 @@ fn a_launch_that_differs_from_its_schedule_is_out_of_form() {
 
 #[test]
 fn a_graph_gets_the_fused_gemm_unless_its_link_is_busy() {
-    let fusable = Some(Fusable {
-        form: FusedForm::KMajor,
-        forced: false,
-    });
+    let fusable = fusable(kernels()[0], false);
     let is_chosen = |problem: Problem, is_captured| {
         is_fused(&best(&Problem {
             fusable,
@@ -296,10 +320,7 @@ fn a_kernel_that_sums_to_another_place_is_out_of_form() {
 
 #[test]
 fn library_gemms_stay_where_they_are_faster_or_the_kernel_would_mostly_wait() {
-    let fusable = Some(Fusable {
-        form: FusedForm::KMajor,
-        forced: false,
-    });
+    let fusable = fusable(kernels()[0], false);
     let is_chosen = |problem: Problem, link_gbps| {
         let hardware = Hardware::H100.with_link_gbps(link_gbps);
         is_fused(&Plan::best(&Problem { fusable, ..problem }, &hardware))

@@ -2,10 +2,10 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
+use te_overlap_fused::{Form, SM90};
 use te_overlap_plan::{
-    Action, Fusable, FusedForm, Grain, Hardware, LocalWork, Operation, Phase, Plan, Problem,
-    Region, Scales, Schedule, Space, TailBasis, Timeline, Transport, Violation, verify,
-    verify_alone,
+    Action, Fusable, Grain, Hardware, LocalWork, Operation, Phase, Plan, Problem, Region, Scales,
+    Schedule, Space, TailBasis, Timeline, Transport, Violation, verify, verify_alone,
 };
 
 const TRANSPORTS: [Transport; 3] = [Transport::Copies, Transport::Multicast, Transport::Messages];
@@ -418,8 +418,12 @@ fn each_planner_keeps_its_plans() {
         Problem::bf16(Operation::GatherGemm, 5, 8, 8192, 3584, 8192),
         Problem::bf16(Operation::GemmScatter, 5, 8, 8192, 8192, 3584),
     ];
-    let (form, forced) = (FusedForm::KMajor, false);
-    let fusable = Some(Fusable { form, forced });
+    let (kernel, result_bytes, forced) = ((SM90.kernel)(Form::KMajor), 2, false);
+    let fusable = Some(Fusable {
+        kernel,
+        result_bytes,
+        forced,
+    });
     let link_bound = [
         Problem::bf16(Operation::GatherGemm, 5, 8, 8192, 1280, 8192),
         Problem::bf16(Operation::GemmScatter, 5, 8, 8192, 8192, 1024),

@@ -9,9 +9,9 @@ use std::process::ExitCode;
 
 use clap::ValueEnum;
 use te_overlap::DType;
+use te_overlap_fused::{Form, SM90};
 use te_overlap_plan::{
-    Fusable, FusedForm, Hardware, LocalWork, Operation, Plan, Problem, Scales, Schedule, Timeline,
-    Transport,
+    Fusable, Hardware, LocalWork, Operation, Plan, Problem, Scales, Schedule, Timeline, Transport,
 };
 
 use crate::options::{Cuts, Type, name_of, positive, share_out};
@@ -146,7 +146,8 @@ impl Model {
             .all(|bytes| bytes.is_multiple_of(16));
         let may_fuse = self.gemm != GemmKind::Library && dtype != DType::F32 && is_aligned;
         let fusable = may_fuse.then_some(Fusable {
-            form: FusedForm::KMajor,
+            kernel: (SM90.kernel)(Form::KMajor),
+            result_bytes: 2,
             forced: self.gemm == GemmKind::Fused,
         });
         Ok(Problem {

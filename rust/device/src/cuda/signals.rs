@@ -45,10 +45,6 @@ fn encode(op: SignalOp) -> Params {
             params.waitValue.__bindgen_anon_1.value64 = u64::from(value) << 32 | u64::from(value);
             params.waitValue.flags = CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_EQ as u32;
         }
-        SignalOp::AwaitAtLeast(address, value) => {
-            params = encode(SignalOp::Await(address, value));
-            params.waitValue.flags = CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as u32;
-        }
         SignalOp::Await(address, value) => {
             params.waitValue.operation = Kind::CU_STREAM_MEM_OP_WAIT_VALUE_32;
             params.waitValue.address = address as u64;

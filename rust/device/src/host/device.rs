@@ -242,9 +242,6 @@ unsafe impl Device for HostDevice {
                 SignalOp::Store(at, value) => futex::store(word(at), value),
                 SignalOp::StoreWide(at, value) => AtomicU64::from_ptr(at as _).store(value, SeqCst),
                 SignalOp::Await(at, value) => futex::await_value(word(at), |seen| seen == value),
-                SignalOp::AwaitAtLeast(at, value) => {
-                    futex::await_value(word(at), |seen| seen >= value)
-                }
                 SignalOp::AwaitPair(at, value) => {
                     futex::await_value(word(at), |seen| seen == value);
                     futex::await_value(word(at + 4), |seen| seen == value);

@@ -3,7 +3,6 @@
 mod compare_scales;
 mod copy_columns;
 mod fold_max;
-pub(crate) mod fused;
 mod host_only;
 mod increment;
 mod poison;
@@ -14,7 +13,6 @@ use crate::source;
 pub use compare_scales::CompareScales;
 pub use copy_columns::CopyColumns;
 pub use fold_max::FoldMax;
-pub use fused::{FusedLaunch, FusedPass, FusedVariant, ProgressWords};
 pub use host_only::HostOnly;
 pub use increment::Increment;
 pub use poison::Poison;

@@ -6,7 +6,6 @@
 
 #[path = "../common/mod.rs"]
 mod common;
-mod fused;
 mod jit;
 mod twins;
 

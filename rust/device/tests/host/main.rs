@@ -2,7 +2,6 @@
 
 #[path = "../common/mod.rs"]
 mod common;
-mod fused;
 mod graphs;
 mod streams;
 

@@ -8,7 +8,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use te_overlap_plan::{MAX_FUSED_RANKS, Transport};
+use te_overlap_plan::Transport;
 use te_overlap_userbuffers::{Bootstrap, Window, refuse};
 
 use super::burst::{Burst, Round};
@@ -76,7 +76,7 @@ fn find_fault(
 /// Whether any rank may use the fused GEMM. All ranks get the same answer.
 fn any_may_fuse(group: &Group, window: &Window, bootstrap: &mut dyn Bootstrap) -> Result<bool> {
     let may_fuse = group.gemm_choice() != GemmChoice::Library
-        && group.ranks() <= MAX_FUSED_RANKS
+        && group.ranks() <= te_overlap_fused::MAX_RANKS
         && window.path().transport != Transport::Messages;
     let mut all = vec![0; bootstrap.ranks()];
     bootstrap.all_gather(&[may_fuse.into()], &mut all)?;

@@ -1,6 +1,7 @@
 //! The few words of device memory that an engine keeps in its window, after the buffer.
 
-use te_overlap_device::{Address, ProgressWords};
+use te_overlap_device::Address;
+use te_overlap_fused::ProgressWords;
 use te_overlap_userbuffers::Window;
 
 use crate::capacity::Capacity;

@@ -1,13 +1,14 @@
 //! All that one call works with.
 
 use te_overlap_device::{Device, Error};
+use te_overlap_fused::FusedCall;
 use te_overlap_gemm::Gemm;
 use te_overlap_plan::Plan;
 use te_overlap_userbuffers::Window;
 
 use super::lanes::Lanes;
 use crate::engine::Words;
-use crate::request::{Call, FusedOperands};
+use crate::request::Call;
 use crate::settings::Settings;
 
 /// A checked call, its plan, and the parts of the engine that it runs on.
@@ -17,7 +18,7 @@ pub(crate) struct Execution<'a> {
     pub plan: &'a Plan,
     pub gemm: Option<&'a dyn Gemm>,
     /// What takes the place of `gemm`, if the plan has the fused GEMM.
-    pub fused: Option<FusedOperands>,
+    pub fused: Option<FusedCall>,
     /// The SMs that a GEMM may use, or 0 for all.
     pub sms: usize,
     pub lanes: &'a Lanes,

@@ -1,8 +1,7 @@
 //! Queues the steps of the fused GEMM, as [`steps`](super::steps) does the others.
 
-use te_overlap_device::{
-    Error, Event, FusedLaunch, FusedPass, Result, SignalOp, Stream, WithStartEvent,
-};
+use te_overlap_device::{Error, Result, SignalOp, Stream};
+use te_overlap_fused::{FusedLaunch, Pass};
 use te_overlap_plan::{Region, Space};
 
 use super::execution::Execution;
@@ -20,36 +19,29 @@ fn starvation_warning() -> String {
 }
 
 impl Execution<'_> {
-    /// The first launch, which leaves any sum in `sum`.
+    /// The call's fused GEMM, which leaves any sum in `sum`.
     pub(super) fn fused_launch(&self, sum: Option<&Region>) -> Result<FusedLaunch> {
         let problem = self.plan.problem;
         let both = self.fused.zip(self.plan.schedule.fused_gemm());
-        let (operands, gemm) =
+        let (call, gemm) =
             both.ok_or_else(|| Error::Invalid("the call has no fused GEMM".into()))?;
         let all = |space| self.locate(&Region::new(problem.rank, space, 0..problem.rows));
         let mut launch = FusedLaunch {
-            problem,
+            call,
             gemm: gemm.clone(),
-            variant: operands.variant(gemm.width),
-            pass: FusedPass::First,
             patience: self.settings.tile_timeout,
             starved: self.window.warning_word(starvation_warning),
-            most_give_ups: MAX_GIVE_UPS,
+            max_give_ups: MAX_GIVE_UPS,
             progress: self.words.progress(self.window),
-            x: operands.x,
-            w: operands.w,
-            d: operands.d,
-            bias: operands.bias,
-            scales: operands.scales,
             parts: 0,
             total: 0,
         };
         if problem.operation.sends_products() {
             // The request has D in the pool's first staging space, and the call may have another.
-            launch.d = all(Space::Staging)?.start;
+            launch.call.epilogue.result.address = all(Space::Staging)?.start;
         }
         if problem.fused_input() == Space::Copy {
-            launch.x = all(Space::Copy)?.start;
+            launch.call.x.address = all(Space::Copy)?.start;
         }
         if let Some(sum) = sum {
             launch.parts = all(Space::Buffer)?.start;
@@ -61,18 +53,13 @@ impl Execution<'_> {
     pub(super) fn queue_fused(
         &self,
         launch: &FusedLaunch,
-        start: Option<&Event>,
+        pass: Pass,
         stream: Stream,
     ) -> Result<()> {
-        // SAFETY: the request has checked X, W, D, the bias and the scales for the problem's sizes,
+        // SAFETY: the request has checked the operands and the scales for the problem's sizes,
         // and the rest has been located. `check_bounds` has found the schedule to be within them. The
         // call has its turn, so no other uses the words.
-        unsafe {
-            match start {
-                Some(start) => self.device().launch(&WithStartEvent(launch, start), stream),
-                None => self.device().launch(launch, stream),
-            }
-        }
+        unsafe { launch.queue(pass, self.device(), stream) }
     }
 
     pub(super) fn set_ready_flag(&self, input_chunk: usize, stream: Stream) -> Result<()> {
@@ -82,16 +69,9 @@ impl Execution<'_> {
         )
     }
 
-    pub(super) fn await_tiles(
-        &self,
-        tile_group: usize,
-        tiles: usize,
-        stream: Stream,
-    ) -> Result<()> {
+    pub(super) fn await_tiles(&self, tile_group: usize, stream: Stream) -> Result<()> {
         self.tell_kernel(
-            self.words
-                .progress(self.window)
-                .await_tiles(tile_group, tiles)?,
+            self.words.progress(self.window).await_tiles(tile_group),
             stream,
         )
     }

@@ -2,18 +2,19 @@
 
 use std::sync::Arc;
 
-use te_overlap_device::{FusedVariant, Result};
-use te_overlap_plan::{Fusable, Plan, Problem};
+use te_overlap_device::Result;
+use te_overlap_fused::{FusedCall, FusedVariant, Generation};
+use te_overlap_plan::{Plan, Problem};
 use te_overlap_userbuffers::Window;
 
 use super::plans::Plans;
-use crate::request::{Call, FusedOperands};
+use crate::request::Call;
 use crate::{Gemm, GemmChoice};
 
 /// A call's plan, and its operands if that has the fused GEMM.
 pub(crate) struct Planned {
     pub plan: Arc<Plan>,
-    pub fused: Option<FusedOperands>,
+    pub fused: Option<FusedCall>,
 }
 
 /// One object's use of the fused GEMM.
@@ -40,22 +41,19 @@ impl Fusion {
         window: &Window,
     ) -> Result<Planned> {
         let kind = call.gemm_kind();
-        let is_orderable =
-            !problem.needs_start_event() || window.group().device().info().start_events;
+        let info = window.group().device().info();
+        let is_orderable = !problem.needs_start_event() || info.start_events;
         let accumulation = gemm.filter(|_| self.choice != GemmChoice::Library && is_orderable);
-        let accumulation = accumulation.and_then(Gemm::fused_accumulation);
-        if let Some(operands) = accumulation.and_then(|kind| call.fused_operands(kind)) {
-            let fusable = Some(Fusable {
-                form: operands.form(),
-                forced: self.choice == GemmChoice::Fused,
-            });
-            let plan = plans.get(&Problem { fusable, ..problem }, kind, window)?;
-            let width = plan.schedule.fused_gemm().map(|gemm| gemm.width);
-            let fused = width.map(|_| operands);
-            match width.map(|width| operands.variant(width)) {
-                Some(variant) if !self.compile(variant, &problem, window) => {}
-                _ => return Ok(Planned { plan, fused }),
-            }
+        let fused = (accumulation.and_then(Gemm::fused_accumulation))
+            .and_then(|accumulation| call.fused_call(Generation::of(info)?, accumulation));
+        let fusable = fused.and_then(|fused| fused.fusable(self.choice == GemmChoice::Fused));
+        let plan = plans.get(&Problem { fusable, ..problem }, kind, window)?;
+        let Some((fused, gemm)) = fused.zip(plan.schedule.fused_gemm()) else {
+            return Ok(Planned { plan, fused: None });
+        };
+        if self.compile(fused.variant(gemm.tiling.width), &problem, window) {
+            let fused = Some(fused);
+            return Ok(Planned { plan, fused });
         }
         let plan = plans.get(&problem, kind, window)?;
         Ok(Planned { plan, fused: None })

@@ -6,9 +6,9 @@
 use std::ops::Range;
 
 use te_overlap_device::{
-    CompareScales, Error, Event, FoldMax, FusedLaunch, FusedPass, Reach, Result, SignalOp, Stream,
-    Sum,
+    CompareScales, Error, Event, FoldMax, Reach, Result, SignalOp, Stream, Sum,
 };
+use te_overlap_fused::{FusedLaunch, Pass};
 use te_overlap_gemm::{Gemm, RawOperands, Tensor};
 use te_overlap_plan::{Action, Effect, Phase, Region};
 use te_overlap_plan::{Problem, Space, StepId, Transport};
@@ -100,21 +100,21 @@ impl<'a> StepQueue<'a> {
                 let launch = self
                     .launched
                     .insert(self.execution.fused_launch(sum.as_ref())?);
-                self.execution.queue_fused(launch, self.fused_start, stream)
+                self.execution
+                    .queue_fused(launch, Pass::First(self.fused_start), stream)
             }
             Action::SetReadyFlag { input_chunk } => {
                 self.execution.set_ready_flag(*input_chunk, stream)
             }
-            Action::AwaitTiles { tile_group, tiles } => {
+            Action::AwaitTiles { tile_group, .. } => {
                 if let Some(start) = self.fused_start.take() {
                     self.execution.device().wait(stream, start, Reach::Local)?;
                 }
-                self.execution.await_tiles(*tile_group, *tiles, stream)
+                self.execution.await_tiles(*tile_group, stream)
             }
             Action::RetryLaunch { .. } => {
-                let (pass, first) = (FusedPass::Retry, self.launched.take().ok_or_else(no_gemm)?);
-                self.execution
-                    .queue_fused(&FusedLaunch { pass, ..first }, None, stream)
+                let launch = self.launched.take().ok_or_else(no_gemm)?;
+                self.execution.queue_fused(&launch, Pass::Retry, stream)
             }
             Action::SideGemm => self.gemm(step, Pieces::whole, stream),
             Action::Sum {

@@ -1,90 +1,62 @@
-//! Whether the fused GEMM can take a call's operands.
+//! A call's GEMM as the fused GEMM takes it.
 
-use te_overlap_device::{Address, DType, FusedVariant};
+use te_overlap_device::DType;
+use te_overlap_fused::{Epilogue, Form, FusedCall, Generation, Matrix};
 use te_overlap_gemm::{Accumulation, RawOperands, Scaling, overlap};
-use te_overlap_plan::FusedForm;
 
 use super::Call;
 
-/// The tensor memory accelerator needs each matrix and each row to start on a multiple of this.
+/// The kernel may also read or write the call's other memory, in vectors of this many bytes.
 const ALIGNMENT: usize = 16;
 
-/// A call's GEMM, as the fused one takes it.
-#[derive(Clone, Copy)]
-pub(crate) struct FusedOperands {
-    /// With no width yet.
-    variant: FusedVariant,
-    pub x: Address,
-    pub w: Address,
-    pub d: Address,
-    pub bias: Address,
-    pub scales: [Address; 2],
-}
-
-impl FusedOperands {
-    pub fn form(&self) -> FusedForm {
-        self.variant.form
-    }
-
-    pub fn variant(&self, width: usize) -> FusedVariant {
-        FusedVariant {
-            width,
-            ..self.variant
-        }
-    }
-}
-
 impl Call<'_> {
-    /// `None` if the GEMM has a type, layout, epilogue or place that only a library serves.
-    pub fn fused_operands(&self, accumulation: Accumulation) -> Option<FusedOperands> {
+    /// `None` if the GEMM has a scaling, layout, epilogue or place that only a library serves. The
+    /// kernel itself [decides](FusedCall::fusable) on the types and the matrices' alignment.
+    pub fn fused_call(
+        &self,
+        generation: &'static Generation,
+        accumulation: Accumulation,
+    ) -> Option<FusedCall> {
         let all = &self.gemm.as_ref()?.all;
         let RawOperands { a, b, d, bias, .. } = all;
         let ([w, x], problem) = (all.readings(), &self.problem);
-        let form = match (a.dtype.is_fp8(), w.k_inner, accumulation) {
-            (true, true, Accumulation::Split) => FusedForm::SplitAccumulation,
-            (true, true, Accumulation::Fast) | (false, true, _) => FusedForm::KMajor,
-            (false, false, _) => FusedForm::MnMajor,
-            (true, false, _) => return None,
+        let (rows, m, k) = (problem.rows, problem.m, problem.k);
+        let matrix = |address, [rows, columns]: [usize; 2], dtype| Matrix {
+            address,
+            rows,
+            columns,
+            dtype,
         };
-        let inputs_fit = match a.dtype.is_fp8() {
-            // cuBLAS refuses two E5M2 inputs, and what is refused must not depend on the sizes.
-            true => [a.dtype, b.dtype].contains(&DType::E4M3),
-            false => a.dtype == d.dtype,
+        let (form, w_shape) = match (w.k_inner, a.dtype.is_fp8(), accumulation) {
+            (true, true, Accumulation::Split) => (Form::SplitAccumulation, [m, k]),
+            (true, ..) => (Form::KMajor, [m, k]),
+            (false, ..) => (Form::MnMajor, [k, m]),
         };
-        let types_fit = inputs_fit
-            && matches!(d.dtype, DType::Bf16 | DType::F16)
-            && [a, b]
-                .iter()
-                .all(|input| input.scaling == Scaling::PerTensor)
+        let result = matrix(d.rowwise.data, [rows, m], d.dtype);
+        let epilogue = match bias {
+            _ if all.accumulate || all.gelu.is_some() => return None,
+            None => Epilogue::plain(result),
+            Some(_) if all.grad => return None,
+            Some(bias) => Epilogue::bias(result, matrix(bias.rowwise.data, [1, m], bias.dtype))?,
+        };
+        // cuBLAS refuses two E5M2 inputs, and what is refused must not depend on the sizes.
+        let types_fit = [a.dtype, b.dtype] != [DType::E5M2; 2]
+            && [a.scaling, b.scaling] == [Scaling::PerTensor; 2]
             && (!problem.operation.sends_products() || self.sum_type == d.dtype);
-        let epilogue_fits = !all.accumulate
-            && all.gelu.is_none()
-            && bias.is_none_or(|bias| !all.grad && bias.dtype == d.dtype);
-        let operands = FusedOperands {
-            variant: FusedVariant {
-                form,
-                width: 0,
-                x_type: b.dtype,
-                w_type: a.dtype,
-                d_type: d.dtype,
-                has_bias: bias.is_some(),
-            },
-            x: x.usage.data,
-            w: w.usage.data,
-            d: d.rowwise.data,
-            bias: bias.map_or(0, |bias| bias.rowwise.data),
-            scales: [x.usage.scale_inv, w.usage.scale_inv],
-        };
         let memory = &self.memory;
-        let private = [&memory.output, &memory.addend, &memory.copy].map(|range| range.start);
-        let starts = [operands.x, operands.w, operands.d, operands.bias];
-        let mut offsets = starts
-            .into_iter()
-            .chain(private)
-            .chain([problem.k_bytes(), d.row_bytes()]);
-        let is_aligned = offsets.all(|offset| offset.is_multiple_of(ALIGNMENT));
+        let private = [&memory.output, &memory.addend, &memory.copy];
+        let is_aligned = private
+            .iter()
+            .all(|range| range.start.is_multiple_of(ALIGNMENT));
         // A library's sum follows all its GEMMs, and so may replace their inputs.
         let sums_apart = (all.extents().iter()).all(|(_, used)| !overlap(used, &memory.output));
-        (x.k_inner && types_fit && epilogue_fits && is_aligned && sums_apart).then_some(operands)
+        (x.k_inner && types_fit && is_aligned && sums_apart).then(|| FusedCall {
+            generation,
+            form,
+            x: matrix(x.usage.data, [rows, k], b.dtype),
+            w: matrix(w.usage.data, w_shape, a.dtype),
+            scales: [x.usage.scale_inv, w.usage.scale_inv],
+            epilogue,
+        })
     }
 }

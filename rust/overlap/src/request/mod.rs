@@ -19,7 +19,6 @@ use te_overlap_plan::TailBasis;
 
 pub(crate) use call::{Call, GemmKind};
 pub(crate) use context::{Context, Needs, PrivateBytes, check_sizes};
-pub(crate) use fusable::FusedOperands;
 pub(crate) use pieces::{Piece, Pieces};
 
 /// One rank's part in one call.

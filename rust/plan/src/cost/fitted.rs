@@ -21,13 +21,13 @@ pub struct Fit {
 /// What work costs beyond its FLOPs and its bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Overheads {
-    /// A tile's prologue and epilogue, as further bytes of contracted width.
+    /// A tile's prologue and epilogue take as long as this many more bytes of contracted width.
     pub tile_bytes: f64,
-    /// What loading a tile's operands costs, in output elements for each row and column.
+    /// Loading operands costs a tile as much as this many output elements for each row and column.
     pub tile_edge: f64,
     /// The share of an idle SM's time that is lost. The rest comes back as power for the others.
     pub idle_loss: f64,
-    /// How much longer a GEMM takes whose tiles do not come out in pairs, which share a load.
+    /// Factor on a library GEMM's time if its tiles cannot all share their loads in pairs.
     pub unpaired: f64,
     /// Starting and draining a kernel.
     pub kernel_us: f64,
@@ -67,9 +67,7 @@ impl Fit {
 
     /// The share of its peak memory bandwidth that a GPU sustains, going by the H100's 3352 GB/s.
     pub(super) const MEMORY_SHARE: f64 = Self::H100.memory_gbps / 3352.0;
-}
 
-impl Fit {
     /// `hardware` with these constants in place of its own.
     pub fn apply(&self, hardware: Hardware) -> Hardware {
         Hardware {
@@ -132,7 +130,7 @@ impl FromStr for Fit {
 }
 
 impl Overheads {
-    /// Starting each further copy of a batch. One that takes only some columns gains nothing there.
+    /// Starting each further copy of a batch. Batching saves a pitched copy nothing.
     pub(crate) fn further_copy_us(&self, is_pitched: bool) -> f64 {
         if is_pitched {
             self.copy_us
@@ -144,6 +142,11 @@ impl Overheads {
     /// A step that raises and awaits the flags of `peers` peers.
     pub fn signal_us(&self, peers: usize) -> f64 {
         self.signal_step_us + self.signal_peer_us * peers as f64
+    }
+
+    /// From a step on one lane, through a signal step for `peers` peers, to a step on another lane.
+    pub(crate) fn signal_between_lanes_us(&self, peers: usize) -> f64 {
+        self.signal_us(peers) + 2.0 * self.hop_us
     }
 }
 

@@ -1,173 +1,177 @@
-//! How long the fused GEMM takes: its clusters go through the pairs of tiles in waves.
+//! How long the fused GEMM takes. Its clusters go through the cluster tiles in waves, and a tile takes
+//! as long as its MMAs or its loads.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::hardware::{Hardware, tile_work};
-use crate::fused::{FusedGemm, InputChunk, TILE_ROWS, TileGroup};
-use crate::problem::{FusedForm, Problem};
+use super::hardware::{Hardware, smooth_max, tile_work};
+use crate::fused::{FusedGemm, InputChunk, TileGroup, Tiling};
+use crate::fused_kernel::KernelCosts;
+use crate::problem::Problem;
 use crate::slots::common;
 
-/// The most pairs of row blocks in a group. A wave is then about square, and reads the least.
-pub(crate) const MAX_SWIZZLE_PAIRS: usize = 8;
-/// From the start of the call to the first products, and from the last to the kernel's end.
-const START_US: f64 = 4.0;
-const END_US: f64 = 2.0;
-/// The second launch, when it has nothing to make again.
-pub(crate) const RETRY_LAUNCH_US: f64 = 2.5;
-/// A stream's write to the kernel, or its wait for it.
+/// A stream's write to a ready flag, or its wait for a tile counter.
 pub(crate) const PROGRESS_US: f64 = 2.0;
-/// How much later than its products a tile is counted, if it is urgent and if not.
-const URGENT_STORE_US: f64 = 2.0;
-const STORE_US: f64 = 5.0;
-/// A tile's time as a share of a library's, less what `TRAFFIC_SHARE` adds.
-const TILE_SHARE: f64 = 0.933;
-const SPLIT_ACCUMULATION_SHARE: f64 = 0.99;
-/// What a tile of 128 columns loses beyond what a library's does. One of 256 loses nothing.
-const NARROW_LOSS: f64 = 0.1;
-/// How much longer tiles take if waves and groups do not end together, so that L2 serves less.
-const OUT_OF_STEP: f64 = 1.003;
-/// The GPU is at its power limit, so traffic to memory costs this share of the time that it takes.
-const TRAFFIC_SHARE: f64 = 0.1;
-/// While tiles are summed the tensor cores rest, and all but this share comes back as power.
-const IDLE_SHARE: f64 = 0.8;
-/// The share of that which a sum still costs where it runs beside products.
-const HIDDEN_SUM_SHARE: f64 = 0.4;
-/// A weight of up to this size stays in L2.
-const CACHED_BYTES: usize = 24 << 20;
 
-/// The times of one width of tile on some number of clusters.
+/// The times of one tiling on some number of clusters.
 #[derive(Clone, Copy)]
 pub(crate) struct TileCost<'a> {
     pub problem: &'a Problem,
     pub hardware: &'a Hardware,
-    pub width: usize,
+    pub tiling: Tiling,
+    pub costs: &'static KernelCosts,
     pub clusters: usize,
-    /// Columns of tiles.
-    pub columns: usize,
-    /// A tile's time in groups of the best size.
+    /// A tile's time at the best swizzle.
     pub best_tile_us: f64,
-    /// A tile's products, with its operands in L2.
-    products_us: f64,
+    /// A tile's MMAs, with its operands in L2.
+    mma_us: f64,
 }
 
 impl<'a> TileCost<'a> {
     pub fn new(
         problem: &'a Problem,
         hardware: &'a Hardware,
-        width: usize,
+        tiling: Tiling,
         clusters: usize,
     ) -> Self {
-        let (overheads, columns) = (&hardware.overheads, problem.m.div_ceil(width));
-        let pairs = problem.row_blocks().div_ceil(2) * columns;
-        let busy = 2.0 * pairs as f64 / (pairs.div_ceil(clusters) * hardware.sms.max(2)) as f64;
-        let form = problem.fusable.map(|fusable| fusable.form);
-        let share = match form == Some(FusedForm::SplitAccumulation) {
-            true => SPLIT_ACCUMULATION_SHARE,
-            false => TILE_SHARE,
-        };
-        let in_step = clusters.is_multiple_of(8) || pairs <= clusters;
-        let share = share * if in_step { 1.0 } else { OUT_OF_STEP };
-        let narrowness = 2.0 - width as f64 / 128.0;
-        let share = share * (1.0 + NARROW_LOSS * narrowness * narrowness * narrowness);
-        let work = tile_work(TILE_ROWS, width, overheads.tile_edge)
-            * (problem.k_bytes() as f64 + overheads.tile_bytes);
+        let (kernel, overheads) = (tiling.kernel, &hardware.overheads);
+        let (costs, tiles) = (&kernel.costs, tiling.cluster_tiles(tiling.row_blocks()));
+        let of_width = kernel
+            .widths
+            .iter()
+            .find(|(width, _)| *width == tiling.width);
+        let is_in_step = tiles <= clusters || clusters.is_multiple_of(costs.best_swizzle);
+        let factor = costs.mma_share
+            * if is_in_step { 1.0 } else { costs.out_of_step }
+            * of_width.map_or(1.0, |&(_, factor)| factor);
         // Part of an idle SM's time comes back as power for the others.
+        let sm_waves = tiles.div_ceil(clusters) * hardware.sms.max(kernel.cluster_size);
+        let busy = (kernel.cluster_size * tiles) as f64 / sm_waves as f64;
         let power = busy + overheads.idle_loss * (1.0 - busy);
+        let work = tile_work(kernel.tile_rows, tiling.width, overheads.tile_edge)
+            * (problem.k_bytes() as f64 + overheads.tile_bytes);
         let mut cost = Self {
             problem,
             hardware,
-            width,
+            tiling,
+            costs,
             clusters,
-            columns,
             best_tile_us: 0.0,
-            products_us: share * power * work / (hardware.sm_gflops * 1e3),
+            mma_us: factor * power * work / (hardware.sm_gflops * 1e3),
         };
-        cost.best_tile_us = cost.tile_us(MAX_SWIZZLE_PAIRS);
+        cost.best_tile_us = cost.tile_us(costs.best_swizzle);
         cost
     }
 
-    pub fn of(problem: &'a Problem, hardware: &'a Hardware, gemm: &FusedGemm) -> Self {
-        Self::new(problem, hardware, gemm.width, gemm.clusters)
-    }
-
-    /// A tile's time where `swizzle_pairs` pairs of row blocks go through the columns together.
-    pub fn tile_us(&self, swizzle_pairs: usize) -> f64 {
-        let (clusters, k_bytes) = (self.clusters as f64, self.problem.k_bytes());
-        let row_pairs = (swizzle_pairs as f64).clamp(clusters / self.columns as f64, clusters);
-        let weight_rows = match self.problem.m * k_bytes <= CACHED_BYTES {
+    /// A tile's time at a [swizzle](TileGroup::swizzle), which decides what a wave reads from memory.
+    pub fn tile_us(&self, swizzle: usize) -> f64 {
+        let (tiling, clusters) = (&self.tiling, self.clusters as f64);
+        let k_bytes = self.problem.k_bytes();
+        let wave_height = (swizzle as f64).clamp(clusters / tiling.columns as f64, clusters);
+        let x_rows = (tiling.kernel.cluster_size * tiling.kernel.tile_rows) as f64 * wave_height;
+        let weight_rows = match self.problem.m * k_bytes <= self.costs.cached_bytes {
             true => 0.0,
-            false => self.width as f64 * clusters / row_pairs,
+            false => tiling.width as f64 * clusters / wave_height,
         };
-        let rows = (2 * TILE_ROWS) as f64 * row_pairs + weight_rows;
-        let memory_us = self.hardware.memory_us(rows * k_bytes as f64);
-        // A smooth maximum, as for a library's GEMM.
-        let fourth = |x: f64| (x * x) * (x * x);
-        let longer_us = (fourth(self.products_us) + fourth(memory_us)).sqrt().sqrt();
-        longer_us + TRAFFIC_SHARE * memory_us
+        let memory_us = self
+            .hardware
+            .memory_us((x_rows + weight_rows) * k_bytes as f64);
+        smooth_max(self.mma_us, memory_us) + self.costs.traffic_share * memory_us
     }
 
-    /// What summing adds to a tile, if `pairs` of them are summed in all.
-    pub fn sum_us(&self, pairs: usize) -> f64 {
-        let bytes = 2 * pairs.min(self.clusters) * TILE_ROWS * self.width * 2;
-        let parts = self.problem.ranks as f64;
-        // Each part costs two trips to memory, one for each half of the tile.
-        IDLE_SHARE * (self.hardware.memory_us(bytes as f64 * parts)).max(1.2 * parts)
+    /// When the wave that has cluster tile `number` starts, if no tile waits.
+    pub fn start_us(&self, number: usize) -> f64 {
+        self.costs.start_us + (number / self.clusters) as f64 * self.best_tile_us
     }
 
-    /// From the start of a rank's first own tile to when that needs the peers' parts.
+    /// The whole GEMM, if no tile waits.
+    pub fn gemm_us(&self) -> f64 {
+        let tiles = self.tiling.cluster_tiles(self.tiling.row_blocks());
+        tiles.div_ceil(self.clusters) as f64 * self.best_tile_us
+    }
+
+    /// All of a rank's transfers, back to back.
+    pub fn link_us(&self) -> f64 {
+        let rows = self.problem.rows - self.tiling.slot_rows;
+        self.hardware.link_us(rows * self.problem.row_bytes)
+    }
+
+    /// What the reduction adds to a tile, if `tiles` cluster tiles are summed in all.
+    fn sum_us(&self, tiles: usize) -> f64 {
+        let (kernel, parts) = (self.tiling.kernel, self.problem.ranks as f64);
+        let wave_rows = tiles.min(self.clusters) * kernel.cluster_size * kernel.tile_rows;
+        let memory_us =
+            (self.hardware).memory_us((wave_rows * self.tiling.tile_row_bytes) as f64 * parts);
+        self.costs.sum_share * memory_us.max(self.costs.sum_part_us * parts)
+    }
+
+    /// From the start of a rank's first own tile until its reduction needs the peers' parts.
     pub fn sum_starts_us(&self, tile_us: f64) -> f64 {
-        let own_pairs = self.problem.slot_blocks().div_ceil(2) * self.columns;
-        // Beside the next tile's products it takes about a k block for every eight columns.
-        let share = (self.width / 8) as f64 / self.problem.k_blocks() as f64;
-        match own_pairs > self.clusters {
-            true => tile_us * (2.0 - share.min(1.0)),
-            false => tile_us,
+        let tiling = &self.tiling;
+        if tiling.cluster_tiles(tiling.slot_blocks) <= self.clusters {
+            return tile_us;
+        }
+        // The cluster has a next tile, and the reduction runs beside that tile's last k blocks.
+        let k_blocks = tiling.width / self.costs.sum_columns_per_k_block;
+        tile_us * (2.0 - (k_blocks as f64 / tiling.k_blocks as f64).min(1.0))
+    }
+
+    /// From a tile group's last MMA until it has been counted.
+    pub fn store_us(&self, group: &TileGroup) -> f64 {
+        match group.urgent {
+            true => self.costs.urgent_store_us,
+            false => self.costs.store_us,
         }
     }
 
-    /// From the end of a tile group's products to when it has been counted.
-    pub fn store_us(tile_group: &TileGroup) -> f64 {
-        match tile_group.urgent {
-            true => URGENT_STORE_US,
-            false => STORE_US,
-        }
-    }
-
-    /// When the kernel ends, where it learns of each input chunk at `ready_us`. For each tile group,
-    /// `swept` is told when its products end.
-    pub fn end_us(&self, gemm: &FusedGemm, ready_us: &[f64], mut swept: impl FnMut(f64)) -> f64 {
-        let mut waves = Waves::new(self.clusters);
-        let own = self.problem.own_blocks();
-        for tile_group in &gemm.tile_groups {
-            let tile_us = self.tile_us(tile_group.swizzle_pairs.min(tile_group.row_pairs()));
-            if gemm.sums && tile_group.blocks.start >= own.start {
-                // Each cluster sums a tile during the next one's products, and its last afterwards.
-                let (pairs, sum_us) = (tile_group.pairs(), self.sum_us(tile_group.pairs()));
-                let (last, parts_us) = (pairs.min(self.clusters), ready_us.first().unwrap_or(&0.0));
-                let earlier_waves = pairs.div_ceil(last) - 1;
-                let own_us = (earlier_waves + 1) as f64 * tile_us;
+    /// When the kernel ends, if it sees each ready flag at `ready_us`. `counted` is told in turn when
+    /// each tile group has been counted.
+    pub fn end_us(&self, gemm: &FusedGemm, ready_us: &[f64], mut counted: impl FnMut(f64)) -> f64 {
+        let (tiling, mut waves) = (&self.tiling, Waves::new(self.clusters, self.costs.start_us));
+        for group in &gemm.tile_groups {
+            let tile_us = self.tile_us(group.swizzle.min(tiling.cluster_rows(group.blocks.len())));
+            let tiles = tiling.cluster_tiles_in(group);
+            if gemm.sums && group.blocks.start >= tiling.own_blocks().start {
+                // Each cluster sums a tile during the next tile's MMAs, and its last tile afterwards.
+                let (last, sum_us) = (tiles.min(self.clusters), self.sum_us(tiles));
+                let own_us = tiles.div_ceil(last) as f64 * tile_us;
+                let parts_us = ready_us.first().unwrap_or(&0.0);
                 let earliest_us = parts_us + own_us - self.sum_starts_us(tile_us) + sum_us;
-                waves.run(pairs - last, tile_us + HIDDEN_SUM_SHARE * sum_us, 0.0);
+                let exposed_us = self.costs.overlapped_sum_share * sum_us;
+                waves.run(tiles - last, tile_us + exposed_us, 0.0);
                 waves.run(last, tile_us + sum_us, earliest_us);
             } else if gemm.input_chunks.is_empty() {
-                waves.run(tile_group.pairs(), tile_us, 0.0);
+                waves.run(tiles, tile_us, 0.0);
             } else {
-                let mut first = tile_group.blocks.start;
-                while first < tile_group.blocks.end {
-                    let groups = first..alike_groups_end(first, tile_group, &gemm.input_chunks);
-                    let earliest_us = self.earliest_end_us(&groups, tile_us, gemm, ready_us);
-                    let pairs = groups.len().div_ceil(2) * self.columns;
-                    waves.run(pairs, tile_us, earliest_us);
-                    first = groups.end;
+                let mut first = group.blocks.start;
+                while first < group.blocks.end {
+                    let blocks = self.blocks_that_wait_alike(first, group, &gemm.input_chunks);
+                    let earliest_us = self.earliest_end_us(&blocks, tile_us, gemm, ready_us);
+                    waves.run(tiling.cluster_tiles(blocks.len()), tile_us, earliest_us);
+                    first = blocks.end;
                 }
             }
-            swept(waves.end_us);
+            counted(waves.end_us + self.store_us(group));
         }
-        waves.end_us + END_US
+        waves.end_us + self.costs.end_us
     }
 
-    /// How soon the input chunks let a tile of `blocks` end.
+    /// The row blocks from `first` on that wait for the same input chunks, in whole swizzles.
+    fn blocks_that_wait_alike(
+        &self,
+        first: usize,
+        group: &TileGroup,
+        chunks: &[InputChunk],
+    ) -> Range<usize> {
+        let edges = (chunks.iter()).flat_map(|chunk| [chunk.blocks.start, chunk.blocks.end]);
+        let next_edge = edges.filter(|&edge| edge > first).min().unwrap_or(first);
+        let swizzle_blocks = self.tiling.kernel.cluster_size * group.swizzle;
+        let swizzles = ((next_edge - first) / swizzle_blocks).max(1);
+        first..group.blocks.end.min(first + swizzles * swizzle_blocks)
+    }
+
+    /// How soon a tile of `blocks` can end: after each of its input chunks it has the k blocks from
+    /// there on still to do.
     fn earliest_end_us(
         &self,
         blocks: &Range<usize>,
@@ -175,70 +179,44 @@ impl<'a> TileCost<'a> {
         gemm: &FusedGemm,
         ready_us: &[f64],
     ) -> f64 {
-        let k_blocks = self.problem.k_blocks() as f64;
-        let is_needed =
-            |(input_chunk, _): &(&InputChunk, _)| !common(&input_chunk.blocks, blocks).is_empty();
-        let needed = gemm.input_chunks.iter().zip(ready_us).filter(is_needed);
-        needed
-            .map(|(input_chunk, at_us)| {
-                at_us + tile_us * (1.0 - input_chunk.k_blocks.start as f64 / k_blocks)
-            })
+        let left =
+            |chunk: &InputChunk| 1.0 - chunk.k_blocks.start as f64 / self.tiling.k_blocks as f64;
+        (gemm.input_chunks.iter().zip(ready_us))
+            .filter(|(chunk, _)| !common(&chunk.blocks, blocks).is_empty())
+            .map(|(chunk, at_us)| at_us + tile_us * left(chunk))
             .fold(0.0, f64::max)
     }
-
-    /// When the wave that has pair `number` starts, if no tile waits.
-    pub fn start_us(&self, number: usize, tile_us: f64) -> f64 {
-        START_US + (number / self.clusters) as f64 * tile_us
-    }
 }
 
-/// The end of the group that starts at row block `first`, and of those after it that wait for the same.
-fn alike_groups_end(first: usize, tile_group: &TileGroup, input_chunks: &[InputChunk]) -> usize {
-    let edges = input_chunks
-        .iter()
-        .flat_map(|input_chunk| [input_chunk.blocks.start, input_chunk.blocks.end]);
-    let next_edge = edges.filter(|&edge| edge > first).min().unwrap_or(first);
-    let group_blocks = 2 * tile_group.swizzle_pairs;
-    let groups = ((next_edge - first) / group_blocks).max(1);
-    tile_group.blocks.end.min(first + groups * group_blocks)
-}
-
-/// Clusters that become free together.
-struct Batch {
-    clusters: usize,
-    free_us: f64,
-}
-
-/// The clusters, in the order in which they draw their next tickets.
+/// Simulates the kernel's scheduler, which gives the next cluster tile to the next cluster to be free.
 struct Waves {
-    batches: VecDeque<Batch>,
+    /// How many clusters become free together, and when, in the order in which they take tiles.
+    free: VecDeque<(usize, f64)>,
     end_us: f64,
 }
 
 impl Waves {
-    fn new(clusters: usize) -> Self {
-        let free_us = START_US;
+    fn new(clusters: usize, start_us: f64) -> Self {
         Self {
-            batches: [Batch { clusters, free_us }].into(),
-            end_us: free_us,
+            free: [(clusters, start_us)].into(),
+            end_us: start_us,
         }
     }
 
-    /// Runs `pairs` that take `pair_us` each, and cannot end before `earliest_us`.
-    fn run(&mut self, mut pairs: usize, pair_us: f64, earliest_us: f64) {
-        while let Some(next) = self.batches.front_mut().filter(|_| pairs > 0) {
-            let clusters = pairs.min(next.clusters);
-            let free_us = (next.free_us + pair_us).max(earliest_us);
-            (pairs, next.clusters) = (pairs - clusters, next.clusters - clusters);
-            if next.clusters == 0 {
-                self.batches.pop_front();
+    /// Runs `tiles` cluster tiles that take `tile_us` each, and cannot end before `earliest_us`.
+    fn run(&mut self, mut tiles: usize, tile_us: f64, earliest_us: f64) {
+        while let Some((idle, since_us)) = self.free.front_mut().filter(|_| tiles > 0) {
+            let (started, end_us) = (tiles.min(*idle), (*since_us + tile_us).max(earliest_us));
+            (tiles, *idle) = (tiles - started, *idle - started);
+            if *idle == 0 {
+                self.free.pop_front();
             }
-            match self.batches.back_mut() {
-                // The model is no finer than this, and long queues would slow planning down.
-                Some(last) if (last.free_us - free_us).abs() < 1.0 => last.clusters += clusters,
-                _ => self.batches.push_back(Batch { clusters, free_us }),
+            match self.free.back_mut() {
+                // The model is no finer than a microsecond, and a long queue would slow planning down.
+                Some((clusters, at_us)) if (*at_us - end_us).abs() < 1.0 => *clusters += started,
+                _ => self.free.push_back((started, end_us)),
             }
-            self.end_us = self.end_us.max(free_us);
+            self.end_us = self.end_us.max(end_us);
         }
     }
 }

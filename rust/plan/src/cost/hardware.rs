@@ -21,7 +21,7 @@ pub struct Hardware {
     pub overheads: Overheads,
 }
 
-/// Output tiles among which a GEMM library picks: a number of D's rows, and the columns on offer.
+/// The tiles among which a GEMM library picks: each height, and the widths on offer for it.
 const TILES: [(usize, &[usize]); 6] = [
     (64, &[64, 96, 112, 128]),
     (96, &[128]),
@@ -33,10 +33,17 @@ const TILES: [(usize, &[usize]); 6] = [
     (192, &[128, 192]),
     (256, &[128]),
 ];
-/// Tiles work best in pairs that share a load, which cover this many rows.
+/// A library's GEMM is fastest if its rows are a multiple of this, as two tiles then share each load.
 const PAIR_ROWS: usize = 256;
 
-/// A tile's work in output elements, at the pace of the usual tile.
+/// The time of work that is bound by the longer of two resources, and slows down as they get close.
+/// It takes only correctly rounded operations, so that all ranks get the same bits.
+pub(super) fn smooth_max(a_us: f64, b_us: f64) -> f64 {
+    let fourth = |x: f64| (x * x) * (x * x);
+    (fourth(a_us) + fourth(b_us)).sqrt().sqrt()
+}
+
+/// A tile's work, in output elements of a 128 x 256 tile. Smaller tiles load more for each element.
 pub(super) fn tile_work(height: usize, width: usize, edge_cost: f64) -> f64 {
     let cost = |height, width| (height * width) as f64 + edge_cost * (height + width) as f64;
     cost(height, width) * (128.0 * 256.0) / cost(128, 256)
@@ -74,11 +81,11 @@ impl Hardware {
         }
     }
 
-    /// The same where flags are in GPU memory, as between hosts.
+    /// The same GPU where the flags are in GPU memory and not on a signal page, as between hosts.
     ///
-    /// On a signal page a peer takes about two stream operations, and flags are lowered in pairs.
-    /// Here a step takes one more, to write the value. Each peer takes a copy of that value as well
-    /// as two operations, the wait word and the wait, and each flag is lowered by itself.
+    /// On the page, signalling a peer takes about two stream operations, and one operation lowers two
+    /// flags. Here each step takes one more operation, to write the value that it sends. Each peer
+    /// takes a copy of that value too, and each flag is lowered by itself.
     pub fn signalling_by_copies(mut self) -> Self {
         let overheads = &mut self.overheads;
         overheads.signal_step_us += overheads.signal_peer_us / 2.0;
@@ -97,8 +104,8 @@ impl Hardware {
         }
     }
 
-    /// The GPU with the product `name` and compute capability `major`, on the NVLink of its generation,
-    /// which stands where the [`Topology`](crate::Topology) is unknown.
+    /// The GPU with the product `name` and compute capability `major`, on the NVLink of its generation.
+    /// That speed is used where the [`Topology`](crate::Topology) is unknown.
     pub fn of_gpu(name: &str, major: u32, sms: usize, peak_memory_gbps: f64) -> Self {
         let is_h20 = name.split([' ', '-']).any(|word| word == "H20");
         let (sm_gflops, link_gbps) = match major {
@@ -140,13 +147,11 @@ impl Hardware {
             compute *= self.overheads.unpaired;
         }
         let memory = self.memory_us((m + rows) as f64 * k_bytes + 2.0 * m as f64 * rows as f64);
-        // A smooth maximum, of correctly rounded operations so that all ranks get the same bits.
-        let fourth = |x: f64| (x * x) * (x * x);
-        self.overheads.kernel_us + (fourth(compute) + fourth(memory)).sqrt().sqrt()
+        self.overheads.kernel_us + smooth_max(compute, memory)
     }
 
-    /// Whether the link is an NVLink, going by its speed. Over PCIe a copy of some columns alone has
-    /// been measured at 4 to 20% of a plain copy's rate.
+    /// Whether a copy of only some columns is as fast as a plain one, which takes a link as fast as an
+    /// NVLink. Over PCIe it has been measured at 4 to 20% of a plain copy's rate.
     pub(crate) fn has_fast_pitched_copies(&self) -> bool {
         self.link_gbps >= 100.0
     }

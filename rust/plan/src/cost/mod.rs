@@ -10,4 +10,4 @@ pub use hardware::Hardware;
 pub use timeline::Timeline;
 pub(crate) use timeline::whole_gemm_us;
 
-pub(crate) use fused::{MAX_SWIZZLE_PAIRS, PROGRESS_US, RETRY_LAUNCH_US, TileCost};
+pub(crate) use fused::{PROGRESS_US, TileCost};

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::fused::{PROGRESS_US, RETRY_LAUNCH_US, TileCost};
+use super::fused::{PROGRESS_US, TileCost};
 use super::hardware::Hardware;
 use crate::plan::{Action, Lane, Plan, RowCopy, StepId};
 use crate::problem::{Operation, Problem};
@@ -28,15 +28,8 @@ impl Timeline {
         let problem = &plan.problem;
         let mut spans: Vec<Range<f64>> = Vec::with_capacity(plan.steps.len());
         let mut free = [0.0_f64; Lane::ALL.len()];
-        let mut crowding = 0.0;
-        let input_chunks = plan
-            .schedule
-            .fused_gemm()
-            .map(|gemm| gemm.awaited_input_chunks());
-        let mut kernel = FusedRun {
-            flag_set_us: vec![0.0; input_chunks.unwrap_or(0)],
-            ..FusedRun::default()
-        };
+        let mut sums_beside_gemms_us = 0.0;
+        let mut kernel = FusedRun::default();
         for step in &plan.steps {
             let waits = step
                 .after
@@ -47,7 +40,7 @@ impl Timeline {
             let duration = duration(&step.action, problem, hardware);
             // A sum beside a GEMM takes its SMs, and so lengthens it.
             if step.lane == Lane::Sum {
-                crowding += duration.min((free[Lane::Main as usize] - start).max(0.0));
+                sums_beside_gemms_us += duration.min((free[Lane::Main as usize] - start).max(0.0));
             }
             free[step.lane as usize] = start + duration;
             spans.push(start..start + duration);
@@ -65,7 +58,7 @@ impl Timeline {
             spans,
             total_us: match plan.schedule.fused_gemm() {
                 Some(_) => free[Lane::Main as usize],
-                None => free[Lane::Main as usize].max(gemm_us + crowding),
+                None => free[Lane::Main as usize].max(gemm_us + sums_beside_gemms_us),
             },
             gemm_us,
             link_us,
@@ -90,7 +83,8 @@ struct FusedRun {
 }
 
 impl FusedRun {
-    /// When an action starts that would be ready at `ready_us` but for the kernel.
+    /// When an action starts whose other dependencies are met at `ready_us`. Once the retry launch is
+    /// reached all ready flags are known, and the kernel gets its span.
     fn hold(
         &mut self,
         action: &Action,
@@ -102,16 +96,12 @@ impl FusedRun {
         let Some(gemm) = plan.schedule.fused_gemm() else {
             return ready_us;
         };
-        let cost = || TileCost::of(&plan.problem, hardware, gemm);
+        let cost = || TileCost::new(&plan.problem, hardware, gemm.tiling, gemm.clusters);
+        self.flag_set_us.resize(gemm.ready_flags(), 0.0);
         if let Action::Fused { .. } = action {
             (self.step, self.launched_us) = (spans.len(), ready_us);
             if plan.problem.operation.sends_products() {
-                let mut stores_us = gemm.tile_groups.iter().map(TileCost::store_us);
-                let count = |end_us| {
-                    self.counted_us
-                        .extend(stores_us.next().map(|us| end_us + us))
-                };
-                cost().end_us(gemm, &[], count);
+                cost().end_us(gemm, &[], |at_us| self.counted_us.push(at_us));
             }
         } else if let Action::SetReadyFlag { input_chunk } = action {
             self.flag_set_us[*input_chunk] = ready_us + PROGRESS_US;
@@ -190,7 +180,9 @@ fn duration(action: &Action, problem: &Problem, hardware: &Hardware) -> f64 {
         // Its span is known once all its input chunks are.
         Action::Fused { .. } => 0.0,
         Action::SetReadyFlag { .. } | Action::AwaitTiles { .. } => PROGRESS_US,
-        Action::RetryLaunch { .. } => RETRY_LAUNCH_US,
+        Action::RetryLaunch { .. } => problem
+            .fusable
+            .map_or(0.0, |it| it.kernel.costs.retry_launch_us),
         Action::SideGemm => whole_gemm_us(problem, hardware),
         Action::Sum { own, .. } => hardware.sum_us(bytes(own), problem.ranks),
         Action::CompareScales => hardware.overheads.kernel_us,

@@ -1,9 +1,9 @@
-//! The effects of the fused GEMM, piece by piece.
+//! The effects of the fused GEMM, for each input chunk and tile group.
 
 use std::ops::Range;
 
 use super::{Effect, Formula, Word, sum_effects};
-use crate::fused::{FusedGemm, K_BLOCK_BYTES};
+use crate::fused::FusedGemm;
 use crate::problem::Problem;
 use crate::spaces::{GemmSpaces, Region, Space};
 
@@ -11,11 +11,12 @@ use crate::spaces::{GemmSpaces, Region, Space};
 /// and D's in a reduce-scatter. The other matrix is given the same, so that its cells pair up with those.
 fn products(
     problem: &Problem,
+    gemm: &FusedGemm,
     blocks: &Range<usize>,
     columns: Option<Range<usize>>,
 ) -> impl Iterator<Item = Effect> {
     let spaces = problem.gemm_spaces();
-    problem.rows_of(blocks).flat_map(move |slot| {
+    gemm.tiling.rows_of(blocks).flat_map(move |slot| {
         let part = |space| problem.own(space, slot.rows.clone()).only(columns.clone());
         let product = |spaces: &GemmSpaces| {
             let write = Effect::Write(part(spaces.output), Formula::Product);
@@ -27,25 +28,25 @@ fn products(
 
 /// The kernel reads the rank's own rows at once, and each input chunk's after a wait for that.
 pub(super) fn gather_effects(problem: &Problem, gemm: &FusedGemm) -> Vec<Effect> {
-    let mut effects = Vec::from_iter(products(problem, &problem.own_blocks(), None));
+    let mut effects = Vec::from_iter(products(problem, gemm, &gemm.tiling.own_blocks(), None));
     for (index, input_chunk) in gemm.input_chunks.iter().enumerate() {
-        let columns = problem.bytes_of(&input_chunk.k_blocks, K_BLOCK_BYTES);
+        let columns = gemm.tiling.fetched_bytes(input_chunk);
         effects.push(Effect::AwaitSet(Word::Arrived(index)));
-        effects.extend(products(problem, &input_chunk.blocks, columns));
+        effects.extend(products(problem, gemm, &input_chunk.blocks, columns));
     }
     effects
 }
 
-/// A tile that is summed stays in registers, for which its place in the staging space stands.
+/// A tile that is summed never reaches memory. Its place in the staging space stands in for it, and is junk afterwards.
 pub(super) fn scatter_effects(
     problem: &Problem,
     gemm: &FusedGemm,
     sum: Option<&Region>,
 ) -> Vec<Effect> {
-    let (mut effects, counted) = (Vec::new(), gemm.counted_tile_groups(problem));
+    let (mut effects, counted) = (Vec::new(), gemm.counted_tile_groups());
     for (index, tile_group) in gemm.tile_groups.iter().enumerate() {
-        let columns = problem.bytes_of(&tile_group.columns, gemm.tile_row_bytes());
-        effects.extend(products(problem, &tile_group.blocks, columns));
+        let columns = gemm.tiling.stored_bytes(tile_group);
+        effects.extend(products(problem, gemm, &tile_group.blocks, columns));
         effects.extend((index < counted).then_some(Effect::Set(Word::Stored(index))));
     }
     if let Some(output) = sum {

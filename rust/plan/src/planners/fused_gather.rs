@@ -10,7 +10,7 @@
 
 use super::equal_scales;
 use crate::builder::Builder;
-use crate::fused::{K_BLOCK_BYTES, SlotRows};
+use crate::fused::SlotRows;
 use crate::handshake::{Handshake, LatestTransfers, Lowering, Pace};
 use crate::plan::{Action, Lane, Phase, RowCopy, StepId};
 use crate::schedule::FusedSchedule;
@@ -36,14 +36,14 @@ pub(super) fn plan(
     };
     builder.push(Lane::Main, &[], fused);
     let [first, last] = [0, input_chunks.len() - 1].map(|index| Pace::Split {
-        urgent_peers: problem.rows_of(&input_chunks[index].blocks).count(),
+        urgent_peers: gemm.tiling.rows_of(&input_chunks[index].blocks).count(),
     });
     let gates = handshake.open(builder, filled, first);
     let mut transfers = LatestTransfers::new(problem, gates.all);
     let mut flags_set = Vec::new();
     for (index, input_chunk) in input_chunks.iter().enumerate() {
-        let columns = problem.bytes_of(&input_chunk.k_blocks, K_BLOCK_BYTES);
-        let slots = Vec::from_iter(problem.rows_of(&input_chunk.blocks));
+        let columns = gemm.tiling.fetched_bytes(input_chunk);
+        let slots = Vec::from_iter(gemm.tiling.rows_of(&input_chunk.blocks));
         let fetch = |SlotRows { distance, rows }: &SlotRows| RowCopy {
             from: (problem.at(*distance, Space::Buffer, rows.clone())).only(columns.clone()),
             to: (problem.own(target, rows.clone())).only(columns.clone()),
@@ -58,17 +58,14 @@ pub(super) fn plan(
             true => schedule.progress_lane(),
             false => Lane::Copy,
         };
-        flags_set.push(builder.push(
-            lane,
-            &[fetched],
-            Action::SetReadyFlag { input_chunk: index },
-        ));
+        let set_flag = Action::SetReadyFlag { input_chunk: index };
+        flags_set.push(builder.push(lane, &[fetched], set_flag));
     }
     equal_scales::send_to_all(builder, gates.all, &mut transfers);
     let lowering = Lowering::InLastSignal;
     handshake.report(builder, Phase::Close, &transfers, last, lowering);
     equal_scales::compare(builder);
-    builder.push(Lane::Main, &flags_set, Action::retry_launch(gemm, problem));
+    builder.push(Lane::Main, &flags_set, Action::retry_launch(gemm));
     if problem.local.keep_copy && target == Space::Buffer {
         let all = |space| problem.own(space, 0..problem.rows);
         builder.copy(&[filled], all(Space::Buffer), all(Space::Copy));

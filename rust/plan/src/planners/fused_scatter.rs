@@ -8,7 +8,7 @@
 //!
 //! The protocol is that of [`gemm_scatter`](super::gemm_scatter), so ranks need not choose alike. Each
 //! tile group is awaited (W) and sent. The kernel sums the rank's own tiles once the peers' parts have been
-//! flagged ready (A). Where the link is the limit it only stores them, and sum kernels follow.
+//! flagged ready (A). Where the link is the bottleneck it only stores them, and sum kernels follow.
 
 use std::ops::Range;
 
@@ -36,8 +36,8 @@ pub(super) fn plan(
         sum: gemm.sums.then(|| target.region(problem, &unsummed)),
     };
     builder.push(Lane::Main, &[], fused);
-    let counted = &gemm.tile_groups[..gemm.counted_tile_groups(problem)];
-    let peers_of = |blocks| problem.rows_of(blocks).filter(|slot| slot.distance > 0);
+    let counted = &gemm.tile_groups[..gemm.counted_tile_groups()];
+    let peers_of = |blocks| gemm.tiling.rows_of(blocks).filter(|slot| slot.distance > 0);
     let [first_peers, last_peers] =
         [0, counted.len() - 1].map(|index| peers_of(&counted[index].blocks).count());
     let first = Pace::Split {
@@ -50,32 +50,25 @@ pub(super) fn plan(
     };
 
     let mut stored = Vec::new();
-    for (index, tile_group) in counted.iter().enumerate() {
+    for (tile_group, group) in counted.iter().enumerate() {
         // No copy precedes the first, so nothing is gained by a hop from another lane.
-        let lane = match index {
+        let lane = match tile_group {
             0 => Lane::Copy,
             _ => schedule.progress_lane(),
         };
         let opened = sender.gates.peer(1);
         let after = stored.last().copied().unwrap_or(opened);
-        let tiles = gemm.tiles_counted_in(index);
-        stored.push(builder.push(
-            lane,
-            &[after],
-            Action::AwaitTiles {
-                tile_group: index,
-                tiles,
-            },
-        ));
-        let heads = peers_of(&tile_group.blocks).map(|SlotRows { distance, rows }| SlotRows {
+        let tiles = gemm.tiles_counted_in(tile_group);
+        stored.push(builder.push(lane, &[after], Action::AwaitTiles { tile_group, tiles }));
+        let heads = peers_of(&group.blocks).map(|SlotRows { distance, rows }| SlotRows {
             rows: common(&rows, &tail.sent_first(problem, distance)),
             distance,
         });
-        let columns = problem.bytes_of(&tile_group.columns, gemm.tile_row_bytes());
-        sender.send(builder, stored[index], heads.collect(), &columns);
+        let columns = gemm.tiling.stored_bytes(group);
+        sender.send(builder, stored[tile_group], heads.collect(), &columns);
     }
 
-    let retry_launch = Action::retry_launch(gemm, problem);
+    let retry_launch = Action::retry_launch(gemm);
     let sum = Sum {
         lane: Lane::Main,
         own_part: Space::Staging,

@@ -19,7 +19,6 @@ use crate::plan::Plan;
 use crate::problem::{Grain, Problem};
 use crate::schedule::{Schedule, Tail};
 use cuts::Cuts;
-use fused::Effort;
 use price::{cheapest, price_of, ranked};
 use tail::{agreed_tails, every_tail};
 
@@ -30,13 +29,15 @@ impl Plan {
     /// The plan that the cost model expects to be fastest.
     pub fn best(problem: &Problem, hardware: &Hardware) -> Self {
         let tails = agreed_tails(problem, hardware);
-        let fused = fused::proposals(problem, hardware, &tails, Effort::Quick);
-        let Some(fused) = fused.into_iter().next() else {
+        let Some(fused) = fused::proposals(problem, hardware, &tails)
+            .into_iter()
+            .next()
+        else {
             let library = best_of_library(problem, hardware, &tails, None);
             return library.expect("there is a schedule");
         };
-        let fused = Self::new(problem, fused.schedule, hardware);
-        if problem.fusable.is_some_and(|fusable| fusable.forced) {
+        let fused = Self::new(problem, fused, hardware);
+        if fused::is_forced(problem) {
             return fused;
         }
         let to_beat = price_of(&fused, hardware);
@@ -122,13 +123,13 @@ impl Schedule {
         }
         // The two kinds take turns, so that a short search tries both.
         let tails = agreed_tails(problem, hardware);
-        let fused = fused::proposals(problem, hardware, &tails, Effort::Thorough);
-        let is_forced = problem.fusable.is_some_and(|fusable| fusable.forced) && !fused.is_empty();
+        let fused = fused::proposals(problem, hardware, &tails);
+        let is_forced = fused::is_forced(problem) && !fused.is_empty();
         found.retain(|_| !is_forced);
         let mut library = ranked(problem, hardware, found).into_iter();
         let mut both = Vec::new();
-        for priced in fused {
-            both.extend(library.next().into_iter().chain([priced.schedule]));
+        for schedule in fused {
+            both.extend(library.next().into_iter().chain([schedule]));
         }
         let mut distinct = vec![chosen];
         for schedule in both.into_iter().chain(library) {

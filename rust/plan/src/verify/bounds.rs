@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use crate::effects::{Effect, Flag, Word};
-use crate::fused::MAX_FLAGS;
 use crate::plan::{Action, BATCH_COPIES, Lane, Plan, RowCopy, Step, StepId};
 use crate::problem::{Grain, Problem, Transport};
 use crate::slots::common;
@@ -85,7 +84,10 @@ fn check_effects(effects: &[Effect], problem: &Problem) -> Result<(), Violation>
             }
             Effect::Set(word) | Effect::AwaitSet(word) | Effect::Clear(word) => {
                 let (Word::Arrived(index) | Word::Stored(index)) = word;
-                require!(*index < MAX_FLAGS, OutOfBounds, "{word} is not there");
+                let words = problem
+                    .fusable
+                    .map_or(0, |fusable| fusable.kernel.max_flags);
+                require!(*index < words, OutOfBounds, "{word} is not there");
             }
             Effect::Post(_) | Effect::Complete(_) => {
                 require!(sends_messages, Malformed, "the transport has no messages");

@@ -2,7 +2,7 @@
 
 use super::bounds::require;
 use super::violation::Violation;
-use crate::fused::{FusedGemm, MAX_FLAGS, MAX_FUSED_RANKS};
+use crate::fused::{FusedGemm, Tiling};
 use crate::plan::{Action, Lane, Plan, Step};
 use crate::problem::{Operation, Problem};
 use crate::slots::common;
@@ -32,18 +32,16 @@ pub(super) fn check(plan: &Plan) -> Result<(), Violation> {
 
 /// The tile groups make each tile once. Those that are counted come first, and any that sum come last.
 fn check_tiles(gemm: &FusedGemm, problem: &Problem) -> Result<(), Violation> {
-    let widths = problem.fusable.map(|fusable| fusable.form.widths());
+    let tiling = &gemm.tiling;
     require!(
-        widths.is_some_and(|widths| widths.contains(&gemm.width))
+        Tiling::of(problem, tiling.width) == Some(*tiling)
             && problem.gemm_spaces().is_some()
-            && problem.slots().are_equal()
-            && problem.ranks <= MAX_FUSED_RANKS
             && gemm.clusters > 0
-            && gemm.tile_groups.len() <= MAX_FLAGS,
+            && gemm.tile_groups.len() <= tiling.kernel.max_flags,
         Malformed,
         "the kernel has no such launch for the problem"
     );
-    let (columns, own) = (problem.m.div_ceil(gemm.width), problem.own_blocks());
+    let (columns, own) = (tiling.columns, tiling.own_blocks());
     let (mut done_blocks, mut done_columns, mut band_end) = (0, 0, 0);
     for tile_group in &gemm.tile_groups {
         let blocks = &tile_group.blocks;
@@ -51,7 +49,10 @@ fn check_tiles(gemm: &FusedGemm, problem: &Problem) -> Result<(), Violation> {
             && (done_columns == 0 || blocks.end == band_end);
         let mixes_in_sums = gemm.sums && blocks.start < own.start && own.start < blocks.end;
         require!(
-            follows && tile_group.pairs() > 0 && tile_group.swizzle_pairs > 0 && !mixes_in_sums,
+            follows
+                && tiling.cluster_tiles_in(tile_group) > 0
+                && tile_group.swizzle > 0
+                && !mixes_in_sums,
             Malformed,
             "the tile group of row blocks {blocks:?} does not go on from the one before"
         );
@@ -61,7 +62,7 @@ fn check_tiles(gemm: &FusedGemm, problem: &Problem) -> Result<(), Violation> {
         }
     }
     require!(
-        (done_blocks, done_columns) == (problem.row_blocks(), 0),
+        (done_blocks, done_columns) == (tiling.row_blocks(), 0),
         OutOfBounds,
         "the tile groups do not end with the last tile"
     );
@@ -87,7 +88,7 @@ fn check_input_chunks(gemm: &FusedGemm, problem: &Problem) -> Result<(), Violati
                 || earlier.k_blocks.end <= input_chunk.k_blocks.start
         });
         require!(
-            in_order && input_chunk.blocks.end <= problem.row_blocks(),
+            in_order && input_chunk.blocks.end <= gemm.tiling.row_blocks(),
             Malformed,
             "input chunk {index} is out of order, or past the last row block"
         );
@@ -95,7 +96,7 @@ fn check_input_chunks(gemm: &FusedGemm, problem: &Problem) -> Result<(), Violati
     Ok(())
 }
 
-/// A kernel that gives up writes garbage to its sum without waiting, so nothing else may be there.
+/// The one place where the kernel's sum overwrites nothing that its other tiles or the peers' parts need.
 fn sum_target(problem: &Problem) -> Region {
     match problem.operation == Operation::GemmAllReduce {
         true => problem.own(Space::Buffer, problem.own_slot()),
@@ -103,10 +104,10 @@ fn sum_target(problem: &Problem) -> Region {
     }
 }
 
-/// Until the second launch the tiles that wait may be garbage, so nothing else may follow the first.
+/// Until the retry launch the tiles that wait may be missing, so nothing else may follow the first launch.
 fn check_steps(gemm: &FusedGemm, plan: &Plan) -> Result<(), Violation> {
     let (mut launch, mut launches) = (None, [0, 0]);
-    let retry_launch = Action::retry_launch(gemm, &plan.problem);
+    let retry_launch = Action::retry_launch(gemm);
     for (id, step) in plan.steps.iter().enumerate() {
         let on_main = step.lane == Lane::Main;
         let is_running = launches == [1, 0];
@@ -117,7 +118,7 @@ fn check_steps(gemm: &FusedGemm, plan: &Plan) -> Result<(), Violation> {
             launches[1] += 1;
             on_main && is_running && step.action == retry_launch
         } else if let Action::AwaitTiles { tile_group, tiles } = step.action {
-            let is_counted = tile_group < gemm.counted_tile_groups(&plan.problem);
+            let is_counted = tile_group < gemm.counted_tile_groups();
             !on_main && is_running && is_counted && tiles == gemm.tiles_counted_in(tile_group)
         } else {
             !(on_main && is_running)

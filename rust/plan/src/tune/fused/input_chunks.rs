@@ -1,163 +1,146 @@
-//! How an all-gather's rows come to the fused GEMM.
+//! Cuts an all-gather's rows into the fused GEMM's input chunks.
 //!
-//! The rows that each wave is the first to need form a *stage*. Stages that the GEMM is in no hurry
-//! for arrive together. One that it waits for arrives in slices of the contracted width, so that
-//! its tiles can start sooner. That pays at the start, where a rank's own rows may not fill a wave,
-//! and at the end, where the link may be the limit.
+//! The row blocks that a wave is the first to need form a *fetch*. Fetches that arrive long before
+//! they are needed are joined. A fetch that is *late*, so that tiles would wait for it, is cut into
+//! *slices* of the contracted width, and its tiles start on the first. That pays at the start, where a
+//! rank's own rows may not fill a wave, and at the end, where the link may be the bottleneck.
 
 use std::ops::Range;
 
 use super::MIN_COPY_WIDTH;
 use crate::cost::TileCost;
-use crate::fused::{InputChunk, K_BLOCK_BYTES, MAX_FLAGS};
+use crate::fused::InputChunk;
 
-/// With these, and the most slices, there are never too many input chunks.
-const MAX_STAGES: usize = 11;
-/// No tile is to wait if the link is this much slower, and the peers this much later, than expected.
-pub(super) const SLOWER: f64 = 1.15;
-pub(super) const LATER_US: f64 = 5.0;
 /// About when the first copy starts.
-const OPENING_US: f64 = 10.0;
-/// As `SLOWER` and `LATER_US`, for stages that travel as one.
+const FIRST_COPY_US: f64 = 10.0;
+/// Fetches are joined only if they are still in time on a link that is slower by this factor, with
+/// peers that are this much later than expected.
 const JOINED_SLOWER: f64 = 1.32;
 const JOINED_LATER_US: f64 = 20.0;
 
-/// Where a stage that is late ends.
+/// Where a late fetch ends.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum StageEnds {
-    /// With a slot, like the others, which takes a copy less.
-    WithSlots,
+pub(super) enum LateEnd {
+    /// With a slot, like the other fetches, which saves a copy.
+    WithSlot,
     /// With the last row block that its wave needs.
-    Exact,
+    WithWave,
 }
 
 /// Into how many slices rows are cut.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Slices {
-    /// The first stage.
+    /// The first fetch: at most 3.
     pub first: usize,
-    /// Each other stage that is late.
+    /// Each other late fetch: at most 2.
     pub late: usize,
-    /// The rows that arrive last.
+    /// The rows that arrive last: at most 3.
     pub last: usize,
 }
 
-impl Slices {
-    pub const WHOLE: Self = Self {
-        first: 1,
-        late: 1,
-        last: 1,
-    };
-}
-
 /// When the first tile of a row block starts, if no tile waits.
-pub(super) fn need_us(cost: &TileCost, block: usize) -> f64 {
-    cost.start_us(block / 2 * cost.columns, cost.best_tile_us)
+pub(super) fn needed_us(cost: &TileCost, block: usize) -> f64 {
+    cost.start_us(block / cost.tiling.kernel.cluster_size * cost.tiling.columns)
 }
 
-/// Fetching the whole of `blocks`, without the cost of starting.
-pub(super) fn rows_us(cost: &TileCost, blocks: &Range<usize>) -> f64 {
-    let problem = cost.problem;
-    let slot_us = (cost.hardware).link_us(problem.slots().block() * problem.row_bytes);
-    slot_us * blocks.len() as f64 / problem.slot_blocks() as f64
+/// The link's time for the whole of `blocks`, without the cost of starting copies.
+pub(super) fn fetch_us(cost: &TileCost, blocks: &Range<usize>) -> f64 {
+    let slot_us = (cost.hardware).link_us(cost.tiling.slot_rows * cost.problem.row_bytes);
+    slot_us * blocks.len() as f64 / cost.tiling.slot_blocks as f64
 }
 
-pub(super) fn slots_in(cost: &TileCost, blocks: &Range<usize>) -> usize {
-    let each = cost.problem.slot_blocks();
-    blocks.end.div_ceil(each) - blocks.start / each
+/// Whether a fetch's tiles would have to wait for it.
+pub(super) fn is_late(cost: &TileCost, fetch: &Range<usize>) -> bool {
+    let so_far = cost.tiling.slot_blocks..fetch.end;
+    FIRST_COPY_US + fetch_us(cost, &so_far) > needed_us(cost, fetch.start)
 }
 
-/// Whether a stage's tiles would have to wait for it.
-pub(super) fn is_late(cost: &TileCost, stage: &Range<usize>) -> bool {
-    let fetched = cost.problem.slot_blocks()..stage.end;
-    OPENING_US + rows_us(cost, &fetched) > need_us(cost, stage.start)
-}
-
-/// The peers' row blocks, in stages.
-pub(super) fn stages(cost: &TileCost, ends: StageEnds) -> Vec<Range<usize>> {
-    let (each, all) = (cost.problem.slot_blocks(), cost.problem.row_blocks());
-    let wave_blocks = 2 * cost.clusters.div_ceil(cost.columns);
-    let least_blocks = (all - each).div_ceil(MAX_STAGES);
-    let mut stages: Vec<Range<usize>> = Vec::new();
-    let mut start = each;
+/// The peers' row blocks, in fetches.
+pub(super) fn fetches(cost: &TileCost, late_end: LateEnd) -> Vec<Range<usize>> {
+    let (tiling, clusters) = (&cost.tiling, cost.clusters);
+    let (own, all) = (tiling.slot_blocks, tiling.row_blocks());
+    let cluster_size = tiling.kernel.cluster_size;
+    let blocks_of_waves = |waves: usize| cluster_size * (waves * clusters).div_ceil(tiling.columns);
+    // Caps the fetches after the first so that, with the most slices, all fit the kernel's ready flags.
+    let min_blocks = (all - own).div_ceil(tiling.kernel.max_flags / 2 - 5);
+    let mut fetches: Vec<Range<usize>> = Vec::new();
+    let mut start = own;
     while start < all {
-        let wave = start / 2 * cost.columns / cost.clusters;
-        let needed = 2 * ((wave + 1) * cost.clusters).div_ceil(cost.columns);
-        // The first stage may be as short as it likes.
-        let end = all.min(needed.max(start + if start == each { 1 } else { least_blocks }));
-        let whole = end.next_multiple_of(each);
-        let keeps_end = whole - end >= wave_blocks
-            || (ends == StageEnds::Exact && is_late(cost, &(start..whole)));
-        let end = if keeps_end { end } else { whole };
-        // A stage joins the one before if both are still in time together, with room to spare: rows
-        // that come early let the tiles go in larger groups.
-        let in_time = |earlier: &&mut Range<usize>| {
-            let arrives_us = JOINED_SLOWER * rows_us(cost, &(each..end)) + JOINED_LATER_US;
-            arrives_us < need_us(cost, earlier.start)
-        };
-        match stages.last_mut().filter(in_time) {
-            Some(earlier) => earlier.end = end,
-            None => stages.push(start..end),
+        let wave = start / cluster_size * tiling.columns / clusters;
+        let min_end = start + if start == own { 1 } else { min_blocks };
+        let wave_end = all.min(blocks_of_waves(wave + 1).max(min_end));
+        let slot_end = wave_end.next_multiple_of(tiling.slot_blocks);
+        let ends_with_wave = slot_end - wave_end >= blocks_of_waves(1)
+            || (late_end == LateEnd::WithWave && is_late(cost, &(start..slot_end)));
+        let end = if ends_with_wave { wave_end } else { slot_end };
+        // Joining needs much time to spare, because rows that are ready early allow a larger swizzle.
+        let arrives_us = JOINED_SLOWER * fetch_us(cost, &(own..end)) + JOINED_LATER_US;
+        match fetches.last_mut() {
+            Some(earlier) if arrives_us < needed_us(cost, earlier.start) => earlier.end = end,
+            _ => fetches.push(start..end),
         }
         start = end;
     }
-    stages
+    fetches
 }
 
-/// Cuts `blocks` so that each slice arrives as the tiles finish the one before.
-fn slice(cost: &TileCost, blocks: Range<usize>, count: usize, input_chunks: &mut Vec<InputChunk>) {
-    let (all, least) = (cost.problem.k_blocks(), MIN_COPY_WIDTH / K_BLOCK_BYTES);
-    let growth = (cost.best_tile_us / rows_us(cost, &blocks)).clamp(0.4, 2.5);
+/// The fetches, cut into slices.
+pub(super) fn input_chunks(
+    cost: &TileCost,
+    fetches: &[Range<usize>],
+    slices: Slices,
+) -> Vec<InputChunk> {
+    let (own, all) = (cost.tiling.slot_blocks, cost.tiling.row_blocks());
+    // Only rows that arrive within about a tile's time of the end hold the last wave up.
+    let mut starts = (own..all).step_by(own.min(cost.clusters)).rev();
+    let last_rows = starts.find(|&start| fetch_us(cost, &(start..all)) >= 0.7 * cost.best_tile_us);
+    let last_rows = match slices.last {
+        1 => all,
+        _ => last_rows
+            .unwrap_or(own)
+            .max(fetches[fetches.len() - 1].start),
+    };
+    let mut chunks = Vec::with_capacity(cost.tiling.kernel.max_flags);
+    for (index, fetch) in fetches.iter().enumerate() {
+        let count = match index {
+            0 => slices.first,
+            _ if is_late(cost, fetch) => slices.late,
+            _ => 1,
+        };
+        slice(
+            cost,
+            fetch.start..fetch.end.min(last_rows),
+            count,
+            &mut chunks,
+        );
+    }
+    slice(cost, last_rows..all, slices.last, &mut chunks);
+    chunks
+}
+
+/// Cuts `blocks` into up to `count` slices. They grow geometrically, so that each arrives as the tiles
+/// finish the slice before.
+#[allow(
+    clippy::cast_possible_truncation,
+    clippy::cast_sign_loss,
+    reason = "it counts k blocks"
+)]
+fn slice(cost: &TileCost, blocks: Range<usize>, count: usize, chunks: &mut Vec<InputChunk>) {
+    let (all, unit) = (
+        cost.tiling.k_blocks,
+        MIN_COPY_WIDTH.div_ceil(cost.tiling.kernel.k_block_bytes),
+    );
+    let growth = (cost.best_tile_us / fetch_us(cost, &blocks)).clamp(0.4, 2.5);
     let sizes = std::iter::successors(Some(1.0), |size| Some(size * growth)).take(count);
     let (total, mut reached, mut start) = (sizes.clone().sum::<f64>(), 0.0, 0);
     for size in sizes {
         reached += size;
-        #[allow(
-            clippy::cast_possible_truncation,
-            clippy::cast_sign_loss,
-            reason = "it is at most `all`"
-        )]
-        let end = (all as f64 * reached / total / least as f64).round() as usize * least;
-        let end = if end + least > all { all } else { end };
-        if end > start {
+        let end = (all as f64 * reached / total / unit as f64).round() as usize * unit;
+        let end = if end + unit > all { all } else { end };
+        if end > start && !blocks.is_empty() {
             let (blocks, k_blocks) = (blocks.clone(), start..end);
-            input_chunks.push(InputChunk { blocks, k_blocks });
+            chunks.push(InputChunk { blocks, k_blocks });
             start = end;
         }
     }
-}
-
-pub(super) fn input_chunks(
-    cost: &TileCost,
-    stages: &[Range<usize>],
-    slices: Slices,
-) -> Vec<InputChunk> {
-    let (each, all) = (cost.problem.slot_blocks(), cost.problem.row_blocks());
-    // Only rows that arrive within a tile's time of the end hold it up. Starting copies takes some.
-    let mut starts = (each..all).step_by(each.min(cost.clusters)).rev();
-    let closing = starts.find(|&start| rows_us(cost, &(start..all)) >= 0.7 * cost.best_tile_us);
-    let closing = match slices.last {
-        1 => all,
-        _ => closing.unwrap_or(each).max(stages[stages.len() - 1].start),
-    };
-    let mut input_chunks = Vec::with_capacity(MAX_FLAGS);
-    for (index, stage) in stages.iter().enumerate() {
-        let count = match index {
-            0 => slices.first,
-            _ if is_late(cost, stage) => slices.late,
-            _ => 1,
-        };
-        if stage.start < closing {
-            slice(
-                cost,
-                stage.start..stage.end.min(closing),
-                count,
-                &mut input_chunks,
-            );
-        }
-    }
-    if closing < all {
-        slice(cost, closing..all, slices.last, &mut input_chunks);
-    }
-    input_chunks
 }

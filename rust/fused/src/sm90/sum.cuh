@@ -14,6 +14,14 @@ DEVICE uint4 load_part(const uint4 *from) {
   return vector;
 }
 
+DEVICE void prefetch_part(const uint4 *from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+}
+
+// Two sets of accumulators this wide leave no registers for loads in flight, so a sum that runs
+// beside the MMAs only prefetches during them.
+constexpr bool kLacksRegisters = SPLIT_ACCUMULATION && WIDTH > 160;
+
 DEVICE uint4 load_own(u32 from) {
   uint4 vector;
   asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
@@ -101,14 +109,22 @@ struct Half {
     for (u32 i = 0; i < kVectors; i++) {
       const u32 to = offset(i);
       const uint4 *const first = arguments.parts + (to == kNone ? 0 : to);
+      const auto is_peer = [&](u32 rank) {
+        return rank < arguments.ranks && rank != arguments.rank;
+      };
+      if (kLacksRegisters) {
+#pragma unroll
+        for (u32 rank = 0; rank < kMaxRanks; rank++) {
+          if (is_peer(rank)) prefetch_part(first + rank * part_vectors());
+        }
+        meanwhile();
+      }
       uint4 vectors[kMaxRanks] = {};
 #pragma unroll
       for (u32 rank = 0; rank < kMaxRanks; rank++) {
-        if (rank < arguments.ranks && rank != arguments.rank) {
-          vectors[rank] = load_part(first + rank * part_vectors());
-        }
+        if (is_peer(rank)) vectors[rank] = load_part(first + rank * part_vectors());
       }
-      meanwhile();
+      if (!kLacksRegisters) meanwhile();
       Total total;
 #pragma unroll
       for (u32 rank = 0; rank < kMaxRanks; rank++) {
@@ -120,10 +136,12 @@ struct Half {
   }
 };
 
-// Sums an outgoing tile, once the peers' parts are there.
+// Sums an outgoing tile, once the peers' parts are there. If the wait for them gives up, the tile
+// is moved below the slot's last row, where nothing is stored.
 template <typename Work>
 DEVICE void sum_tile(const Arguments &arguments, Outgoing &tile, u32 boxes, Work meanwhile) {
-  if (!arguments.is_second_launch) await_input_chunk(arguments, 0);
+  if (!arguments.is_retry && !(await_ready_flag(arguments, 0) & 1))
+    tile.at.row = arguments.slot_rows;
   __syncwarp();
   Half<kEarlyBoxes>{arguments, boxes, tile.at}.sum(meanwhile);
   fill_boxes(boxes, tile.late);

@@ -1,45 +1,28 @@
-// From a warp's accumulators to D: scaled, with the bias, rounded, and through shared memory.
+// From a warp's accumulators to D: through the epilogue, rounded, and through shared memory.
 #pragma once
 
-#include "progress.cuh"
+#include "../common/flags.cuh"
+#include "../epilogue/interface.cuh"
 #include "tma.cuh"
 #include "wgmma.cuh"
-
-DEVICE u32 pack(float low, float high) {
-  u32 pair;
-  if (D_TYPE == FP16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  if (D_TYPE == BF16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-
-DEVICE float2 unpack(u32 pair) {
-  if (D_TYPE == BF16) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
-  float2 values;
-  asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high;}"
-      : "=f"(values.x), "=f"(values.y)
-      : "r"(pair));
-  return values;
-}
 
 // A warp's rows of a tile, as pairs of D's elements.
 using EarlyHalf = u32[kEarlyBoxes * kBoxRegisters];
 using LateHalf = u32[kLateBoxes * kBoxRegisters];
 
-// Of each eight columns a lane holds two, in two rows.
+// Of each eight columns a lane holds two, in two rows that are eight apart.
 DEVICE void round_tile(const Arguments &arguments, const Accumulators &sums, float scale,
-                       u32 first_column, EarlyHalf &early, LateHalf &late) {
+                       Corner corner, EarlyHalf &early, LateHalf &late) {
   constexpr int kEarly = sizeof early / sizeof(u32);
 #pragma unroll
   for (int i = 0; i < WIDTH / 4; i++) {
-    float low = sums[2 * i], high = sums[2 * i + 1];
-    if (HAS_BIAS) {
-      const u32 column = first_column + i / 2 * 8 + lane_id() % 4 * 2;
-      const float2 bias = unpack(column < arguments.m ? __ldg(arguments.bias + column / 2) : 0);
-      low = fmaf(low, scale, bias.x), high = fmaf(high, scale, bias.y);
-    } else if (kIsFp8) {
-      low *= scale, high *= scale;
-    }
-    (i < kEarly ? early[i] : late[i - kEarly]) = pack(low, high);
+    const u32 row = corner.row + lane_id() / 4 + i % 2 * 8;
+    const u32 column = corner.column + i / 2 * 8 + lane_id() % 4 * 2;
+    const bool is_stored =
+        corner.plane < arguments.ranks && row < arguments.slot_rows && column < arguments.m;
+    const Place at = {corner.plane * arguments.slot_rows + row, column, is_stored};
+    const float2 values = epilogue(arguments, {sums[2 * i], sums[2 * i + 1]}, scale, at);
+    (i < kEarly ? early[i] : late[i - kEarly]) = pack(values.x, values.y);
   }
 }
 
@@ -63,7 +46,7 @@ DEVICE void fill_boxes(u32 boxes, const u32 (&half)[count]) {
   }
 }
 
-// A tile on its way to D, in three moves that can be spread over the next tile's products.
+// A tile on its way to D, in three moves that can be spread over the next tile's MMAs.
 // At first its early half is in the boxes.
 struct Outgoing {
   LateHalf late = {};

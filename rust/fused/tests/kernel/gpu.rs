@@ -1,40 +1,60 @@
 //! The fused GEMM's kernel.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use te_overlap_device::{Address, Argument, Device, Grid, HostTwin, Kernel};
-use te_overlap_device::{Launcher, Program, Result, source};
+use te_overlap_device::{DeviceKind, Launcher, Program, Result, open_device, source};
 
-use crate::common::fused::{Call, Peers, Work, cases, variants};
-use crate::on_gpu;
+use crate::case::{Call, Peers, Work, cases, variants};
+
+/// Runs one test at a time, since each wants all SMs.
+fn on_gpu(test: impl FnOnce(&Arc<dyn Device>) -> Result<()>) {
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    test(&open_device(Some(DeviceKind::Cuda), 0).unwrap()).unwrap();
+}
 
 /// Compiling takes seconds for each variant.
 fn compile_all(gpu: &Arc<dyn Device>) {
     std::thread::scope(|scope| {
         for variant in variants() {
-            scope.spawn(move || variant.compile(&**gpu).unwrap());
+            scope.spawn(move || cases(variant, 1)[0].compile(&**gpu).unwrap());
         }
     });
 }
 
 #[test]
 #[ignore = "needs a GPU of compute capability 9.0"]
-fn tiles_wait_for_their_rows_or_give_up_and_are_made_again() {
+fn tiles_wait_or_give_up_and_each_is_stored_once() {
     let calls = |clusters: [usize; 3]| {
-        let peers = [Peers::Prompt, Peers::Late, Peers::Prompt];
-        [0, 1, 2].map(|index| Call::alone(clusters[index], peers[index]))
+        let peers = [Peers::Prompt, Peers::Late, Peers::PartlyLate, Peers::Prompt];
+        [0, 1, 2, 3].map(|index| Call::alone(clusters[index % 3], peers[index]))
     };
     on_gpu(|gpu| {
         compile_all(gpu);
         for variant in variants() {
-            // With one cluster, many tiles go through each ring of barriers. 100 do not fit at once.
+            // With one cluster, many tiles go through each array of barriers. 100 do not fit at once.
             for (scale, clusters) in [(1, [1, 2, 3]), (3, [100, 100, 1])] {
                 for case in cases(variant, scale) {
                     case.check(gpu, &calls(clusters))?;
                 }
             }
+        }
+        Ok(())
+    });
+}
+
+/// Flags come at about the time at which waits give up, so that SMs see them in different orders.
+#[test]
+#[ignore = "needs a GPU of compute capability 9.0"]
+fn each_tile_is_stored_once_when_flags_race_with_giving_up() {
+    let call = |index: u64| Call::alone(60, Peers::Racing(2 + 3 * index));
+    on_gpu(|gpu| {
+        // This variant accumulates.
+        for case in cases(variants()[2], 3) {
+            case.check(gpu, &Vec::from_iter((0..24).map(call)))?;
         }
         Ok(())
     });
@@ -63,7 +83,7 @@ impl Kernel for HoldSms {
             ..Grid::new(self.sms, 1)
         };
         // SAFETY: it is the kernel's parameter, and the caller vouches for the words.
-        unsafe { gpu.launch(RIVAL.variant(&[]), 0, grid, &[Argument::of(&self.words)]) }
+        unsafe { RIVAL.launch(gpu, grid, &[Argument::of(&self.words)]) }
     }
 
     unsafe fn host_twin(&self) -> HostTwin {

@@ -5,7 +5,6 @@
 #include "layout.cuh"
 
 DEVICE u32 shared_address(const void *pointer) { return __cvta_generic_to_shared(pointer); }
-DEVICE u32 lane_id() { return threadIdx.x % 32; }
 DEVICE u32 cluster_rank() { return blockIdx.x % 2; }
 
 // The same place in the shared memory of the cluster's CTA `rank`.
@@ -51,7 +50,7 @@ DEVICE void arrive_and_publish(u32 barrier) {
 DEVICE void await_barrier(const u64 *barrier, u32 parity) { AWAIT_BARRIER(""); }
 DEVICE void await_published(const u64 *barrier, u32 parity) { AWAIT_BARRIER(".acquire.cluster"); }
 
-// Goes round a ring of barriers.
+// Goes round a circular array of barriers.
 template <int size>
 struct Cursor {
   u32 index = 0, parity = 0;

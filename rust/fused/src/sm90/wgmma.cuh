@@ -25,22 +25,22 @@ using Accumulators = float[WIDTH / 2];
 #define OPERANDS_224(use) OPERANDS_192(use), SIXTEEN(use, 96)
 #define OPERANDS_256(use) OPERANDS_224(use), SIXTEEN(use, 112)
 
-#define TYPE_1 ".f16"
-#define TYPE_2 ".bf16"
-#define TYPE_3 ".e4m3"
-#define TYPE_4 ".e5m2"
+#define TYPE_2 ".f16"
+#define TYPE_3 ".bf16"
+#define TYPE_4 ".e4m3"
+#define TYPE_5 ".e5m2"
 #if X_TYPE == E4M3 || X_TYPE == E5M2
 #define SHAPE_K "k32"
-#define TRANSPOSED(across) ""
+#define TRANSPOSED(mn_major) ""
 #else
 #define SHAPE_K "k16"
-#define TRANSPOSED(across) ", 0, " #across
+#define TRANSPOSED(mn_major) ", 0, " #mn_major
 #endif
 
-#define WGMMA_OF(width, x_type, w_type, across, adds, use)           \
+#define WGMMA_OF(width, x_type, w_type, mn_major, adds, use)         \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #width SHAPE_K    \
                ".f32" TYPE_##x_type TYPE_##w_type " {" NAMES_##width \
-               "}, %0, %1, " adds ", 1, 1" TRANSPOSED(across) ";"    \
+               "}, %0, %1, " adds ", 1, 1" TRANSPOSED(mn_major) ";"  \
                : "+l"(x), "+l"(w), OPERANDS_##width(use))
 #define EXPAND(macro, ...) macro(__VA_ARGS__)
 #define WGMMA(adds, use) EXPAND(WGMMA_OF, WIDTH, X_TYPE, W_TYPE, W_MN_MAJOR, adds, use)
@@ -66,7 +66,7 @@ DEVICE u64 descriptor(u32 address, u32 leading_bytes) {
 // Starts the four products of one k block, as one group.
 template <Product product>
 DEVICE void multiply_block(Accumulators &sums, u32 stage, u32 warpgroup) {
-  // In units of 16 bytes: a quarter of a row, or where W lies across, a quarter of its rows.
+  // In units of 16 bytes: a quarter of a row, or where W is MN-major, a quarter of its rows.
   constexpr int kXStep = kBlockBytes / 4 / 16;
   constexpr int kWStep = W_MN_MAJOR ? kBlockK / 4 * kBlockBytes / 16 : kXStep;
   const u64 x = descriptor(stage + warpgroup * (kXBytes / 2), 16);

@@ -1,21 +1,24 @@
-// The fused GEMM, D = X W^T: one persistent kernel whose tiles wait for rows that an all-gather
-// brings, or count what a reduce-scatter may send and sum what it has brought.
+// The fused GEMM for Hopper, D = X W^T: one persistent kernel whose tiles wait for the rows that an
+// all-gather brings, or count what a reduce-scatter may send and sum what it has brought.
+//
+// A scheduler warp deals out tiles, a loader warp fills the stages by TMA, and eight math warps
+// multiply and store.
 
 #include "loader.cuh"
 #include "product.cuh"
 #include "sum.cuh"
 
-// A tile's stores are this many k blocks apart, and the loads of its sum so many.
+// So many k blocks of the next tile lie between the steps of a tile's store, and of its sum.
 constexpr u32 kStoreSpacing = 3;
 constexpr u32 kSumSpacing = 2;
-// The k blocks that a sum takes, with the first and the last, beside which it does not run.
+// How many k blocks before the next tile's end a sum must start.
 constexpr u32 kSumBlocks =
     2 + kSumSpacing * (Half<kEarlyBoxes>::kVectors + Half<kLateBoxes>::kVectors);
 
-// Each tile is stored or summed during the products of the next.
+// Each tile is stored or summed during the MMAs of the next.
 DEVICE void multiply_tiles(const Arguments &arguments, Shared &shared, u32 warp) {
   const u32 boxes = shared_address(shared.boxes[warp]);
-  const float scale = kIsFp8 ? __ldg(arguments.x_scale) * __ldg(arguments.w_scale) : 1.0f;
+  const float scale = kIsFp8 ? __ldg(arguments.scales[0]) * __ldg(arguments.scales[1]) : 1.0f;
   Multiplier multiplier(shared, warp);
   TileQueue queue;
   Outgoing outgoing;
@@ -37,11 +40,11 @@ DEVICE void multiply_tiles(const Arguments &arguments, Shared &shared, u32 warp)
     multiplier.end(sums);
 
     EarlyHalf early;
-    round_tile(arguments, sums, scale, tile->column, early, outgoing.late);
-    fill_boxes(boxes, early);
     outgoing.at = {tile->column, tile->row + kWarpRows * warp, tile->slot};
+    round_tile(arguments, sums, scale, outgoing.at, early, outgoing.late);
+    fill_boxes(boxes, early);
     outgoing.counter = tile->counter;
-    // The empty partner of an odd row block is in no slot, and has nothing to sum.
+    // A tile outside the tensors is in no slot, and has nothing to sum.
     is_summed = tile->block >= arguments.first_summed_block && tile->slot == arguments.rank;
     if (tile->urgent && !is_summed) outgoing.flush(arguments, boxes);
   }
@@ -50,34 +53,23 @@ DEVICE void multiply_tiles(const Arguments &arguments, Shared &shared, u32 warp)
   await_stores_read();
 }
 
-// The second launch follows all of the call's input chunks, and every wait for its stores.
-DEVICE void end_call(const Arguments &arguments, bool gave_up) {
-  Progress &progress = *arguments.progress;
-  if (const u32 piece = threadIdx.x; piece < kMaxFlags) {
-    progress.arrived[piece] = progress.stored[piece] = progress.storing[piece] = 0;
-  }
-  if (threadIdx.x == 0) {
-    progress.started_clusters = 0;
-    progress.give_ups_running = gave_up ? progress.give_ups_running + 1 : 0;
-    if (progress.give_ups_running == arguments.most_give_ups) *arguments.starved = 1;
-  }
-}
-
-extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(kThreads, 1)
+extern "C" __global__ void __cluster_dims__(CLUSTER_SIZE, 1, 1) __launch_bounds__(kThreads, 1)
     te_overlap_fused_gemm(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) char memory[];
   Shared &shared = *reinterpret_cast<Shared *>(memory);
-  if (arguments.is_second_launch) {
-    const bool gave_up = arguments.progress->gave_up != 0;
-    if (blockIdx.x == 0) end_call(arguments, gave_up);
-    if (!gave_up) return;
+  u32 missed = 0;
+  if (arguments.is_retry) {
+    const u64 accepted = arguments.progress->accepted;
+    if (blockIdx.x == 0) end_call(arguments, accepted >= kGaveUp);
+    if (accepted < kGaveUp) return;
+    missed = arguments.input_chunk_mask & ~accepted;
   }
 
   const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const bool schedules = warp == kSchedulerWarp && cluster_rank() == 0;
-  // A draw of the second launch can clear `gave_up`, so the whole cluster reads that word first.
-  u32 ticket = schedules && !arguments.is_second_launch ? draw_ticket(arguments) : 0;
-  if (schedules && !arguments.is_second_launch && lane_id() == 0) {
+  // A draw of the retry launch can clear `accepted`, so the whole cluster reads that word first.
+  u32 ticket = schedules && !arguments.is_retry ? draw_ticket(arguments) : 0;
+  if (schedules && !arguments.is_retry && lane_id() == 0) {
     atomicAdd(&arguments.progress->started_clusters, 1);
   }
   if (warp == kLoaderWarp && lane_id() < 3) prefetch_map((&arguments.x)[lane_id()]);
@@ -94,10 +86,9 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(kThreads,
 
   if (warp < kFirstMathWarp) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (warp == kLoaderWarp) load_tiles(arguments, shared);
+    if (warp == kLoaderWarp) load_tiles(arguments, shared, missed);
     if (schedules) {
-      schedule_tiles(arguments, shared,
-                     arguments.is_second_launch ? draw_ticket(arguments) : ticket);
+      schedule_tiles(arguments, shared, arguments.is_retry ? draw_ticket(arguments) : ticket);
     }
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");

@@ -1,8 +1,8 @@
 // The warp that fills the stages. In an all-gather it is the one that waits for rows of X.
 #pragma once
 
-#include "progress.cuh"
-#include "scheduler.cuh"
+#include "../common/flags.cuh"
+#include "tile_queue.cuh"
 #include "tma.cuh"
 
 // The next ticket is drawn this many k blocks before it is needed, which hides the round trip.
@@ -26,29 +26,30 @@ DEVICE void load_block(const Arguments &arguments, const Tile &tile, u32 k, u32 
   load_box(stage, arguments.x, {k, tile.row, tile.slot}, full);
 }
 
-// The first of the input chunks in `pending` that has rows of `block`, or kNone.
-DEVICE u32 next_input_chunk(const Arguments &arguments, u32 pending, u32 block) {
-  for (; pending != 0; pending &= pending - 1) {
-    const u32 index = __ffs(pending) - 1;
-    const InputChunk &input_chunk = arguments.input_chunks[index];
-    if (input_chunk.first_block <= block && block < input_chunk.end_block) return index;
-  }
-  return kNone;
-}
-
-DEVICE void load_tiles(const Arguments &arguments, Shared &shared) {
+// In the retry launch, `missed` has the input chunks that the first launch did not accept.
+//
+// A tile that belongs to the other launch is still multiplied, since the cluster's other CTA needs
+// this one's half of W. It is dropped by moving it outside the tensors. The math warps read its
+// slot only after its last stage, whose barrier this warp arrives on later.
+DEVICE void load_tiles(const Arguments &arguments, Shared &shared, u32 missed) {
   Cursor<kStages> at;
   TileQueue queue;
-  u32 pending = arguments.is_second_launch ? 0 : arguments.input_chunk_mask;
+  u32 pending = arguments.is_retry ? 0 : arguments.input_chunk_mask;
   const u32 draw_at = arguments.k_blocks - min(arguments.k_blocks, kDrawAhead);
-  while (const Tile *const next = queue.next(shared)) {
-    const Tile tile = *next;
-    u32 input_chunk = next_input_chunk(arguments, pending, tile.block);
+  while (Tile *const queued = queue.next(shared)) {
+    const Tile tile = *queued;
+    __syncwarp();
+    if (missed != 0 && first_input_chunk(arguments, missed, tile.block) == kNone) {
+      queued->slot = arguments.ranks;
+    }
+    u32 chunk = first_input_chunk(arguments, pending, tile.block);
     for (u32 k_block = 0; k_block < arguments.k_blocks; k_block++) {
-      while (input_chunk != kNone && k_block >= arguments.input_chunks[input_chunk].first_k_block) {
-        pending &= ~await_input_chunk(arguments, input_chunk);
+      while (chunk != kNone && k_block >= arguments.input_chunks[chunk].first_k_block) {
+        pending &= ~await_ready_flag(arguments, chunk);
         asm volatile("fence.proxy.async.global;" ::: "memory");
-        input_chunk = next_input_chunk(arguments, pending, tile.block);
+        const bool gave_up = pending >> chunk & 1;
+        if (gave_up) queued->slot = arguments.ranks;
+        chunk = gave_up ? kNone : first_input_chunk(arguments, pending, tile.block);
       }
       await_barrier(&shared.stage_empty[at.index], at.parity ^ 1);
       if (elect()) {

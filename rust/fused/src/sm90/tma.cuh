@@ -2,7 +2,6 @@
 // zeros, and is not stored. Cache hints only slow these down.
 #pragma once
 
-#include "arguments.cuh"
 #include "barrier.cuh"
 
 struct Corner {

@@ -1,0 +1,20 @@
+//! What the kernels of all GPU generations share.
+
+mod arguments;
+mod call;
+#[cfg(test)]
+mod compile_tests;
+mod flags;
+mod launch;
+mod matrix;
+mod twin;
+
+pub use call::{Form, FusedCall, FusedVariant, Generation};
+pub use flags::ProgressWords;
+pub use launch::{FusedLaunch, Pass};
+pub use matrix::Matrix;
+
+/// The largest group: the sum holds a vector from each rank in registers.
+pub const MAX_RANKS: usize = 8;
+/// Ready flags, and tile counters: a warp reads all of them at once, one in each lane.
+pub(crate) const MAX_FLAGS: usize = 32;

@@ -1,0 +1,21 @@
+//! The product as it is.
+
+use super::{Epilogue, EpilogueKind, MAX_OPERANDS};
+use crate::common::Matrix;
+
+static PLAIN: EpilogueKind = EpilogueKind {
+    suffix: "",
+    source: include_str!("plain.cuh"),
+    twin: |_, _| (),
+};
+
+impl Epilogue {
+    /// Stores the product in `result`.
+    pub fn plain(result: Matrix) -> Self {
+        Self {
+            kind: &PLAIN,
+            result,
+            operands: [None; MAX_OPERANDS],
+        }
+    }
+}

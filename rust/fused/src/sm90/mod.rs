@@ -1,0 +1,119 @@
+//! The kernel for Hopper, and what the planner is told of it. `gemm.cu` is the place to start reading.
+
+use te_overlap_device::{DType, Program, source};
+use te_overlap_plan::{FusedKernel, KernelCosts};
+
+use crate::common::{Form, FusedCall, FusedVariant, Generation, MAX_FLAGS, MAX_RANKS};
+
+const TILE_ROWS: usize = 128;
+const K_BLOCK_BYTES: usize = 128;
+const MATH_WARPS: usize = 8;
+
+/// Compute capability 9.0.
+pub static SM90: Generation = Generation {
+    capability: 90,
+    program: &PROGRAM,
+    threads: 384,
+    storing_warps: MATH_WARPS,
+    takes,
+    kernel: |form| match form {
+        Form::KMajor => &K_MAJOR,
+        Form::MnMajor => &MN_MAJOR,
+        Form::SplitAccumulation => &SPLIT_ACCUMULATION,
+    },
+    boxes,
+};
+
+static PROGRAM: Program = Program {
+    source: source!("gemm.cu"),
+    headers: &[
+        source!("../common/arguments.cuh"),
+        source!("../common/flags.cuh"),
+        source!("../common/scheduler.cuh"),
+        source!("../epilogue/interface.cuh"),
+        source!("barrier.cuh"),
+        source!("layout.cuh"),
+        source!("loader.cuh"),
+        source!("product.cuh"),
+        source!("store.cuh"),
+        source!("sum.cuh"),
+        source!("tile_queue.cuh"),
+        source!("tma.cuh"),
+        source!("wgmma.cuh"),
+    ],
+    entries: &[c"te_overlap_fused_gemm"],
+    is_arch_specific: true,
+    max_shared_bytes: 226 << 10,
+};
+
+/// It stores a 16-bit result of the product's shape. The inputs have that type, or are FP8 as TN.
+fn takes(call: &FusedCall) -> bool {
+    let (inputs, result) = ([call.x.dtype, call.w.dtype], call.epilogue.result);
+    let inputs_fit = match call.form {
+        _ if inputs == [result.dtype; 2] => call.form != Form::SplitAccumulation,
+        Form::MnMajor => false,
+        Form::KMajor | Form::SplitAccumulation => inputs.iter().all(|dtype| dtype.is_fp8()),
+    };
+    let has_products_shape = (result.rows, result.columns) == (call.x.rows, call.m());
+    inputs_fit && has_products_shape && matches!(result.dtype, DType::Bf16 | DType::F16)
+}
+
+/// As `loader.cuh` and `store.cuh` move them. Each SM of a cluster loads half of W for both.
+fn boxes(variant: &FusedVariant) -> [[usize; 2]; 3] {
+    let (width, block_k) = (variant.width, K_BLOCK_BYTES / variant.types[0].size());
+    let w_rows = if variant.form == Form::MnMajor {
+        block_k
+    } else {
+        width
+    };
+    let d_columns = if width.is_multiple_of(128) { 64 } else { 32 };
+    [
+        [TILE_ROWS, block_k],
+        [w_rows / 2, block_k],
+        [TILE_ROWS / MATH_WARPS, d_columns],
+    ]
+}
+
+// The times below were measured on an H100 SXM.
+
+/// Narrow tiles lose more than a library's do: 10% more at 128 columns, and nothing at 256.
+const fn width(columns: usize) -> (usize, f64) {
+    let narrowness = 2.0 - columns as f64 / 128.0;
+    (columns, 1.0 + 0.1 * narrowness * narrowness * narrowness)
+}
+
+static K_MAJOR: FusedKernel = kernel(
+    &[width(256), width(224), width(192), width(160), width(128)],
+    0.933,
+);
+/// W is loaded in boxes of 64 columns.
+static MN_MAJOR: FusedKernel = kernel(&[width(256), width(192), width(128)], 0.933);
+/// Two sets of accumulators must fit the registers.
+static SPLIT_ACCUMULATION: FusedKernel = kernel(&[width(192), width(160), width(128)], 0.99);
+
+const fn kernel(widths: &'static [(usize, f64)], mma_share: f64) -> FusedKernel {
+    FusedKernel {
+        tile_rows: TILE_ROWS,
+        k_block_bytes: K_BLOCK_BYTES,
+        cluster_size: 2,
+        widths,
+        max_ranks: MAX_RANKS,
+        max_flags: MAX_FLAGS,
+        costs: KernelCosts {
+            mma_share,
+            start_us: 4.0,
+            end_us: 2.0,
+            retry_launch_us: 2.5,
+            store_us: 5.0,
+            urgent_store_us: 2.0,
+            best_swizzle: 8,
+            out_of_step: 1.003,
+            cached_bytes: 24 << 20,
+            traffic_share: 0.1,
+            sum_share: 0.8,
+            overlapped_sum_share: 0.4,
+            sum_part_us: 1.2,
+            sum_columns_per_k_block: 8,
+        },
+    }
+}
