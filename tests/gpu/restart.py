@@ -1,6 +1,6 @@
 """TE's layers under nvidia-resiliency-ext, set up as Megatron's --inprocess-restart does.
 
-    UB_SKIPMC=1 te-overlap run -- torchrun --nproc-per-node 2 restart.py --inprocess-restart
+    UB_SKIPMC=1 te-overlap run -- torchrun --nproc-per-node 2 restart.py
 
 In each of the first starts one rank raises while its peers wait for it in a reduce-scatter. All
 must start again in the same processes, and be exact. The ranks may share a GPU.

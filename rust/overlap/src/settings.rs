@@ -1,6 +1,5 @@
 //! The settings, and the environment variables that give them.
 
-use std::ffi::OsString;
 use std::time::Duration;
 
 use log::LevelFilter;
@@ -95,6 +94,9 @@ impl Default for Settings {
     }
 }
 
+/// How many of [`Settings::variables`] all ranks must have the same values for.
+const SHARED_VARIABLES: usize = 6;
+
 const DEVICES: &[(&str, Option<DeviceKind>)] = &[
     ("auto", None),
     ("cuda", Some(DeviceKind::Cuda)),
@@ -143,11 +145,9 @@ const LEVELS: &[(&str, LevelFilter)] = &[
 ];
 
 impl Settings {
-    /// Reads the environment. An unset or empty variable has its default. That of
-    /// `TE_OVERLAP_ON_FAILURE` is `restart` if the program was given Megatron's
-    /// `--inprocess-restart`.
+    /// Reads the environment. An unset or empty variable has its default.
     pub fn from_env() -> Result<Self> {
-        Self::parse(&environment, default_on_failure(std::env::args_os()))
+        Self::parse(&environment)
     }
 
     /// Reads `TE_OVERLAP_DEVICE` alone.
@@ -160,7 +160,7 @@ impl Settings {
         Variables(&environment).choice("TE_OVERLAP_LOG", LEVELS, LevelFilter::Warn)
     }
 
-    fn parse(lookup: &dyn Fn(&str) -> Option<String>, on_failure: OnFailure) -> Result<Self> {
+    fn parse(lookup: &dyn Fn(&str) -> Option<String>) -> Result<Self> {
         let (vars, default) = (Variables(lookup), Self::default());
         let verbose = lookup("NVTE_UBDEBUG").map(|_| LevelFilter::Info);
         let speed = |it: &str| {
@@ -179,7 +179,7 @@ impl Settings {
             backend: vars.choice("TE_OVERLAP_BACKEND", BACKENDS, default.backend)?,
             sharing: vars.choice("TE_OVERLAP_SHARING", SHARINGS, default.sharing)?,
             multicast: multicast && !forbidden,
-            on_failure: vars.choice("TE_OVERLAP_ON_FAILURE", FAILURES, on_failure)?,
+            on_failure: vars.choice("TE_OVERLAP_ON_FAILURE", FAILURES, default.on_failure)?,
             first_contact: vars.choice(
                 "TE_OVERLAP_FIRST_CONTACT",
                 FIRST_CONTACTS,
@@ -222,19 +222,26 @@ impl Settings {
             hardware: hardware.with_link_gbps(self.link_gbps.unwrap_or(hardware.link_gbps)),
             link_gbps: self.link_gbps,
             all_gather: self.all_gather,
-            terms: self.terms().into(),
+            terms: self.variables()[..SHARED_VARIABLES].into(),
         }
     }
 
-    /// The settings that all ranks must share.
-    fn terms(&self) -> [(&'static str, String); 6] {
+    /// Each variable, with the value that stands for these settings.
+    pub fn variables(&self) -> [(&'static str, String); 14] {
         fn word<T: PartialEq>(table: &[(&str, T)], value: T) -> String {
-            table
-                .iter()
-                .find(|it| it.1 == value)
-                .map_or("", |it| it.0)
-                .into()
+            let entry = table.iter().find(|entry| entry.1 == value);
+            entry.map_or("", |entry| entry.0).into()
         }
+        let cost_model = self
+            .cost_model
+            .map_or("by GPU".into(), |fit| fit.to_string());
+        let link = self
+            .link_gbps
+            .map_or("by the topology".into(), |gbps| gbps.to_string());
+        let timeout = self
+            .timeout
+            .map_or("0".into(), |time| format!("{}s", time.as_secs_f64()));
+        let first_contact = word(FIRST_CONTACTS, self.first_contact);
         [
             ("TE_OVERLAP_BACKEND", word(BACKENDS, self.backend)),
             ("TE_OVERLAP_SHARING", word(SHARINGS, self.sharing)),
@@ -242,14 +249,16 @@ impl Settings {
             ("TE_OVERLAP_ON_FAILURE", word(FAILURES, self.on_failure)),
             ("TE_OVERLAP_ALL_GATHER", word(ALL_GATHERS, self.all_gather)),
             ("TE_OVERLAP_CUTS", word(CUTS, self.finest_cuts)),
+            // Ranks must agree on those above, and may differ in the rest.
+            ("TE_OVERLAP_COST_MODEL", cost_model),
+            ("TE_OVERLAP_DEVICE", word(DEVICES, self.device)),
+            ("TE_OVERLAP_FIRST_CONTACT", first_contact),
+            ("TE_OVERLAP_GEMM", word(GEMMS, self.gemm)),
+            ("TE_OVERLAP_LINK_GBPS", link),
+            ("TE_OVERLAP_LOG", word(LEVELS, self.log)),
+            ("NVTE_EXT_MARGIN_SM", self.margin_sms.to_string()),
+            ("UB_TIMEOUT", timeout),
         ]
-    }
-}
-
-fn default_on_failure(mut arguments: impl Iterator<Item = OsString>) -> OnFailure {
-    match arguments.any(|argument| argument == "--inprocess-restart") {
-        true => OnFailure::Restart,
-        false => OnFailure::Abort,
     }
 }
 
@@ -274,15 +283,8 @@ mod tests {
     use super::*;
 
     fn with(variables: &[(&str, &str)]) -> Result<Settings> {
-        Settings::parse(
-            &|name| {
-                variables
-                    .iter()
-                    .find(|it| it.0 == name)
-                    .map(|it| it.1.into())
-            },
-            OnFailure::Abort,
-        )
+        let entry = |name: &str| variables.iter().find(|entry| entry.0 == name);
+        Settings::parse(&|name| entry(name).map(|entry| entry.1.into()))
     }
 
     #[test]
@@ -306,18 +308,6 @@ mod tests {
             let error = with(&[("UB_TIMEOUT", text)]).unwrap_err();
             assert!(error.to_string().starts_with("UB_TIMEOUT is"), "{text}");
         }
-    }
-
-    #[test]
-    fn megatrons_restart_flag_changes_the_default_and_the_variable_outranks_it() {
-        let chosen = |flag: &str, variable: &str| {
-            let default = default_on_failure(["python", flag].into_iter().map(OsString::from));
-            let lookup = |name: &str| (name == "TE_OVERLAP_ON_FAILURE").then(|| variable.into());
-            Settings::parse(&lookup, default).unwrap().on_failure
-        };
-        assert_eq!(chosen("--inprocess-restart", ""), OnFailure::Restart);
-        assert_eq!(chosen("--inprocess-restart", "abort"), OnFailure::Abort);
-        assert_eq!(chosen("--inprocess-granularity", ""), OnFailure::Abort);
     }
 
     #[test]

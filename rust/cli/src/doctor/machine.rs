@@ -3,23 +3,19 @@
 use std::path::PathBuf;
 
 use te_overlap::comm_gemm::cublasmp_version;
+use te_overlap_device::Gpu;
 use te_overlap_userbuffers::Nccl;
 
 use super::check::{Check, Status};
-use crate::run::{library, named_library, search};
-use te_overlap_device::Gpu;
+use crate::run::library::{self, NoLibrary};
+use crate::run::{named_library, search};
 
 pub fn gpus(gpus: &[Gpu]) -> Vec<Check> {
     let describe = |(index, gpu): (usize, &Gpu)| {
-        let Gpu {
-            name,
-            compute_capability,
-            sms,
-            memory_mib,
-            ..
-        } = gpu;
-        let text =
-            format!("{name}, compute capability {compute_capability}, {sms} SMs, {memory_mib} MiB");
+        let text = format!(
+            "{}, compute capability {}, {} SMs, {} MiB",
+            gpu.name, gpu.compute_capability, gpu.sms, gpu.memory_mib
+        );
         let verdict = match gpu.shareable {
             true => Ok(text),
             false => Err(format!(
@@ -50,32 +46,20 @@ pub fn gpus(gpus: &[Gpu]) -> Vec<Check> {
     checks
 }
 
-/// The error's cause, without the remedy that follows it.
-fn cause(error: te_overlap::Error) -> String {
-    let text = error.to_string();
-    text.split_once("; install")
-        .map_or(&*text, |it| it.0)
-        .into()
-}
-
 pub fn libraries() -> [Check; 2] {
-    let dotted = |it: i32| format!("{}.{}.{}", it / 10_000, it / 100 % 100, it % 100);
-    let nccl = Nccl::load().and_then(|it| it.version());
+    // Where a library is missing, its error says what to install.
+    let check = |name, version: te_overlap::Result<i32>, remedy| {
+        let dotted = |it| format!("{}.{}.{}", it / 10_000, it / 100 % 100, it % 100);
+        let verdict = version.map(dotted).map_err(|error| error.to_string());
+        Check::new(name, verdict, Status::Absent, remedy)
+    };
+    let nccl = Nccl::load().and_then(|nccl| nccl.version());
+    let for_nccl = "Only for ranks that cannot map each other's memory. A job uses its \
+                    framework's NCCL, which this command does not see.";
+    let for_cublasmp = "Only for TE_OVERLAP_BACKEND=cublasmp.";
     [
-        Check::new(
-            "NCCL library",
-            nccl.map(dotted).map_err(cause),
-            Status::Absent,
-            "Only for ranks that cannot map each other's memory. A job uses its framework's NCCL; \
-             for this command, put nvidia-nccl-cu13 or -cu12 on LD_LIBRARY_PATH.",
-        ),
-        Check::new(
-            "cuBLASMp",
-            cublasmp_version().map(dotted).map_err(cause),
-            Status::Absent,
-            "Only for TE_OVERLAP_BACKEND=cublasmp: put nvidia-cublasmp-cu13 or -cu12 on \
-             LD_LIBRARY_PATH.",
-        ),
+        check("NCCL library", nccl, for_nccl),
+        check("cuBLASMp", cublasmp_version(), for_cublasmp),
     ]
 }
 
@@ -89,20 +73,17 @@ pub fn transformer_engine(named: Option<PathBuf>) -> Vec<Check> {
         "Activate the environment that has Transformer Engine, or pass --te DIR.",
     )];
     if let Some(directory) = directory {
-        let verdict = library::choose(Some(&directory), named_library()).map(|it| match it {
-            Some(library) => format!("{} fits", library.display()),
-            None => "te-overlap is built into this TE".into(),
-        });
-        // These errors end with their own remedy, where they have one.
-        let (verdict, remedy) = match verdict.as_ref().err().and_then(|it| it.split_once(". ")) {
-            Some((cause, remedy)) => (Err(cause.into()), remedy),
-            None => (verdict.clone(), "Check --te and TE_OVERLAP_LIBRARY."),
+        let (verdict, remedy) = match library::choose(Some(&directory), named_library()) {
+            Ok(Some(library)) => (Ok(format!("{} fits", library.display())), None),
+            Ok(None) => (Ok("te-overlap is built into this TE".into()), None),
+            Err(NoLibrary { cause, remedy }) => (Err(cause), remedy),
         };
+        let remedy = remedy.unwrap_or("Check --te and TE_OVERLAP_LIBRARY.".into());
         checks.push(Check::new(
             "library for TE",
             verdict,
             Status::Problem,
-            remedy,
+            &remedy,
         ));
     }
     checks

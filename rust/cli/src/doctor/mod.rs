@@ -3,7 +3,6 @@
 mod check;
 mod links;
 mod machine;
-mod settings;
 mod trials;
 
 use std::collections::BTreeMap;
@@ -11,12 +10,14 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use serde::Serialize;
-use te_overlap::DeviceKind;
+use te_overlap::{DeviceKind, Settings};
+use te_overlap_device::{Driver, Gpu};
 
-use crate::output::{self, Outcome};
+use crate::output::{self, Outcome, row};
 use crate::ranks::Launcher;
 use check::{Check, Status};
-use te_overlap_device::{Driver, Gpu};
+
+const CONNECTIONS: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
 
 /// Show what this machine offers, the path that would be taken, and a remedy for each problem
 #[derive(clap::Args)]
@@ -52,17 +53,11 @@ fn examine(args: &Args) -> Report {
         Err(error) => (Err(error.to_string()), Vec::new()),
     };
     let on_cuda = !wants_host && !gpus.is_empty();
-    let mut checks = vec![Check::new(
-        "driver",
-        driver,
-        if wants_host {
-            Status::Absent
-        } else {
-            Status::Problem
-        },
-        "Install NVIDIA's driver for CUDA 12.1 or later, and check CUDA_VISIBLE_DEVICES. In a \
-         container, pass --gpus. Without a GPU only the host device runs, which is for tests.",
-    )];
+    let without_driver = [Status::Problem, Status::Absent][usize::from(wants_host)];
+    let remedy = "Install NVIDIA's driver for CUDA 12.1 or later, and check CUDA_VISIBLE_DEVICES. \
+                  In a container, pass --gpus. Without a GPU only the host device runs, which is \
+                  for tests.";
+    let mut checks = vec![Check::new("driver", driver, without_driver, remedy)];
     checks.extend(machine::gpus(&gpus));
     if let Ok(gpus) = Driver::load().and_then(|driver| driver.identities()) {
         let reports = Vec::from_iter(gpus.iter().map(te_overlap_userbuffers::gpu_links));
@@ -80,13 +75,14 @@ fn examine(args: &Args) -> Report {
             "Correct or unset the variable. Until then every constructor fails.",
         )),
     }
+    let mut settings = BTreeMap::from_iter(settings.iter().flat_map(Settings::variables));
+    let connections = std::env::var(CONNECTIONS).unwrap_or("8".into());
+    settings.insert(CONNECTIONS, connections);
     Report {
         version: env!("CARGO_PKG_VERSION"),
         gpus,
         checks,
-        settings: settings
-            .map(|it| settings::in_force(&it))
-            .unwrap_or_default(),
+        settings,
     }
 }
 
@@ -102,10 +98,7 @@ fn render(report: &Report) -> String {
             lines.push([name, status, text]);
         }
     }
-    let settings = report
-        .settings
-        .iter()
-        .map(|it| [it.0.to_string(), it.1.clone()]);
+    let settings = report.settings.iter().map(|it| row![it.0, it.1]);
     let (checks, settings) = (output::table(lines), output::table(settings));
     format!("te-overlap {}\n\n{checks}\n{settings}", report.version)
 }

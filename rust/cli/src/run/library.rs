@@ -20,9 +20,24 @@ const HEADER: &str = "common/include/transformer_engine/comm_gemm_overlap.h";
 const CORE_CONSTRUCTOR: &str = "_ZN18transformer_engine15CommOverlapCoreC2E";
 const OUR_SYMBOL: &str = "nvte_overlap_calls";
 
+/// Why there is no library to preload.
+#[derive(Debug, thiserror::Error)]
+#[error("{cause}{}", remedy.as_ref().map_or(String::new(), |remedy| format!(". {remedy}")))]
+pub struct NoLibrary {
+    pub cause: String,
+    pub remedy: Option<String>,
+}
+
+impl From<String> for NoLibrary {
+    fn from(cause: String) -> Self {
+        let remedy = None;
+        Self { cause, remedy }
+    }
+}
+
 /// The absolute path of the library to preload for the TE package in `te`, or `None` if te-overlap
 /// is built into that TE. `named` is the user's own choice, which is checked too.
-pub fn choose(te: Option<&Path>, named: Option<PathBuf>) -> Result<Option<PathBuf>, String> {
+pub fn choose(te: Option<&Path>, named: Option<PathBuf>) -> Result<Option<PathBuf>, NoLibrary> {
     let theirs = te.map(|te| Exports::of(&core_library(te)?)).transpose()?;
     let library = match named {
         Some(library) => library,
@@ -30,11 +45,9 @@ pub fn choose(te: Option<&Path>, named: Option<PathBuf>) -> Result<Option<PathBu
         None => installed(te)?,
     };
     let ours = Exports::of(&library)?;
+    let name = library.display();
     if !ours.has_te_overlap {
-        return Err(format!(
-            "{} is not te-overlap's library, libte_overlap.so",
-            library.display()
-        ));
+        return Err(format!("{name} is not te-overlap's library, libte_overlap.so").into());
     }
     if let Some((te, theirs)) = te.zip(theirs)
         && theirs.constructors != ours.constructors
@@ -44,12 +57,9 @@ pub fn choose(te: Option<&Path>, named: Option<PathBuf>) -> Result<Option<PathBu
             (false, true) => "the library was built with MPI and that TE was not",
             _ => "it was built for another release",
         };
-        return Err(format!(
-            "{} does not fit the Transformer Engine in {}: {difference}. {}",
-            library.display(),
-            te.display(),
-            remedy(te, theirs.uses_mpi())
-        ));
+        let (remedy, te) = (Some(remedy(te, theirs.uses_mpi())), te.display());
+        let cause = format!("{name} does not fit the Transformer Engine in {te}: {difference}");
+        return Err(NoLibrary { cause, remedy });
     }
     let absolute = std::path::absolute(&library).map_err(|error| unreadable(&library, error))?;
     Ok(Some(absolute))
@@ -84,7 +94,7 @@ fn core_library(te: &Path) -> Result<PathBuf, String> {
 }
 
 /// The library installed with this program: the wheel's for this TE, or else CMake's.
-fn installed(te: Option<&Path>) -> Result<PathBuf, String> {
+fn installed(te: Option<&Path>) -> Result<PathBuf, NoLibrary> {
     let program =
         env::current_exe().map_err(|error| format!("cannot find this program: {error}"))?;
     let prefix = program.ancestors().nth(2).unwrap_or(Path::new("/"));
@@ -97,19 +107,28 @@ fn installed(te: Option<&Path>) -> Result<PathBuf, String> {
         .chain(["lib", "lib64"].map(|directory| prefix.join(directory)))
         .map(|directory| directory.join("libte_overlap.so"))
         .find(|library| library.is_file())
-        .ok_or_else(|| match te {
-            Some(te) => format!(
-                "no library under {} fits the Transformer Engine in {}. The pip package has \
-                 libraries for TE 2.9 to 2.21. {}",
-                prefix.display(),
-                te.display(),
-                remedy(te, false)
-            ),
-            None => format!(
-                "there is no libte_overlap.so under {}. Install te-overlap with pip, or name a \
-                 library in --library or TE_OVERLAP_LIBRARY.",
-                prefix.display()
-            ),
+        .ok_or_else(|| {
+            let prefix = prefix.display();
+            let (cause, remedy) = match te {
+                Some(te) => (
+                    format!(
+                        "no library under {prefix} fits the Transformer Engine in {}",
+                        te.display()
+                    ),
+                    format!(
+                        "The pip package has libraries for TE 2.9 to 2.21. {}",
+                        remedy(te, false)
+                    ),
+                ),
+                None => (
+                    format!("there is no libte_overlap.so under {prefix}"),
+                    "Install te-overlap with pip, or name a library in --library or \
+                     TE_OVERLAP_LIBRARY."
+                        .into(),
+                ),
+            };
+            let remedy = Some(remedy);
+            NoLibrary { cause, remedy }
         })
 }
 

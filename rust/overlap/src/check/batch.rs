@@ -1,9 +1,10 @@
 //! Queues many calls with no host synchronisation between them, and then checks every element.
 //!
-//! Each call's inputs and outputs have a place in pinned memory. Its stream copies the inputs from
-//! there before the call, and the outputs there after it.
+//! Each call has a place in pinned memory. Its stream copies the inputs from there before the call, and
+//! the outputs over them after it.
 
 use std::ops::Range;
+use std::slice::{from_raw_parts, from_raw_parts_mut};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,21 +13,15 @@ use te_overlap_device::{Mapping, Memory, ensure};
 
 use crate::{Device, Result, Stream, Tensor};
 
-/// A tensor, and the values that it has before or after a call.
-struct Contents<'a> {
-    name: &'static str,
-    tensor: Tensor<'a>,
-    values: Box<dyn Fn() -> Vec<f32> + 'a>,
-    /// Its bytes in the batch's pinned memory.
-    place: Range<usize>,
-}
+/// A tensor's values, row by row. They are computed only when needed, since they may be large.
+type Values<'a> = Box<dyn Fn() -> Vec<f32> + 'a>;
 
 /// What one call reads, and what it must write.
 pub struct Call<'a> {
     name: String,
     stream: Stream<'a>,
-    inputs: Vec<Contents<'a>>,
-    outputs: Vec<Contents<'a>>,
+    inputs: Vec<(Tensor<'a>, Values<'a>)>,
+    outputs: Vec<(Tensor<'a>, (&'static str, Values<'a>))>,
 }
 
 impl<'a> Call<'a> {
@@ -42,13 +37,7 @@ impl<'a> Call<'a> {
 
     /// Has `tensor` filled with `values` before the call.
     pub fn input(&mut self, tensor: Tensor<'a>, values: impl Fn() -> Vec<f32> + 'a) {
-        let (name, values, place) = ("an input", Box::new(values), 0..0);
-        self.inputs.push(Contents {
-            name,
-            tensor,
-            values,
-            place,
-        });
+        self.inputs.push((tensor, Box::new(values)));
     }
 
     /// Has `tensor` compared with `values` after the call.
@@ -58,14 +47,20 @@ impl<'a> Call<'a> {
         tensor: Tensor<'a>,
         values: impl Fn() -> Vec<f32> + 'a,
     ) {
-        let (values, place) = (Box::new(values), 0..0);
-        self.outputs.push(Contents {
-            name,
-            tensor,
-            values,
-            place,
-        });
+        self.outputs.push((tensor, (name, Box::new(values))));
     }
+}
+
+/// Lays tensors out from `start` on, and gives each with its bytes.
+fn packed<'t, 'a, T>(
+    tensors: &'t [(Tensor<'a>, T)],
+    mut start: usize,
+) -> impl Iterator<Item = (Range<usize>, &'t (Tensor<'a>, T))> {
+    tensors.iter().map(move |entry @ (tensor, _)| {
+        let bytes = start..start + tensor.count() * tensor.dtype.size();
+        start = bytes.end.next_multiple_of(16);
+        (bytes, entry)
+    })
 }
 
 /// Holds up `stream` for `duration`, as a slow kernel would. It cannot be captured.
@@ -96,7 +91,8 @@ impl Tally {
 /// Calls, with pinned memory for their data.
 pub struct Batch<'a> {
     device: &'a dyn Device,
-    calls: Vec<Call<'a>>,
+    /// Each with the offset of its place.
+    calls: Vec<(usize, Call<'a>)>,
     /// The same memory, as the CPU and as the device address it.
     host: Arc<Mapping>,
     pinned: Memory,
@@ -104,39 +100,35 @@ pub struct Batch<'a> {
 
 impl<'a> Batch<'a> {
     /// Computes all inputs. It involves no other rank.
-    ///
-    /// # Panics
-    /// If the values of an input do not fill it.
     pub fn new(
         device: &'a dyn Device,
-        calls: impl IntoIterator<Item = Result<Call<'a>>>,
+        given: impl IntoIterator<Item = Result<Call<'a>>>,
     ) -> Result<Self> {
-        let (mut calls, mut end) = (calls.into_iter().collect::<Result<Vec<_>>>()?, 0_usize);
-        for call in &mut calls {
-            for Contents {
-                name,
-                tensor,
-                place,
-                ..
-            } in call.inputs.iter_mut().chain(&mut call.outputs)
-            {
-                tensor.raw_on(device.info().id, name)?;
-                ensure!(tensor.rowwise.data != 0, "{name} has no row-wise data");
-                let start = end.next_multiple_of(16);
-                end = start + tensor.count() * tensor.dtype.size();
-                *place = start..end;
+        let (mut calls, mut end) = (Vec::new(), 0_usize);
+        for call in given {
+            let (call, start) = (call?, end.next_multiple_of(16));
+            let inputs = packed(&call.inputs, start).map(|(bytes, entry)| (bytes, entry.0));
+            let outputs = packed(&call.outputs, start).map(|(bytes, entry)| (bytes, entry.0));
+            for (bytes, tensor) in inputs.chain(outputs) {
+                let data = tensor.raw_on(device.info().id, &call.name)?.rowwise.data;
+                ensure!(data != 0, "{} has no row-wise data", *tensor);
+                end = end.max(bytes.end);
             }
+            calls.push((start, call));
         }
         let (host, pinned) = device.allocate_host(end)?;
         // SAFETY: the memory is new, so nothing else uses it.
-        let bytes = unsafe { std::slice::from_raw_parts_mut(host.address() as *mut u8, end) };
-        for input in calls.iter().flat_map(|call| &call.inputs) {
-            let values = (input.values)();
-            assert_eq!(values.len(), input.tensor.count());
-            input
-                .tensor
-                .dtype
-                .encode(&values, &mut bytes[input.place.clone()]);
+        let memory = unsafe { from_raw_parts_mut(host.address() as *mut u8, end) };
+        for (start, call) in &calls {
+            for (bytes, (tensor, values)) in packed(&call.inputs, *start) {
+                let values = values();
+                ensure!(
+                    values.len() == tensor.count(),
+                    "the values do not fill {}",
+                    **tensor
+                );
+                tensor.dtype.encode(&values, &mut memory[bytes]);
+            }
         }
         Ok(Self {
             device,
@@ -149,76 +141,48 @@ impl<'a> Batch<'a> {
     /// Queues all calls with their copies. `queue` gets each call's index and stream, and queues the
     /// call itself.
     pub fn queue(&mut self, mut queue: impl FnMut(usize, Stream<'a>) -> Result<()>) -> Result<()> {
-        let (device, start) = (self.device, self.pinned.address());
-        for (index, call) in self.calls.iter().enumerate() {
-            for Contents { tensor, place, .. } in &call.inputs {
-                // SAFETY: both ranges have this size, and their owners wait for the device.
-                unsafe {
-                    device.copy(
-                        tensor.rowwise.data,
-                        start + place.start,
-                        place.len(),
-                        call.stream,
-                    )?
-                };
+        for (index, (offset, call)) in self.calls.iter().enumerate() {
+            let start = self.pinned.address() + offset;
+            // SAFETY: each tensor has the size of its place, and the owners of both wait for the device.
+            let copy = |to, from, bytes| unsafe { self.device.copy(to, from, bytes, call.stream) };
+            for (place, (tensor, _)) in packed(&call.inputs, start) {
+                copy(tensor.rowwise.data, place.start, place.len())?;
             }
             queue(index, call.stream)?;
-            for Contents { tensor, place, .. } in &call.outputs {
-                // SAFETY: as above.
-                unsafe {
-                    device.copy(
-                        start + place.start,
-                        tensor.rowwise.data,
-                        place.len(),
-                        call.stream,
-                    )?
-                };
+            for (place, (tensor, _)) in packed(&call.outputs, start) {
+                copy(place.start, tensor.rowwise.data, place.len())?;
             }
         }
         Ok(())
     }
 
     /// Waits for the device, and compares every output. The calls are numbered from `first`.
-    ///
-    /// # Panics
-    /// If the values of an output do not fill it.
     pub fn compare(self, first: usize) -> Result<Tally> {
         self.device.finish_all()?;
         // SAFETY: the device is idle, and only `self` queues work on this memory.
-        let bytes = unsafe {
-            std::slice::from_raw_parts(self.host.address() as *const u8, self.host.bytes())
-        };
+        let memory = unsafe { from_raw_parts(self.host.address() as *const u8, self.host.bytes()) };
         let (mut tally, mut found) = (Tally::default(), Vec::new());
-        for (number, call) in (first..).zip(&self.calls) {
-            for Contents {
-                name,
-                tensor,
-                values,
-                place,
-            } in &call.outputs
-            {
+        for (number, (start, call)) in (first..).zip(&self.calls) {
+            for (bytes, (tensor, (name, values))) in packed(&call.outputs, *start) {
                 let right = values();
-                assert_eq!(right.len(), tensor.count());
+                ensure!(
+                    right.len() == tensor.count(),
+                    "the values do not fill {name}"
+                );
                 found.resize(right.len(), 0.0);
-                tensor.dtype.decode(&bytes[place.clone()], &mut found);
-                let wrong = found
-                    .iter()
-                    .zip(&right)
-                    .enumerate()
-                    .filter(|(_, (found, right))| found != right);
-                let describe = |(index, (found, right))| {
-                    let (row, col, call) = (index / tensor.cols, index % tensor.cols, &call.name);
-                    format!(
-                        "call {number} ({call}) gave {found} in row {row}, column {col} of {name}, where {right} is right"
-                    )
-                };
-                let count = wrong.clone().count();
-                let first_wrong = wrong.take(count).map(describe).next();
-                tally.add(Tally {
-                    elements: right.len(),
-                    wrong: count,
-                    first_wrong,
-                });
+                tensor.dtype.decode(&memory[bytes], &mut found);
+                let pairs = || found.iter().zip(&right);
+                tally.elements += right.len();
+                tally.wrong += pairs().filter(|(found, right)| found != right).count();
+                if tally.wrong > 0 && tally.first_wrong.is_none() {
+                    let index = pairs().take_while(|(found, right)| found == right).count();
+                    let (row, col) = (index / tensor.cols, index % tensor.cols);
+                    tally.first_wrong = Some(format!(
+                        "call {number} ({}) gave {} in row {row}, column {col} of {name}, where {} \
+                         is right",
+                        call.name, found[index], right[index]
+                    ));
+                }
             }
         }
         Ok(tally)

@@ -9,10 +9,8 @@ use te_overlap_userbuffers::{Bootstrap, Path, Window, agree};
 
 use super::crowding::Crowding;
 use super::{Batch, Exercise, Key, Object, Operation, Spec, Weights, pause};
-use crate::Group;
-use crate::{
-    Accumulation, DType, Device, Error, Gemm, Operands, Options, OwnedStream, Result, Stream,
-};
+use crate::{Accumulation, DType, Device, Error, Gemm, Group, Operands, Options};
+use crate::{OwnedStream, Result, Stream};
 
 /// In fp32 a buffer has about 1 MiB.
 const ROWS: usize = 1024;
@@ -86,28 +84,32 @@ impl Burst {
         window: &Window,
         bootstrap: &mut dyn Bootstrap,
     ) -> Result<Option<String>> {
-        let (start, name) = (Instant::now(), window.name());
+        let start = Instant::now();
+        let log_time = |stage| {
+            let (name, time) = (window.name(), start.elapsed());
+            log::debug!("{name}: the first-contact check has {stage} after {time:.0?}");
+        };
         let group = self.ring.group();
         let device = &**group.device();
 
         // Whatever can fail on one rank alone comes before the first call.
-        let operands = self.operands(round);
-        let prepared =
-            operands
-                .as_ref()
-                .map_err(Error::clone)
-                .and_then(|(exercises, crowding, stream)| {
-                    let call = |index: usize| {
-                        exercises[index / REPEATS]
-                            .call(Key(round as u64).and(index), stream.stream())
-                    };
-                    let batch = Batch::new(device, (0..exercises.len() * REPEATS).map(call))?;
-                    Ok((exercises, crowding, stream, batch))
-                });
+        let mut operands = None;
+        let prepared = self.operands(round).and_then(|made| {
+            let (exercises, crowding, stream) = &*operands.insert(made);
+            let (key, stream) = (Key(round as u64), stream.stream());
+            let call = |index: usize| exercises[index / REPEATS].call(key.and(index), stream);
+            let batch = Batch::new(device, (0..exercises.len() * REPEATS).map(call))?;
+            Ok((exercises, crowding, stream, batch))
+        });
         let (exercises, crowding, stream, mut batch) = agree(bootstrap, prepared, &[])?;
 
         let mut queue = || {
-            self.check_path(window.path())?;
+            for taken in [self.ring.path(), self.collective.path()].map(Path::to_string) {
+                ensure!(
+                    taken == window.path().to_string(),
+                    "a second set-up gave {taken}"
+                );
+            }
             batch.queue(|index, stream| {
                 let pause_if_turn = |turn: usize| match turn % group.ranks() == group.rank() {
                     true => pause(device, stream, SKEW),
@@ -118,31 +120,23 @@ impl Burst {
                 // A rank that reads its results late shows a peer that overwrites them too early.
                 pause_if_turn(index + 1)
             })?;
-            let crowd =
-                |crowding: &Crowding| crowding.run(self.ring.point_to_point(), stream.stream());
-            crowding.as_ref().map_or(Ok(()), crowd)
+            let ring = self.ring.point_to_point();
+            crowding.iter().try_for_each(|it| it.run(ring, stream))
         };
         let (queued, finished) = (queue(), device.finish_all());
-        let outcome = queued
-            .and(self.ring.check())
-            .and(self.collective.check())
-            .and(finished);
-        log::debug!(
-            "{name}: the first-contact check made its calls in {:.0?}",
-            start.elapsed()
-        );
+        let checked = self.ring.check().and(self.collective.check());
+        let outcome = queued.and(checked).and(finished);
+        log_time("made its calls");
         if outcome.is_err() {
             // The caller's all-gather might wait for ever for a dead rank.
             window.all_survive()?;
         }
 
-        let outcome = outcome.and_then(|()| batch.compare(0));
-        let outcome =
-            outcome.and_then(|tally| tally.first_wrong.map(Error::Invalid).map_or(Ok(()), Err));
-        log::debug!(
-            "{name}: the first-contact check had compared them after {:.0?}",
-            start.elapsed()
-        );
+        let outcome = outcome.and_then(|()| match batch.compare(0)?.first_wrong {
+            Some(wrong) => Err(Error::Invalid(wrong)),
+            None => Ok(()),
+        });
+        log_time("compared their results");
         match agree(bootstrap, outcome, &[]) {
             Ok(()) => Ok(None),
             Err(Error::Setup(fault)) => Ok(Some(fault)),
@@ -164,14 +158,10 @@ impl Burst {
                 bulk_rows: 16,
                 ..Spec::new(operation, [self.rows, COLS, COLS], dtype)
             };
-            Exercise::new(
-                if operation == RingAg {
-                    &self.ring
-                } else {
-                    &self.collective
-                },
-                spec,
-            )
+            match operation {
+                RingAg => Exercise::new(&self.ring, spec),
+                _ => Exercise::new(&self.collective, spec),
+            }
         };
         let crowding = (round == Round::Fused).then(|| Crowding::new(self.ring.point_to_point()));
         Ok((
@@ -179,12 +169,5 @@ impl Burst {
             crowding.transpose()?,
             self.ring.group().device().create_stream(0)?,
         ))
-    }
-
-    fn check_path(&self, path: &Path) -> Result<()> {
-        for taken in [self.ring.path(), self.collective.path()].map(Path::to_string) {
-            ensure!(taken == path.to_string(), "a second set-up gave {taken}");
-        }
-        Ok(())
     }
 }

@@ -54,37 +54,21 @@ impl Exercise {
     /// A sequence-parallel MLP with no activation: a ring all-gather + GEMM, and then a GEMM + ring
     /// reduce-scatter on its product.
     pub fn mlp(gather: &Rc<Object>, scatter: &Rc<Object>, mut spec: Spec) -> Result<Self> {
-        let (operation, key) = (Operation::RingRs, Key(!spec.key.0));
-        let second = Self::new(
-            scatter,
-            Spec {
-                operation,
-                key,
-                ..spec
-            },
-        )?;
-        spec.operation = Operation::RingAg;
-        Self::feeding(gather, spec, Some(Box::new(second)))
+        let mut second = spec;
+        (spec.operation, second.operation) = (Operation::RingAg, Operation::RingRs);
+        second.key = Key(!spec.key.0);
+        Self::feeding(gather, spec, Some(Box::new(Self::new(scatter, second)?)))
     }
 
     fn feeding(object: &Rc<Object>, spec: Spec, next: Option<Box<Self>>) -> Result<Self> {
-        let Spec {
-            rows,
-            cols,
-            width,
-            dtype,
-            ..
-        } = spec;
+        let (rows, cols, width, dtype) = (spec.rows, spec.cols, spec.width, spec.dtype);
         let group = object.group();
         let (device, rank, ranks) = (group.device(), group.rank(), group.ranks());
         let (slot_rows, wide) = (rows / ranks, widened(dtype));
         let zeros = |rows, cols, dtype| Array::zeros(device, rows, cols, dtype);
-        let gemm_input = |n, k| {
-            if spec.transb {
-                zeros(k, n, dtype)
-            } else {
-                zeros(n, k, dtype)
-            }
+        let gemm_input = |n, k| match spec.transb {
+            true => zeros(k, n, dtype),
+            false => zeros(n, k, dtype),
         };
         let layer = |product_type| Layer::new(device, rank, &spec, product_type);
 
@@ -196,10 +180,8 @@ impl Exercise {
 
     /// Gives the object's buffer this exercise's shape.
     fn shaped_buffer(&self) -> Result<Tensor<'_>> {
-        let Spec {
-            rows, cols, dtype, ..
-        } = self.spec;
-        self.object.set_shape(BufferShape::new(rows, cols, dtype))?;
+        let shape = BufferShape::new(self.spec.rows, self.spec.cols, self.spec.dtype);
+        self.object.set_shape(shape)?;
         Ok(self.object.buffer())
     }
 
@@ -211,26 +193,20 @@ impl Exercise {
     /// The call with the data that `key` seeds, which all ranks must give.
     pub fn call<'a>(&'a self, key: Key, stream: Stream<'a>) -> Result<Call<'a>> {
         let (spec, rank, own) = (&self.spec, self.rank, self.rows_of(self.rank));
-        let Spec {
-            rows,
-            cols,
-            width,
-            transb,
-            ..
-        } = *spec;
+        let (rows, cols, width, transb) = (spec.rows, spec.cols, spec.width, spec.transb);
         let (source, buffer) = (self.source.tensor(), self.shaped_buffer()?);
         let mut call = Call::new(format!("{:?}", spec.operation), stream);
 
         // All-gathers take their slots from one matrix. For a sum each rank has a matrix of its own.
+        let transposes_slots = transb && spec.operation == Operation::RingAg;
         let slot = move |rank| {
-            let is_transposed = transb && spec.operation == Operation::RingAg;
-            transposed_if(
-                is_transposed,
-                spec.values(key, self.rows_of(rank), cols),
-                cols,
-            )
+            let values = spec.values(key, self.rows_of(rank), cols);
+            transposed_if(transposes_slots, values, cols)
         };
-        let gathered = move || Vec::from_iter((0..self.ranks).map(slot)).concat();
+        let gathered = move || match transposes_slots {
+            true => (0..self.ranks).flat_map(slot).collect(),
+            false => spec.values(key, 0..rows, cols),
+        };
         let part = move |rank, rows, cols| spec.values(key.and(rank), rows, cols);
         // For operands that are no part of the collective.
         let unrelated = move |rows, cols| part(self.ranks + rank, 0..rows, cols);

@@ -23,9 +23,12 @@ impl Key {
         ((self.0 >> 32) as usize * limit) >> 32
     }
 
-    /// Some rows of a matrix of integers from `-max` to `max`.
-    pub(super) fn matrix(self, rows: Range<usize>, cols: usize, max: usize) -> Vec<f32> {
-        let value = |index| self.and(index).below(2 * max + 1) as f32 - max as f32;
+    /// Some rows of a matrix of integers from `-max` to `max`, which must be below 2^15.
+    pub(super) fn matrix(self, rows: Range<usize>, cols: usize, max: u16) -> Vec<f32> {
+        // Converting from u16 is much quicker than from usize.
+        #[allow(clippy::cast_possible_truncation, reason = "it is at most 2 * max")]
+        let draw = |index| self.and(index).below(2 * usize::from(max) + 1) as u16;
+        let value = |index| f32::from(draw(index)) - f32::from(max);
         (rows.start * cols..rows.end * cols).map(value).collect()
     }
 }
@@ -60,16 +63,20 @@ pub(super) fn transposed_if(transpose: bool, values: Vec<f32>, cols: usize) -> V
 
 /// Adds all ranks' parts in fp32 and rounds once. FP8 parts are divided by their rank's scale.
 pub fn sum_over_ranks(ranks: usize, dtype: DType, part: impl Fn(usize) -> Vec<f32>) -> Vec<f32> {
-    let mut total = Vec::new();
-    for rank in 0..ranks {
-        let (part, scale) = (
-            part(rank),
-            if dtype.is_fp8() { scale_of(rank) } else { 1.0 },
-        );
-        total.resize(part.len(), 0.0);
-        for (total, value) in total.iter_mut().zip(part) {
-            *total += value / scale;
-        }
+    let unscaled = |rank| {
+        let scale_inv = if dtype.is_fp8() {
+            scale_of(rank).recip()
+        } else {
+            1.0
+        };
+        part(rank).into_iter().map(move |value| value * scale_inv)
+    };
+    let mut total = Vec::from_iter(unscaled(0));
+    for rank in 1..ranks {
+        total
+            .iter_mut()
+            .zip(unscaled(rank))
+            .for_each(|(total, value)| *total += value);
     }
     rounded(total, widened(dtype))
 }
