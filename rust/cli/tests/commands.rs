@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::Value;
+use tempfile::NamedTempFile;
 
 /// Words before the subcommand are environment variables, as in a shell.
 fn command(line: &str) -> Command {
@@ -296,7 +297,7 @@ fn a_plan_follows_the_machines_links_and_the_users_choice() {
 
 #[test]
 fn the_timeline_has_a_bar_for_each_step_that_takes_time() {
-    let file = format!("{}/timeline.svg", env!("CARGO_TARGET_TMPDIR"));
+    let file = NamedTempFile::new().unwrap().into_temp_path();
     for op in [
         "ring-ag",
         "ring-rs",
@@ -316,7 +317,8 @@ fn the_timeline_has_a_bar_for_each_step_that_takes_time() {
                 fs::read_to_string(&file).unwrap(),
             );
             let steps = plan.lines().skip(4).take_while(|it| !it.is_empty());
-            let working = steps.filter(|it| !it.ends_with("start") && !it.ends_with("finish"));
+            let marks = ["start", "yield", "finish"];
+            let working = steps.filter(|it| !marks.iter().any(|mark| it.ends_with(mark)));
             assert_eq!(svg.matches("<title>").count(), working.count(), "{plan}");
             assert!(svg.contains(">floor ") && !svg.contains("NaN"), "{svg}");
         }
@@ -325,7 +327,7 @@ fn the_timeline_has_a_bar_for_each_step_that_takes_time() {
 
 #[test]
 fn the_timeline_names_the_peers_of_a_batch_of_fetches() {
-    let file = format!("{}/batch.svg", env!("CARGO_TARGET_TMPDIR"));
+    let file = NamedTempFile::new().unwrap().into_temp_path();
     let mut command = command("plan --op bulk-ag --ranks 4 --svg");
     assert!(command.arg(&file).status().unwrap().success());
     let svg = fs::read_to_string(&file).unwrap();

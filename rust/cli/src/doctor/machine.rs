@@ -56,7 +56,7 @@ pub fn libraries() -> [Check; 2] {
     let nccl = Nccl::load().and_then(|nccl| nccl.version());
     let for_nccl = "Only for ranks that cannot map each other's memory. A job uses its \
                     framework's NCCL, which this command does not see.";
-    let for_cublasmp = "Only for TE_OVERLAP_BACKEND=cublasmp.";
+    let for_cublasmp = "Only for TE_OVERLAP_BACKEND=cublasmp, with nvidia-cublasmp-cu13 or -cu12.";
     [
         check("NCCL library", nccl, for_nccl),
         check("cuBLASMp", cublasmp_version(), for_cublasmp),
