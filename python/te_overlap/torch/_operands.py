@@ -63,18 +63,28 @@ class Operands(NamedTuple):
             return f"dim is {dim}, and must be one of a's {a.dim()} dimensions other than the last"
         if a.device.type not in ("cuda", "cpu", "meta"):
             return f"a is on {a.device}, and must be on a CUDA device or the CPU"
-        for name, tensor in self._tensors():
-            if tensor is not None and tensor.device != a.device:
-                return f"a is on {a.device}, and {name} is on {tensor.device}"
+        if fault := self._fault_in_addresses():
+            return fault
         for name, tensor in (("a", a), ("b", b)):
-            if tensor.layout != torch.strided:
-                return f"{name} is {tensor.layout}, and must be dense"
             if tensor.dtype not in WIDE_TYPES + FP8_TYPES:
                 return f"{name} is {tensor.dtype}, and must be bf16, fp16, fp32, E4M3 or E5M2"
         if self.result_type() not in WIDE_TYPES:
             return f"out_dtype is {self.out_dtype}, and must be bf16, fp16 or fp32"
         unscaled = self.a_scale is None and self.b_scale is None
         return self._fault_without_scales() if unscaled else self._fault_in_fp8()
+
+    def _fault_in_addresses(self) -> str | None:
+        """The library takes each tensor's address on trust."""
+        for name, tensor in self._tensors():
+            if tensor is None:
+                continue
+            if tensor.device != self.a.device:
+                return f"a is on {self.a.device}, and {name} is on {tensor.device}"
+            if tensor.layout != torch.strided:
+                return f"{name} is {tensor.layout}, and must be dense"
+            if name.endswith("_scale") and (tensor.dtype != torch.float32 or tensor.numel() != 1):
+                return f"{name} is {list(tensor.shape)} {tensor.dtype}, and must hold one fp32"
+        return None
 
     def _fault_without_scales(self) -> str | None:
         a, b = self.a, self.b
@@ -90,8 +100,6 @@ class Operands(NamedTuple):
         for name, scale in (("a_scale", self.a_scale), ("b_scale", self.b_scale)):
             if scale is None:
                 return f"{name} is missing, and FP8 needs both scales"
-            if scale.dtype != torch.float32 or scale.numel() != 1:
-                return f"{name} is {list(scale.shape)} {scale.dtype}, and must hold one fp32"
         if self.a.dtype == self.b.dtype == torch.float8_e5m2:
             return "a and b are both E5M2, and at most one may be"
         k, m = self.b.shape
@@ -113,8 +121,11 @@ class Operands(NamedTuple):
                 )
         return None
 
-    def fault_in_storage(self, bias: torch.Tensor | None) -> str | None:
-        """FSDP frees a tensor's memory and keeps its shape."""
+    def fault_in_memory(self, bias: torch.Tensor | None) -> str | None:
+        """What the library's own check cannot see. FSDP frees a tensor's memory and keeps its
+        shape, and an op can be called past the public functions."""
+        if fault := self._fault_in_addresses():
+            return fault
         for name, tensor in (*self._tensors(), ("bias", bias)):
             if tensor is None or tensor.numel() == 0:
                 continue

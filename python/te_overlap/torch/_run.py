@@ -54,8 +54,7 @@ def run(
 ) -> list[torch.Tensor]:
     """Fills `new_results`. `bias` goes into this rank's product."""
     with _groups.Guard(group):
-        # The library trusts addresses, and an op can be called past the public functions.
-        if fault := operands.fault() or operands.fault_in_storage(bias):
+        if fault := operands.fault_in_memory(bias):
             raise ValueError(f"te-overlap: {fault}")
         stored = operands.as_stored()
         results = new_results(operation, stored, dim, keep_gathered, group.size())
