@@ -1,7 +1,7 @@
 //! `te-overlap verify`: proves the plans of a group free of races, deadlocks and misplaced rows.
 
 use clap::ValueEnum;
-use te_overlap_plan::{Plan, Problem, verify};
+use te_overlap_plan::{Plan, Problem, verify, verify_interleaved};
 
 use crate::options::{Cuts, name_of};
 use crate::output::{self, Outcome, row};
@@ -34,11 +34,21 @@ pub fn run(args: &Args) -> Outcome {
     let mut passed = true;
     for op in &args.op {
         for way in ways {
-            let problem = model.problem(*op, *way)?;
-            let plan = |rank| plan_for(&Problem { rank, ..problem }, args.cuts, &hardware);
-            let plans: Vec<Plan> = (0..model.ranks).map(plan).collect();
+            let plans_of = |op| -> Result<Vec<Plan>, String> {
+                let problem = model.problem(op, *way)?;
+                let plan = |rank| plan_for(&Problem { rank, ..problem }, args.cuts, &hardware);
+                Ok((0..model.ranks).map(plan).collect())
+            };
+            let plans = plans_of(*op)?;
             let steps: usize = plans.iter().map(|it| it.steps.len()).sum();
-            let verdict = verify(&[&plans, &plans, &plans]);
+            let calls = [plans.as_slice(); 3];
+            let verdict = if plans[0].problem.operation.is_bulk() {
+                // The first call is begun, crossed by another object's sum, and then finished.
+                let orders = vec![vec![0, 1, 1, 0]; model.ranks];
+                verify_interleaved(&[&calls, &[&plans_of(Op::BulkRs)?]], &orders)
+            } else {
+                verify(&calls)
+            };
             passed &= verdict.is_ok();
             let result = verdict.map_or_else(|it| it.to_string(), |()| "ok".into());
             lines.push(row![name_of(op), name_of(way), steps, result]);
