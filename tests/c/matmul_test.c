@@ -279,7 +279,8 @@ static void bad_input_is_refused_and_the_group_goes_on(Rank *rank) {
   EXPECT_REFUSAL(call.d.type = kNVTEOverlapFloat16, "must be fp32 or have the type of a");
   EXPECT_REFUSAL(call.gathered.type = kNVTEOverlapFloat16, "must be bf16 like a");
   EXPECT_REFUSAL(call.a.layout = kNVTEOverlapColumnMajor, "a must be row-major");
-  EXPECT_REFUSAL(call.b.data = NULL, "its data is null");
+  EXPECT_REFUSAL(call.a.data = NULL, ": a has elements, and its data is null");
+  EXPECT_REFUSAL(call.b.data = NULL, ": b has elements, and its data is null");
   EXPECT_REFUSAL(call.d.data = (char *)call.d.data + 1, "must be a multiple of 2");
   EXPECT_REFUSAL(call.a.scale = &kAScale, "a has a scale");
   EXPECT_REFUSAL(call.d.data = call.b.data, "d overlaps b");

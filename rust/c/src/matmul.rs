@@ -68,11 +68,10 @@ impl<'a> Matmul<'a> {
     fn check_types(&self) -> Result<()> {
         let (a, b, d) = (*self.a, *self.b, *self.d);
         if let Some(gathered) = self.gathered.as_deref() {
-            let wanted = a.with_shape(d.rows, a.cols);
             ensure!(
-                (gathered.rows, gathered.cols, gathered.dtype)
-                    == (wanted.rows, wanted.cols, a.dtype),
-                "gathered is {gathered}, and must be {wanted}"
+                gathered.dtype == a.dtype,
+                "gathered is {gathered}, and must be {} like a",
+                a.dtype
             );
         }
         if !(a.dtype.is_fp8() && b.dtype.is_fp8()) {

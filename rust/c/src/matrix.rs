@@ -2,6 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
+use te_overlap::engine::MAX_SIZE;
 use te_overlap::{DType, Error, RawTensor, Result, Tensor};
 
 /// Its enums are integers here, as C lets them have any value.
@@ -38,8 +39,12 @@ impl CMatrix {
             1 => return Err(Error::Invalid(format!("{name} must be row-major"))),
             other => return Err(invalid(format!("the unknown layout {other}"))),
         }
-        let size = |size: i64| {
-            usize::try_from(size).map_err(|_| invalid(format!("the negative size {size}")))
+        let size = |size: i64| match usize::try_from(size) {
+            Ok(size @ ..=MAX_SIZE) => Ok(size),
+            Ok(_) => Err(invalid(format!(
+                "the size {size}, and no size may be over {MAX_SIZE}"
+            ))),
+            Err(_) => Err(invalid(format!("the negative size {size}"))),
         };
         let mut raw = RawTensor::new(
             self.data as usize,

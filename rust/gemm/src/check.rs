@@ -182,7 +182,7 @@ fn check_elements(name: &str, tensor: &RawTensor, form: Form) -> Result<()> {
         Form::Columnwise => (tensor.columnwise.data, tensor.dtype.size()),
     };
     let has_any_data = tensor.rowwise.data != 0 || tensor.columnwise.data != 0;
-    ensure!(has_any_data, "the data of {name} is null");
+    ensure!(has_any_data, "{name} has elements, and its data is null");
     ensure!(data != 0, "{name} has no {form} data");
     ensure!(
         data.is_multiple_of(size),

@@ -3,13 +3,14 @@
 use std::sync::{Arc, Mutex};
 
 use te_overlap_device::{DType, Device, Result, Stream, ensure};
+use te_overlap_plan::Operation;
 use te_overlap_userbuffers::{Bootstrap, GrowingMemory, agree, refuse};
 
 use super::{Engine, Label, Options, Request, Work};
 use crate::capacity::{BufferShape, Buffers, Capacity};
 use crate::group::Group;
 use crate::process::bench_hooks;
-use crate::request::Needs;
+use crate::request::PrivateBytes;
 use crate::settings::Settings;
 
 /// Sizes are rounded up to this, so that calls of about one size grow the memory once.
@@ -19,6 +20,30 @@ pub(super) struct Growing {
     /// Its private areas are the staging space, the zeros and the addend.
     memory: GrowingMemory<3>,
     bootstrap: Box<dyn Bootstrap + Send>,
+}
+
+/// The memory that a call needs.
+pub(super) struct Needs {
+    /// It depends on nothing but what travels, so all ranks lay out their buffers alike.
+    capacity: Capacity,
+    private: [usize; 3],
+}
+
+impl Needs {
+    pub fn of(
+        operation: Operation,
+        travels: &BufferShape,
+        private: PrivateBytes,
+        ranks: usize,
+    ) -> Result<Self> {
+        let bytes = travels.bytes_to_hold(ranks);
+        let rounded = bytes.checked_next_multiple_of(GROWTH_STEP).unwrap_or(bytes);
+        let row_for_each_rank = BufferShape::new(ranks, rounded.div_ceil(ranks), DType::Byte);
+        let capacity = Capacity::new(row_for_each_rank, ranks)?;
+        let staging = usize::from(operation.reduces()) * capacity.bytes;
+        let private = [staging, private.zeros, private.addend];
+        Ok(Self { capacity, private })
+    }
 }
 
 impl Engine {
@@ -56,38 +81,23 @@ impl Engine {
         Ok(engine)
     }
 
+    /// `describe` puts the call in words, on which the ranks must agree before they allocate.
     pub(super) fn grow_to_fit(
         &self,
         Growing { memory, bootstrap }: &mut Growing,
-        Needs {
-            operation,
-            travels,
-            private,
-        }: &Needs,
-        label: Label,
+        Needs { capacity, private }: Needs,
+        describe: impl FnOnce() -> String,
         stream: Stream,
         capture: Option<u64>,
     ) -> Result<Buffers> {
-        let (rank, capacity) = (
-            self.group.rank(),
-            capacity_for(travels, self.group.ranks())?,
-        );
-        let staging = if operation.reduces() {
-            capacity.bytes
-        } else {
-            0
-        };
-        let (shared, private) = (
-            capacity.scales().end,
-            [staging, private.zeros, private.addend],
-        );
+        let (rank, shared) = (self.group.rank(), capacity.scales().end);
         if memory.find(shared, private).is_none() {
             check_may_grow(
                 private.into_iter().fold(shared, usize::saturating_add),
                 capture.is_some(),
             )?;
             if !memory.has_shared(shared) {
-                self.meet(&format!("{operation} of {travels}{label}"), stream)?;
+                self.meet(&describe(), stream)?;
             }
             memory.grow(&self.window, &mut **bootstrap, shared, private)?;
         }
@@ -131,14 +141,4 @@ pub(crate) fn check_may_grow(bytes: usize, is_captured: bool) -> Result<()> {
          captured. Make the same call once before the capture"
     );
     Ok(())
-}
-
-/// It depends on nothing but what travels, so all ranks lay out their buffers alike.
-fn capacity_for(travels: &BufferShape, ranks: usize) -> Result<Capacity> {
-    let bytes = travels.bytes_to_hold(ranks);
-    let rounded = bytes.checked_next_multiple_of(GROWTH_STEP).unwrap_or(bytes);
-    Capacity::new(
-        BufferShape::new(ranks, rounded.div_ceil(ranks), DType::Byte),
-        ranks,
-    )
 }

@@ -12,9 +12,9 @@ mod words;
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use te_overlap_device::{DType, DeviceKind, Error, Memory, Result, Stream, Turns, ensure, lock};
+use te_overlap_device::{DType, DeviceKind, Memory, Result, Stream, Turns, ensure, lock};
 use te_overlap_gemm::Gemm;
-use te_overlap_plan::{Hardware, Problem, TailBasis, Transport};
+use te_overlap_plan::{Hardware, Operation, Problem, TailBasis, Transport};
 use te_overlap_userbuffers::{Bootstrap, Path, Window, refuse};
 
 use crate::capacity::{BufferShape, Buffers, Capacity};
@@ -22,11 +22,11 @@ use crate::check::first_contact;
 use crate::errors::on_error;
 use crate::executor::{Execution, Executor, Fusion, Lanes, Planned, Plans};
 use crate::group::Group;
-use crate::request::{Call, Context, Needs};
-pub use crate::request::{Fp8Sum, GatherGemm, GemmSum, Label, Request, Work};
+use crate::request::{Call, Context, PrivateBytes};
+pub use crate::request::{Fp8Sum, GatherGemm, GemmSum, Label, MAX_SIZE, Request, Work};
 use crate::staging::StagingBorrower;
-use growth::Growing;
 pub(crate) use growth::{GROWTH_STEP, check_may_grow};
+use growth::{Growing, Needs};
 pub use pending::Pending;
 pub(crate) use words::Words;
 
@@ -271,14 +271,13 @@ impl Engine {
     fn check<'a>(&self, request: &Request<'a>, stream: Stream) -> Result<Option<Call<'a>>> {
         self.window.check()?;
         let capture = self.group.device().capture_of(stream)?;
-        let reserve = |needs: &Needs| match &self.growing {
+        let reserve = |operation, travels: &BufferShape, private| match &self.growing {
             Some(growing) => {
-                self.grow_to_fit(&mut lock(growing), needs, request.label, stream, capture)
+                let describe = || format!("{operation} of {travels}{}", request.label);
+                let needs = Needs::of(operation, travels, private, self.group.ranks())?;
+                self.grow_to_fit(&mut lock(growing), needs, describe, stream, capture)
             }
-            None if needs.operation.reduces() && self.staging.is_none() => Err(Error::Invalid(
-                "the object was built for all-gather, not for reduce-scatter".into(),
-            )),
-            None => Ok(self.buffers.clone()),
+            None => self.fixed_buffers(operation, travels, private),
         };
         let shape = *lock(&self.shape);
         request.check(&Context {
@@ -287,11 +286,30 @@ impl Engine {
             device: self.group.device().info().id,
             transport: self.path().transport,
             capture,
-            own: (&self.buffers, shape),
+            buffers: &self.buffers,
+            shape,
             reserve: &reserve,
             names: request.names,
             label: request.label,
         })
+    }
+
+    fn fixed_buffers(
+        &self,
+        operation: Operation,
+        travels: &BufferShape,
+        private: PrivateBytes,
+    ) -> Result<Buffers> {
+        ensure!(
+            self.staging.is_some() || !operation.reduces(),
+            "the object was built for all-gather, not for reduce-scatter"
+        );
+        ensure!(
+            private == PrivateBytes::default(),
+            "only an engine that grows can add to a sum, or apply GELU to it"
+        );
+        self.buffers.capacity.check("what travels", travels)?;
+        Ok(self.buffers.clone())
     }
 
     fn plan(&self, state: &mut State, call: &Call, gemm: Option<&dyn Gemm>) -> Result<Planned> {

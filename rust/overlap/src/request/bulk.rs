@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use te_overlap_device::{Address, Result, ensure};
-use te_overlap_gemm::{Operands, Shape, overlap, scalar_extent};
+use te_overlap_gemm::{Operands, overlap, scalar_extent};
 use te_overlap_plan::{Operation, Scales};
 
 use super::context::{Context, check_element_size};
@@ -11,7 +11,8 @@ use super::{Call, Fp8Sum, Pieces};
 
 impl<'a> Context<'_, 'a> {
     pub(super) fn bulk_gather(&self, beside: Option<&Operands>) -> Result<Call<'a>> {
-        let (call, (buffers, shape)) = (self.bulk(Operation::BulkGather, beside)?, self.own);
+        let call = self.bulk(Operation::BulkGather, beside)?;
+        let (buffers, shape) = (self.buffers, self.shape);
         for (all, own_rows) in [
             (buffers.matrix(&shape), call.problem.own_slot()),
             (buffers.scales(&shape), self.rank..self.rank + 1),
@@ -28,7 +29,8 @@ impl<'a> Context<'_, 'a> {
         beside: Option<&Operands>,
         fp8: Option<Fp8Sum>,
     ) -> Result<Call<'a>> {
-        let (mut call, (buffers, shape)) = (self.bulk(Operation::BulkScatter, beside)?, self.own);
+        let mut call = self.bulk(Operation::BulkScatter, beside)?;
+        let (buffers, shape) = (self.buffers, self.shape);
         let (buffer, slot) = (buffers.matrix(&shape), call.problem.own_slot());
         let sum = match fp8 {
             Some(Fp8Sum { parts, output }) => {
@@ -72,7 +74,6 @@ impl<'a> Context<'_, 'a> {
         let beside = beside
             .map(|gemm| gemm.raw_on(self.device, self.names))
             .transpose()?;
-        let mut gemm = (Shape { m: 0, n: 0, k: 0 }, travels.dtype);
         if let Some(beside) = &beside {
             beside.check(self.names)?;
             for (name, written) in [("D", beside.d)]
@@ -81,10 +82,10 @@ impl<'a> Context<'_, 'a> {
             {
                 self.check_outside(name, &written, &travels)?;
             }
-            gemm = (beside.shape(), beside.b.dtype);
         }
-        let mut call = self.call(operation, travels, self.own.0.clone(), gemm);
-        (call.problem.local.side_gemm_rows, call.gemm) = (gemm.0.n, beside.map(Pieces::in_place));
+        let mut call = self.call(operation, travels, self.buffers.clone(), beside.as_ref());
+        call.problem.local.side_gemm_rows = beside.map_or(0, |gemm| gemm.shape().n);
+        call.gemm = beside.map(Pieces::in_place);
         Ok(call)
     }
 }

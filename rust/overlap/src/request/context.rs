@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use smallvec::SmallVec;
-use te_overlap_device::{Address, DType, DeviceId, Result, ensure};
+use te_overlap_device::{Address, DeviceId, Result, ensure};
 use te_overlap_gemm::{Names, RawOperands, RawTensor, Shape, check_plain, overlap};
 use te_overlap_plan::{Grain, LocalWork, Operation, Problem, Scales, Slots, Transport};
 
@@ -22,23 +22,19 @@ pub(crate) struct Context<'e, 'a> {
     pub transport: Transport,
     /// The capture that the caller's stream is part of.
     pub capture: Option<u64>,
-    /// The buffers that the caller can see, and their present shape.
-    pub own: (&'e Buffers, BufferShape),
-    /// Gives a call its buffers, and may allocate them. It is called once the request has passed.
-    pub reserve: &'e dyn Fn(&Needs) -> Result<Buffers>,
+    /// The buffers that the caller can see.
+    pub buffers: &'e Buffers,
+    /// Their present shape.
+    pub shape: BufferShape,
+    /// Gives a call the buffers for what travels, and may allocate them. It is called once the
+    /// request has passed.
+    pub reserve: &'e dyn Fn(Operation, &BufferShape, PrivateBytes) -> Result<Buffers>,
     pub names: &'static Names,
     pub label: Label<'a>,
 }
 
-/// The memory that a call needs.
-pub(crate) struct Needs {
-    pub operation: Operation,
-    pub travels: BufferShape,
-    pub private: PrivateBytes,
-}
-
 /// Private memory that a sum needs besides its staging space.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) struct PrivateBytes {
     /// Zeros that are never written.
     pub zeros: usize,
@@ -46,9 +42,10 @@ pub(crate) struct PrivateBytes {
     pub addend: usize,
 }
 
-/// After this check, no product of two sizes and an element's size overflows.
+/// The most rows or columns of a matrix. No product of two sizes and an element's size then overflows.
+pub const MAX_SIZE: usize = 1 << 30;
+
 pub(crate) fn check_sizes(Shape { m, n, k }: Shape) -> Result<()> {
-    const MAX_SIZE: usize = 1 << 30;
     ensure!(
         m.max(n).max(k) <= MAX_SIZE,
         "the GEMM has m={m}, n={n} and k={k}, and no size may be over {MAX_SIZE}"
@@ -64,7 +61,7 @@ impl<'a> Context<'_, 'a> {
 
     /// The shape of the caller's buffer, if every rank has a slot in it.
     pub(super) fn present_shape(&self) -> Result<BufferShape> {
-        let (shape, ranks) = (self.own.1, self.ranks);
+        let (shape, ranks) = (self.shape, self.ranks);
         ensure!(
             shape.rows >= ranks,
             "the buffer is {shape}, which has no row for each of {ranks} ranks"
@@ -103,23 +100,23 @@ impl<'a> Context<'_, 'a> {
     }
 
     /// A call that moves `travels` and does nothing else, for its operation's check to fill in.
-    /// `gemm` has the sizes and the input type of its GEMM.
     pub(super) fn call(
         &self,
         operation: Operation,
         travels: BufferShape,
         buffers: Buffers,
-        (gemm, input_type): (Shape, DType),
+        gemm: Option<&RawOperands>,
     ) -> Call<'a> {
         let (rank, ranks) = (self.rank, self.ranks);
+        let Shape { m, k, .. } = gemm.map_or(Shape { m: 0, n: 0, k: 0 }, RawOperands::shape);
         let mut problem = Problem {
             transport: self.transport,
             row_bytes: travels.cols * travels.dtype.size(),
-            operand_bytes: input_type.size(),
+            operand_bytes: gemm.map_or(travels.dtype, |gemm| gemm.b.dtype).size(),
             grain: Grain::Whole,
             is_captured: self.capture.is_some(),
             local: LocalWork::default(),
-            ..Problem::bf16(operation, rank, ranks, travels.rows, gemm.m, gemm.k)
+            ..Problem::bf16(operation, rank, ranks, travels.rows, m, k)
         };
         let mut results = SmallVec::new();
         if operation.gathers() {
@@ -175,7 +172,7 @@ impl<'a> Context<'_, 'a> {
         used: &Range<Address>,
         travels: &BufferShape,
     ) -> Result<()> {
-        let (buffers, _) = self.own;
+        let buffers = self.buffers;
         let buffer = buffers.matrix(travels).addresses();
         // An engine that grows shows its caller no buffer, and `travels` need not fit its first.
         let buffer = buffer.start..buffer.end.min(buffer.start + buffers.capacity.bytes);

@@ -1,11 +1,11 @@
 //! Checks an all-gather that feeds a GEMM.
 
-use te_overlap_device::{Error, Result, ensure};
-use te_overlap_gemm::{RawOperands, RawTensor, Shape, Usage, check_input, scalar_extent};
+use te_overlap_device::{Address, Error, Result, ensure};
+use te_overlap_gemm::{RawOperands, RawTensor, Reading, Shape, check_input, scalar_extent};
 use te_overlap_plan::{Grain, Operation, Scales};
 
 use super::context::{Context, UNPLACED, check_element_size, check_sizes};
-use super::{Call, GatherGemm, Needs, Pieces, PrivateBytes};
+use super::{Call, GatherGemm, Pieces, PrivateBytes};
 use crate::capacity::BufferShape;
 
 impl<'a> Context<'_, 'a> {
@@ -18,97 +18,70 @@ impl<'a> Context<'_, 'a> {
             true => self.check_b_describes_buffer(&given)?,
             false => self.check_b_holds_own_rows(&given)?,
         };
-        let (format, [_, reading]) = (given.b.format(), given.readings());
-        let gathers_scales = travels.scale_bytes > 0;
-        // Each slot is then a matrix of its own, with its own transpose or its own rows of scales.
-        let is_cut_by_slots =
-            self.ranks > 1 && (!reading.k_inner || (gathers_scales && format.interleaves_scales()));
-        ensure!(
-            !(is_cut_by_slots && given.has_bias_gradient()),
-            "a bias gradient needs B's rows to lie along memory, and no gathered 1D scales"
-        );
-        if is_cut_by_slots || gathers_scales {
-            self.check_slots_are_cuts(&given.b, &travels)?;
-        }
-
-        // The GEMM on all rows, with B and any gathered scales at the given addresses.
-        let gemm_on = |data, scales| {
-            let mut usage = Usage {
-                data,
-                ..reading.usage
-            };
-            if gathers_scales {
-                (usage.scale_inv, usage.scales) = (
-                    scales,
-                    self.ranks * travels.scale_bytes / format.scale_size(),
-                );
-            }
-            let (mut all, (rows, cols)) = (
-                given,
-                stored_shape(travels.rows, travels.cols, given.transb),
-            );
-            all.b = given.b.only(reading.form, usage).with_shape(rows, cols);
-            all
-        };
-        let unplaced = gemm_on(UNPLACED, UNPLACED);
-        let has_gemm = unplaced.d.cols > 0 || unplaced.shape().m > 0;
+        let slot_grain = self.check_slots(&given, &travels)?;
+        // A rank with no columns of D has nothing to multiply, but its peers need its rows.
+        let has_gemm = given.d.cols > 0 || given.shape().m > 0;
         if has_gemm {
-            unplaced.check(names)?;
-            self.check_gemm_outside(&unplaced, &travels)?;
+            let gemm = self.on_all_rows(&given, &travels, [UNPLACED; 2]);
+            gemm.check(names)?;
+            self.check_gemm_outside(&gemm, &travels)?;
         }
-        let gathered = work
-            .gathered
-            .map(|tensor| tensor.raw_on(self.device, names.gathered))
-            .transpose()?;
-        if let Some(gathered) = &gathered {
-            self.check_gathered(gathered, &travels)?;
-        }
+        let gathered = self.check_gathered(work, &travels)?;
         if travels.rows == 0 {
             return Ok(None);
         }
 
         let operation = Operation::GatherGemm;
-        let buffers = (self.reserve)(&Needs {
-            operation,
-            travels,
-            private: PrivateBytes::default(),
-        })?;
-        let all = gemm_on(buffers.own(), buffers.room_for_scales().start);
-        let pieces = match gathers_scales {
-            true => Pieces::in_place(all),
-            false => Pieces::new(all, buffers.room_for_scales()),
-        };
-        let mut call = self.call(operation, travels, buffers, (all.shape(), all.b.dtype));
-        (call.dtype, call.reading) = (all.b.dtype, (!reading.k_inner, format.block_scales()));
-        if format.dtype.is_fp8() && format.has_one_scale() {
-            call.problem.scales = Scales::Equal;
-            call.memory.scale = scalar_extent(reading.usage.scale_inv);
-        }
-        if !work.is_in_buffer {
-            call.problem.local.fill_slot = true;
-            call.memory.input = given.b.extent(reading.usage);
-            call.memory.scale = given.b.scales_extent(reading.usage);
-        }
+        let buffers = (self.reserve)(operation, &travels, PrivateBytes::default())?;
+        let room_for_scales = buffers.room_for_scales();
+        let gemm = self.on_all_rows(&given, &travels, [buffers.own(), room_for_scales.start]);
+        let mut call = self.call(operation, travels, buffers, Some(&gemm));
+        call.read_rows_of(&given, work.is_in_buffer);
         if let Some(gathered) = gathered {
             (call.problem.local.keep_copy, call.memory.copy) = (true, gathered.addresses());
             call.results.push(gathered.addresses());
         }
-        // A rank with no columns of D has nothing to multiply, but its peers need its rows.
         if has_gemm {
-            call.problem.grain = match is_cut_by_slots {
-                true => Grain::Slots,
-                false if gathers_scales && format.interleaves_scales() => Grain::Whole,
-                false => pieces.grain(call.problem.slots().block()),
+            let pieces = match call.problem.gathers_scales() {
+                true => Pieces::in_place(gemm),
+                false => Pieces::new(gemm, room_for_scales),
             };
+            let slot_rows = call.problem.slots().block();
+            call.problem.grain = slot_grain.unwrap_or_else(|| pieces.grain(slot_rows));
             call.gemm = Some(pieces);
             // The GEMM reads the peers' rows, so all that it writes depends on them.
-            call.results.push(all.d.addresses());
-            call.results
-                .extend(all.epilogue_output().map(|(_, tensor)| tensor.addresses()));
-            call.results
-                .extend(all.d.dtype.is_fp8().then(|| scalar_extent(all.d.amax)));
+            let epilogue = gemm.epilogue_output().map(|(_, output)| output.addresses());
+            let amax = gemm.d.dtype.is_fp8().then(|| scalar_extent(gemm.d.amax));
+            let written = [Some(gemm.d.addresses()), epilogue, amax];
+            call.results.extend(written.into_iter().flatten());
         }
         Ok(Some(call))
+    }
+
+    /// The GEMM on the rows of all ranks, which lie at `data`, with any gathered scales at `scales`.
+    fn on_all_rows(
+        &self,
+        given: &RawOperands,
+        travels: &BufferShape,
+        [data, scales]: [Address; 2],
+    ) -> RawOperands {
+        let (
+            mut gemm,
+            [
+                _,
+                Reading {
+                    form, mut usage, ..
+                },
+            ],
+        ) = (*given, given.readings());
+        usage.data = data;
+        if travels.scale_bytes > 0 {
+            usage.scale_inv = scales;
+            usage.scales = self.ranks * travels.scale_bytes / given.b.format().scale_size();
+        }
+        let (rows, cols) = stored_shape(travels.rows, travels.cols, given.transb);
+        gemm.b = given.b.only(form, usage).with_shape(rows, cols);
+        gemm
     }
 
     /// Returns the shape of what travels, which is the buffer's.
@@ -136,7 +109,7 @@ impl<'a> Context<'_, 'a> {
                 "the buffer's shape has {bytes} bytes of block scales for each rank, and B has none"
             ))
         })?;
-        self.check_slots_are_cuts(&b, &buffer)?;
+        self.check_slots(given, &buffer)?;
         let needed = layout.bytes(buffer.rows / self.ranks, buffer.cols);
         ensure!(
             bytes == needed,
@@ -144,7 +117,7 @@ impl<'a> Context<'_, 'a> {
              {layout} has {needed}"
         );
         // Scales that lie elsewhere may have been rearranged, and the gathered ones have not.
-        let (start, [_, reading]) = (self.own.0.room_for_scales().start, given.readings());
+        let (start, [_, reading]) = (self.buffers.room_for_scales().start, given.readings());
         ensure!(
             [start, start + self.rank * bytes].contains(&reading.usage.scale_inv),
             "the buffer's shape has scales, so B's scale_inv must be those that are gathered, or \
@@ -174,31 +147,68 @@ impl<'a> Context<'_, 'a> {
         })
     }
 
-    fn check_gathered(&self, gathered: &RawTensor, travels: &BufferShape) -> Result<()> {
-        let (name, BufferShape { rows, cols, .. }) = (self.names.gathered, *travels);
-        ensure!(
-            gathered.count() == rows * cols,
-            "{name} is {gathered}, and must be [{rows}, {cols}]"
-        );
-        ensure!(
-            gathered.rowwise.data != 0 || rows == 0,
-            "{name} has no row-wise data"
-        );
-        check_element_size(name, gathered, travels)?;
-        self.check_outside(name, gathered, travels)
+    fn check_gathered(
+        &self,
+        work: &GatherGemm,
+        travels: &BufferShape,
+    ) -> Result<Option<RawTensor>> {
+        let (name, Some(gathered)) = (self.names.gathered, work.gathered) else {
+            return Ok(None);
+        };
+        let (gathered, BufferShape { rows, cols, .. }) =
+            (gathered.raw_on(self.device, name)?, *travels);
+        // TE's callers give it any shape that has the buffer's elements.
+        if !work.is_in_buffer || gathered.count() != rows * cols {
+            self.check_share(name, &gathered, (rows, cols))?;
+        }
+        let has_data = gathered.rowwise.data != 0 || rows == 0;
+        ensure!(has_data, "{name} has no row-wise data");
+        check_element_size(name, &gathered, travels)?;
+        self.check_outside(name, &gathered, travels)?;
+        Ok(Some(gathered))
     }
 
-    fn check_slots_are_cuts(&self, b: &RawTensor, travels: &BufferShape) -> Result<()> {
-        let (ranks, multiple) = (self.ranks, b.format().cut_multiple());
-        match b.format().block_scales() {
-            Some(layout) if ranks > 1 && !travels.rows.is_multiple_of(ranks * multiple) => {
-                Err(Error::Invalid(format!(
-                    "{layout} is cut only on multiples of {multiple}, so each of the {ranks} ranks needs \
-                     the same multiple of {multiple} rows, and they have {} together",
-                    travels.rows
-                )))
-            }
-            _ => Ok(()),
+    /// Returns the only cuts that the GEMM allows if each slot is a matrix of its own, with its own
+    /// transpose or its own rows of scales. `None` if the slots make one matrix.
+    fn check_slots(&self, given: &RawOperands, travels: &BufferShape) -> Result<Option<Grain>> {
+        let (format, [_, reading], ranks) = (given.b.format(), given.readings(), self.ranks);
+        let gathers_scales = travels.scale_bytes > 0;
+        let is_one_matrix = reading.k_inner && !(gathers_scales && format.interleaves_scales());
+        if ranks == 1 {
+            return Ok((!is_one_matrix).then_some(Grain::Whole));
+        }
+        ensure!(
+            is_one_matrix || !given.has_bias_gradient(),
+            "a bias gradient needs B's rows to lie along memory, and no gathered 1D scales"
+        );
+        if let Some(layout) = format
+            .block_scales()
+            .filter(|_| gathers_scales || !is_one_matrix)
+        {
+            let (multiple, rows) = (format.cut_multiple(), travels.rows);
+            ensure!(
+                rows.is_multiple_of(ranks * multiple),
+                "{layout} is cut only on multiples of {multiple}, so each of the {ranks} ranks needs \
+                 the same multiple of {multiple} rows, and they have {rows} together"
+            );
+        }
+        Ok((!is_one_matrix).then_some(Grain::Slots))
+    }
+}
+
+impl Call<'_> {
+    /// Declares the format of the gathered rows, and where this rank's rows and scales come from.
+    fn read_rows_of(&mut self, given: &RawOperands, is_in_buffer: bool) {
+        let (b, format, [_, reading]) = (&given.b, given.b.format(), given.readings());
+        (self.dtype, self.reading) = (b.dtype, (!reading.k_inner, format.block_scales()));
+        if b.dtype.is_fp8() && format.has_one_scale() {
+            self.problem.scales = Scales::Equal;
+            self.memory.scale = scalar_extent(reading.usage.scale_inv);
+        }
+        if !is_in_buffer {
+            self.problem.local.fill_slot = true;
+            self.memory.input = b.extent(reading.usage);
+            self.memory.scale = b.scales_extent(reading.usage);
         }
     }
 }

@@ -18,7 +18,8 @@ use te_overlap_gemm::{Names, Operands, Shape, Tensor};
 use te_overlap_plan::TailBasis;
 
 pub(crate) use call::{Call, GemmKind};
-pub(crate) use context::{Context, Needs, PrivateBytes, check_sizes};
+pub use context::MAX_SIZE;
+pub(crate) use context::{Context, PrivateBytes, check_sizes};
 pub(crate) use pieces::{Piece, Pieces};
 
 /// One rank's part in one call.

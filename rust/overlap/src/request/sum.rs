@@ -5,7 +5,7 @@ use te_overlap_gemm::{RawOperands, RawTensor, Shape, scalar_extent};
 use te_overlap_plan::{Operation, Scales};
 
 use super::context::{Context, UNPLACED, check_sizes};
-use super::{Call, GemmSum, Needs, Pieces, PrivateBytes};
+use super::{Call, GemmSum, Pieces, PrivateBytes};
 use crate::capacity::BufferShape;
 
 /// The contracted width of a GEMM on zeros. Such a GEMM applies an epilogue alone, with the same bits
@@ -47,8 +47,7 @@ impl<'a> Context<'_, 'a> {
         product.check(names)?;
         let travels = BufferShape::new(n, m, product.d.dtype);
         if work.output.is_some() {
-            self.own
-                .0
+            self.buffers
                 .capacity
                 .check("the product of A and B", &travels)?;
         }
@@ -77,11 +76,7 @@ impl<'a> Context<'_, 'a> {
             zeros: usize::from(given.gelu.is_some() || k == 0) * m.max(n) * ZERO_WIDTH * element,
             addend: usize::from(given.accumulate) * output.count() * element,
         };
-        let buffers = (self.reserve)(&Needs {
-            operation,
-            travels,
-            private,
-        })?;
+        let buffers = (self.reserve)(operation, &travels, private)?;
         let bias = product.bias.filter(|_| work.adds_bias);
         if k == 0 {
             product = gemm_on_zeros(buffers.zeros, product.d);
@@ -90,12 +85,7 @@ impl<'a> Context<'_, 'a> {
         let pieces = Pieces::new(product, buffers.room_for_scales());
         let (activation, addend) = (activation(buffers.zeros), buffers.addend);
 
-        let mut call = self.call(
-            operation,
-            travels,
-            buffers,
-            (product.shape(), product.b.dtype),
-        );
+        let mut call = self.call(operation, travels, buffers, Some(&product));
         let problem = &mut call.problem;
         (problem.grain, problem.tail_basis) =
             (pieces.grain(problem.slots().block()), work.tail_basis);
