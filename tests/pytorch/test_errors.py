@@ -194,7 +194,7 @@ def test_ranks_whose_matrices_alone_agree_are_reported(own_group, differ_in):
 
 def test_ranks_that_gather_with_different_scales_get_nothing_readable(own_group):
     operands = in_fp8(a_scale=scale(1 + RANK))
-    expect_report("different values of B's", lambda: GATHER(**operands, group=own_group))
+    expect_report("different values of its scale", lambda: GATHER(**operands, group=own_group))
 
 
 def test_a_wait_lasts_as_long_as_the_process_group_allows(own_group):
