@@ -4,7 +4,8 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
 
-use crate::exchange::{Door, Exchange};
+use crate::exchange::{Exchange, Server};
+use crate::lobby::Lobby;
 use crate::{Error, MAX_DESCRIPTORS, Ticket};
 
 /// A listening socket under a random name. It leaves nothing in the file system.
@@ -12,18 +13,17 @@ use crate::{Error, MAX_DESCRIPTORS, Ticket};
 pub struct Endpoint {
     ticket: Ticket,
     /// `None` after a failed exchange.
-    door: Mutex<Option<Door>>,
+    server: Mutex<Option<Server>>,
 }
 
 impl Endpoint {
     /// Starts to listen. The process that calls this must be the one that exchanges.
     pub fn bind() -> Result<Self, Error> {
         let ticket = Ticket::random().map_err(Error::os("draw a socket name"))?;
-        let door = Door::open(&ticket).map_err(Error::os("listen on a Unix socket"))?;
-        Ok(Self {
-            ticket,
-            door: Mutex::new(Some(door)),
-        })
+        let lobby = Lobby::open(&ticket.address()).map_err(Error::os("listen on a Unix socket"))?;
+        let requests = Vec::new();
+        let server = Mutex::new(Some(Server { lobby, requests }));
+        Ok(Self { ticket, server })
     }
 
     /// What the other ranks need to reach this one.
@@ -43,13 +43,13 @@ impl Endpoint {
         mine: &[BorrowedFd],
         deadline: Instant,
     ) -> Result<Vec<Vec<OwnedFd>>, Error> {
-        let mut slot = self.door.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut door = slot.take().ok_or_else(|| {
+        let mut slot = self.server.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut server = slot.take().ok_or_else(|| {
             Error::Invalid("an earlier exchange failed; bind a new endpoint on every rank".into())
         })?;
         self.check(rank, tickets, mine.len())?;
-        let received = Exchange::new(&mut door, rank, tickets, mine).run(deadline)?;
-        *slot = Some(door);
+        let received = Exchange::new(rank, tickets).run(&mut server, mine, deadline)?;
+        *slot = Some(server);
         Ok(received)
     }
 
@@ -76,8 +76,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::message::Message;
-    use crate::socket::{Connection, Received};
+    use crate::socket::Connection;
 
     fn patient() -> Instant {
         Instant::now() + Duration::from_secs(120)
@@ -90,22 +89,20 @@ mod tests {
         let file = File::open("/dev/null").unwrap();
         let (none, one) = (&[][..], &[file.as_fd()][..]);
         // Socket names are public, so a caller can give a rank's.
-        let hello = Message::Hello {
-            from: tickets[1].name,
-            knock: tickets[0].name,
-        };
-        let (hello, gift) = (hello.encode(), Message::Descriptors { count: 1 }.encode());
+        let guess = [tickets[1].name.0, tickets[0].name.0].concat();
         let openings = [
             None,
-            Some((&hello[..], none)),
-            Some((&hello[..7], none)),
-            Some((&gift[..], none)),
-            Some((&gift[..], one)),
+            Some((&guess[..], none)),
+            Some((&guess[..], one)),
+            Some((&guess[..16], none)),
+            Some((&guess[..7], none)),
+            Some((&[7; 200], &[file.as_fd(); 20])),
         ];
         let callers = openings.map(|opening| {
-            let caller = Connection::to(&tickets[0].address()).unwrap().unwrap();
+            let caller = Connection::to_same_user(&tickets[0].address(), 0);
+            let caller = caller.unwrap().unwrap();
             if let Some((packet, descriptors)) = opening {
-                assert!(caller.send_packet(packet, descriptors).unwrap());
+                assert!(caller.send(packet, descriptors).unwrap());
             }
             caller
         });
@@ -116,22 +113,36 @@ mod tests {
         });
         assert!(received.iter().all(Vec::is_empty));
         for caller in callers {
-            assert!(matches!(caller.receive(), Ok(Received::Nothing) | Err(_)));
+            assert!(matches!(caller.receive(), Ok(None) | Err(_)));
         }
     }
 
     #[test]
-    fn a_listener_without_the_secret_gets_no_descriptor() {
+    fn descriptors_from_a_listener_without_the_secret_are_refused() {
         let endpoints = [(); 2].map(|()| Endpoint::bind().unwrap());
         let tickets = endpoints.each_ref().map(Endpoint::ticket);
         let mut expected = tickets;
-        expected[1].answer.0[0] ^= 1;
+        expected[1].response.0[0] ^= 1;
         let file = File::open("/dev/null").unwrap();
         std::thread::scope(|scope| {
-            let listener = scope.spawn(|| endpoints[1].exchange(1, &tickets, &[], patient()));
-            let refusal = endpoints[0].exchange(0, &expected, &[file.as_fd()], patient());
+            scope.spawn(|| endpoints[1].exchange(1, &tickets, &[file.as_fd()], patient()));
+            let refusal = endpoints[0].exchange(0, &expected, &[], patient());
             assert!(matches!(refusal, Err(Error::Untrusted { peer: 1, .. })));
-            assert!(listener.join().unwrap().is_err());
+        });
+    }
+
+    /// Such is a process that has taken a dead rank's name, and so has heard only that rank's challenge.
+    #[test]
+    fn a_listener_without_this_ranks_secret_gets_no_descriptor() {
+        let endpoints = [(); 2].map(|()| Endpoint::bind().unwrap());
+        let tickets = endpoints.each_ref().map(Endpoint::ticket);
+        let mut guessed = tickets;
+        guessed[0].challenge.0[0] ^= 1;
+        let file = File::open("/dev/null").unwrap();
+        std::thread::scope(|scope| {
+            let listener = scope.spawn(|| endpoints[1].exchange(1, &guessed, &[], patient()));
+            let exchange = endpoints[0].exchange(0, &tickets, &[file.as_fd()], patient());
+            assert!(exchange.is_err() && listener.join().unwrap().is_err());
         });
     }
 }

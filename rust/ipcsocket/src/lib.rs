@@ -23,16 +23,16 @@
 //! # Trust
 //!
 //! Anyone in the network namespace can see the sockets' names and connect. A descriptor goes only
-//! to the process that listens under a ticket's name, runs as the same user and knows the ticket's
-//! secret, and is taken only from that process. Whoever can read the all-gather's traffic or a
-//! rank's memory is trusted. A [`Mailbox`] has no ticket to go by and promises less.
+//! to the process that listens under a ticket's name, runs as the same user and knows the secrets in
+//! the tickets, and is taken only from such a process. Whoever can read the all-gather's traffic or a
+//! rank's memory is trusted. A [`Mailbox`] has no ticket, and so promises less.
+#![forbid(unsafe_code)]
 
 mod endpoint;
 mod error;
 mod exchange;
 mod lobby;
 mod mailbox;
-mod message;
 mod socket;
 mod ticket;
 

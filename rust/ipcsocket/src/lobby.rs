@@ -1,21 +1,12 @@
-//! Where callers wait until they have said something, so that a silent one holds nobody up.
+//! Accepted connections that have sent nothing yet. They are polled, so none holds up another.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 
-use crate::message::Message;
-use crate::socket::{Connection, Listener, Received};
+use crate::socket::{Connection, Listener, Packet};
 
-/// How many callers may wait, beyond the ranks expected.
-const SPARE_SEATS: usize = 64;
-
-/// A caller of the same user, with its first message.
-#[derive(Debug)]
-pub(crate) struct Caller {
-    pub(crate) connection: Connection,
-    pub(crate) message: Message,
-    pub(crate) descriptors: Vec<OwnedFd>,
-}
+/// How many silent connections are kept, besides one for each expected process.
+const MAX_STRANGERS: usize = 64;
 
 #[derive(Debug)]
 pub(crate) struct Lobby {
@@ -32,12 +23,12 @@ impl Lobby {
         })
     }
 
-    /// The callers that have spoken since last time, in the order they connected. Other users and
-    /// callers that talk nonsense are dropped. When too many keep silent the oldest go, those from
-    /// the processes in `expected` last.
-    pub(crate) fn callers(&mut self, expected: &[libc::pid_t]) -> io::Result<Vec<Caller>> {
+    /// The connections whose first packet has come since the last call, in the order in which they
+    /// were made. Those of other users are closed. If too many are silent the oldest are closed too,
+    /// those from the processes in `expected` last.
+    pub(crate) fn callers(&mut self, expected: &[i32]) -> io::Result<Vec<(Connection, Packet)>> {
         // Bounded, so that a flood of callers cannot keep the deadline from being looked at.
-        for _ in 0..SPARE_SEATS {
+        for _ in 0..MAX_STRANGERS {
             match self.listener.accept()? {
                 Some(connection) if connection.same_user => self.silent.push(connection),
                 Some(_) => {}
@@ -47,17 +38,13 @@ impl Lobby {
         let mut callers = Vec::new();
         for connection in std::mem::take(&mut self.silent) {
             match connection.receive() {
-                Ok(Received::Nothing) => self.silent.push(connection),
-                Ok(Received::Message(message, descriptors)) => callers.push(Caller {
-                    connection,
-                    message,
-                    descriptors,
-                }),
-                Err(error) if error.kind() != io::ErrorKind::ConnectionReset => return Err(error),
-                Ok(Received::Garbage) | Err(_) => {}
+                Ok(None) => self.silent.push(connection),
+                Ok(Some(packet)) => callers.push((connection, packet)),
+                Err(error) if error.kind() == io::ErrorKind::ConnectionReset => {}
+                Err(error) => return Err(error),
             }
         }
-        while self.silent.len() > expected.len() + SPARE_SEATS {
+        while self.silent.len() > expected.len() + MAX_STRANGERS {
             let stranger = |it: &Connection| !expected.contains(&it.pid);
             let oldest = self.silent.iter().position(stranger).unwrap_or(0);
             self.silent.remove(oldest);

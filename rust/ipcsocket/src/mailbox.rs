@@ -8,8 +8,10 @@ use std::time::Instant;
 
 use crate::Error;
 use crate::lobby::Lobby;
-use crate::message::Message;
 use crate::socket::{self, Connection, TICK};
+
+/// The packet that a descriptor comes with.
+const DELIVERY: &[u8] = b"te-overlap";
 
 /// What launchers set alike for all ranks of a job, and differently for two jobs on a host.
 const LAUNCHER_VARIABLES: [&str; 3] = ["MASTER_PORT", "SLURM_JOB_ID", "PMIX_NAMESPACE"];
@@ -52,7 +54,6 @@ impl Mailbox {
         deadline: Instant,
         aborted: impl Fn() -> bool,
     ) -> Result<(), Error> {
-        let failed = |action| Error::with_peer(peer, action);
         let pause = || {
             if aborted() {
                 return Err(Error::Aborted);
@@ -64,17 +65,13 @@ impl Mailbox {
             Ok(())
         };
         let link = loop {
-            match Connection::to(&address(peer, group)).map_err(failed("connect to"))? {
+            match Connection::to_same_user(&address(peer, group), peer)? {
                 Some(link) => break link,
                 None => pause()?,
             }
         };
-        if !link.same_user {
-            let reason = "runs as another user";
-            return Err(Error::Untrusted { peer, reason });
-        }
-        let send = || link.send(Message::Descriptors { count: 1 }, &[descriptor]);
-        while !send().map_err(failed("send a descriptor to"))? {
+        let send = || link.send(DELIVERY, &[descriptor]);
+        while !send().map_err(Error::with_peer(peer, "send a descriptor to"))? {
             pause()?;
         }
         Ok(())
@@ -88,9 +85,9 @@ impl Mailbox {
     ) -> Result<OwnedFd, Error> {
         loop {
             let callers = self.lobby.callers(&[]);
-            for caller in callers.map_err(Error::os("receive a descriptor"))? {
-                if caller.message == (Message::Descriptors { count: 1 }) {
-                    self.delivered.extend(caller.descriptors);
+            for (_, packet) in callers.map_err(Error::os("receive a descriptor"))? {
+                if packet.bytes == DELIVERY && packet.descriptors.len() == 1 {
+                    self.delivered.extend(packet.descriptors);
                 }
             }
             if let Some(descriptor) = self.delivered.pop_front() {
@@ -102,7 +99,7 @@ impl Mailbox {
             if Instant::now() >= deadline {
                 return Err(Error::Empty);
             }
-            socket::wait(self.lobby.sockets(), TICK).map_err(Error::os("wait for a descriptor"))?;
+            socket::wait(self.lobby.sockets()).map_err(Error::os("wait for a descriptor"))?;
         }
     }
 }

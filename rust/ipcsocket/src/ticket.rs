@@ -3,18 +3,16 @@
 use std::{fmt, io};
 
 /// 128 random bits.
-#[derive(Clone, Copy, Debug, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Token(pub(crate) [u8; Self::LEN]);
 
 impl Token {
-    pub(crate) const LEN: usize = 16;
-}
+    const LEN: usize = 16;
 
-impl PartialEq for Token {
     /// Looks at every byte, so that the time taken says nothing about a guess.
-    fn eq(&self, other: &Self) -> bool {
-        let pairs = self.0.iter().zip(&other.0);
-        pairs.fold(0, |differ, (a, b)| differ | (a ^ b)) == 0
+    pub(crate) fn matches(&self, guess: &[u8]) -> bool {
+        let pairs = self.0.iter().zip(guess);
+        guess.len() == Self::LEN && pairs.fold(0, |differ, (a, b)| differ | (a ^ b)) == 0
     }
 }
 
@@ -24,10 +22,10 @@ pub struct Ticket {
     /// Public, as all abstract socket names are.
     pub(crate) name: Token,
     /// The half of the secret that a caller shows.
-    pub(crate) knock: Token,
-    /// The half that the owner replies with. A process that took over the name of a dead rank
-    /// hears the knock but cannot answer it.
-    pub(crate) answer: Token,
+    pub(crate) challenge: Token,
+    /// The half that the owner replies with. A process that has taken over the name of a dead
+    /// rank learns the challenge, but cannot reply.
+    pub(crate) response: Token,
 }
 
 impl Ticket {
@@ -42,7 +40,7 @@ impl Ticket {
 
     /// The form that travels through the all-gather.
     pub fn to_bytes(&self) -> [u8; Self::LEN] {
-        let tokens = [self.name, self.knock, self.answer];
+        let tokens = [self.name, self.challenge, self.response];
         std::array::from_fn(|i| tokens[i / Token::LEN].0[i % Token::LEN])
     }
 
@@ -51,8 +49,8 @@ impl Ticket {
         let token = |nth: usize| Token(std::array::from_fn(|i| bytes[nth * Token::LEN + i]));
         Self {
             name: token(0),
-            knock: token(1),
-            answer: token(2),
+            challenge: token(1),
+            response: token(2),
         }
     }
 

@@ -143,7 +143,7 @@ fn bad_arguments_are_refused() {
 
 #[test]
 fn signals_do_not_disturb_an_exchange() {
-    extern "C" fn ignore(_: libc::c_int) {}
+    extern "C" fn ignore(_: std::ffi::c_int) {}
     // SAFETY: the handler does nothing.
     unsafe { signal(Signal::SIGUSR1, SigHandler::Handler(ignore)) }.unwrap();
     let (mut endpoints, tickets) = group(2);
