@@ -1,38 +1,35 @@
 //! TE's all-gather callback as a [`Bootstrap`]. Its barrier is not needed.
 
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use te_overlap::{Bootstrap, Device, Result};
-use te_overlap_device::{DeviceId, Mapping, Memory, ensure};
+use te_overlap_device::{DeviceId, Mapping, Memory, ensure, lock};
 use te_overlap_userbuffers::{Identity, MAX_BOOTSTRAP_RANKS};
 
 use crate::ffi::{AllGatherCallback, Construction, callback_result};
 
-/// The latest constructor's room. Pinning and unpinning one would be a fifth of the next one's time.
-static SPARE_ROOM: Mutex<Option<Room>> = Mutex::new(None);
-/// A larger room is not kept.
+/// Pinned buffer kept from the previous constructor. Reusing it saves 20% of set-up.
+static SPARE_BUFFER: Mutex<Option<HostBuffer>> = Mutex::new(None);
+/// A larger buffer is not kept.
 const MAX_SPARE_BYTES: usize = 4 << 20;
 
 /// Host memory for the callback's arguments.
-struct Room {
+struct HostBuffer {
     /// Dropped before the mapping.
     pinned: Option<(DeviceId, Memory)>,
     mapping: Arc<Mapping>,
 }
 
-impl Room {
+impl HostBuffer {
     fn new(device: Option<&dyn Device>, bytes: usize) -> Result<Self> {
-        let spare = SPARE_ROOM
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .take();
+        let spare = lock(&SPARE_BUFFER).take();
         let id = device.map(|device| device.info().id);
-        let fits = |room: &Self| {
-            room.pinned.as_ref().map(|(id, _)| *id) == id && room.mapping.bytes() >= bytes
+        let fits = |buffer: &Self| {
+            buffer.pinned.as_ref().map(|(id, _)| *id) == id && buffer.mapping.bytes() >= bytes
         };
-        if let Some(room) = spare.filter(fits) {
-            return Ok(room);
+        if let Some(buffer) = spare.filter(fits) {
+            return Ok(buffer);
         }
         let mapping = Arc::new(Mapping::private(bytes)?);
         // A rank that cannot pin may still be able to tell the others what is wrong.
@@ -52,7 +49,7 @@ pub(crate) struct Callbacks<'a> {
     identity: Identity,
     /// Pins the memory given to the callback: JAX hands it straight to NCCL.
     pub device: Option<Arc<dyn Device>>,
-    room: Option<Room>,
+    buffer: Option<HostBuffer>,
 }
 
 impl<'a> Callbacks<'a> {
@@ -95,16 +92,15 @@ impl<'a> Callbacks<'a> {
                 numranks.unsigned_abs() as usize,
             ),
             device: None,
-            room: None,
+            buffer: None,
         })
     }
 }
 
 impl Drop for Callbacks<'_> {
     fn drop(&mut self) {
-        let is_small = |room: &Room| room.mapping.bytes() <= MAX_SPARE_BYTES;
-        *SPARE_ROOM.lock().unwrap_or_else(PoisonError::into_inner) =
-            self.room.take().filter(is_small);
+        let is_small = |buffer: &HostBuffer| buffer.mapping.bytes() <= MAX_SPARE_BYTES;
+        *lock(&SPARE_BUFFER) = self.buffer.take().filter(is_small);
     }
 }
 
@@ -126,13 +122,15 @@ impl Bootstrap for Callbacks<'_> {
 
     fn all_gather(&mut self, mine: &[u8], all: &mut [u8]) -> Result<()> {
         let bytes = mine.len() + all.len();
-        let Room { mapping, .. } = match &self.room {
-            Some(room) if room.mapping.bytes() >= bytes => room,
-            _ => self.room.insert(Room::new(self.device.as_deref(), bytes)?),
+        let HostBuffer { mapping, .. } = match &self.buffer {
+            Some(buffer) if buffer.mapping.bytes() >= bytes => buffer,
+            _ => self
+                .buffer
+                .insert(HostBuffer::new(self.device.as_deref(), bytes)?),
         };
         // SAFETY: the mapping is this long, and nothing else refers to it.
-        let room = unsafe { std::slice::from_raw_parts_mut(mapping.address() as *mut u8, bytes) };
-        let (sent, received) = room.split_at_mut(mine.len());
+        let buffer = unsafe { std::slice::from_raw_parts_mut(mapping.address() as *mut u8, bytes) };
+        let (sent, received) = buffer.split_at_mut(mine.len());
         sent.copy_from_slice(mine);
         received.fill(0);
         let error = self

@@ -16,7 +16,6 @@ pub struct Path {
     /// What was tried first, and why each failed.
     pub declined: Vec<(String, String)>,
     /// Whether signals are copied to flags in device memory, as they are between hosts.
-    #[doc(hidden)]
     pub copies_signals: bool,
 }
 

@@ -114,7 +114,6 @@ fn find() -> Result<(Api, c_int)> {
 }
 
 /// The version of the cuBLASMp that a context would use, such as 1200 for 0.12.0.
-#[doc(hidden)]
 pub fn cublasmp_version() -> Result<i32> {
     find().map(|it| it.1)
 }
