@@ -33,15 +33,12 @@ pub enum Error {
     /// Peers closed their sockets. One failure makes others give up, so there may be several.
     #[error(
         "{} exited or given up, or cannot be reached from this host and network namespace \
-         ({source}){}",
-        subject(peers),
-        still_silent(silent)
+         ({source})",
+        subject(peers)
     )]
     Gone {
         /// The ranks that were found gone.
         peers: Vec<usize>,
-        /// Other ranks that had not been heard from, which those may have given up on.
-        silent: Vec<usize>,
         /// The system's answer for the first of `peers`.
         source: io::Error,
     },
@@ -86,13 +83,12 @@ impl Error {
         move |source| Self::Os { action, source }
     }
 
-    /// Tells a peer that has left from a failure on this side.
+    /// Distinguishes a peer that has closed its socket from a failure on this side.
     pub(crate) fn with_peer(peer: usize, action: &'static str) -> impl FnOnce(io::Error) -> Self {
         use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset};
         move |source| match source.kind() {
             BrokenPipe | ConnectionRefused | ConnectionReset => Self::Gone {
                 peers: vec![peer],
-                silent: Vec::new(),
                 source,
             },
             _ => Self::Peer {
@@ -109,11 +105,4 @@ fn subject(ranks: &[usize]) -> String {
     let names: Vec<_> = ranks.iter().map(|rank| format!("rank {rank}")).collect();
     let verb = if ranks.len() == 1 { "has" } else { "have" };
     format!("{} {verb}", names.join(", "))
-}
-
-fn still_silent(ranks: &[usize]) -> String {
-    if ranks.is_empty() {
-        return String::new();
-    }
-    format!("; {} not answered", subject(ranks))
 }

@@ -103,24 +103,17 @@ impl<'a> Exchange<'a> {
 
     /// Goes on after a peer that has gone, so that the error names all of those.
     fn fetch_from_all(&mut self) -> Result<(), Error> {
-        let (mut gone, mut cause) = (Vec::new(), None);
+        let (mut peers, mut cause) = (Vec::new(), None);
         for peer in self.peers_where(|peer| !peer.is_done()) {
             match self.fetch(peer) {
                 Err(Error::Gone { source, .. }) => {
-                    gone.push(peer);
+                    peers.push(peer);
                     cause.get_or_insert(source);
                 }
                 other => other?,
             }
         }
-        let Some(source) = cause else { return Ok(()) };
-        let mut silent = self.peers_where(Peer::is_silent);
-        silent.retain(|peer| !gone.contains(peer));
-        Err(Error::Gone {
-            peers: gone,
-            silent,
-            source,
-        })
+        cause.map_or(Ok(()), |source| Err(Error::Gone { peers, source }))
     }
 
     /// Connects, takes the reply and sends the request, as far as each is due and possible.

@@ -99,7 +99,7 @@ fn a_peer_that_has_gone_is_named_without_waiting_for_a_silent_one() {
     assert_eq!(
         error.unwrap_err().to_string(),
         "rank 2 has exited or given up, or cannot be reached from this host and network namespace \
-         (Connection refused (os error 111)); rank 1 has not answered"
+         (Connection refused (os error 111))"
     );
 }
 
