@@ -113,7 +113,7 @@ if(TE_OVERLAP_BENCH)
   te_overlap_add_library(te_overlap_mirror SHARED "${mirror_ARCHIVE}" ${TE_OVERLAP_SYSTEM_LIBRARIES})
   add_dependencies(te_overlap_mirror mirror_cargo)
   # Only the worker calls these, so nothing else would take them from the archive.
-  foreach(name link force candidates schedule cuts predicted_us buffer)
+  foreach(name link force plan buffer)
     target_link_options(te_overlap_mirror PRIVATE LINKER:--require-defined=nvte_overlap_mirror_${name})
   endforeach()
   add_subdirectory(bench)

@@ -3,29 +3,32 @@
 add_library(te_overlap_bench_link OBJECT
   cpp/channel.cpp
   cpp/gpu_memory.cpp
-  cpp/peer_link.cpp
+  cpp/link.cpp
   cpp/stock_peers.cpp
   cpp/stopwatch.cpp)
 target_link_libraries(te_overlap_bench_link
   PUBLIC te_overlap::te_headers te_overlap_warnings ${CMAKE_DL_LIBS})
 
-# Single calls, through TE's C++ classes.
-add_executable(te-overlap-bench-worker cpp/layer.cpp cpp/worker.cpp)
+# Single calls from C++.
+add_executable(te-overlap-bench-worker
+  cpp/interfaces.cpp
+  cpp/nccl_stand_in.cpp
+  cpp/operands.cpp
+  cpp/worker.cpp)
 target_include_directories(te-overlap-bench-worker PRIVATE "${PROJECT_SOURCE_DIR}/include")
 target_link_libraries(te-overlap-bench-worker PRIVATE te_overlap_bench_link te_overlap::te)
 set_target_properties(te-overlap-bench-worker PROPERTIES
-  # TE's library must see the CUDA runtime functions that cpp/stock_peers.cpp defines.
+  # TE and te-overlap must see the functions of CUDA and NCCL that the worker defines.
   ENABLE_EXPORTS ON
   RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 
-# Whole layers in TE's PyTorch modules, and PyTorch's async-TP: a Python program, and the library
-# that it preloads.
+# Whole layers and calls from PyTorch: a Python program, and the library that it preloads.
 add_library(te_overlap_bench_peers MODULE cpp/for_pytorch.cpp)
 target_link_libraries(te_overlap_bench_peers
   PRIVATE te_overlap_bench_link "${TE_OVERLAP_CUDA_RUNTIME}")
 set_target_properties(te_overlap_bench_peers PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
-foreach(name __main__ async_tp layer link peers symmetric_memory)
+foreach(name __main__ layer native peers products symmetric_memory)
   configure_file(python/${name}.py "${PROJECT_BINARY_DIR}/te-overlap-bench-pytorch/${name}.py"
                  COPYONLY)
 endforeach()

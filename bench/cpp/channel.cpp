@@ -21,29 +21,29 @@ std::string json_number(double value) {
 
 }  // namespace
 
-Reply &Reply::field(const char *key, const std::string &json) {
+Reply &Reply::json(const char *key, const std::string &json) {
   fields_ += (fields_.empty() ? "\"" : ",\"") + std::string(key) + "\":" + json;
   return *this;
 }
 
 Reply &Reply::text(const char *key, const char *value) {
   if (value == nullptr) return *this;
-  std::string json = "\"";
+  std::string quoted = "\"";
   for (const char c : std::string_view(value)) {
     const auto byte = static_cast<unsigned char>(c);
-    json += byte < ' ' || c == '"' || c == '\\' ? "\\u00" + hex(byte) : std::string(1, c);
+    quoted += byte < ' ' || c == '"' || c == '\\' ? "\\u00" + hex(byte) : std::string(1, c);
   }
-  return field(key, json + "\"");
+  return json(key, quoted + "\"");
 }
 
-Reply &Reply::count(const char *key, size_t value) { return field(key, std::to_string(value)); }
+Reply &Reply::count(const char *key, size_t value) { return json(key, std::to_string(value)); }
 
-Reply &Reply::number(const char *key, double value) { return field(key, json_number(value)); }
+Reply &Reply::number(const char *key, double value) { return json(key, json_number(value)); }
 
 Reply &Reply::numbers(const char *key, const std::vector<double> &values) {
-  std::string json;
-  for (const double value : values) json += (json.empty() ? "" : ",") + json_number(value);
-  return field(key, "[" + json + "]");
+  std::string list;
+  for (const double value : values) list += (list.empty() ? "" : ",") + json_number(value);
+  return json(key, "[" + list + "]");
 }
 
 Channel::Channel() : replies_(fdopen(dup(STDOUT_FILENO), "w")) {
@@ -55,7 +55,7 @@ Channel::Channel() : replies_(fdopen(dup(STDOUT_FILENO), "w")) {
 }
 
 void Channel::send(const Reply &reply) {
-  if (std::fputs((reply.json() + "\n").c_str(), replies_) < 0 || std::fflush(replies_) != 0) {
+  if (std::fputs(reply.line().c_str(), replies_) < 0 || std::fflush(replies_) != 0) {
     throw std::runtime_error("te-overlap bench has gone");
   }
 }

@@ -9,7 +9,7 @@
 
 namespace bench {
 
-// A flat JSON object.
+// A JSON object.
 class Reply {
  public:
   // A null `value` leaves the key out.
@@ -17,12 +17,11 @@ class Reply {
   Reply &count(const char *key, size_t value);
   Reply &number(const char *key, double value);
   Reply &numbers(const char *key, const std::vector<double> &values);
+  Reply &json(const char *key, const std::string &json);
 
-  [[nodiscard]] std::string json() const { return "{" + fields_ + "}"; }
+  [[nodiscard]] std::string line() const { return "{" + fields_ + "}\n"; }
 
  private:
-  Reply &field(const char *key, const std::string &json);
-
   std::string fields_;
 };
 

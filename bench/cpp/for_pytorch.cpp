@@ -1,18 +1,20 @@
-// The modelled link and stock TE's peers as C functions, for the worker in pytorch/.
+// The stopwatch, the modelled link and stock TE's peers as C functions, for bench/python/native.py.
 //
 // Those that can fail return null, or the cause.
-#include <algorithm>
 #include <chrono>
 #include <exception>
 #include <sstream>
 #include <stdexcept>
 #include <string>
 
-#include "peer_link.h"
+#include "link.h"
 #include "stock_peers.h"
 #include "stopwatch.h"
+#include "symbol.h"
 
 namespace {
+
+using std::chrono::microseconds;
 
 template <typename Work>
 const char *failure_of(const Work &work) {
@@ -31,43 +33,61 @@ bench::Stopwatch &stopwatch() {
   return stopwatch;
 }
 
+bench::DType type_of(bool is_fp8) {
+  return is_fp8 ? bench::DType::kFloat8E4M3 : bench::DType::kBFloat16;
+}
+
 }  // namespace
 
 extern "C" {
+
+// Gives the stream on which work is timed.
+const char *bench_start(cudaStream_t *stream) {
+  bench::hold_nvml();
+  return failure_of([&] { *stream = stopwatch().stream(); });
+}
 
 // `words` are those of a `model-link` request.
 const char *bench_model_link(const char *words, double *pcie_gbps) {
   return failure_of([&] {
     std::istringstream request(words);
-    *pcie_gbps = bench::Link::get().model(stopwatch(), bench::LinkModel::read(request));
+    *pcie_gbps = bench::Link::get().model(stopwatch(), request);
   });
 }
 
-// Queues a collective that brings `bytes` from the peers.
-const char *bench_collective(size_t bytes, cudaStream_t stream) {
-  return failure_of([&] { bench::Link::get().send_chunks(1, bytes, {1, /*late=*/true}, stream); });
+const char *bench_transfer(size_t bytes, bool late, cudaStream_t stream) {
+  return failure_of([&] { bench::Link::get().transfer(bytes, {1, late}, stream); });
 }
 
-// Times `queue`, which says whether it has succeeded, as Stopwatch::time does. Each array has room
-// for `count` samples.
-const char *bench_time(bool (*queue)(cudaStream_t), size_t count, size_t idle_us, double *gpu_us,
-                       double *cpu_us) {
+// Times `queue`, which says whether it has succeeded, and gives each sample to `take`. The two
+// numbers are the last arguments of Stopwatch::sustained or Stopwatch::rested.
+const char *bench_time(bool (*queue)(), bool sustained, size_t first, size_t second,
+                       void (*take)(double gpu_us, double cpu_us)) {
   return failure_of([&] {
-    const bench::Work work = [queue](cudaStream_t stream) {
-      if (!queue(stream)) throw std::runtime_error("the work could not be queued");
+    const bench::Work work = [queue](cudaStream_t /*stream*/) {
+      if (!queue()) throw std::runtime_error("the work could not be queued");
     };
-    const bench::Samples samples =
-        stopwatch().time(work, count, std::chrono::microseconds(idle_us));
-    std::copy(samples.gpu_us.begin(), samples.gpu_us.end(), gpu_us);
-    std::copy(samples.cpu_us.begin(), samples.cpu_us.end(), cpu_us);
+    const auto [gpu_us, cpu_us] =
+        sustained ? stopwatch().sustained(work, microseconds(first), microseconds(second))
+                  : stopwatch().rested(work, first, microseconds(second));
+    for (size_t i = 0; i < gpu_us.size(); i++) take(gpu_us[i], cpu_us[i]);
   });
 }
 
-void bench_make_up(size_t ranks) { bench::stock_peers::make_up(ranks); }
+const char *bench_fill(void *memory, size_t bytes, bool is_fp8) {
+  return failure_of([&] { bench::fill_with_noise(memory, bytes, type_of(is_fp8)); });
+}
 
-const char *bench_adopt(const void *buffer, size_t buffer_bytes, bench::stock_peers::Ring ring,
-                        char *scratch) {
-  return failure_of([&] { bench::stock_peers::adopt({buffer, buffer_bytes, ring, scratch}); });
+const char *bench_fill_mirror_buffer(bool is_fp8) {
+  return failure_of([&] { bench::fill_mirror_buffer(type_of(is_fp8)); });
+}
+
+const char *bench_make_up(size_t ranks, size_t max_bytes) {
+  return failure_of([&] { bench::stock_peers::make_up(ranks, max_bytes); });
+}
+
+const char *bench_adopt(const void *buffer, size_t buffer_bytes, bench::stock_peers::Ring ring) {
+  return failure_of([&] { bench::stock_peers::adopt(buffer, buffer_bytes, ring); });
 }
 
 size_t bench_paced_copies() { return bench::stock_peers::paced_copies(); }

@@ -5,6 +5,7 @@
 #include <cuda_fp8.h>
 
 #include <algorithm>
+#include <map>
 #include <random>
 #include <stdexcept>
 #include <string>
@@ -24,15 +25,25 @@ auto with_element(DType type, const Visit &visit) {
   return visit(__nv_fp8_e4m3());
 }
 
-template <typename Element>
-void draw(Buffer &pattern, size_t seed) {
-  std::mt19937 generator(seed);
-  std::normal_distribution<float> normal;
-  std::vector<Element> values(kPatternElements);
-  std::generate(values.begin(), values.end(), [&] { return Element(normal(generator)); });
-  const size_t bytes = values.size() * sizeof(Element);
-  check(cudaMemcpy(pattern.reserve(bytes), values.data(), bytes, cudaMemcpyHostToDevice),
-        "uploading random data");
+size_t noise_seed = 0;
+
+const Buffer &pattern_of(DType type) {
+  // Never destroyed: at exit the CUDA runtime may have gone first.
+  static auto &patterns = *new std::map<DType, Buffer>();
+  Buffer &pattern = patterns[type];
+  if (pattern.size() > 0) return pattern;
+  std::mt19937 generator(noise_seed);
+  std::normal_distribution<float> normal(0, type == DType::kFloat8E4M3 ? 64 : 1);
+  with_element(type, [&](auto zero) {
+    std::vector<decltype(zero)> values(kPatternElements);
+    for (auto &value : values) {
+      value = decltype(zero)(std::clamp(normal(generator), -256.0F, 256.0F));
+    }
+    const size_t bytes = values.size() * sizeof(zero);
+    check(cudaMemcpy(pattern.reserve(bytes), values.data(), bytes, cudaMemcpyHostToDevice),
+          "uploading random data");
+  });
+  return pattern;
 }
 
 }  // namespace
@@ -54,15 +65,11 @@ char *Buffer::reserve(size_t bytes) {
   return data();
 }
 
-const Buffer &Noise::pattern(DType type) {
-  Buffer &values = patterns_[type];
-  if (values.size() == 0)
-    with_element(type, [&](auto zero) { draw<decltype(zero)>(values, seed_); });
-  return values;
-}
+void seed_noise(size_t seed) { noise_seed = seed; }
 
-void Noise::fill(void *memory, size_t bytes, DType type) {
-  const Buffer &values = pattern(type);
+void fill_with_noise(void *memory, size_t bytes, DType type) {
+  const Buffer &values = pattern_of(type);
+  check(cudaDeviceSynchronize(), "finishing before a fill");
   // The pattern once, then what is filled so far, doubling it each time.
   for (size_t filled = 0; filled < bytes;) {
     const size_t piece = std::min(bytes - filled, filled == 0 ? values.size() : filled);

@@ -6,7 +6,6 @@
 #include <transformer_engine/transformer_engine.h>
 
 #include <cstddef>
-#include <map>
 #include <vector>
 
 namespace bench {
@@ -35,21 +34,13 @@ class Buffer {
   size_t size_ = 0;
 };
 
-// Standard normal values. A GEMM on zeros draws less power and runs faster than a real one.
-class Noise {
- public:
-  // Chooses the values. Workers with equal seeds get equal data.
-  void seed(size_t seed) { seed_ = seed; }
+// Fills device memory with normally distributed values of `type` (bf16, fp16 or E4M3), and waits
+// for the GPU. A GEMM on zeros draws less power and runs faster than a real one. The deviation is
+// 1, or in E4M3 64, as after scaling; those bytes are finite in E5M2 too.
+void fill_with_noise(void *memory, size_t bytes, DType type);
 
-  // Fills device memory with values of `type` (bf16, fp16 or E4M3) and waits for it.
-  void fill(void *memory, size_t bytes, DType type);
-
- private:
-  const Buffer &pattern(DType type);
-
-  size_t seed_ = 0;
-  std::map<DType, Buffer> patterns_;
-};
+// Chooses the values, before the first fill. Workers with equal seeds get equal data.
+void seed_noise(size_t seed);
 
 // The size of a bf16, fp16 or E4M3 value.
 inline size_t element_bytes(DType type) { return type == DType::kFloat8E4M3 ? 1 : 2; }

@@ -16,12 +16,11 @@
 #include <stdexcept>
 #include <vector>
 
-#include "peer_link.h"
+#include "link.h"
 #include "symbol.h"
 
 namespace {
 
-using bench::stock_peers::Object;
 using bench::stock_peers::Ring;
 
 constexpr size_t kRingEntryBytes = 128;
@@ -51,6 +50,51 @@ struct PeerAddress {
   }
 };
 
+struct Object {
+  const void *buffer = nullptr;
+  Ring ring = Ring::kGather;
+};
+
+// A copy over the link beside each of TE's pipeline and bulk kernels.
+//
+// The kernel's stream waits for the copy only when it is given its next work. With one connection
+// an earlier wait could hold up the GEMM that TE launches next, which a real link would not.
+class Escort {
+ public:
+  void start(size_t bytes, cudaStream_t kernel_stream) {
+    const bench::ModelTime uncounted;
+    if (stream_ == nullptr) {
+      bench::check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), kWhat);
+      bench::check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), kWhat);
+    }
+    bench::check(cudaEventRecord(event_, kernel_stream), kWhat);
+    bench::check(cudaStreamWaitEvent(stream_, event_), kWhat);
+    bench::Link::get().transfer(bytes, {}, stream_);
+    bench::check(cudaEventRecord(event_, stream_), kWhat);
+    owing_ = kernel_stream;
+  }
+
+  void before_work_on(cudaStream_t stream) {
+    if (owing_ == nullptr || stream != owing_) return;
+    const bench::ModelTime uncounted;
+    owing_ = nullptr;
+    bench::check(cudaStreamWaitEvent(stream, event_), kWhat);
+  }
+
+ private:
+  static constexpr const char *kWhat = "pacing a kernel of TE's";
+
+  cudaStream_t stream_ = nullptr;
+  cudaEvent_t event_ = nullptr;
+  cudaStream_t owing_ = nullptr;  // has yet to wait for the latest copy
+};
+
+// Only Userbuffers launches with these two attributes, and its ring's signals have one thread.
+bool is_collective(const cudaLaunchConfig_t &config) {
+  return config.numAttrs >= 2 && config.attrs[0].id == cudaLaunchAttributeCooperative &&
+         config.attrs[1].id == cudaLaunchAttributeClusterDimension && config.blockDim.x > 1;
+}
+
 struct State {
   size_t ranks = 0;  // 0 unless the peers are made up
   bool peer_access = false;
@@ -58,6 +102,9 @@ struct State {
   std::vector<Object> allocations;  // in TE's order, with the flags first
   size_t peer = 0;                  // TE opens the handles of an allocation in rank order
   size_t paced_copies = 0;
+  // What the kernels take for the peers' buffers. All-gathers write to theirs, perhaps in FP8, and
+  // sums read from theirs.
+  bench::Buffer written, summed;
 
   [[nodiscard]] bool made_up() const { return ranks > 0; }
 
@@ -80,7 +127,8 @@ struct State {
 };
 
 // NOLINTBEGIN(cppcoreguidelines-avoid-non-const-global-variables): C functions share them
-State state;
+State &state = *new State();  // never destroyed: at exit the CUDA runtime may have gone first
+thread_local Escort escort;
 // The thread's next launch is the kernel that signals the swap of an aggregated all-gather.
 thread_local bool swap_is_next = false;
 // NOLINTEND(cppcoreguidelines-avoid-non-const-global-variables)
@@ -89,23 +137,27 @@ thread_local bool swap_is_next = false;
 
 namespace bench::stock_peers {
 
-void make_up(size_t ranks) {
+void make_up(size_t ranks, size_t max_bytes) {
   state.ranks = ranks;
   state.allocations.clear();
+  // A kernel touches one slot's worth of each peer's buffer, so those can start a slot apart.
+  state.written.reserve(2 * max_bytes);
+  fill_with_noise(state.summed.reserve(2 * max_bytes), 2 * max_bytes, DType::kBFloat16);
   claim_peer_access();
 }
 
-void adopt(const Object &object) {
+void adopt(const void *buffer, size_t buffer_bytes, Ring ring) {
   const auto found =
       std::find_if(state.allocations.begin(), state.allocations.end(),
-                   [&](const Object &allocation) { return allocation.buffer == object.buffer; });
+                   [&](const Object &allocation) { return allocation.buffer == buffer; });
   if (found == state.allocations.end()) {
     throw std::runtime_error("TE did not share its buffer; is its CUDA runtime linked statically?");
   }
-  *found = object;
+  found->ring = ring;
   state.write_table(0, state.flags, kCollectiveEntryBytes);
-  state.write_table(static_cast<size_t>(found - state.allocations.begin()), object.scratch,
-                    object.buffer_bytes);
+  state.write_table(static_cast<size_t>(found - state.allocations.begin()),
+                    (ring == Ring::kScatter ? state.summed : state.written).data(),
+                    buffer_bytes / state.ranks);
 }
 
 void claim_peer_access() { state.peer_access = true; }
@@ -170,7 +222,23 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *fu
     // The second argument is the flag, which moves from entry P - 1 to entry 1.
     *static_cast<char **>(args[1]) -= (state.ranks - 2) * kRingEntryBytes;
   }
+  escort.before_work_on(config->stream);
+  if (state.made_up() && is_collective(*config)) {
+    // The seventh argument is the length of a rank's share, in lines of 16 bytes.
+    const size_t share = 16 * static_cast<size_t>(*static_cast<const int *>(args[6]));
+    // On a shared link each peer's share counts once for each place that it crosses.
+    const size_t ranks = state.ranks;
+    const size_t shares = bench::Link::get().is_shared() ? ranks * ranks / 4 : ranks - 1;
+    state.paced_copies++;
+    escort.start(shares * share, config->stream);
+  }
   return runtime(config, func, args);
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  RUNTIME(cudaEventRecord);
+  escort.before_work_on(stream);
+  return runtime(event, stream);
 }
 
 }  // extern "C"

@@ -12,6 +12,13 @@ Function *find(void *library, const char *name) {
   return reinterpret_cast<Function *>(dlsym(library, name));
 }
 
+// Objects start and stop NVML, which is quick only while someone else holds it.
+inline void hold_nvml() {
+  void *nvml = dlopen("libnvidia-ml.so.1", RTLD_LAZY);
+  auto *init = nvml == nullptr ? nullptr : find<int()>(nvml, "nvmlInit_v2");
+  if (init != nullptr) init();
+}
+
 }  // namespace bench
 
 #endif  // TE_OVERLAP_BENCH_SYMBOL_H_

@@ -1,53 +1,112 @@
-"""The benchmark's worker for whole layers. It speaks like worker.cpp, and only takes samples.
+"""The benchmark's worker for PyTorch. It only takes samples, and speaks like bench/cpp/worker.cpp.
 
-start RANK WORKERS   first
-model-link WORDS     second; the words are those of `LinkModel` in peer_link.h
-layer JSON           builds a layer in place of the last; `Request` in layer.py has the keys
-steps WARM COUNT     runs WARM + COUNT steps with no pause, and times the last COUNT
+Its argument is `layers` or `products`. It has these requests besides:
 
-With the argument `async-tp` it serves the requests in async_tp.py instead.
+    layer JSON                       in place of `shape`; `Request` in layer.py has the keys
+    buffers JSON                     in place of `open`; gives the layer new overlap objects
+    sustained WAY INDEX WARM_US US   takes samples of a prepared way, with no pause
 """
 
 import ctypes
+import functools
+import gc
+import importlib
 import json
 import os
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 PR_SET_PDEATHSIG = 1
 
 
 class Worker:
-    def __init__(self) -> None:
-        self.layer: Any = None
+    def __init__(self, kind: str) -> None:
+        # Not at the top, so that a missing package becomes the reply to `start`.
+        import native
+        import torch
 
-    def serve(self, verb: str, words: str) -> dict[str, Any]:
-        # Not at the top, so that a missing PyTorch or TE becomes the reply to `start`.
-        import link
+        if kind == "layers" and native.OURS:
+            import te_overlap
 
-        if verb == "model-link":
-            return {"copy_gbps": link.model(words)}
-        if sys.argv[1:] == ["async-tp"]:
-            import async_tp
+            # This is what `te-overlap run` does. A Python layer that stands aside is then an error.
+            os.environ["TE_OVERLAP_REQUIRE"] = "1"
+            te_overlap.enable()
+        self._module = importlib.import_module("layer" if kind == "layers" else "products")
+        self._cuda = torch.cuda
+        # A layer or a product.
+        self._subject: Any = None
+        self._prepared: dict[tuple[str, str], Callable[[], object]] = {}
+        # Handing over to autograd's thread can double a step's CPU time in a virtual machine.
+        torch.autograd.set_multithreading_enabled(False)
+        # As with Megatron's `manual_gc`, no collection falls into a step.
+        gc.disable()
+        gc.freeze()
 
-            return async_tp.WORKER.serve(verb, words.split())
+    def serve(self, verb: str, text: str) -> dict[str, Any]:
+        import native
 
-        import layer
-        import peers
-
+        words = text.split()
         if verb == "start":
-            return peers.start()
-        if verb == "layer":
-            if self.layer is not None:
-                self.layer.close()
-            self.layer = None
-            self.layer = layer.Layer(layer.Request(**json.loads(words)))
-            return {}
-        if verb == "steps":
-            return dict(self.layer.time(*map(int, words.split())))
-        raise ValueError(f"unknown request: {verb}")
+            return native.start()
+        if verb == "model-link":
+            return {"copy_gbps": native.model_link(text)}
+        if verb == "open":
+            return {"ways": self._subject.open(int(words[0]))}
+        if verb == "prepare":
+            return self._prepare(*words)
+        if verb in ("rested", "sustained"):
+            work, numbers = self._prepared[words[0], words[1]], [int(word) for word in words[2:]]
+            if verb == "sustained" or not hasattr(self._subject, "cpu_time_in_linears"):
+                return native.time(work, sustained=verb == "sustained", numbers=numbers)
+            # This costs CPU time, on which a rested sample does not depend.
+            with self._subject.cpu_time_in_linears() as steps:
+                return native.time(work, sustained=False, numbers=numbers) | {"linears_us": steps}
+
+        self._cuda.synchronize()
+        self._prepared.clear()
+        if verb == "shape":
+            self._subject = self._module.Product(words)
+        elif verb == "layer":
+            self._subject = self._module.Layer(self._module.Request(**json.loads(text)))
+        elif verb == "buffers":
+            self._subject.make_buffers(json.loads(text))
+        elif verb == "close":
+            self._subject.close()
+            self._subject = None
+            gc.collect()
+            self._cuda.empty_cache()
+        else:
+            raise ValueError(f"unknown request: {verb}")
+        return {}
+
+    def _prepare(self, way: str, index: str, mode: str) -> dict[str, Any]:
+        import native
+
+        cuda, subject = self._cuda, self._subject
+        work: Callable[[], object] = functools.partial(subject.run, way, int(index))
+        # These load the kernels, and let FP8's scales and cached weights settle.
+        for _ in range(3):
+            work()
+        cuda.synchronize()
+        before = native.all_counts()
+        cuda.reset_peak_memory_stats()
+        work()
+        cuda.synchronize()
+        reply = dict(native.all_counts() - before)
+        reply["used_bytes"] = cuda.max_memory_allocated() + subject.outside_bytes
+        if mode == "graph":
+            graph = cuda.CUDAGraph()
+            graph.capture_begin(capture_error_mode="relaxed")
+            work()
+            graph.capture_end()
+            work = graph.replay
+            work()
+        subject.check(way)
+        self._prepared[way, index] = work
+        return reply
 
 
 def main() -> None:
@@ -56,11 +115,11 @@ def main() -> None:
     # Replies take stdout, and whatever libraries print there goes to stderr.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    worker = Worker()
     try:
+        worker = Worker(sys.argv[1])
         for line in sys.stdin:
-            verb, _, words = line.strip().partition(" ")
-            print(json.dumps(worker.serve(verb, words)), file=replies, flush=True)
+            verb, _, text = line.strip().partition(" ")
+            print(json.dumps(worker.serve(verb, text)), file=replies, flush=True)
     except Exception as error:
         traceback.print_exc()
         print(json.dumps({"error": f"{type(error).__name__}: {error}"}), file=replies, flush=True)
@@ -69,4 +128,5 @@ def main() -> None:
     os._exit(0)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -1,118 +1,230 @@
-"""One rank's share of a Llama layer in TE's PyTorch modules, run as Megatron runs it."""
+"""One rank's share of Megatron's transformer layer. A step is one micro-batch, forward and back."""
 
+import contextlib
+import ctypes
 import gc
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
-import link
+import native
 import peers
 import torch
+import torch.distributed as dist
 import transformer_engine.pytorch as te
-from transformer_engine.common.recipe import DelayedScaling
-from transformer_engine.pytorch.attention.rope import RotaryPositionEmbedding
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.fp8_utils import get_fp8_context
+from megatron.core.models.common.embeddings import RotaryEmbedding
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer import TransformerConfig, build_module
+from transformer_engine.pytorch.module.base import get_ub
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager
+
+# The values of `Ring` in stock_peers.h.
+_GATHER, _AGGREGATED_GATHER, _SCATTER = range(3)
+# Each of the sequences of a packed micro-batch has this many tokens.
+_PACKED_LENGTH = 256
+# So many steps cast the weights to FP8 anew, while their scales settle. Later ones use the cache.
+_SETTLING_STEPS = 3
+
+# Megatron compiles its activation and its residuals. As in a job, each shape gets kernels of its
+# own. All contenders must get the same kernels, so Inductor may not choose them by timing.
+torch._dynamo.config.automatic_dynamic_shapes = False
+torch._dynamo.config.recompile_limit = 256
+torch._inductor.config.triton.autotune_pointwise = False
+torch._inductor.config.compile_threads = 1
 
 
 @dataclass
 class Request:
-    hidden: int
-    ffn: int
-    heads: int
-    kv_heads: int
+    # `hidden`, `ffn`, `heads` and `kv_heads`.
+    model: dict[str, int]
     tokens: int
     rank: int
     ranks: int
-    fp8: bool
-    # Whether the collectives of torch.distributed take the link's time, or none.
-    paced: bool
-    # `ub_cfgs` for `initialize_ub`, or None for no overlap.
-    overlap: dict[str, Any] | None
+    # Megatron's `fp8_recipe`, or None for bf16.
+    fp8: str | None
+    fp32_gradients: bool
+    packed: bool
+    frozen: bool
+    overlap: bool
+    # The dgrads' reduce-scatters overlap their own GEMMs, in place of the bulk overlaps.
+    scatter_with_dgrad: bool
+
+
+def _configuration(request: Request) -> TransformerConfig:
+    """A Llama layer, with the fusions that Megatron-Bridge's recipes turn on."""
+    return TransformerConfig(
+        num_layers=1,
+        hidden_size=request.model["hidden"],
+        ffn_hidden_size=request.model["ffn"],
+        num_attention_heads=request.model["heads"],
+        num_query_groups=request.model["kv_heads"],
+        normalization="RMSNorm",
+        gated_linear_unit=True,
+        activation_func=torch.nn.functional.silu,
+        add_bias_linear=False,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        bias_activation_fusion=True,
+        bias_dropout_fusion=True,
+        apply_rope_fusion=True,
+        gradient_accumulation_fusion=True,
+        bf16=True,
+        params_dtype=torch.bfloat16,
+        tensor_model_parallel_size=request.ranks,
+        sequence_parallel=True,
+        tp_comm_overlap=request.overlap,
+        tp_comm_overlap_rs_dgrad=request.scatter_with_dgrad,
+        **({"fp8": "hybrid", "fp8_recipe": request.fp8} if request.fp8 else {}),
+    )
+
+
+def _positions(request: Request) -> dict[str, Any]:
+    """The layer's arguments that say where each token stands."""
+    head = request.model["hidden"] // request.model["heads"]
+    group = parallel_state.get_context_parallel_group()
+    rotary = RotaryEmbedding(head, rotary_percent=1.0, cp_group=group)
+    if not request.packed:
+        return {"rotary_pos_emb": rotary(request.tokens)}
+    ends = [*range(0, request.tokens, _PACKED_LENGTH), request.tokens]
+    bounds = torch.tensor(ends, dtype=torch.int32, device="cuda")
+    packing = PackedSeqParams(
+        qkv_format="thd",
+        cu_seqlens_q=bounds,
+        cu_seqlens_kv=bounds,
+        max_seqlen_q=_PACKED_LENGTH,
+        max_seqlen_kv=_PACKED_LENGTH,
+    )
+    return {"rotary_pos_emb": rotary(_PACKED_LENGTH, packed_seq=True), "packed_seq_params": packing}
 
 
 class Layer:
     def __init__(self, request: Request) -> None:
+        self._request = request
+        # What its overlap objects take, outside PyTorch's allocator.
+        self.outside_bytes = 0
+        self._steps = 0
+        peers.join(request.rank, request.ranks)
+        parallel_state.initialize_model_parallel(request.ranks, create_gloo_process_groups=False)
         torch.manual_seed(0)
-        # Handing over to autograd's thread can double a step's CPU time in a virtual machine.
-        torch.autograd.set_multithreading_enabled(False)
-        self.fp8, self.recipe = request.fp8, DelayedScaling()
-        self.group = peers.Group(request.rank, request.ranks, paced=request.paced)
-        if request.overlap is not None:
-            shape = [request.tokens, request.hidden]
-            self.group.initialize_ub(shape, request.overlap, fp8=request.fp8)
-        self.module = te.TransformerLayer(
-            request.hidden,
-            request.ffn,
-            request.heads,
-            num_gqa_groups=request.kv_heads,
-            hidden_dropout=0.0,
-            attention_dropout=0.0,
-            bias=False,
-            activation="swiglu",
-            normalization="RMSNorm",
-            params_dtype=torch.bfloat16,
-            fuse_qkv_params=True,
-            fuse_wgrad_accumulation=True,
-            tp_group=self.group.process_group,
-            tp_size=request.ranks,
-            set_parallel_mode=True,
-            sequence_parallel=True,
-            ub_tp_comm_overlap=request.overlap is not None,
-        )
-        for weight in self.module.parameters():
-            weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)
-        self.rotary = RotaryPositionEmbedding(request.hidden // request.heads)(request.tokens)
-        local = (request.tokens // request.ranks, 1, request.hidden)
-        self.input = torch.randn(local, device="cuda", dtype=torch.bfloat16, requires_grad=True)
-        self.gradient = torch.randn_like(self.input)
+        tensor_parallel.model_parallel_cuda_manual_seed(0)
+        self._config = _configuration(request)
+        self._module: Any = None
+        self._positions = _positions(request)
+        local = (request.tokens // request.ranks, 1, request.model["hidden"])
+        self._input = native.noise(local, torch.bfloat16).requires_grad_()
+        self._gradient = torch.randn_like(self._input)
 
-        # These load the kernels, and let the FP8 scales and the cached FP8 weights settle.
-        for _ in range(3):
-            self.step(is_first_microbatch=True)
-        results = (self.step(is_first_microbatch=False), self.input.grad)
-        if not all(result.isfinite().all() and result.any() for result in results):
-            raise RuntimeError(
-                "the layer's results are zero or not finite, which changes its speed"
-            )
+    def _build(self) -> Any:
+        """TE's modules must come after their overlap objects."""
+        spec = get_gpt_layer_with_transformer_engine_spec()
+        module = build_module(spec, config=self._config).requires_grad_(not self._request.frozen)
+        for weight in module.parameters():
+            if weight.requires_grad:
+                dtype = torch.float32 if self._request.fp32_gradients else weight.dtype
+                weight.main_grad = torch.zeros_like(weight, dtype=dtype)
+        return module
 
     def close(self) -> None:
-        del self.module
+        self._module = None
+        self._destroy_buffers()
         FP8GlobalStateManager.reset()
-        # TE's objects must all go before the next are made, and autograd's graphs refer to them.
+        parallel_state.destroy_model_parallel()
+        peers.leave()
+
+    def _destroy_buffers(self) -> None:
+        torch.cuda.synchronize()
+        # Nothing that Megatron compiles refers to them, and compiling it again takes seconds.
+        with mock.patch.object(torch.compiler, "reset"):
+            te.destroy_ub()
+        # Stock TE's objects must all go before the next are made.
         gc.collect()
-        self.group.close()
+        torch.cuda.empty_cache()
 
-    def step(self, *, is_first_microbatch: bool) -> torch.Tensor:
-        """One micro-batch, forward and backward."""
-        self.input.grad = None
-        with te.autocast(
-            self.fp8, recipe=self.recipe, amax_reduction_group=self.group.process_group
-        ):
-            output = self.module(
-                self.input, rotary_pos_emb=self.rotary, is_first_microbatch=is_first_microbatch
+    def make_buffers(self, options: dict[str, Any]) -> None:
+        """Constructs the overlap objects with `options` as their `ub_cfgs`, and gives them peers.
+
+        It measures the whole GPU's memory, so other processes must be idle.
+        """
+        request, modes = self._request, te.UserBufferQuantizationMode
+        elements = request.tokens * request.model["hidden"]
+        self._destroy_buffers()
+        if not native.OURS:
+            native.attempt("bench_make_up", *map(ctypes.c_size_t, (request.ranks, 2 * elements)))
+        free_before, _ = torch.cuda.mem_get_info()
+        # TE would make a group of its own for the bootstrap, with real peers.
+        with mock.patch.object(dist, "new_group", return_value=dist.group.WORLD):
+            te.initialize_ub(
+                [request.tokens, request.model["hidden"]],
+                request.ranks,
+                quantization_modes=[modes.FP8 if request.fp8 else modes.NONE],
+                ub_cfgs=options,
             )
-        output.backward(self.gradient)
-        return output.detach()
+        self.outside_bytes = max(free_before - torch.cuda.mem_get_info()[0], 0)
 
-    def time(self, warm: int, count: int) -> dict[str, Any]:
-        """One sample: the mean of `count` steps. Where the GPU waits for the CPU, that counts."""
-        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        calls, copies = link.calls_of_ours(), peers.paced_copies_of_stock()
-        collectives = self.group.collectives
-        # Only the first step finds the GPU's queue empty, and so is never held up by it.
-        before = time.perf_counter()
-        self.step(is_first_microbatch=False)
-        cpu_seconds = time.perf_counter() - before
-        for index in range(1, warm + count):
-            if index == warm:
-                start.record()
-            self.step(is_first_microbatch=False)
-        stop.record()
-        stop.synchronize()
-        return {
-            "gpu_us": [1e3 * start.elapsed_time(stop) / count],
-            "cpu_us": [1e6 * cpu_seconds],
-            "counted": link.calls_of_ours() - calls,
-            "paced": peers.paced_copies_of_stock() - copies,
-            "collectives": self.group.collectives - collectives,
-        }
+        scattering = {"proj_fprop", "fc2_fprop", "qkv_wgrad", "fc1_wgrad"}
+        dgrads = {"qkv_dgrad", "fc1_dgrad"}
+        scattering |= dgrads if request.scatter_with_dgrad else set()
+        for name in scattering | dgrads | {"qkv_fprop", "fc1_fprop", "proj_dgrad", "fc2_dgrad"}:
+            buffer = get_ub(name, bool(request.fp8)).get_buffer()
+            native.fill(buffer.data_ptr(), buffer.nbytes, buffer.dtype)
+            if not native.OURS and name in options:
+                gather = _AGGREGATED_GATHER if options[name]["aggregate"] else _GATHER
+                native.attempt(
+                    "bench_adopt",
+                    ctypes.c_void_p(buffer.data_ptr()),
+                    ctypes.c_size_t(elements * buffer.element_size()),
+                    _SCATTER if name in scattering else gather,
+                )
+
+    def run(self, way: str, _index: int) -> None:
+        """`gemm` is the floor. `serial` and `call` differ only in how the layer was built."""
+        request = self._request
+        if way == "link":
+            for _ in range(request.ranks - 1):
+                native.transfer(self._input.nbytes)
+            return
+        peers.Group.is_free = way == "gemm"
+        if self._module is None:
+            self._module = self._build()
+        if self._steps < _SETTLING_STEPS:
+            self._module.set_is_first_microbatch()
+        self._steps += 1
+        self._input.grad = None
+        with get_fp8_context(self._config):
+            output, _ = self._module(self._input, attention_mask=None, **self._positions)
+        output.backward(self._gradient)
+        self._output = output.detach()
+
+    @contextlib.contextmanager
+    def cpu_time_in_linears(self) -> Iterator[list[float]]:
+        """Gives, for each eager step, the microseconds that the CPU spends in the four linears."""
+        steps: list[float] = []
+
+        def enter(*_: Any) -> None:
+            steps[-1] -= 1e6 * time.perf_counter()
+
+        def leave(*_: Any) -> None:
+            steps[-1] += 1e6 * time.perf_counter()
+
+        def leave_forward(_module: Any, _inputs: Any, outputs: Any) -> None:
+            leave()
+            outputs[0].grad_fn.register_prehook(enter)
+            outputs[0].grad_fn.register_hook(leave)
+
+        with contextlib.ExitStack() as hooks:
+            hooks.enter_context(self._module.register_forward_pre_hook(lambda *_: steps.append(0)))
+            for module in self._module.modules():
+                if isinstance(module, te.Linear | te.LayerNormLinear):
+                    hooks.enter_context(module.register_forward_pre_hook(enter))
+                    hooks.enter_context(module.register_forward_hook(leave_forward))
+            yield steps
+
+    def check(self, way: str) -> None:
+        results = () if way == "link" else (self._output, self._input.grad)
+        if not all(result.isfinite().all() and result.any() for result in results):
+            raise RuntimeError("the results are zero or not finite, which changes their speed")

@@ -1,133 +1,100 @@
-"""Stands in for a rank's peers: in torch.distributed, and in TE's overlap objects."""
+"""A back end of torch.distributed for a rank whose peers are modelled. It stands in for NCCL.
 
-import ctypes
-from dataclasses import dataclass
-from functools import cache
+An all-gather, reduce-scatter or all-reduce costs the link's time and nothing else: no SM, no sum
+and no memory traffic. Its output is pointed at data that is there already. Any other collective is
+that of PyTorch's fake back end.
+"""
+
+import functools
 from typing import Any
-from unittest import mock
 
-import link
+import native
 import torch
 import torch.distributed as dist
-import transformer_engine.pytorch as te
-from torch.testing._internal.distributed.fake_pg import FakeStore
-from transformer_engine.pytorch.module.base import get_ub
+from torch._C._distributed_c10d import FakeProcessGroup
 
-# The values of `Ring` in stock_peers.h.
-_GATHER, _AGGREGATED_GATHER, _SCATTER = range(3)
-_SCATTERING = ("proj_fprop", "fc2_fprop", "qkv_wgrad", "fc1_wgrad")
-_GATHERING = [
-    *(f"{name}_dgrad" for name in ("qkv", "proj", "fc1", "fc2")),
-    *("qkv_fprop", "fc1_fprop"),
-]
+# An all-reduce as small as that of FP8's amax is bound by latency. It is a kernel that spins for
+# this long at the GPU's top clock.
+AMAX_US = 10
+_AMAX_MAX_BYTES = 4096
+
+_noise = functools.cache(native.noise)
 
 
-def start() -> dict[str, Any]:
-    # The link's batches of copies cannot go on the default stream.
-    torch.cuda.set_stream(torch.cuda.Stream())
-    return link.describe(te.__file__)
+class _Work(dist.Work):  # type: ignore[misc]
+    def __init__(self, done: torch.cuda.Event | None = None) -> None:
+        super().__init__()
+        self._done = done
+
+    def wait(self, timeout: Any = None) -> bool:
+        if self._done is not None:
+            self._done.wait()
+        return True
 
 
-def paced_copies_of_stock() -> int:
-    return int(link.call("bench_paced_copies", ctypes.c_size_t))
+class Group(dist.ProcessGroup):  # type: ignore[misc]
+    # For the floor: no collective takes any time.
+    is_free = False
 
+    def __init__(self, store: dist.Store, rank: int, ranks: int, _timeout: Any) -> None:
+        super().__init__(rank, ranks)
+        fake = FakeProcessGroup._create_internal(rank, ranks)
+        self._set_default_backend(self.BackendType.CUSTOM)
+        for device in ("cpu", "cuda"):
+            self._register_backend(torch.device(device), self.BackendType.CUSTOM, fake)
 
-@cache
-def _noise(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """What peers would send. A GEMM on zeros draws less power and runs faster than a real one."""
-    values = torch.randn(shape, device="cuda", dtype=torch.bfloat16)
-    if dtype != torch.uint8:
-        return values.to(dtype)
-    # Scaled as FP8 tensors are. These bytes are finite in E4M3 and in E5M2.
-    return (64 * values).clamp(-256, 256).to(torch.float8_e4m3fn).view(torch.uint8)
-
-
-@dataclass
-class _Pending:
-    """An asynchronous collective."""
-
-    done: torch.cuda.Event
-
-    def wait(self) -> None:
-        self.done.wait()
-
-
-class Group:
-    """A tensor-parallel group of which only one rank runs.
-
-    Its all-gather and reduce-scatter cost the link's time and nothing else: no SM, no sum and no
-    memory traffic. Their outputs are pointed at data that is there already.
-    """
-
-    def __init__(self, rank: int, ranks: int, *, paced: bool) -> None:
-        dist.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
-        self.process_group = dist.group.WORLD
-        self.collectives = 0
-        self._ranks, self._paced = ranks, paced
-        self._side_stream = torch.cuda.Stream(priority=-1)
-        self._scratch: list[torch.Tensor] = []
-        dist.all_gather_into_tensor = self._all_gather
-        dist.reduce_scatter_tensor = self._reduce_scatter
-
-    def close(self) -> None:
-        torch.cuda.synchronize()
-        te.destroy_ub()
-        dist.destroy_process_group()
-        self._scratch.clear()
-        _noise.cache_clear()
-
-    def initialize_ub(self, shape: list[int], options: dict[str, Any], *, fp8: bool) -> None:
-        """Constructs TE's objects with `options` as their `ub_cfgs`, and gives them peers."""
-        if not link.OURS:
-            link.call("bench_make_up", None, ctypes.c_size_t(self._ranks))
-        modes = te.UserBufferQuantizationMode
-        # TE would make a group of its own for the bootstrap, with real peers.
-        with mock.patch.object(dist, "new_group", return_value=self.process_group):
-            te.initialize_ub(
-                shape,
-                self._ranks,
-                quantization_modes=[modes.FP8 if fp8 else modes.NONE],
-                dtype=torch.bfloat16,
-                ub_cfgs=options,
-            )
-        # TE's all-gather kernel writes to the peers, perhaps in FP8, and its sums read from them.
-        for names in (_GATHERING, _SCATTERING):
-            if not link.OURS:
-                self._scratch.append(_noise(tuple(shape), torch.bfloat16).repeat(self._ranks, 1))
-            for name in names:
-                buffer = get_ub(name, fp8).get_buffer()
-                buffer.copy_(_noise(tuple(buffer.shape), buffer.dtype))
-                if not link.OURS:
-                    gather = _AGGREGATED_GATHER if options[name]["aggregate"] else _GATHER
-                    link.attempt(
-                        "bench_adopt",
-                        ctypes.c_void_p(buffer.data_ptr()),
-                        ctypes.c_size_t(shape[0] * shape[1] * buffer.element_size()),
-                        _SCATTER if name in _SCATTERING else gather,
-                        ctypes.c_void_p(self._scratch[-1].data_ptr()),
-                    )
-        torch.cuda.synchronize()
-
-    def _all_gather(
-        self, whole: torch.Tensor, part: torch.Tensor, group: Any, async_op: bool = False
-    ) -> _Pending | None:
+    def _allgather_base(self, whole: torch.Tensor, part: torch.Tensor, options: Any) -> _Work:
         whole.set_(_noise(tuple(whole.shape), whole.dtype))
-        return self._transfer(part, async_op=async_op)
+        return self._transfer(whole.nbytes - part.nbytes, options)
 
-    def _reduce_scatter(
-        self, part: torch.Tensor, whole: torch.Tensor, group: Any, async_op: bool = False
-    ) -> _Pending | None:
+    def _reduce_scatter_base(self, part: torch.Tensor, whole: torch.Tensor, options: Any) -> _Work:
         part.set_(whole[: len(part)])
-        return self._transfer(part, async_op=async_op)
+        return self._transfer(whole.nbytes - part.nbytes, options)
 
-    def _transfer(self, part: torch.Tensor, *, async_op: bool) -> _Pending | None:
+    def allreduce(self, tensors: list[torch.Tensor], options: Any) -> _Work:
+        """TE's extension calls this from C++, which is why the group is a subclass."""
+        size, ranks = tensors[0].nbytes, self.size()
+        if size > _AMAX_MAX_BYTES:
+            return self._transfer(2 * size * (ranks - 1) // ranks, options)
+        native.counts["amax_reductions"] += 1
+        if not self.is_free:
+            torch.cuda._sleep(_amax_cycles())
+        return _Work()
+
+    def _transfer(self, size: int, options: Any) -> _Work:
         """As with NCCL, an asynchronous collective has a stream of its own."""
-        self.collectives += 1
-        if not self._paced:
-            return None
-        stream = torch.cuda.current_stream()
-        if async_op:
-            self._side_stream.wait_stream(stream)
-            stream = self._side_stream
-        link.transfer((self._ranks - 1) * part.nbytes, stream)
-        return _Pending(stream.record_event()) if async_op else None
+        native.counts["collectives"] += 1
+        if self.is_free:
+            return _Work()
+        if not options.asyncOp:
+            native.transfer(size, late=True)
+            return _Work()
+        stream = _side_stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with stream:
+            native.transfer(size, late=True)
+        return _Work(stream.record_event())
+
+
+@functools.cache
+def _side_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream(priority=-1)
+
+
+@functools.cache
+def _amax_cycles() -> int:
+    return int(AMAX_US * torch.cuda.get_device_properties().clock_rate / 1e3)
+
+
+def join(rank: int, ranks: int) -> None:
+    """Makes the default process group."""
+    dist.init_process_group("modelled", rank=rank, world_size=ranks, store=dist.HashStore())
+
+
+def leave() -> None:
+    torch.cuda.synchronize()
+    dist.destroy_process_group()
+    _noise.cache_clear()
+
+
+dist.Backend.register_backend("modelled", Group, devices=["cpu", "cuda"])

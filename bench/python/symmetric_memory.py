@@ -6,15 +6,13 @@ That code reaches its peers in two ways: it copies from their buffers, and it wa
 import math
 from typing import Any
 
-import link
+import native
 import torch
 import torch.distributed._symmetric_memory as symm_mem
 
 
 class Workspace:
-    """What `get_symm_mem_workspace` returns. It counts the copies that cross the link."""
-
-    copies = 0
+    """What `get_symm_mem_workspace` returns."""
 
     def __init__(self, rank: int, world_size: int) -> None:
         self.rank, self.world_size = rank, world_size
@@ -53,6 +51,6 @@ class _AtPeer(torch.Tensor):  # type: ignore[misc]
             target = arguments[0]
             if function is not torch.Tensor.copy_ or isinstance(target, cls):
                 raise NotImplementedError(f"the link's model has no {function} on a peer's memory")
-            link.transfer(target.nbytes, torch.cuda.current_stream())
-        Workspace.copies += 1
+            native.transfer(target.nbytes)
+        native.counts["paced"] += 1
         return target

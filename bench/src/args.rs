@@ -5,13 +5,17 @@ use std::path::PathBuf;
 
 use clap::value_parser;
 
-use crate::case::{Dtype, Mode, Suite};
-use crate::layers::{Layer, Set};
-use crate::record::{Link, LinkModel};
+use crate::case::{Dtype, Suite};
+use crate::conditions::{Conditions, Link, LinkModel, Load, Mode};
+use crate::rows::{Linear, Model, Set, distinct, or_own, pairs};
 
 const ROWS: &str = "Rows";
 const METHOD: &str = "Method";
 const OUTPUT: &str = "Output";
+
+/// The rate of an H100's copy engines over NVLink, and that of an H800's, in GB/s a direction.
+const NVLINK_GBPS: f64 = 370.0;
+const SLOW_GBPS: f64 = 160.0;
 
 /// Times te-overlap beside stock Transformer Engine.
 ///
@@ -19,22 +23,33 @@ const OUTPUT: &str = "Output";
 #[derive(Debug, Clone, clap::Args)]
 #[group(id = "bench")]
 pub struct Args {
-    /// Whole layers, all sets of single calls, the harsh link and the fit, in one run
+    /// Whole layers, all sets of single calls, the harsh link, the interfaces and the fit, in one run
     #[arg(long, help_heading = ROWS, conflicts_with_all = [
-        "whole_layers", "fit", "suite", "set", "layer", "only", "ranks", "tokens", "dtype", "real",
-        "link_model", "connections", "mode", "memory",
+        "whole_layers", "interfaces", "fit", "suite", "set", "layer", "only", "ranks", "tokens",
+        "dtype", "real", "link_model", "connections", "mode", "memory",
     ])]
     pub(crate) all: bool,
 
-    /// Time whole transformer layers in TE's PyTorch modules, in place of single calls
+    /// Time Megatron's transformer layer under real recipes, in place of single calls
+    ///
+    /// It takes the five conditions that matter most. Given any of --load, --mode, --connections,
+    /// --link-gbps and --link-model, it takes all their combinations instead, and the others are
+    /// sustained, eager, 1, 370 and plain.
     #[arg(long, help_heading = ROWS, conflicts_with_all = [
-        "fit", "suite", "set", "layer", "memory", "real", "connections", "mode", "search", "rest",
+        "interfaces", "fit", "suite", "set", "layer", "memory", "real", "search",
     ])]
     pub(crate) whole_layers: bool,
 
+    /// Time the comm-gemm, c and torch suites, and set-up
+    #[arg(long, help_heading = ROWS, conflicts_with_all = [
+        "fit", "suite", "set", "memory", "real", "search",
+    ])]
+    pub(crate) interfaces: bool,
+
     /// Time PyTorch's fused async-TP ops, as they are and routed to te-overlap; needs no TE
     #[arg(long, help_heading = ROWS, conflicts_with_all = [
-        "all", "whole_layers", "fit", "suite", "memory", "real", "link_model", "mode", "search", "svg",
+        "all", "whole_layers", "interfaces", "fit", "suite", "memory", "real", "link_model", "mode",
+        "search",
     ])]
     pub(crate) async_tp: bool,
 
@@ -45,7 +60,7 @@ pub struct Args {
     ])]
     pub(crate) fit: bool,
 
-    /// The methods to time
+    /// The interfaces to time
     #[arg(long, value_delimiter = ',', default_value = "ring,pipeline,bulk", help_heading = ROWS)]
     pub(crate) suite: Vec<Suite>,
 
@@ -56,9 +71,14 @@ pub struct Args {
     /// A layer of your own, such as fc1:AG:8192:57344; WIDTH is the side that the ranks share out.
     /// May be repeated
     #[arg(long, value_name = "NAME:OP:HIDDEN:WIDTH", conflicts_with = "set", help_heading = ROWS)]
-    pub(crate) layer: Vec<Layer>,
+    pub(crate) layer: Vec<Linear>,
 
-    /// Only layers whose name contains this text
+    /// A whole layer of your own, such as 8B:4096:14336:32:8. May be repeated
+    #[arg(long, value_name = "NAME:HIDDEN:FFN:HEADS:KV_HEADS", requires = "whole_layers",
+          help_heading = ROWS)]
+    pub(crate) model: Vec<Model>,
+
+    /// Only layers whose name or recipe contains this text
     #[arg(long, value_name = "TEXT", help_heading = ROWS)]
     pub(crate) only: Option<String>,
 
@@ -76,7 +96,7 @@ pub struct Args {
     #[arg(long, value_delimiter = ',', help_heading = ROWS)]
     pub(crate) dtype: Vec<Dtype>,
 
-    /// Also measure the GPU memory of Megatron's twelve objects
+    /// Also measure the GPU memory of Megatron's twelve objects, and with --real their set-up time
     #[arg(long, help_heading = ROWS)]
     pub(crate) memory: bool,
 
@@ -86,37 +106,45 @@ pub struct Args {
 
     /// Speeds of the modelled link, in GB/s a direction
     #[arg(long, value_name = "GBPS", value_delimiter = ',', default_value = "370",
+          default_value_if("whole_layers", "true", None),
           value_parser = within(1.0..=10_000.0), help_heading = METHOD)]
     pub(crate) link_gbps: Vec<f64>,
 
     /// What else the modelled link does
-    #[arg(long, value_delimiter = ',', default_value = "plain", help_heading = METHOD)]
+    #[arg(long, value_delimiter = ',', default_value = "plain",
+          default_value_if("whole_layers", "true", None), help_heading = METHOD)]
     pub(crate) link_model: Vec<LinkModel>,
 
     /// Values of CUDA_DEVICE_MAX_CONNECTIONS
     #[arg(long, value_delimiter = ',', default_value = "8,1",
+          default_value_ifs([("whole_layers", "true", None), ("interfaces", "true", Some("8"))]),
           value_parser = value_parser!(u32).range(1..=32), help_heading = METHOD)]
     pub(crate) connections: Vec<u32>,
 
     /// How calls are launched
-    #[arg(long, value_delimiter = ',', default_value = "eager", help_heading = METHOD)]
+    #[arg(long, value_delimiter = ',', default_value = "eager",
+          default_value_if("whole_layers", "true", None), help_heading = METHOD)]
     pub(crate) mode: Vec<Mode>,
+
+    /// How a whole layer loads the GPU
+    #[arg(long, value_delimiter = ',', requires = "whole_layers", help_heading = METHOD)]
+    pub(crate) load: Vec<Load>,
 
     /// Also time up to LIMIT of the planner's candidate schedules, and report the best
     #[arg(long, value_name = "LIMIT", num_args = 0..=1, default_missing_value = "64",
           value_parser = value_parser!(u32).range(1..), help_heading = METHOD)]
     pub(crate) search: Option<u32>,
 
-    /// The least number of samples behind each median
+    /// The least number of samples behind a single call's median; a whole layer gets a round for every 8
     #[arg(long, default_value_t = 15, value_parser = value_parser!(u32).range(1..=10_000),
           help_heading = METHOD)]
     pub(crate) samples: u32,
 
-    /// The GPU's rest before each sample, as a multiple of the row's GEMM time
+    /// The GPU's rest before each sample, as a multiple of the row's time with no communication
     #[arg(long, default_value_t = 1.0, value_parser = within(0.0..=100.0), help_heading = METHOD)]
     pub(crate) rest: f64,
 
-    /// How long a worker may take over a request; its start may take six times as long
+    /// How long a worker may take over a request; starting and loading may take six times as long
     #[arg(long, value_name = "SECONDS", default_value_t = 20.0,
           value_parser = within(0.1..=86_400.0), help_heading = METHOD)]
     pub(crate) timeout: f64,
@@ -125,7 +153,7 @@ pub struct Args {
     #[arg(long, value_name = "DIR", help_heading = METHOD)]
     pub(crate) build_dir: Option<PathBuf>,
 
-    /// The interpreter with PyTorch, for --async-tp, and with a stock TE too, for whole layers
+    /// The interpreter with PyTorch, and for whole layers with a stock TE and megatron-core too
     #[arg(long, value_name = "PROGRAM", default_value = "python3", help_heading = METHOD)]
     pub(crate) python: PathBuf,
 
@@ -153,7 +181,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE", help_heading = OUTPUT, conflicts_with_all = [
         "suite", "set", "layer", "only", "ranks", "tokens", "dtype", "memory", "real", "link_gbps",
         "connections", "mode", "search", "samples", "rest", "timeout", "build_dir", "save",
-        "all", "whole_layers", "fit", "link_model", "python", "async_tp",
+        "all", "whole_layers", "fit", "link_model", "python", "async_tp", "interfaces",
     ])]
     pub(crate) from: Option<PathBuf>,
 
@@ -165,48 +193,88 @@ pub struct Args {
 impl Args {
     /// The runs that these options stand for, which are several with `--all`.
     pub(crate) fn parts(&self) -> Vec<Self> {
-        if self.async_tp {
-            // Its two ops are those of TE's ring.
-            let suite = vec![Suite::Ring];
-            return vec![Self {
-                suite,
-                ..self.clone()
-            }];
-        }
-        if !self.all {
-            return vec![self.clone()];
-        }
         let part = |change: fn(&mut Self)| {
             let mut part = self.clone();
-            part.connections = vec![1];
             change(&mut part);
+            if part.interfaces {
+                part.suite = vec![Suite::CommGemm, Suite::C, Suite::Torch];
+            } else if part.async_tp {
+                part.suite = vec![Suite::AsyncTp];
+            }
             part
         };
+        if !self.all {
+            return vec![part(|_| {})];
+        }
         vec![
             part(|layers| {
                 layers.whole_layers = true;
-                layers.link_model.push(LinkModel::Harsh);
+                (layers.connections, layers.mode, layers.link_model) = Default::default();
+                if layers.link_gbps == [NVLINK_GBPS] {
+                    layers.link_gbps.clear();
+                }
             }),
             part(|calls| {
+                calls.connections = vec![1];
                 calls.set.extend([Set::Backward, Set::LinkBound]);
                 calls.link_model.push(LinkModel::Harsh);
             }),
-            part(|others| (others.set, others.suite) = (vec![Set::HeldOut], vec![Suite::Ring])),
+            part(|others| {
+                others.connections = vec![1];
+                (others.set, others.suite) = (vec![Set::HeldOut], vec![Suite::Ring]);
+            }),
             part(|calls| (calls.connections, calls.memory) = (vec![8], true)),
+            part(|others| {
+                (others.connections, others.interfaces, others.search) = (vec![8], true, None)
+            }),
             part(|fit| fit.fit = true),
         ]
     }
 
-    /// Every model at each speed in turn.
-    pub(crate) fn modelled_links(&self) -> Vec<Link> {
-        let at_speed = |&link_gbps: &f64| {
-            let models = self.link_model.iter();
-            models.map(move |&link_model| Link::Modelled {
+    /// The conditions to measure under, each with a modelled link.
+    pub(crate) fn conditions(&self) -> Vec<Conditions> {
+        use Load::{Rested, Sustained};
+        use Mode::{Eager, Graph};
+
+        let conditions = |((link_gbps, link_model), ((mode, load), connections))| Conditions {
+            link: Link::Modelled {
                 link_gbps,
                 link_model,
-            })
+            },
+            connections,
+            mode,
+            load: Some(load),
         };
-        self.link_gbps.iter().flat_map(at_speed).collect()
+        // Only --whole-layers takes the defaults away.
+        let given = [
+            self.link_gbps.len(),
+            self.link_model.len(),
+            self.mode.len(),
+            self.load.len(),
+            self.connections.len(),
+        ];
+        if given == [0; 5] {
+            let (fast, slow) = (
+                (NVLINK_GBPS, LinkModel::Plain),
+                (SLOW_GBPS, LinkModel::Plain),
+            );
+            let usual = [
+                (fast, ((Eager, Sustained), 1)),
+                (fast, ((Graph, Sustained), 1)),
+                (fast, ((Eager, Rested), 1)),
+                (fast, ((Eager, Rested), 8)),
+                (slow, ((Eager, Sustained), 1)),
+            ];
+            return usual.map(conditions).into();
+        }
+        let links = pairs(
+            &or_own(&self.link_gbps, NVLINK_GBPS),
+            &or_own(&self.link_model, LinkModel::Plain),
+        );
+        let load = if self.whole_layers { Sustained } else { Rested };
+        let launches = pairs(&or_own(&self.mode, Eager), &or_own(&self.load, load));
+        let launches = pairs(&launches, &or_own(&self.connections, 1));
+        distinct(pairs(&links, &launches).into_iter().map(conditions))
     }
 
     /// Whether `--only` lets a layer of this name through.

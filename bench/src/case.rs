@@ -5,8 +5,8 @@ use std::fmt;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use crate::layers::Set;
-use crate::record::LinkModel;
+use crate::conditions::{LinkModel, Load, Mode};
+use crate::rows::{Recipe, Set};
 
 /// Displays a variant by its name in the JSON, which is also its name in a worker's requests.
 macro_rules! display_as_serialized {
@@ -18,14 +18,41 @@ macro_rules! display_as_serialized {
         }
     )*};
 }
-display_as_serialized!(Suite, Op, Dtype, Mode, Layout, Set, LinkModel);
+display_as_serialized!(
+    Suite, Op, Dtype, Layout, Work, Set, Recipe, Mode, Load, LinkModel
+);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Suite {
+    /// TE's CommOverlapP2PBase
+    #[default]
     Ring,
+    /// TE's CommOverlapBase::split_overlap_rs
     Pipeline,
+    /// TE's CommOverlapBase::bulk_overlap
     Bulk,
+    /// TE's comm_gemm.h
+    CommGemm,
+    /// te_overlap/matmul.h
+    C,
+    /// The functions of te_overlap.torch
+    Torch,
+    #[value(skip)]
+    AsyncTp,
+    /// Whole transformer layers.
+    #[value(skip)]
+    Layer,
+    /// The set-up of Megatron's twelve objects, and their memory.
+    #[value(skip)]
+    Memory,
+}
+
+impl Suite {
+    /// Whether it calls TE's classes, so that stock TE can run it too.
+    pub fn is_of_classes(self) -> bool {
+        matches!(self, Self::Ring | Self::Pipeline | Self::Bulk)
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,19 +61,28 @@ pub enum Op {
     Gather,
     #[serde(rename = "RS")]
     Scatter,
+    #[serde(rename = "AR")]
+    Reduce,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Dtype {
+    #[default]
     Bf16,
     Fp16,
+    /// With one scale for each tensor
     Fp8,
+    /// With a scale for each block; only in the comm-gemm suite
+    Fp8Block,
 }
 
 impl Dtype {
     pub fn bytes(self) -> usize {
-        if self == Self::Fp8 { 1 } else { 2 }
+        match self {
+            Self::Bf16 | Self::Fp16 => 2,
+            Self::Fp8 | Self::Fp8Block => 1,
+        }
     }
 }
 
@@ -62,65 +98,101 @@ pub enum Layout {
     NT,
 }
 
-impl Layout {
-    pub fn is_forward(self) -> bool {
-        self == Self::TN
-    }
+/// What a sample of the `torch` suite covers, if not one forward call.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Work {
+    /// A call and its backward pass.
+    Backward,
+    /// Eight calls, each with another token count.
+    ChangingLengths,
 }
 
-/// How calls are launched.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Mode {
-    /// Each call is launched from the CPU
-    Eager,
-    /// One call is captured in a CUDA graph and replayed
-    Graph,
-}
-
-/// One row: D `[tokens, m]` = B `[tokens, k]` x A, and a collective. In the bulk suite, NN and NT
-/// stand for the two backward GEMMs of that one.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+/// For a single call, D `[tokens, m]` = B `[tokens, k]` x A and a collective. In the bulk suite, NN
+/// and NT stand for the two backward GEMMs of that one. What does not apply to a suite is `None`.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Case {
     pub suite: Suite,
     /// Its set, unless that is the standard one. Each set has means of its own.
-    #[serde(default)]
     pub set: Option<Set>,
+    #[serde(default)]
     pub name: String,
-    pub op: Op,
+    pub recipe: Option<Recipe>,
+    pub op: Option<Op>,
+    /// Whether an all-gather of async-TP also returns the gathered rows, as training needs.
+    pub returns_a: Option<bool>,
+    pub work: Option<Work>,
     #[serde(default)]
     pub layout: Layout,
     pub ranks: u32,
+    #[serde(default)]
     pub dtype: Dtype,
     pub tokens: u32,
-    pub m: u32,
-    pub k: u32,
+    pub hidden: Option<u32>,
+    pub m: Option<u32>,
+    pub k: Option<u32>,
 }
 
 impl Case {
-    /// The request that has a worker make this row's operands.
+    /// A forward call with a weight of `[m, k]` on each rank.
+    pub fn call(suite: Suite, op: Op, ranks: u32, dtype: Dtype, tokens: u32, mk: [u32; 2]) -> Self {
+        Self {
+            suite,
+            op: Some(op),
+            ranks,
+            dtype,
+            tokens,
+            m: Some(mk[0]),
+            k: Some(mk[1]),
+            ..Self::default()
+        }
+    }
+
+    /// The request that has a worker make a single call's operands.
     pub fn shape_request(&self) -> String {
+        let (op, m, k) = (self.op.zip(self.m).zip(self.k))
+            .map(|((op, m), k)| (op, m, k))
+            .expect("a single call has an operation and a weight");
+        let work = match (self.work, self.returns_a) {
+            (Some(work), _) => work.to_string(),
+            (None, Some(true)) => "returns-a".to_owned(),
+            (None, _) => "forward".to_owned(),
+        };
         format!(
-            "shape {} {} {} {} {} {} {} {}",
-            self.suite, self.op, self.ranks, self.dtype, self.tokens, self.m, self.k, self.layout
+            "shape {} {op} {} {} {} {m} {k} {} {work}",
+            self.suite, self.ranks, self.dtype, self.tokens, self.layout
         )
     }
 
     /// The rows with which it shares a table and means, such as "ring (backward)".
     pub fn group(&self) -> String {
-        match self.set {
-            Some(set) => format!("{} ({set})", self.suite),
-            None => self.suite.to_string(),
+        match (self.suite, self.set) {
+            (Suite::Layer, _) => "whole layers".to_owned(),
+            (Suite::Memory, _) => "set-up of Megatron's twelve objects".to_owned(),
+            (suite, Some(set)) => format!("{suite} ({set})"),
+            (suite, None) => suite.to_string(),
         }
+    }
+
+    /// A whole layer's recipe, or a call's collective with what else it does.
+    pub fn kind(&self) -> Option<String> {
+        let Some(op) = self.op else {
+            return self.recipe.map(|recipe| recipe.to_string());
+        };
+        let also = match (self.work, self.returns_a) {
+            (Some(Work::Backward), _) => " + backward",
+            (Some(Work::ChangingLengths), _) => " x 8 lengths",
+            (None, Some(true)) => " + A",
+            (None, _) => "",
+        };
+        Some(format!("{op}{also}"))
     }
 }
 
 impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{} {}, P={}, {}, {} tokens",
-            self.name, self.op, self.ranks, self.dtype, self.tokens
-        )
+        let kind = self.kind().map_or(String::new(), |kind| format!(" {kind}"));
+        let (name, ranks, dtype, tokens) = (&self.name, self.ranks, self.dtype, self.tokens);
+        write!(f, "{name}{kind}, P={ranks}, {dtype}, {tokens} tokens")
     }
 }

@@ -4,7 +4,10 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use indicatif::{ProgressBar, ProgressStyle};
+
 use crate::args::Args;
+use crate::case::Suite;
 use crate::error::Error;
 use crate::measure::Sweep;
 use crate::record::Record;
@@ -62,15 +65,27 @@ fn measure(
         )),
         None => None,
     };
+    // It draws only on a terminal.
+    let style = ProgressStyle::with_template("{bar:24} {pos}/{len} {elapsed} {wide_msg}");
+    let progress = ProgressBar::new(sweeps.iter().map(Sweep::rows).sum::<usize>() as u64)
+        .with_style(style.expect("the template is valid"))
+        .with_message("starting workers");
+    progress.tick();
     let mut records = Vec::new();
     let mut keep = |record: Record| {
         if let Some((file, path)) = &mut saved {
             writeln!(file, "{}", record.to_line()).map_err(Error::file("write", path))?;
         }
-        print_line(&record)?;
+        progress.suspend(|| print_line(&record))?;
+        if let Record::Row(row) = &record {
+            progress.inc(u64::from(row.case.suite != Suite::Memory));
+            progress.set_message(Style::Plain.literal(&row.case.to_string()));
+        }
         records.push(record);
         Ok(())
     };
-    sweeps.iter().try_for_each(|sweep| sweep.run(&mut keep))?;
+    let result = sweeps.iter().try_for_each(|sweep| sweep.run(&mut keep));
+    progress.finish_and_clear();
+    result?;
     Ok(records)
 }

@@ -1,14 +1,14 @@
-//! The benchmark, which times te-overlap beside stock Transformer Engine (TE).
+//! The benchmark, which times te-overlap beside stock Transformer Engine (TE) and beside no overlap.
 //!
-//! The samples come from worker processes (`bench/cpp`), which drive TE's C++ classes or its PyTorch
-//! modules. This crate has the Rust on both sides of them. `docs/benchmarks.md` has the method.
+//! The samples come from worker processes, in `bench/cpp` and `bench/python`. This crate has the Rust
+//! on both sides of them. `docs/benchmarks.md` has the method.
 //!
 //! ```text
-//! in `te-overlap bench`:  args -> measure -> record -> saved (JSON lines), report (tables, chart, fit)
-//!                                    |
-//!                                 requests
-//!                                    v
-//! in a worker:            TE's classes -> te-overlap -> link_model, which stands in for the peers
+//! in `te-overlap bench`:  args -> rows -> measure -> record -> saved (JSON lines), report (text, chart)
+//!                                            |
+//!                                     requests, by `workers`
+//!                                            v
+//! in a worker:            an interface -> te-overlap -> mirror, which stands in for the peers
 //! ```
 #![deny(unsafe_code)]
 
@@ -19,27 +19,29 @@ mod case;
 #[cfg(feature = "command")]
 mod command;
 #[cfg(feature = "command")]
+mod conditions;
+#[cfg(feature = "command")]
 mod error;
 #[cfg(feature = "command")]
 mod fit;
 #[cfg(feature = "command")]
-mod layers;
-#[allow(unsafe_code, reason = "it implements a device")]
-mod link_model;
-#[cfg(feature = "command")]
 mod measure;
-#[cfg(feature = "command")]
-mod models;
+#[allow(unsafe_code, reason = "it implements a device")]
+mod mirror;
 #[cfg(feature = "command")]
 mod record;
 #[cfg(feature = "command")]
 mod report;
+#[cfg(feature = "command")]
+mod rows;
 #[cfg(feature = "command")]
 mod saved;
 #[cfg(feature = "command")]
 mod stats;
 #[cfg(feature = "command")]
 mod te_options;
+#[cfg(feature = "command")]
+mod workers;
 
 #[cfg(feature = "bridge")]
 use te_overlap_bridge as _;

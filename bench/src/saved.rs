@@ -27,7 +27,7 @@ fn parse(bytes: &[u8]) -> Result<Vec<Record>, String> {
     while let Some(value) = values.next() {
         // An error of syntax names its own line.
         let value = value.map_err(|cause| cause.to_string())?;
-        records.push(Record::from_json(value).map_err(|cause| {
+        records.push(Record::from_json(&value).map_err(|cause| {
             let line = text[..values.byte_offset()].lines().count();
             format!("line {line}: {cause}")
         })?);

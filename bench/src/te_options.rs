@@ -1,10 +1,14 @@
 //! The options that TE's users tune, and the values of them that the benchmark tries.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::case::{Case, Op, Suite};
+use crate::case::{Case, Layout, Op, Suite};
+
+/// `initialize_ub`'s `ub_cfgs`: the options for each of a layer's calls.
+pub type UbCfgs = BTreeMap<String, TeOptions>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -14,7 +18,7 @@ pub enum Method {
     Bulk,
 }
 
-/// One entry of `initialize_ub`'s `ub_cfgs`, under its names.
+/// One entry of [`UbCfgs`], under its names.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TeOptions {
     pub method: Method,
@@ -39,14 +43,14 @@ impl TeOptions {
         num_splits: 4,
         aggregate: false,
     };
-    pub const PIPELINE: Self = Self {
+    const PIPELINE: Self = Self {
         method: Method::Pipeline,
         num_sm: 16,
         cga_size: 2,
         set_sm_margin: true,
         ..Self::RING
     };
-    pub const BULK: Self = Self {
+    const BULK: Self = Self {
         method: Method::Bulk,
         ..Self::PIPELINE
     };
@@ -54,52 +58,46 @@ impl TeOptions {
     /// What `initialize_ub` gives a suite's objects by default.
     pub fn default_of(suite: Suite) -> Self {
         match suite {
-            Suite::Ring => Self::RING,
             Suite::Pipeline => Self::PIPELINE,
             Suite::Bulk => Self::BULK,
+            _ => Self::RING,
         }
     }
 
-    pub fn with_sms(self, num_sm: u32) -> Self {
+    fn with_sms(self, num_sm: u32) -> Self {
         Self { num_sm, ..self }
     }
 
-    pub fn with_margin(self) -> Self {
+    fn with_margin(self, set_sm_margin: bool) -> Self {
         Self {
-            set_sm_margin: true,
-            ..self
-        }
-    }
-
-    pub fn without_margin(self) -> Self {
-        Self {
-            set_sm_margin: false,
+            set_sm_margin,
             ..self
         }
     }
 
     /// All that is tried for a row that stock TE can run, with the default first.
     pub fn candidates(case: &Case) -> Vec<Self> {
-        let rings = [Self::RING, Self::RING.with_margin()];
+        let rings = [Self::RING, Self::RING.with_margin(true)];
         let mut all = Vec::new();
         match (case.suite, case.op) {
             (Suite::Bulk, _) => {
                 let sized = BULK_SMS.map(|sms| Self::BULK.with_sms(sms));
-                all.extend(sized.into_iter().chain(sized.map(Self::without_margin)));
+                all.extend(sized);
+                all.extend(sized.map(|bulk| bulk.with_margin(false)));
             }
-            (_, Op::Gather) => {
+            (_, Some(Op::Gather)) => {
                 let aggregate = true;
                 all.extend(rings);
                 all.extend(rings.map(|ring| Self { aggregate, ..ring }));
             }
-            (_, Op::Scatter) => {
+            _ => {
                 all.extend(rings);
                 for sized in PIPELINE_SMS.map(|sms| Self::PIPELINE.with_sms(sms)) {
                     all.extend([2, 4, 8].map(|num_splits| Self {
                         num_splits,
                         ..sized
                     }));
-                    all.push(sized.without_margin());
+                    all.push(sized.with_margin(false));
                 }
             }
         }
@@ -115,23 +113,13 @@ impl TeOptions {
             Method::RingExchange => !self.aggregate || case.ranks.is_multiple_of(2),
             // It cuts A as if that were transposed, into pieces whose rows are multiples of 16 bytes.
             Method::Pipeline => {
-                case.layout.is_forward()
+                case.layout == Layout::TN
                     && [2, 4, 8, 16, 32].contains(&case.ranks)
-                    && case.m.is_multiple_of(16 * self.num_splits)
+                    && case
+                        .m
+                        .is_some_and(|m| m.is_multiple_of(16 * self.num_splits))
             }
             Method::Bulk => true,
-        }
-    }
-
-    /// The least time that a call can take on a link, where the model does not see to that.
-    pub fn least_us(&self, gemm_us: f64, link_us: f64) -> f64 {
-        match self.method {
-            Method::RingExchange => 0.0,
-            Method::Bulk => link_us,
-            // Nothing overlaps the first split's GEMM, or the last split's transfer.
-            Method::Pipeline => {
-                gemm_us.max(link_us) + gemm_us.min(link_us) / f64::from(self.num_splits)
-            }
         }
     }
 

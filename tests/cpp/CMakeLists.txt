@@ -64,14 +64,6 @@ foreach(target te_overlap_test_harness ${program})
   endif()
 endforeach()
 
-# It links to TE alone, so that it times stock TE or a preloaded te-overlap.
-if(NOT TE_OVERLAP_MPI)
-  add_executable(te_overlap_set_up_time EXCLUDE_FROM_ALL set_up_time.cpp harness/board.cpp)
-  target_include_directories(te_overlap_set_up_time PRIVATE .)
-  target_link_libraries(te_overlap_set_up_time PRIVATE te_overlap::te te_overlap_warnings
-                                                       Threads::Threads)
-endif()
-
 # One ctest test a suite, whose tests then share their ranks.
 foreach(source IN LISTS test_sources)
   file(STRINGS "${source}" suites REGEX "^TEST(_F)?\\(")

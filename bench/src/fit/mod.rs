@@ -154,6 +154,7 @@ impl CallTiming {
         let operation = match self.op {
             Op::Gather => Operation::GatherGemm,
             Op::Scatter => Operation::GemmScatter,
+            Op::Reduce => Operation::GemmAllReduce,
         };
         Problem::bf16(operation, self.rank, self.ranks, self.rows, self.m, self.k)
     }

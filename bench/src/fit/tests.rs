@@ -1,7 +1,7 @@
-use clap::ValueEnum;
+use clap::Parser;
 
 use super::*;
-use crate::layers::Set;
+use crate::{Args, case::Case, rows};
 
 fn h100() -> Timings {
     serde_json::from_str(include_str!("../../data/h100-fit.jsonl")).unwrap()
@@ -64,15 +64,18 @@ fn no_row_of_the_benchmark_has_a_weight_that_is_fitted_to() {
     let (saved, asked) = (h100(), [shapes::gemms(), shapes::calls()].concat());
     let mut fitted = Vec::from_iter(saved.gemms.iter().map(|gemm| either_way(gemm.m, gemm.k)));
     fitted.extend(saved.calls.iter().map(|call| either_way(call.m, call.k)));
-    fitted.extend(
-        asked
-            .iter()
-            .map(|case| either_way(case.m as usize, case.k as usize)),
-    );
-    for layer in Set::value_variants().iter().flat_map(|set| set.layers()) {
-        let shard = layer.shard(layer.ranks, layer.tokens, layer.dtype).unwrap();
-        let weight = either_way(shard.m as usize, shard.k as usize);
-        assert!(!fitted.contains(&weight), "{}", layer.name);
+    let weight = |case: &Case| either_way(case.m.unwrap() as usize, case.k.unwrap() as usize);
+    fitted.extend(asked.iter().map(weight));
+
+    #[derive(Parser)]
+    struct Cli {
+        #[command(flatten)]
+        args: Args,
+    }
+    let every_set = "--set=standard,held-out,backward,link-bound";
+    let args = Cli::parse_from(["bench", every_set]).args;
+    for case in rows::calls::select(&args, &[]).unwrap() {
+        assert!(!fitted.contains(&weight(&case)), "{case}");
     }
 }
 

@@ -1,14 +1,14 @@
 //! With real ranks, compares te-overlap's result with stock TE's on the same rank-distinct data.
 
-use super::contender::Contender;
 use crate::record::Figures;
 use crate::stats::mean;
+use crate::workers::Contender;
 
 /// The largest difference allowed, in units of the values' root mean square. TE rounds to 16 bits
 /// after each addition, which stays well below this. A misplaced or missing chunk goes far above it.
 const TOLERANCE: f64 = 0.15;
 
-/// Both contenders must have made exactly one call. Without stock TE there is no verdict.
+/// Neither contender may have made a call yet. Without stock TE there is no verdict.
 pub fn against_stock(contenders: &mut [Contender], figures: &mut Figures) {
     let [ours, stock] = contenders else { return };
     let (Some(ours), Some(stock)) = (ours.ask("result"), stock.ask("result")) else {

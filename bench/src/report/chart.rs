@@ -1,169 +1,210 @@
-//! The results as an SVG chart: each row's times as multiples of its floor, a panel for each set of conditions.
+//! The results as an SVG chart: each row's times as multiples of its floor, a panel for each set of
+//! conditions. Whole layers, TE's classes and the other interfaces each have a section, with its own axis.
 
-use super::layer_chart::{self, Extent};
-use super::summary::{self, Summary, group_by};
-use super::svg::{Axis, GAP, INK, LABELS, LINE, MARGIN, OURS, PANEL, Svg};
-use crate::case::Case;
+use super::{Figure, OURS, escape, group_by, mean_ratio, rows};
+use crate::case::Suite;
 use crate::record::{Record, Row};
 use crate::stats::ratio;
 
-const HEADER: f64 = 112.0;
+const MARGIN: f64 = 16.0;
+/// The width of the rows' labels, of a panel, and of the room between two panels.
+const LABELS: f64 = 310.0;
+const PANEL: f64 = 250.0;
+const GAP: f64 = 26.0;
+const PANELS_ABREAST: usize = 3;
+/// The height of a line.
+const LINE: f64 = 16.0;
 
-/// What a line of the chart shows.
-enum Line<'a> {
-    Blank,
-    Suite(&'a Case),
-    Case(&'a Case),
+const INK: &str = "#24292f";
+const GRID: &str = "#e6e9ec";
+const BOLD: &str = r#"font-weight="bold""#;
+const FAINT: &str = r##"fill="#6e7781""##;
+const VERDICT: &str = r##"font-weight="bold" fill="#0b69c7""##;
+
+/// A contender's name, its time, and the end of the `<path>` that draws its symbol around a point.
+/// Later ones are drawn over earlier ones.
+#[rustfmt::skip]
+const MARKS: [(&str, Figure, &str); 5] = [
+    ("no overlap", Row::no_overlap_us, r##"m0-7.5v15" stroke="#6e7781" stroke-width="2""##),
+    ("default TE", Row::te_us, r##"m-6 0l6-6 6 6-6 6z" fill="#d9730d""##),
+    ("async-TP", Row::async_tp_us, r##"m-6 5l6-11 6 11z" fill="#2f8a4c""##),
+    ("tuned TE", Row::te_best_us, r##"m-5-5h10v10h-10z" fill="none" stroke="#8b1a3a" stroke-width="2""##),
+    ("te-overlap", OURS, r##"m-4 0a4 4 0 1 0 8 0a4 4 0 1 0-8 0" fill="#0b69c7""##),
+];
+
+/// A horizontal axis, in multiples of the floor.
+#[derive(Clone, Copy)]
+struct Axis {
+    left: f64,
+    least: f64,
+    most: f64,
 }
 
-/// A contender's symbol, how far along the legend it stands, and its name.
-pub struct Key(fn(&mut Svg, f64, f64), f64, &'static str);
+impl Axis {
+    fn x(self, value: f64) -> f64 {
+        self.left + PANEL * (value - self.least) / (self.most - self.least)
+    }
 
-const LEGEND: &[Key] = &[
-    Key(Svg::ours, 6.0, "te-overlap"),
-    Key(Svg::te, 106.0, "stock TE"),
-    Key(Svg::no_overlap, 196.0, "no overlap"),
-];
-pub const TUNED_LEGEND: &[Key] = &[
-    Key(Svg::ours, 6.0, "te-overlap"),
-    Key(Svg::tuned_te, 96.0, "tuned TE"),
-    Key(Svg::te, 181.0, "TE with default options"),
-    Key(Svg::no_overlap, 341.0, "no overlap"),
-];
-
-pub fn legend(svg: &mut Svg, keys: &[Key]) {
-    for Key(mark, x, name) in keys {
-        mark(svg, MARGIN + x, 44.0);
-        svg.text(MARGIN + x + 10.0, 44.0, "", name);
+    /// From 1 on, at most seven, a round step apart.
+    fn ticks(self) -> impl Iterator<Item = f64> {
+        let mut steps = [0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 5.0].into_iter();
+        let step = steps.find(|step| 1.0 + 7.0 * step > self.most);
+        let step = step.unwrap_or((self.most / 7.0).ceil());
+        let ticks =
+            (0..7).map(move |index| (100.0 * (1.0 + f64::from(index) * step)).round() / 100.0);
+        ticks.filter(move |&tick| tick <= self.most)
     }
 }
 
-/// No overlap, TE, tuned TE and te-overlap, over the floor.
-fn marks(row: &Row) -> [Option<f64>; 4] {
-    [
-        row.no_overlap_us(),
-        row.fair_te_us(),
-        row.fair_te_best_us(),
-        row.figures.ours_us,
-    ]
-    .map(|us| ratio(us, row.floor_us()))
+/// What has been drawn, and how far it reaches.
+#[derive(Default)]
+struct Chart {
+    svg: String,
+    right: f64,
+    bottom: f64,
 }
 
 pub fn render(records: &[Record]) -> String {
-    let (layers, rows) = (summary::layers(records), summary::rows(records));
-    let mut svg = Svg::default();
-    let Extent { width, height } = if layers.is_empty() {
-        draw_calls(&mut svg, &rows)
-    } else if rows.is_empty() {
-        layer_chart::draw(&mut svg, &layers)
-    } else {
-        let above = layer_chart::draw(&mut svg, &layers);
-        svg.0 += &format!("<g transform=\"translate(0 {})\">\n", above.height);
-        let below = draw_calls(&mut svg, &rows);
-        svg.0 += "</g>\n";
-        Extent {
-            width: above.width.max(below.width),
-            height: above.height + below.height,
-        }
-    };
+    let mut rows = rows(records);
+    rows.retain(|row| row.floor_us().is_some());
+    let mut chart = Chart::default();
+    let section_of = |suite: Suite| (suite == Suite::Layer, suite.is_of_classes());
+    for ((is_layer, _), rows) in group_by(&rows, |row| section_of(row.case.suite)) {
+        let title = match is_layer {
+            true => "A whole layer's time over its time with no communication; lower is better",
+            false => "A call's time over its floor, the longer of GEMM and link; lower is better",
+        };
+        chart.section(title, &rows);
+    }
+    let (width, height) = (
+        chart.right.max(LABELS + PANEL) + MARGIN,
+        chart.bottom + MARGIN,
+    );
     format!(
         "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{width}\" height=\"{height}\" \
          viewBox=\"0 0 {width} {height}\" font-family=\"Helvetica, Arial, sans-serif\" \
          font-size=\"11\" fill=\"{INK}\">\n\
          <rect width=\"100%\" height=\"100%\" fill=\"white\"/>\n{}</svg>\n",
-        svg.0
+        chart.svg
     )
 }
 
-fn draw_calls(svg: &mut Svg, rows: &[&Row]) -> Extent {
-    let mut lines = Vec::new();
-    for (_, rows) in group_by(rows, |row| row.case.group()) {
-        lines.extend((!lines.is_empty()).then_some(Line::Blank));
-        lines.push(Line::Suite(&rows[0].case));
-        let cases = group_by(&rows, |row| &row.case);
-        lines.extend(cases.into_iter().map(|(case, _)| Line::Case(case)));
+impl Chart {
+    fn text(&mut self, x: f64, y: f64, style: &str, text: &str) {
+        let (y, text) = (y + 4.0, escape::for_xml(text));
+        self.svg += &format!("<text x=\"{x:.1}\" y=\"{y:.1}\" {style}>{text}</text>\n");
     }
 
-    let title = "Time as a multiple of the floor (the longer of GEMM and link); lower is better";
-    svg.text(MARGIN, 20.0, "font-size=\"14\" font-weight=\"bold\"", title);
-    let is_tuned = rows.iter().any(|row| row.figures.te_best_us.is_some());
-    legend(svg, if is_tuned { TUNED_LEGEND } else { LEGEND });
-    for (y, line) in placed(&lines) {
-        match line {
-            Line::Blank => {}
-            Line::Suite(case) => svg.text(MARGIN, y, "font-weight=\"bold\"", &case.group()),
-            Line::Case(case) => svg.text(MARGIN, y, "", &case.to_string()),
+    fn path(&mut self, x: f64, y: f64, rest: &str) {
+        self.svg += &format!("<path d=\"M{x:.1} {y:.1}{rest}/>\n");
+    }
+
+    fn section(&mut self, title: &str, rows: &[&Row]) {
+        self.text(
+            MARGIN,
+            self.bottom + 20.0,
+            &format!("{BOLD} font-size=\"14\""),
+            title,
+        );
+        self.bottom += 44.0;
+        let mut x = MARGIN + 6.0;
+        for (name, time, symbol) in MARKS.into_iter().rev() {
+            if rows.iter().any(|row| time(row).is_some()) {
+                self.path(x, self.bottom, symbol);
+                self.text(x + 10.0, self.bottom, "", name);
+                x += 96.0;
+            }
+        }
+        let over_floor = |row: &&Row| MARKS.map(|(_, time, _)| ratio(time(row), row.floor_us()));
+        let values = || rows.iter().flat_map(over_floor).flatten();
+        let (least, most) = (values().fold(1.0, f64::min), values().fold(1.1, f64::max));
+        let axis = Axis {
+            left: MARGIN + LABELS,
+            least: least - 0.04 * (most - least),
+            most: most + 0.04 * (most - least),
+        };
+        let panels = group_by(rows, |row| (&row.card, row.conditions));
+        let panels = Vec::from_iter(panels.into_iter().map(|(_, rows)| rows));
+        for band in panels.chunks(PANELS_ABREAST) {
+            self.band(band, axis);
         }
     }
 
-    let values = || rows.iter().flat_map(|row| marks(row)).flatten();
-    let mut axis = Axis {
-        // The names of the backward rows are longer.
-        left: MARGIN
-            + LABELS
-            + if rows.iter().all(|row| row.case.layout.is_forward()) {
-                0.0
-            } else {
-                30.0
-            },
-        width: PANEL,
-        least: values().fold(1.0, f64::min) - 0.05,
-        most: values().fold(1.25, f64::max) + 0.05,
-    };
-    let bottom = placed(&lines).last().map_or(HEADER, |(y, _)| y) + LINE / 2.0;
-    for (conditions, rows) in group_by(rows, |row| &row.conditions) {
-        svg.conditions(axis.left, 62.0, conditions);
-        panel(svg, axis, bottom, &lines, &rows);
-        axis.left += PANEL + GAP;
-    }
-
-    Extent {
-        width: (axis.left - GAP + MARGIN).max(680.0),
-        height: bottom + 2.0 * LINE,
-    }
-}
-
-/// Each line with its height on the page.
-fn placed<'a>(lines: &'a [Line]) -> impl Iterator<Item = (f64, &'a Line<'a>)> {
-    let heights = (0_u32..).map(|index| HEADER + f64::from(index) * LINE);
-    heights.zip(lines)
-}
-
-fn panel(svg: &mut Svg, axis: Axis, bottom: f64, lines: &[Line], rows: &[&Row]) {
-    let ticks = axis.ticks(0.25);
-    svg.tick_labels(axis, &ticks, bottom + 10.0);
-    for (y, line) in placed(lines) {
-        match line {
-            Line::Blank => {}
-            Line::Suite(case) => {
-                let mut suite = rows.to_vec();
-                suite.retain(|row| row.case.group() == case.group());
-                let summary = Summary::of(&suite);
-                let tuned = summary.tuned_speed_up.map(|mean| (mean, "tuned TE"));
-                if let Some((speed_up, peer)) = tuned.or(summary.speed_up.map(|mean| (mean, "TE")))
-                {
-                    let text = format!("{speed_up:.2}\u{d7} {peer}'s speed (geometric mean)");
-                    let style = format!("font-weight=\"bold\" fill=\"{OURS}\"");
-                    svg.text(axis.left, y, &style, &text);
-                }
+    /// Panels side by side, which share their labels.
+    fn band(&mut self, panels: &[Vec<&Row>], first: Axis) {
+        let axes = (0_u32..).map(|index| Axis {
+            left: first.left + f64::from(index) * (PANEL + GAP),
+            ..first
+        });
+        let panels = Vec::from_iter(panels.iter().zip(axes));
+        let mut y = self.bottom + 1.5 * LINE;
+        for (rows, axis) in &panels {
+            if let (Some(card), Some(conditions)) = (&rows[0].card, rows[0].conditions) {
+                self.text(axis.left, y, BOLD, &conditions.launch());
+                self.text(axis.left, y + LINE, FAINT, card);
+                self.text(
+                    axis.left,
+                    y + 2.0 * LINE,
+                    FAINT,
+                    &conditions.link.to_string(),
+                );
             }
-            Line::Case(case) => {
-                svg.grid(axis, &ticks, y);
-                if let Some(row) = rows.iter().find(|row| row.case == **case) {
-                    draw_row(svg, axis, y, row);
+            self.right = self.right.max(axis.left + PANEL);
+        }
+        y += 2.0 * LINE;
+        let all = Vec::from_iter(panels.iter().flat_map(|(rows, _)| rows.iter().copied()));
+        for (group, members) in group_by(&all, |row| row.case.group()) {
+            y += 1.25 * LINE;
+            self.text(MARGIN, y, BOLD, &group);
+            for (rows, axis) in &panels {
+                let own = rows.iter().copied().filter(|row| row.case.group() == group);
+                self.verdict(axis.left, y, &Vec::from_iter(own));
+            }
+            for (case, _) in group_by(&members, |row| &row.case) {
+                y += LINE;
+                self.text(MARGIN, y, "", &case.to_string());
+                for (rows, axis) in &panels {
+                    self.row(*axis, y, rows.iter().copied().find(|row| row.case == *case));
                 }
             }
         }
+        self.bottom = y + 1.25 * LINE;
+        for (_, axis) in &panels {
+            for tick in axis.ticks() {
+                let label = format!("{tick}\u{d7}");
+                self.text(axis.x(tick), self.bottom, r#"text-anchor="middle""#, &label);
+            }
+        }
     }
-}
 
-fn draw_row(svg: &mut Svg, axis: Axis, y: f64, row: &Row) {
-    let [no_overlap, te, tuned, ours] = marks(row).map(|mark| mark.map(|value| axis.x(value)));
-    if let (Some(te), Some(ours)) = (tuned.or(te), ours) {
-        svg.line((ours, y), (te, y), "#b6bec7", 2.0);
+    /// The mean against the strongest contender that the rows have.
+    fn verdict(&mut self, x: f64, y: f64, rows: &[&Row]) {
+        let mut others = MARKS.into_iter().rev().skip(1);
+        let mean = others.find_map(|(name, time, _)| Some((name, mean_ratio(rows, time, OURS)?)));
+        if let Some((name, mean)) = mean {
+            self.text(
+                x,
+                y,
+                VERDICT,
+                &format!("{mean:.2}\u{d7} {name}'s speed (geometric mean)"),
+            );
+        }
     }
-    no_overlap.into_iter().for_each(|x| svg.no_overlap(x, y));
-    te.into_iter().for_each(|x| svg.te(x, y));
-    tuned.into_iter().for_each(|x| svg.tuned_te(x, y));
-    ours.into_iter().for_each(|x| svg.ours(x, y));
+
+    /// A row's part of the grid, in which the floor is darker, and its symbols.
+    fn row(&mut self, axis: Axis, y: f64, row: Option<&Row>) {
+        for (index, tick) in axis.ticks().enumerate() {
+            let colour = if index == 0 { INK } else { GRID };
+            self.path(
+                axis.x(tick),
+                y - LINE / 2.0,
+                &format!("v{LINE}\" stroke=\"{colour}\""),
+            );
+        }
+        for (_, time, symbol) in MARKS {
+            if let Some(value) = row.and_then(|row| ratio(time(row), row.floor_us())) {
+                self.path(axis.x(value), y, symbol);
+            }
+        }
+    }
 }

@@ -1,14 +1,49 @@
 //! Presents records, whether just measured or saved earlier. Nothing here needs a GPU.
 
-mod async_tp;
 pub mod chart;
 mod escape;
-mod fit;
-mod layer_chart;
-mod layers;
-mod summary;
-mod svg;
 mod table;
 pub mod text;
 
 pub use table::Style;
+
+use crate::record::{Record, Row};
+use crate::stats::{geometric_mean, ratio};
+
+fn rows(records: &[Record]) -> Vec<&Row> {
+    let rows = records.iter().filter_map(|record| match record {
+        Record::Row(row) => Some(&**row),
+        Record::Fit(_) => None,
+    });
+    rows.collect()
+}
+
+/// The rows of each key, with keys in the order of their first appearance.
+fn group_by<'a, Key: PartialEq>(
+    rows: &[&'a Row],
+    key_of: impl Fn(&'a Row) -> Key,
+) -> Vec<(Key, Vec<&'a Row>)> {
+    let mut groups: Vec<(Key, Vec<&Row>)> = Vec::new();
+    for &row in rows {
+        let key = key_of(row);
+        match groups.iter_mut().find(|(other, _)| *other == key) {
+            Some((_, members)) => members.push(row),
+            None => groups.push((key, vec![row])),
+        }
+    }
+    groups
+}
+
+/// One of a row's times.
+type Figure = fn(&Row) -> Option<f64>;
+
+const OURS: Figure = |row| row.figures.ours_us;
+
+/// `above / below`, for each row that has both.
+fn ratios(rows: &[&Row], above: Figure, below: Figure) -> impl Iterator<Item = f64> {
+    (rows.iter()).filter_map(move |row| ratio(above(row), below(row)))
+}
+
+fn mean_ratio(rows: &[&Row], above: Figure, below: Figure) -> Option<f64> {
+    geometric_mean(ratios(rows, above, below))
+}

@@ -15,6 +15,7 @@ fn a_row_holds_medians_and_the_slower_rank() {
             "suite": "ring", "name": "a", "op": "AG", "ranks": 8, "dtype": "bf16", "tokens": 8000,
             "m": 6256, "k": 8000, "connections": 1, "link": "modelled", "link_gbps": 370.0,
             "gemm_us": 1000.0, "link_us": 100.0, "te_us": 1500.0, "ours_us": 1100.0,
+            "no_overlap_us": 1100.0, "no_overlap_cpu_us": 10.0, "load": "rested", "notes": [],
             "te_cpu_us": 200.0, "ours_cpu_us": 50.0, "samples": 15, "predicted_us": 1210.0,
             "best_us": null,
         }),
@@ -31,7 +32,8 @@ fn the_default_is_three_suites_at_two_connection_counts() {
             rows.filter(|row| row["suite"] == suite).count()
         };
         assert_eq!(["ring", "pipeline", "bulk"].map(count), [16, 6, 12]);
-        let request = format!("{connections} stock 0 ring RS 8 fp8 8192 8192 3584 TN: time call");
+        let request =
+            format!("{connections} stock 0 ring RS 8 fp8 8192 8192 3584 TN forward: rested");
         assert_contains(build.read("log"), &request);
     }
 }
@@ -52,14 +54,14 @@ fn contenders_take_turns_after_a_rest() {
     let log = build.read("log");
     // The search among TE's four options comes first.
     let turns = log.lines().filter(|line| line.ends_with(" 3 1000")).skip(4);
-    let gemm: Vec<bool> = turns.map(|line| line.contains("time gemm")).collect();
-    // Two ranks of te-overlap, TE's default and two finalists, and the GEMM.
-    let mut places: Vec<_> = gemm.chunks(6).map(|r| r.iter().position(|&s| s)).collect();
+    let gemm: Vec<bool> = turns.map(|line| line.contains("rested gemm")).collect();
+    // Two ranks of te-overlap, TE's default and two finalists, the GEMM, the link and both together.
+    let mut places: Vec<_> = gemm.chunks(8).map(|r| r.iter().position(|&s| s)).collect();
     assert_eq!(places.len(), 5);
     places.sort_unstable();
     places.dedup();
     assert!(places.len() >= 3 && !places.contains(&None), "{places:?}");
-    assert_eq!(log.matches("time replay 3").count(), 4 + 5 * 5);
+    assert!(log.contains("prepare call 3 graph") && !log.contains("call 0 eager"));
 }
 
 #[test]
@@ -67,32 +69,13 @@ fn a_search_finds_the_best_and_lists_every_candidate() {
     let row = &succeed(&format!("{ONE_ROW} --search"))[0];
     assert_has(
         row,
-        json!({"ours_us": 1100.0, "schedule": "plan 1", "best_us": 1070.0, "best_schedule": "plan 2"}),
+        json!({"ours_us": 1100.0, "schedule": "plan 0", "best_us": 1070.0, "best_schedule": "plan 2"}),
     );
     assert_eq!(row["candidates"].as_array().unwrap().len(), 8);
     assert_has(
         &row["candidates"][6],
         json!({"rank": 5, "index": 2, "predicted_us": 1177.0, "measured_us": 1070.0, "samples": 15}),
     );
-}
-
-#[test]
-fn a_forced_candidate_does_not_outlast_its_row() {
-    let build = Build::with_faults(&[]);
-    build.run(
-        &format!("{ONE_ROW} --tokens 4000 --search --samples 6"),
-        ExitCode::SUCCESS,
-    );
-    let log = build.read("log");
-    for worker in [
-        "1 ours 0 ring AG 8 bf16 8000",
-        "1 ours 5 ring AG 8 bf16 8000",
-    ] {
-        let last = log
-            .lines()
-            .rfind(|line| line.starts_with(worker) && line.contains("force"));
-        assert_contains(last.unwrap(), "force -1");
-    }
 }
 
 #[test]
@@ -110,7 +93,7 @@ fn a_contender_that_finds_copies_slower_times_them_again_but_not_for_ever() {
     let build = Build::with_faults(&[r#"stock*model-link*={"copy_gbps":46}"#]);
     let many_rows = format!("{ONE_ROW} --tokens 800,1600,2400,3200,4000,4800");
     let rows = build.run(&many_rows, ExitCode::SUCCESS);
-    assert_contains(rows[0]["notes"].to_string(), "did not keep");
+    assert_contains(&rows[0]["notes"], "did not keep");
     let log = build.read("log");
     let timings = |kind| {
         let requests = log.lines().filter(|line| line.contains("model-link"));
@@ -120,10 +103,20 @@ fn a_contender_that_finds_copies_slower_times_them_again_but_not_for_ever() {
 }
 
 #[test]
+fn a_link_that_is_too_fast_or_too_slow_is_noted() {
+    // Seven copies are due to take 100 µs, and their starts up to 25 more.
+    for (us, is_noted) in [(90, true), (120, false), (140, true)] {
+        let fault = format!(r#"*: rested link*={{"gpu_us":[{us},{us},{us}]}}"#);
+        let row = &Build::with_faults(&[&fault]).run(ONE_ROW, ExitCode::SUCCESS)[0];
+        assert_eq!(row["notes"].to_string().contains("did not keep"), is_noted);
+    }
+}
+
+#[test]
 fn memory_is_the_growth_over_twelve_objects() {
     assert_has(
         &succeed(&format!("{ONE_ROW} --memory"))[0],
-        json!({"suite": "memory", "te_bytes": 12 << 27, "ours_bytes": 12 << 27}),
+        json!({"suite": "memory", "te_bytes": 12 << 27, "ours_bytes": 12 << 27, "ours_us": null}),
     );
 }
 
@@ -135,9 +128,8 @@ fn a_failure_costs_one_contender_one_row() {
         ("nonsense", "answered `nonsense`"),
         (r#"{"error":"out of memory"}"#, "out of memory"),
         ("{}", "samples are missing"),
-        (r#"{"gpu_us":[1,1,1],"issued":4}"#, "did not reach"),
     ] {
-        let build = Build::with_faults(&[&format!("ours 5 * 16000 *: time call 3 *={action}")]);
+        let build = Build::with_faults(&[&format!("ours 5 * 16000 *: rested call 0 3 *={action}")]);
         let options = format!("{ONE_ROW} --tokens 16000,4000 --timeout 3");
         let rows = build.run(&options, ExitCode::FAILURE);
         assert_has(&rows[1], json!({"ours_us": null, "te_us": 3001.0}));
@@ -160,8 +152,9 @@ fn a_contender_that_is_not_what_it_should_be_gets_no_figures() {
     for (fault, missing, cause) in [
         (r#"stock*start*={"version":"1"}"#, "te_us", "a stock TE"),
         ("ours*start*={}", "ours_us", "did not replace"),
+        ("ours 5*prepare call*={}", "ours_us", "did not reach"),
         (
-            r#"stock*call 3*={"gpu_us":[1,1,1],"issued":4}"#,
+            "stock*prepare call 2*={}",
             "te_us",
             "past the modelled link",
         ),
@@ -236,6 +229,25 @@ fn bad_options_are_refused_before_any_worker_starts() {
         ("--whole-layers --tokens 1000", "a multiple of 64"),
         ("--whole-layers --dtype fp16", "bf16 and fp8"),
         ("--whole-layers --only GPT", "the whole layers are"),
+        ("--whole-layers --model a:64:64", "expected NAME:HIDDEN"),
+        (
+            "--whole-layers --model a:4096:14336:36:8",
+            "36 heads do not",
+        ),
+        (
+            "--whole-layers --model a:4000:14336:32:8",
+            "the hidden size",
+        ),
+        ("--whole-layers --model a:4096:14400:32:8", "the FFN's size"),
+        (
+            "--whole-layers --model a:4096:14336:32:16 --ranks 16",
+            "2, 4 or 8",
+        ),
+        ("--model a:4096:14336:32:8", "--whole-layers"),
+        ("--load sustained", "--whole-layers"),
+        ("--suite torch --real", "only the ring"),
+        ("--suite c --dtype fp8-block", "only comm-gemm"),
+        ("--suite comm-gemm --tokens 32", "8 tokens on each rank"),
     ] {
         assert_contains(build.try_run(options).unwrap_err(), cause);
     }

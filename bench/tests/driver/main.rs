@@ -1,7 +1,7 @@
 //! Runs the command against `fake-worker`, whose times are known.
 
-mod async_tp;
 mod calls;
+mod interfaces;
 mod tuned;
 mod whole_layers;
 

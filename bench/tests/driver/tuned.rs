@@ -1,6 +1,5 @@
 //! Tuned TE, the backward layouts and the link's models.
 
-use std::fs;
 use std::process::ExitCode;
 
 use serde_json::json;
@@ -26,30 +25,19 @@ fn the_fastest_options_are_found_and_measured_afresh() {
 }
 
 #[test]
-fn an_unpaced_method_stands_in_for_the_ring_only_where_the_link_is_hidden() {
-    let build = Build::with_faults(&[]);
-    let hidden = &build.run(SCATTER, ExitCode::SUCCESS)[0];
+fn the_pipeline_may_stand_in_for_the_ring() {
     assert_has(
-        &hidden["te_best_options"],
+        &succeed(SCATTER)[0]["te_best_options"],
         json!({"method": "pipeline", "num_sm": 24, "num_splits": 2}),
     );
-
-    fs::write(build.path("link_us"), "5000").unwrap();
-    let bound = &build.run(SCATTER, ExitCode::SUCCESS)[0];
-    assert_has(
-        &bound["te_best_options"],
-        json!({"method": "ring_exchange"}),
-    );
-    let real = &build.run(&format!("{SCATTER} --real"), ExitCode::SUCCESS)[0];
-    assert_has(&real["te_best_options"], json!({"method": "pipeline"}));
 }
 
 #[test]
-fn a_failure_in_the_search_names_the_options() {
-    let build = Build::with_faults(&["stock*: use 2=crash"]);
+fn a_failure_in_the_search_costs_only_tes_figures() {
+    let build = Build::with_faults(&["stock*: rested call 2*=crash"]);
     let row = &build.run(ONE_ROW, ExitCode::FAILURE)[0];
     assert_has(row, json!({"te_best_us": null, "ours_us": 1100.0}));
-    assert_contains(&row["errors"], "with ring, aggregate");
+    assert_contains(&row["errors"], "stock TE: `rested call 2");
 }
 
 #[test]

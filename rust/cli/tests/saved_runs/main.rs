@@ -1,7 +1,8 @@
 //! Runs that users saved with `bench --save` must open whole in every later release.
 //!
 //! `run.jsonl` is in version 1 of the format. The benchmark's fake worker wrote it, so **its times are
-//! made up, not measured**. Never edit it to follow a change.
+//! made up, not measured**. `version-2.jsonl` has a line of each kind from a real run in version 2. Never
+//! edit either to follow a change.
 
 use std::fs;
 use std::process::{Command, Output};
@@ -69,6 +70,27 @@ fn assert_kept(saved: &Value, read: &Value) {
 fn a_saved_run_opens_whole() {
     let read = report("whole", RUN.as_bytes(), &["--json"]);
     assert_kept(&records(RUN).into(), &records(&read).into());
+}
+
+#[test]
+fn runs_with_whole_layers_and_async_tp_open_whole_and_are_drawn() {
+    let (docs, chart) = (
+        concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs"),
+        scratch("runs.svg"),
+    );
+    let published = ["benchmark", "calls", "async-tp"]
+        .map(|name| fs::read_to_string(format!("{docs}/{name}.jsonl")).unwrap());
+    for run in published
+        .iter()
+        .map(String::as_str)
+        .chain([include_str!("version-2.jsonl")])
+    {
+        let output = open("later", run.as_bytes(), &["--json", "--svg", &chart]);
+        assert!(output.status.success(), "{output:?}");
+        let read = records(&String::from_utf8(output.stdout).unwrap());
+        assert_kept(&records(run).into(), &read.into());
+        assert!(fs::read_to_string(&chart).unwrap().contains("Llama-3 70B"));
+    }
 }
 
 fn utf16(text: &str, bytes_of: fn(u16) -> [u8; 2]) -> Vec<u8> {

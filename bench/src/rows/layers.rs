@@ -1,0 +1,218 @@
+//! The transformer layers that are timed whole, and the overlapped calls that each makes.
+
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use super::{distinct, or_own, pairs, size};
+use crate::args::Args;
+use crate::case::Dtype::{self, Bf16, Fp8};
+use crate::case::{Case, Layout, Op, Suite};
+use crate::error::Error;
+
+/// The sizes of a layer of Llama's kind: grouped-query attention and a SwiGLU MLP.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Model {
+    #[serde(skip)]
+    name: String,
+    hidden: u32,
+    ffn: u32,
+    heads: u32,
+    kv_heads: u32,
+}
+
+/// How a layer is trained. The first three are Megatron-Bridge's, with FP8's current scaling and
+/// gradients in bf16.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Recipe {
+    Pretrain,
+    /// Fine-tuning on packed sequences.
+    Sft,
+    /// The same with frozen weights.
+    Lora,
+    /// Megatron-LM's defaults: delayed scaling, and gradients in fp32.
+    MegatronLm,
+}
+
+/// One rank's share of a layer.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Layer {
+    model: Model,
+    recipe: Recipe,
+    pub ranks: u32,
+    dtype: Dtype,
+    tokens: u32,
+}
+
+const LLAMA_70B: &str = "Llama-3 70B:8192:28672:64:8";
+const LLAMA_405B: &str = "Llama-3.1 405B:16384:53248:128:8";
+
+/// Model, recipe, ranks, type and a rank's tokens. Context parallelism leaves the first, third and
+/// fourth half of their sequence of 8192.
+const BUILT_IN: [(&str, Recipe, u32, Dtype, u32); 8] = [
+    (LLAMA_70B, Recipe::Pretrain, 4, Bf16, 4096),
+    (LLAMA_70B, Recipe::Pretrain, 4, Fp8, 8192),
+    (LLAMA_405B, Recipe::Pretrain, 8, Bf16, 4096),
+    (LLAMA_405B, Recipe::Pretrain, 8, Fp8, 4096),
+    (LLAMA_70B, Recipe::Sft, 4, Fp8, 4096),
+    (LLAMA_70B, Recipe::Lora, 2, Fp8, 4096),
+    (LLAMA_70B, Recipe::MegatronLm, 8, Bf16, 8192),
+    (LLAMA_70B, Recipe::MegatronLm, 8, Fp8, 8192),
+];
+
+impl FromStr for Model {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let [name, hidden, ffn, heads, kv_heads] = text.split(':').collect::<Vec<_>>()[..] else {
+            return Err(
+                "expected NAME:HIDDEN:FFN:HEADS:KV_HEADS, such as 8B:4096:14336:32:8".into(),
+            );
+        };
+        Ok(Self {
+            name: name.to_owned(),
+            hidden: size(hidden)?,
+            ffn: size(ffn)?,
+            heads: size(heads)?,
+            kv_heads: size(kv_heads)?,
+        })
+    }
+}
+
+/// The layers that the options ask for, each once.
+pub fn select(args: &Args) -> Result<Vec<Layer>, Error> {
+    let built_in = BUILT_IN.map(|(model, recipe, ranks, dtype, tokens)| {
+        let model = model.parse().expect("the built-in models are valid");
+        (model, recipe, ranks, dtype, tokens)
+    });
+    let own = |model: &Model| [Bf16, Fp8].map(|it| (model.clone(), Recipe::Pretrain, 8, it, 8192));
+    let entries = match &args.model[..] {
+        [] => built_in.into(),
+        models => Vec::from_iter(models.iter().flat_map(own)),
+    };
+    let mut layers = Vec::new();
+    for (model, recipe, ranks, dtype, tokens) in entries {
+        if !args.wants(&format!("{} {recipe}", model.name)) {
+            continue;
+        }
+        let sizes = pairs(&or_own(&args.ranks, ranks), &or_own(&args.tokens, tokens));
+        for ((ranks, tokens), dtype) in pairs(&sizes, &or_own(&args.dtype, dtype)) {
+            let layer = Layer {
+                model: model.clone(),
+                recipe,
+                ranks,
+                dtype,
+                tokens,
+            };
+            layer.check()?;
+            layers.push(layer);
+        }
+    }
+    if layers.is_empty() {
+        return Err(Error::Options(
+            "no layer matches --only: the whole layers are named such as `70B pretrain`, `405B`, \
+             `sft`, `lora` and `megatron-lm`. Give other sizes with --model"
+                .to_owned(),
+        ));
+    }
+    Ok(distinct(layers))
+}
+
+impl Layer {
+    fn check(&self) -> Result<(), Error> {
+        let (model, ranks) = (&self.model, self.ranks);
+        let (heads, kv_heads) = (model.heads, model.kv_heads);
+        let problem = if !kv_heads.is_multiple_of(ranks) {
+            format!("{kv_heads} key heads do not divide among {ranks} ranks")
+        } else if ![2, 4, 8].contains(&ranks) {
+            "stock TE's layer needs 2, 4 or 8 ranks on a modelled link".to_owned()
+        } else if !heads.is_multiple_of(kv_heads) {
+            format!("{heads} heads do not divide among {kv_heads} key heads")
+        } else if !model
+            .hidden
+            .is_multiple_of(heads.saturating_mul(16).max(64))
+        {
+            format!("the hidden size must be a multiple of 64, and of 16 for each of {heads} heads")
+        } else if !model.ffn.is_multiple_of(16 * ranks) {
+            format!("the FFN's size must be a multiple of {}", 16 * ranks)
+        } else if model.hidden.max(model.ffn) > 1 << 20 {
+            "a size must be 1048576 at most".to_owned()
+        } else if !self.tokens.is_multiple_of(16 * ranks) {
+            format!("--tokens must be a multiple of {}", 16 * ranks)
+        } else if ![Bf16, Fp8].contains(&self.dtype) {
+            "whole layers are timed in bf16 and fp8".to_owned()
+        } else {
+            return Ok(());
+        };
+        Err(Error::Options(format!("{}: {problem}", model.name)))
+    }
+
+    pub fn case(&self) -> Case {
+        Case {
+            suite: Suite::Layer,
+            name: self.model.name.clone(),
+            recipe: Some(self.recipe),
+            ranks: self.ranks,
+            dtype: self.dtype,
+            tokens: self.tokens,
+            hidden: Some(self.model.hidden),
+            ..Case::default()
+        }
+    }
+
+    /// The request that has a worker build it. `Request` in `bench/python/layer.py` has the keys.
+    pub fn request(&self, rank: u32, overlap: bool, is_stock: bool) -> String {
+        let (is_default, frozen) = (
+            self.recipe == Recipe::MegatronLm,
+            self.recipe == Recipe::Lora,
+        );
+        let scaling = if is_default { "delayed" } else { "tensorwise" };
+        let request = serde_json::json!({
+            "model": self.model, "tokens": self.tokens, "rank": rank, "ranks": self.ranks,
+            "fp8": (self.dtype == Fp8).then_some(scaling), "fp32_gradients": is_default,
+            "packed": frozen || self.recipe == Recipe::Sft, "frozen": frozen, "overlap": overlap,
+            // With no wgrad, stock TE's bulk overlap would leave the dgrad unsummed.
+            "scatter_with_dgrad": frozen && overlap && is_stock,
+        });
+        format!("layer {request}")
+    }
+
+    /// Stock TE's overlapped calls, named as in `ub_cfgs`, each in the suite of its default method.
+    pub fn calls(&self) -> Vec<Case> {
+        use Layout::{NN, NT, TN};
+        use Op::{Gather, Scatter};
+        use Suite::{Bulk, Pipeline, Ring};
+
+        let (model, ranks) = (&self.model, self.ranks);
+        let (hidden, ffn) = (model.hidden, model.ffn);
+        let qkv = hidden + 2 * model.kv_heads * (hidden / model.heads);
+        let call = |name: String, suite, op, layout, width: u32| {
+            let weight = match op == Scatter && suite != Bulk {
+                true => [hidden, width / ranks],
+                false => [width / ranks, hidden],
+            };
+            let case = Case::call(suite, op, ranks, self.dtype, self.tokens, weight);
+            Case {
+                name,
+                layout,
+                ..case
+            }
+        };
+        let mut calls = Vec::new();
+        for (name, width) in [("proj", hidden), ("fc2", ffn)] {
+            calls.push(call(format!("{name}_fprop"), Pipeline, Scatter, TN, width));
+            calls.push(call(format!("{name}_dgrad"), Ring, Gather, NN, width));
+        }
+        for (name, width) in [("qkv", qkv), ("fc1", 2 * ffn)] {
+            calls.push(call(format!("{name}_fprop"), Ring, Gather, TN, width));
+            if self.recipe == Recipe::Lora {
+                calls.push(call(format!("{name}_dgrad"), Ring, Scatter, NN, width));
+            } else {
+                calls.push(call(format!("{name}_dgrad"), Bulk, Gather, NN, width));
+                calls.push(call(format!("{name}_wgrad"), Bulk, Scatter, NT, width));
+            }
+        }
+        calls
+    }
+}

@@ -1,0 +1,317 @@
+//! One implementation under test. A failure costs it the current row; its workers are then replaced.
+
+use std::env;
+use std::ffi::OsString;
+use std::process::Command;
+use std::time::Duration;
+
+use super::programs::Programs;
+use super::team::{Failure, Reply, Team};
+use crate::case::Suite;
+use crate::conditions::Link;
+use crate::error::Error;
+
+/// After this many failed rows running, a contender sits the rest of the suite out.
+const FAILURES_RUNNING: u32 = 3;
+/// A contender that found copies slower than this share of the best rate times them again.
+const LEVEL_RATE: f64 = 0.98;
+const MAX_RETIMINGS: u32 = 5;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    /// Stock TE, or PyTorch without te-overlap.
+    Stock,
+    /// te-overlap as rank 0, or as all ranks if they are real.
+    Ours,
+    /// te-overlap as rank P/2 + 1, whose arrivals wrap around the buffer.
+    OursWrapped,
+}
+
+/// The processes behind a contender. All but `RealCalls` are one process on a modelled link.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Program {
+    /// Single calls from C++.
+    Calls,
+    /// The same on so many ranks.
+    RealCalls(u32),
+    /// Single calls from PyTorch.
+    Products,
+    Layers,
+}
+
+pub struct Contender<'a> {
+    pub role: Role,
+    pub program: Program,
+    /// The reply to `start`.
+    pub about: Option<Reply>,
+    pub copy_gbps: Option<f64>,
+    /// Keeps te-overlap from its fused GEMM.
+    pub library_gemms: bool,
+    name: &'static str,
+    programs: &'a Programs,
+    connections: u32,
+    team: Option<Team>,
+    /// The request that awaits its replies.
+    asked: Option<String>,
+    link: Option<Link>,
+    /// The suite of the current row.
+    suite: Option<Suite>,
+    /// How many rows of that suite it has failed one after another, up to the current one.
+    failures_running: u32,
+    start_failed: bool,
+    /// Why it has left the current row.
+    dropped_out: Option<String>,
+}
+
+impl<'a> Contender<'a> {
+    pub fn new(role: Role, program: Program, connections: u32, programs: &'a Programs) -> Self {
+        Self {
+            role,
+            program,
+            about: None,
+            copy_gbps: None,
+            library_gemms: false,
+            name: match (role, program) {
+                (Role::Stock, Program::Products) => "async-TP",
+                (Role::Stock, _) => "stock TE",
+                (Role::Ours, _) | (_, Program::Layers) => "te-overlap",
+                (Role::OursWrapped, _) => "te-overlap as rank P/2+1",
+            },
+            programs,
+            connections,
+            team: None,
+            asked: None,
+            link: None,
+            suite: None,
+            failures_running: 0,
+            start_failed: false,
+            dropped_out: None,
+        }
+    }
+
+    /// Gives it another name in failures.
+    pub fn named(self, name: &'static str) -> Self {
+        Self { name, ..self }
+    }
+
+    pub fn rank(&self, ranks: u32) -> u32 {
+        match self.role {
+            Role::Stock | Role::Ours => 0,
+            // Among two ranks, that would be rank 0 again.
+            Role::OursWrapped => (ranks / 2 + 1).min(ranks - 1),
+        }
+    }
+
+    pub fn is_modelled(&self) -> bool {
+        !matches!(self.program, Program::RealCalls(_))
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.dropped_out.is_some()
+    }
+
+    fn command(&self) -> Command {
+        let programs = self.programs;
+        let mut preloads: Vec<OsString> = match (self.role, self.is_modelled()) {
+            (Role::Stock, _) => vec![],
+            (_, true) => vec![programs.mirror.clone().into()],
+            (_, false) => vec![programs.library.clone().into()],
+        };
+        let mut command = Command::new(&programs.worker);
+        if let Program::Products | Program::Layers = self.program {
+            command = Command::new(&programs.python);
+            let kind = match self.program {
+                Program::Layers => "layers",
+                _ => "products",
+            };
+            command.arg(&programs.python_worker).arg(kind);
+            preloads.push(programs.peers.clone().into());
+        }
+        preloads.extend(env::var_os("LD_PRELOAD"));
+        command.env("LD_PRELOAD", preloads.join(":".as_ref()));
+        command.env("CUDA_DEVICE_MAX_CONNECTIONS", self.connections.to_string());
+        if self.library_gemms {
+            command.env("TE_OVERLAP_GEMM", "library");
+        }
+        if self.is_modelled() {
+            // Peers can only be made up on TE's CUDA IPC path.
+            command.env("UB_SKIPMC", "1");
+        }
+        if self.role != Role::Stock && env::var_os("UB_TIMEOUT").is_none() {
+            // te-overlap then says what it was waiting for before it is killed.
+            let milliseconds = programs.patience.as_millis() * 3 / 4;
+            command.env("UB_TIMEOUT", format!("{milliseconds}ms"));
+        }
+        command
+    }
+
+    /// Leaves the current row.
+    pub fn fail(&mut self, cause: &str) {
+        self.dropped_out = Some(format!("{}: {cause}", self.name));
+        (self.team, self.asked) = (None, None);
+    }
+
+    /// Begins a row, and starts workers if it has none.
+    fn begin(&mut self, suite: Suite) {
+        if self.start_failed {
+            return;
+        }
+        let failed_last_row = self.dropped_out.take().is_some();
+        let same_suite = self.suite.replace(suite) == Some(suite);
+        self.failures_running = match failed_last_row && same_suite {
+            true => self.failures_running + 1,
+            false => 0,
+        };
+        if self.failures_running >= FAILURES_RUNNING {
+            return self.fail(&format!(
+                "left out after {FAILURES_RUNNING} failures running"
+            ));
+        }
+        if self.team.is_some() {
+            return;
+        }
+        let size = match self.program {
+            Program::RealCalls(ranks) => ranks,
+            _ => 1,
+        };
+        (self.asked, self.link) = (Some("start".to_owned()), None);
+        match Team::start((0..size).map(|_| self.command()), self.programs.output) {
+            Ok(team) => self.team = Some(team),
+            Err(Failure(cause)) => self.fail(&cause),
+        }
+        self.start_failed = self.has_failed();
+    }
+
+    /// Waits for workers that are starting, and makes sure that they are what they are meant to be.
+    fn finish_start(&mut self) {
+        if self.asked.is_none() {
+            return;
+        }
+        if let Some(about) = self.receive().map(|mut replies| replies.swap_remove(0)) {
+            let library = &about.library;
+            match (self.role, &about.version) {
+                (Role::Stock, Some(_)) => self.fail(&format!(
+                    "te-overlap is already in {library}; the comparison needs a stock TE"
+                )),
+                (Role::Ours | Role::OursWrapped, None) => self.fail(&format!(
+                    "the preloaded library did not replace the classes of {library}"
+                )),
+                _ => {}
+            }
+            self.about = Some(about);
+        }
+        self.start_failed = self.has_failed();
+    }
+
+    /// Sends a request, and does not wait for the replies.
+    pub fn send(&mut self, request: String) {
+        if let Some(team) = &mut self.team {
+            team.send(&request);
+            self.asked = Some(request);
+        }
+    }
+
+    /// Each rank's reply to the request that was sent, or `None` once the contender has left the row.
+    pub fn receive(&mut self) -> Option<Vec<Reply>> {
+        let asked = self.asked.take()?;
+        let replies = self
+            .team
+            .as_mut()?
+            .replies(Self::patience(self.programs, &asked));
+        // A layer's description would bury the cause.
+        let asked = asked.split(" {").next().unwrap_or_default();
+        let failed = |Failure(cause)| self.fail(&format!("`{asked}`: {cause}"));
+        replies.map_err(failed).ok()
+    }
+
+    /// A first call may load and compile as much as a start does.
+    fn patience(programs: &Programs, request: &str) -> Duration {
+        match request.split(' ').next() {
+            Some("start" | "layer" | "buffers" | "open" | "prepare") => programs.start_patience(),
+            _ => programs.patience,
+        }
+    }
+
+    pub fn ask(&mut self, request: &str) -> Option<Vec<Reply>> {
+        self.send(request.to_owned());
+        self.receive()
+    }
+
+    fn make_link(&mut self, link: Link) {
+        // A whole layer's CPU time counts, and would be the model's.
+        let may_have_traffic = self.program != Program::Layers;
+        let replies = self.ask(&match link {
+            Link::Modelled {
+                link_gbps,
+                link_model,
+            } => format!(
+                "model-link {link_gbps} {}",
+                link_model.words(may_have_traffic)
+            ),
+            Link::Real | Link::SharedGpu => "real-link".to_owned(),
+        });
+        self.link = Some(link);
+        self.copy_gbps = replies.and_then(|replies| replies[0].copy_gbps);
+    }
+
+    /// Starts to end its workers, so that several contenders can end at once.
+    pub fn dismiss(&mut self) {
+        self.team.iter_mut().for_each(Team::kill);
+    }
+}
+
+/// Begins a row of `suite`. Contenders without workers start theirs, and are not waited for.
+pub fn start(contenders: &mut [Contender], suite: Suite) {
+    contenders.iter_mut().for_each(|one| one.begin(suite));
+}
+
+/// Begins a row of `suite`, with workers that are ready and have `link`.
+pub fn enter(contenders: &mut [Contender], suite: Suite, link: Link) {
+    start(contenders, suite);
+    contenders.iter_mut().for_each(Contender::finish_start);
+    use_link(contenders, link);
+}
+
+/// They go one at a time, as each times copies to the host. One that does so at a busy moment makes
+/// its copies too short, and would have a faster link than the others, so it times them again.
+pub fn use_link(contenders: &mut [Contender], link: Link) {
+    let mut changed = false;
+    for one in contenders.iter_mut().filter(|one| one.link != Some(link)) {
+        changed |= !one.has_failed();
+        one.make_link(link);
+    }
+    for _ in (0..MAX_RETIMINGS).filter(|_| changed && link.gbps().is_some()) {
+        let rates = contenders.iter().filter_map(|one| one.copy_gbps);
+        let enough = LEVEL_RATE * rates.fold(0.0, f64::max);
+        for one in &mut *contenders {
+            if one.copy_gbps.is_some_and(|gbps| gbps < enough) {
+                one.make_link(link);
+            }
+        }
+    }
+}
+
+/// Has all contenders work on an untimed request side by side. Returns rank 0's replies.
+pub fn ask_all(
+    contenders: &mut [Contender],
+    request: impl Fn(usize, &Contender) -> String,
+) -> Vec<Option<Reply>> {
+    for (index, contender) in contenders.iter_mut().enumerate() {
+        contender.send(request(index, contender));
+    }
+    let first = |one: &mut Contender| one.receive()?.into_iter().next();
+    contenders.iter_mut().map(first).collect()
+}
+
+/// Why contenders have no figures for the current row.
+pub fn errors(contenders: &[Contender]) -> Vec<String> {
+    let causes = contenders.iter().filter_map(|one| one.dropped_out.clone());
+    causes.collect()
+}
+
+/// The GPU's name, or why no contender could start.
+pub fn card(contenders: &[Contender]) -> Result<String, Error> {
+    let about = contenders.iter().find_map(|one| one.about.as_ref());
+    let card = about.map(|about| about.card.clone());
+    card.ok_or_else(|| Error::Start(errors(contenders).join("; ")))
+}
