@@ -11,8 +11,8 @@ mod twins;
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use common::graphs as rules;
-use te_overlap_device::{Device, DeviceKind, Result, open_device};
+use common::{Buffer, graphs as rules};
+use te_overlap_device::{Device, DeviceKind, Result, Transfer, open_device};
 
 /// Runs one test at a time, since a capture forbids calls on other threads too.
 fn on_gpu(test: impl FnOnce(&Arc<dyn Device>) -> Result<()>) {
@@ -65,4 +65,28 @@ fn work_that_is_not_joined_fails_the_capture() {
 #[ignore = "needs a GPU"]
 fn what_needs_a_capture_is_refused_without_one() {
     on_gpu(rules::what_needs_a_capture_is_refused_without_one);
+}
+
+/// More copies than go to the driver at once.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_batch_makes_every_copy() {
+    const COPIES: u8 = 11;
+    on_gpu(|gpu| {
+        let bytes = Vec::from_iter(1..=COPIES);
+        let (from, to) = (
+            Buffer::new(gpu, &bytes),
+            Buffer::new(gpu, &[0; COPIES as usize]),
+        );
+        let transfers = Vec::from_iter((0..bytes.len()).map(|index| Transfer {
+            to: to.address() + bytes.len() - 1 - index,
+            from: from.address() + index,
+            bytes: 1,
+        }));
+        let stream = gpu.create_stream(0)?;
+        // SAFETY: all ranges lie in the buffers, which wait for the device.
+        unsafe { gpu.copy_all(&transfers, stream.stream())? };
+        assert!(to.read().into_iter().eq((1..=COPIES).rev()));
+        Ok(())
+    });
 }

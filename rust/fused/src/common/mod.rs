@@ -2,11 +2,11 @@
 
 mod arguments;
 mod call;
-#[cfg(test)]
-mod compile_tests;
 mod flags;
 mod launch;
 mod matrix;
+#[cfg(test)]
+mod tests;
 mod twin;
 
 pub use call::{Form, FusedCall, FusedVariant, Generation};

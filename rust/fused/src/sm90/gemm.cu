@@ -12,8 +12,7 @@
 constexpr u32 kStoreSpacing = 3;
 constexpr u32 kSumSpacing = 2;
 // How many k blocks before the next tile's end a sum must start.
-constexpr u32 kSumBlocks =
-    2 + kSumSpacing * (Half<kEarlyBoxes>::kVectors + Half<kLateBoxes>::kVectors);
+constexpr u32 kSumBlocks = 2 + kSumSpacing * (EarlySum::kVectors + LateSum::kVectors);
 
 // Each tile is stored or summed during the MMAs of the next.
 DEVICE void multiply_tiles(const Arguments &arguments, Shared &shared, u32 warp) {

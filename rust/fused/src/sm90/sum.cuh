@@ -18,10 +18,6 @@ DEVICE void prefetch_part(const uint4 *from) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
 }
 
-// Two sets of accumulators this wide leave no registers for loads in flight, so a sum that runs
-// beside the MMAs only prefetches during them.
-constexpr bool kLacksRegisters = SPLIT_ACCUMULATION && WIDTH > 160;
-
 DEVICE uint4 load_own(u32 from) {
   uint4 vector;
   asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
@@ -54,7 +50,8 @@ struct Total {
 struct Idle {};
 
 // Half of a warp's rows of a tile. It lies in the boxes, from which lanes can take whole vectors.
-template <int boxes>
+// A half that `lacks_registers` cannot keep loads in flight during the next tile's MMAs.
+template <int boxes, bool lacks_registers>
 struct Half {
   static constexpr u32 kRowVectors = boxes * kBoxColumns / 8;
   static constexpr u32 kVectors = kWarpRows * kRowVectors / 32;  // For each lane.
@@ -66,6 +63,7 @@ struct Half {
   DEVICE static u32 row(u32 i) { return (lane_id() + 32 * i) / kRowVectors; }
   DEVICE static u32 vector(u32 i) { return (lane_id() + 32 * i) % kRowVectors; }
   DEVICE uint4 own(u32 i) const { return load_own(box_address(address, row(i), vector(i))); }
+  DEVICE bool is_peer(u32 rank) const { return rank < arguments.ranks && rank != arguments.rank; }
   DEVICE u64 part_vectors() const { return u64{arguments.slot_rows} * (arguments.m / 8); }
 
   // Where this lane's vector `i` lies in a slot, or kNone.
@@ -109,10 +107,7 @@ struct Half {
     for (u32 i = 0; i < kVectors; i++) {
       const u32 to = offset(i);
       const uint4 *const first = arguments.parts + (to == kNone ? 0 : to);
-      const auto is_peer = [&](u32 rank) {
-        return rank < arguments.ranks && rank != arguments.rank;
-      };
-      if (kLacksRegisters) {
+      if (lacks_registers) {
 #pragma unroll
         for (u32 rank = 0; rank < kMaxRanks; rank++) {
           if (is_peer(rank)) prefetch_part(first + rank * part_vectors());
@@ -124,7 +119,7 @@ struct Half {
       for (u32 rank = 0; rank < kMaxRanks; rank++) {
         if (is_peer(rank)) vectors[rank] = load_part(first + rank * part_vectors());
       }
-      if (!kLacksRegisters) meanwhile();
+      if (!lacks_registers) meanwhile();
       Total total;
 #pragma unroll
       for (u32 rank = 0; rank < kMaxRanks; rank++) {
@@ -136,6 +131,10 @@ struct Half {
   }
 };
 
+// Two sets of wide accumulators and the late half fill the registers.
+using EarlySum = Half<kEarlyBoxes, (SPLIT_ACCUMULATION && WIDTH > 160)>;
+using LateSum = Half<kLateBoxes, false>;
+
 // Sums an outgoing tile, once the peers' parts are there. If the wait for them gives up, the tile
 // is moved below the slot's last row, where nothing is stored.
 template <typename Work>
@@ -143,10 +142,10 @@ DEVICE void sum_tile(const Arguments &arguments, Outgoing &tile, u32 boxes, Work
   if (!arguments.is_retry && !(await_ready_flag(arguments, 0) & 1))
     tile.at.row = arguments.slot_rows;
   __syncwarp();
-  Half<kEarlyBoxes>{arguments, boxes, tile.at}.sum(meanwhile);
+  EarlySum{arguments, boxes, tile.at}.sum(meanwhile);
   fill_boxes(boxes, tile.late);
   __syncwarp();
   tile.at.column += kEarlyBoxes * kBoxColumns;
-  Half<kLateBoxes>{arguments, boxes, tile.at}.sum(meanwhile);
+  LateSum{arguments, boxes, tile.at}.sum(meanwhile);
   tile.at.column = kNone;
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use te_overlap_device::{Address, DType, Device, PitchedTransfer, Reach, Result, Stream};
 use te_overlap_fused::{Epilogue, EpilogueKind, Form, FusedCall, FusedLaunch, Matrix, Pass};
-use te_overlap_fused::{ProgressWords, SM90};
+use te_overlap_fused::{Generation, ProgressWords};
 use te_overlap_plan::{Action, Fusable, FusedKernel, Hardware, Operation, Plan};
 use te_overlap_plan::{Problem, Region, RowCopy, Schedule, Space, Step};
 
@@ -95,10 +95,10 @@ pub struct Case {
 }
 
 /// A variant of each form, width, type and epilogue.
-pub fn variants() -> Vec<Variant> {
+pub fn variants(device: &dyn Device) -> Vec<Variant> {
     use DType::{Bf16, E4M3, E5M2, F16};
     use Form::{KMajor, MnMajor, SplitAccumulation};
-    let mut variants = Vec::new();
+    let (generation, mut variants) = (Generation::of(device.info()).unwrap(), Vec::new());
     for (form, types) in [
         (
             KMajor,
@@ -107,7 +107,11 @@ pub fn variants() -> Vec<Variant> {
         (MnMajor, &[[Bf16; 3], [F16; 3]]),
         (SplitAccumulation, &[[E5M2, E4M3, Bf16], [E4M3, E5M2, F16]]),
     ] {
-        for (&(width, _), &types) in (SM90.kernel)(form).widths.iter().zip(types.iter().cycle()) {
+        for (&(width, _), &types) in (generation.kernel)(form)
+            .widths
+            .iter()
+            .zip(types.iter().cycle())
+        {
             let ending = [Ending::Plain, Ending::Bias, Ending::AddToResult][variants.len() % 3];
             variants.push(Variant {
                 form,
@@ -182,9 +186,9 @@ fn decode(dtype: DType, bytes: &[u8]) -> Vec<f32> {
 
 impl Case {
     /// Of the plans with the case's width and way, one with the most steps.
-    fn plan(&self) -> Plan {
+    fn plan(&self, generation: &Generation) -> Plan {
         let (variant, size) = (self.variant, self.variant.types[0].size());
-        let kernel = (SM90.kernel)(variant.form);
+        let kernel = (generation.kernel)(variant.form);
         let widths = vec![(variant.width, 1.0)].leak();
         let kernel = Box::leak(Box::new(FusedKernel { widths, ..*kernel }));
         let (rows, m, k) = (self.ranks * self.slot_rows, self.m, self.k);
@@ -208,7 +212,12 @@ impl Case {
     }
 
     /// The call on matrices at the addresses of X, W, D and the bias.
-    pub fn call(&self, [x, w, d, bias]: [Address; 4], scales: Address) -> FusedCall {
+    fn call(
+        &self,
+        device: &dyn Device,
+        [x, w, d, bias]: [Address; 4],
+        scales: Address,
+    ) -> FusedCall {
         let (form, [x_type, w_type, d_type]) = (self.variant.form, self.variant.types);
         let (rows, m, k) = (self.ranks * self.slot_rows, self.m, self.k);
         let matrix = |address, rows, columns, dtype| Matrix {
@@ -219,7 +228,7 @@ impl Case {
         };
         let result = matrix(d, rows, m, d_type);
         let call = FusedCall {
-            generation: &SM90,
+            generation: Generation::of(device.info()).unwrap(),
             form,
             x: matrix(x, rows, k, x_type),
             w: match form == Form::MnMajor {
@@ -242,7 +251,7 @@ impl Case {
     }
 
     pub fn compile(&self, device: &dyn Device) -> Result<()> {
-        (self.call([0; 4], 0).variant(self.variant.width)).compile(device)
+        (self.call(device, [0; 4], 0).variant(self.variant.width)).compile(device)
     }
 
     /// Adds the product to `d`, and rounds.
@@ -272,7 +281,8 @@ impl Case {
 
     /// Makes one call after another, and checks every byte that they may write.
     pub fn check(&self, device: &Arc<dyn Device>, calls: &[Call]) -> Result<()> {
-        let (plan, [x_type, w_type, d_type]) = (self.plan(), self.variant.types);
+        let generation = Generation::of(device.info()).unwrap();
+        let (plan, [x_type, w_type, d_type]) = (self.plan(generation), self.variant.types);
         let (rows, slot_size) = (plan.problem.rows, self.slot_rows * self.m);
         let (x, w) = (numbers(1, rows * self.k), numbers(2, self.m * self.k));
         let (bias, parts) = (numbers(3, self.m), numbers(4, rows * self.m));
@@ -341,7 +351,11 @@ impl Case {
             Arc::make_mut(&mut gemm).clusters = clusters;
             let is_late = matches!(peers, Peers::Late | Peers::PartlyLate);
             let launch = FusedLaunch {
-                call: self.call([&x, &w, &d, &bias].map(Buffer::address), scales.address()),
+                call: self.call(
+                    &**device,
+                    [&x, &w, &d, &bias].map(Buffer::address),
+                    scales.address(),
+                ),
                 gemm,
                 progress: ProgressWords(progress.address()),
                 patience: Duration::from_micros(match peers {

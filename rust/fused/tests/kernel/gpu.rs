@@ -19,7 +19,7 @@ fn on_gpu(test: impl FnOnce(&Arc<dyn Device>) -> Result<()>) {
 /// Compiling takes seconds for each variant.
 fn compile_all(gpu: &Arc<dyn Device>) {
     std::thread::scope(|scope| {
-        for variant in variants() {
+        for variant in variants(&**gpu) {
             scope.spawn(move || cases(variant, 1)[0].compile(&**gpu).unwrap());
         }
     });
@@ -34,7 +34,7 @@ fn tiles_wait_or_give_up_and_each_is_stored_once() {
     };
     on_gpu(|gpu| {
         compile_all(gpu);
-        for variant in variants() {
+        for variant in variants(&**gpu) {
             // With one cluster, many tiles go through each array of barriers. 100 do not fit at once.
             for (scale, clusters) in [(1, [1, 2, 3]), (3, [100, 100, 1])] {
                 for case in cases(variant, scale) {
@@ -53,7 +53,7 @@ fn each_tile_is_stored_once_when_flags_race_with_giving_up() {
     let call = |index: u64| Call::alone(60, Peers::Racing(2 + 3 * index));
     on_gpu(|gpu| {
         // This variant accumulates.
-        for case in cases(variants()[2], 3) {
+        for case in cases(variants(&**gpu)[2], 3) {
             case.check(gpu, &Vec::from_iter((0..24).map(call)))?;
         }
         Ok(())
@@ -98,7 +98,11 @@ impl Kernel for HoldSms {
 fn it_finishes_on_the_sms_that_another_kernel_leaves() {
     on_gpu(|gpu| {
         // A first launch would wait for the rival.
-        let summing = Vec::from_iter(cases(variants()[0], 4).into_iter().filter(|case| case.sums));
+        let summing = Vec::from_iter(
+            cases(variants(&**gpu)[0], 4)
+                .into_iter()
+                .filter(|case| case.sums),
+        );
         let all_clusters = gpu.info().sms / 2;
         for case in &summing {
             case.check(
@@ -137,7 +141,7 @@ fn it_finishes_on_the_sms_that_another_kernel_leaves() {
                 around: &around,
                 ..Call::alone(all_clusters, Peers::Prompt)
             };
-            for case in cases(variants()[0], 4)
+            for case in cases(variants(&**gpu)[0], 4)
                 .into_iter()
                 .filter(|case| case.slot_rows > 1)
             {

@@ -17,7 +17,7 @@ use te_overlap_device::open_host;
 #[test]
 fn the_twins_tiles_wait_or_give_up_and_each_is_stored_once() {
     let peers = [Peers::Prompt, Peers::Late, Peers::PartlyLate, Peers::Prompt];
-    for variant in variants().into_iter().step_by(2) {
+    for variant in variants(&*open_host(1)).into_iter().step_by(2) {
         for case in cases(variant, 1) {
             let calls = peers.map(|peers| Call::alone(1, peers));
             case.check(&open_host(1), &calls).unwrap();
