@@ -98,7 +98,7 @@ impl<'a> RingChunks<'a> {
     /// When a GEMM could start on each of `pieces`, if all ranks keep the same pace.
     pub fn arrivals_us(&self, pieces: &[Range<usize>]) -> Vec<f64> {
         let (problem, overheads) = (self.problem, &self.link.overheads);
-        let signalled_us = overheads.signal_us(1) + 2.0 * overheads.hop_us;
+        let signalled_us = overheads.signal_between_lanes_us(1);
         let mut arrived: Vec<(Range<usize>, f64)> = Vec::new();
         let complete = |arrived: &[(Range<usize>, f64)], wanted: &Range<usize>| {
             let mut latest_first = arrived.iter().rev();

@@ -67,8 +67,7 @@ impl Hardware {
             sm_gflops: 60.0,
             memory_gbps: 10.0,
             link_gbps: 1.0,
-            ring_gbps: None,
-            overheads: Fit::H100.overheads,
+            ..Self::H100
         }
     }
 
@@ -122,8 +121,7 @@ impl Hardware {
             sm_gflops,
             memory_gbps: Fit::MEMORY_SHARE * peak_memory_gbps,
             link_gbps,
-            ring_gbps: None,
-            overheads: Fit::H100.overheads,
+            ..Self::H100
         }
     }
 

@@ -1,4 +1,4 @@
-//! The places where a GEMM may be cut, in the order in which a rank passes them.
+//! The places where a library GEMM may be cut, in the order in which a rank passes them.
 
 use std::ops::Range;
 
@@ -6,12 +6,12 @@ use crate::cost::Hardware;
 use crate::problem::{Problem, Transport};
 use crate::slots::common;
 
-/// Cuts inside a slot fall on multiples of this, the height of the usual GEMM tile.
+/// Cuts inside a slot fall on multiples of this, the height of a library's usual tile.
 const TILE_ROWS: usize = 128;
 /// Slots are subdivided until there are about this many pieces, which bounds the search.
 const PIECES: usize = 32;
 
-/// The rows between neighbouring cuts are *pieces*. None spans two slots.
+/// The rows between neighbouring cuts are *pieces*. No piece spans two slots, and a GEMM takes one or more.
 pub(super) struct Cuts<'a> {
     pub problem: &'a Problem,
     pub hardware: &'a Hardware,
@@ -74,9 +74,9 @@ impl<'a> Cuts<'a> {
     }
 }
 
-/// A GEMM takes neighbouring rows, so none goes round the end of the buffer.
+/// Fills [`Cuts::gemm_us`]. A GEMM takes neighbouring rows, so none goes round the end of the buffer.
 fn gemm_times(problem: &Problem, hardware: &Hardware, pieces: &[Range<usize>]) -> Vec<Vec<f64>> {
-    // GEMMs of so many pieces have only a few different heights, and each is worked out once.
+    // GEMMs of n pieces have only a few different heights, so `known[n - 1]` remembers their times.
     let mut known: Vec<Vec<(usize, f64)>> = vec![Vec::new(); pieces.len()];
     let times_to = |(index, last): (usize, &Range<usize>)| {
         let firsts = pieces[..=index].iter().rev();

@@ -1,5 +1,7 @@
-//! The best GEMMs behind an all-gather. Arrivals do not depend on the GEMMs, so the earliest end
-//! for each number of pieces is all that the search must keep.
+//! The best library GEMMs behind an all-gather.
+//!
+//! The rows arrive at times that do not depend on the GEMMs. So a dynamic programme needs to keep only
+//! the best way to multiply the first n pieces, for each n.
 
 use std::ops::Range;
 
@@ -7,14 +9,14 @@ use super::cuts::Cuts;
 use crate::problem::Transport;
 use crate::ring_chunks::RingChunks;
 
-/// The best GEMMs for the first so many pieces.
+/// The best GEMMs for the first n pieces.
 #[derive(Clone, Copy, Default)]
 struct Best {
     /// When they end.
     end_us: f64,
-    /// What they are charged for being so many.
+    /// The sum of their launch penalties.
     penalties: f64,
-    /// The first piece of the last of them.
+    /// The first piece of the last GEMM.
     first_piece: usize,
 }
 
@@ -55,7 +57,7 @@ fn arrivals(cuts: &Cuts) -> Vec<f64> {
         return ring_chunks.arrivals_us(&cuts.pieces);
     }
     let overheads = &cuts.hardware.overheads;
-    let mut link = overheads.signal_us(1) + 2.0 * overheads.hop_us;
+    let mut link = overheads.signal_between_lanes_us(1);
     let mut arrivals = vec![0.0; cuts.pieces.len()];
     let remote = || (0..cuts.pieces.len()).filter(|&piece| cuts.distance(piece) > 0);
     for piece in remote() {
@@ -65,6 +67,7 @@ fn arrivals(cuts: &Cuts) -> Vec<f64> {
         link += cuts.link_us(cuts.pieces[piece].len());
         arrivals[piece] = link + overheads.hop_us;
     }
+    // A multicast has brought all slots only when it has brought the last.
     if cuts.problem.transport == Transport::Multicast {
         remote().for_each(|piece| arrivals[piece] = link);
     }

@@ -1,7 +1,13 @@
-//! Chooses schedules.
+//! Chooses the schedule of a call.
 //!
 //! Few large GEMMs are the most efficient, and many small ones let the link start and end soonest.
-//! A dynamic programme over the places where the GEMM may be cut finds the best compromise.
+//! [`Plan::best`] finds the compromise in four steps:
+//!
+//! 1. `tail` settles the one choice that all ranks must share: the tail of a reduce-scatter.
+//! 2. `fused` proposes schedules for the fused GEMM, if that applies.
+//! 3. `gather` or `scatter` proposes library GEMMs, by a dynamic programme over the `cuts`.
+//! 4. `price` builds the proposals' plans, and takes the one with the lowest *price*: its predicted
+//!    time, plus a penalty for each launch.
 
 mod cuts;
 mod fused;
@@ -22,51 +28,51 @@ use cuts::Cuts;
 use price::{cheapest, price_of, ranked};
 use tail::{agreed_tails, every_tail};
 
-/// What one more GEMM or tail must save to be worth its CPU time and the model's error.
+/// What one more GEMM, or one more copy of a tail, must save to be worth its CPU time and the model's error.
 const LAUNCH_PENALTY_US: f64 = 2.0;
 
 impl Plan {
     /// The plan that the cost model expects to be fastest.
     pub fn best(problem: &Problem, hardware: &Hardware) -> Self {
         let tails = agreed_tails(problem, hardware);
-        let Some(fused) = fused::proposals(problem, hardware, &tails)
+        let fused = fused::proposals(problem, hardware, &tails)
             .into_iter()
-            .next()
-        else {
-            let library = best_of_library(problem, hardware, &tails, None);
-            return library.expect("there is a schedule");
+            .next();
+        let fused = match fused.map(|schedule| Self::new(problem, schedule, hardware)) {
+            Some(plan) if fused::is_forced(problem) => return plan,
+            other => other,
         };
-        let fused = Self::new(problem, fused, hardware);
-        if fused::is_forced(problem) {
-            return fused;
-        }
-        let to_beat = price_of(&fused, hardware);
-        best_of_library(problem, hardware, &tails, Some(to_beat))
-            .filter(|library| price_of(library, hardware) < to_beat)
-            .unwrap_or(fused)
+        let to_beat = fused
+            .as_ref()
+            .map_or(f64::INFINITY, |plan| price_of(plan, hardware));
+        best_of_library(problem, hardware, &tails, to_beat)
+            .filter(|library| fused.is_none() || price_of(library, hardware) < to_beat)
+            .or(fused)
+            .expect("there is a schedule")
     }
 }
 
-/// `None` if no plan has a price below `to_beat`, which is quicker to find out than the best plan.
+/// The best plan with library GEMMs, or `None` if its price is not below `to_beat`. That bound cuts
+/// the search short.
 fn best_of_library(
     problem: &Problem,
     hardware: &Hardware,
     tails: &[Tail],
-    to_beat: Option<f64>,
+    to_beat: f64,
 ) -> Option<Plan> {
     let hardware = &mut { *hardware };
-    // A graph takes no batches.
+    // In a graph each copy of a batch is queued by itself.
     if problem.is_captured {
         hardware.overheads.batched_us = hardware.overheads.copy_us;
     }
-    let schedules = match freedom(problem) {
-        Freedom::CutOn(align) => proposals(
+    let schedules = match cutting(problem) {
+        Cutting::AtMultiplesOf(align) => proposals(
             &Cuts::new(problem, hardware, align),
             tails,
             LAUNCH_PENALTY_US,
             to_beat,
         ),
-        Freedom::Fixed(gemms) => {
+        Cutting::Fixed(gemms) => {
             let with_tail = |&tail| Schedule::of_library(gemms.clone(), tail);
             tails.iter().map(with_tail).collect()
         }
@@ -87,9 +93,9 @@ impl Schedule {
         if let Some(fused) = fused::finest(problem, hardware, tail) {
             return fused;
         }
-        let gemms = match freedom(problem) {
-            Freedom::Fixed(gemms) => gemms,
-            Freedom::CutOn(align) => {
+        let gemms = match cutting(problem) {
+            Cutting::Fixed(gemms) => gemms,
+            Cutting::AtMultiplesOf(align) => {
                 let halve = |slot: Range<usize>| {
                     let middle = slot.start + slot.len() / 2 / align * align;
                     [slot.start..middle, middle..slot.end]
@@ -105,12 +111,16 @@ impl Schedule {
     /// that take the same entry of their lists need not agree on the protocol.
     pub fn candidates(problem: &Problem, hardware: &Hardware) -> Vec<Self> {
         let chosen = Self::best(problem, hardware);
-        let proposals = |hardware: &Hardware, tails: &[Tail], penalty| match freedom(problem) {
-            Freedom::CutOn(align) => {
-                proposals(&Cuts::new(problem, hardware, align), tails, penalty, None)
-            }
-            Freedom::Fixed(_) => Vec::new(),
+        let proposals = |hardware: &Hardware, tails: &[Tail], penalty| match cutting(problem) {
+            Cutting::AtMultiplesOf(align) => proposals(
+                &Cuts::new(problem, hardware, align),
+                tails,
+                penalty,
+                f64::INFINITY,
+            ),
+            Cutting::Fixed(_) => Vec::new(),
         };
+        // Other schedules come from other tails, and from misleading the search about the link and the penalty.
         let mut found = proposals(hardware, &every_tail(problem), LAUNCH_PENALTY_US);
         for link in [0.8, 1.0, 1.25] {
             let other = Hardware {
@@ -121,7 +131,7 @@ impl Schedule {
                 found.extend(proposals(&other, &[chosen.tail], penalty));
             }
         }
-        // The two kinds take turns, so that a short search tries both.
+        // Library and fused schedules take turns, so that a short search tries both kinds.
         let tails = agreed_tails(problem, hardware);
         let fused = fused::proposals(problem, hardware, &tails);
         let is_forced = fused::is_forced(problem) && !fused.is_empty();
@@ -141,23 +151,23 @@ impl Schedule {
     }
 }
 
-/// What a problem leaves to choose of its GEMMs.
-enum Freedom {
-    /// Nothing: these are their rows.
+/// How a problem lets its GEMM be cut.
+enum Cutting {
+    /// In one way only, into GEMMs of these rows.
     Fixed(Vec<Range<usize>>),
     /// Cuts may fall on any multiple of this many rows.
-    CutOn(usize),
+    AtMultiplesOf(usize),
 }
 
-fn freedom(problem: &Problem) -> Freedom {
+fn cutting(problem: &Problem) -> Cutting {
     if problem.gemm_spaces().is_none() {
-        return Freedom::Fixed(Vec::new());
+        return Cutting::Fixed(Vec::new());
     }
     let block = problem.slots().block();
     match problem.grain {
-        Grain::Slots => Freedom::Fixed(by_slot(problem)),
-        Grain::Rows(align) if block.is_multiple_of(align) => Freedom::CutOn(align),
-        Grain::Rows(_) | Grain::Whole => Freedom::Fixed(whole(problem)),
+        Grain::Slots => Cutting::Fixed(by_slot(problem)),
+        Grain::Rows(align) if block.is_multiple_of(align) => Cutting::AtMultiplesOf(align),
+        Grain::Rows(_) | Grain::Whole => Cutting::Fixed(whole(problem)),
     }
 }
 
@@ -174,25 +184,20 @@ fn whole(problem: &Problem) -> Vec<Range<usize>> {
     std::iter::once(0..problem.rows).collect()
 }
 
-/// The searched schedule for each of `tails`, and then the two plain ones. A search may give up once it
-/// cannot get below `to_beat`.
-fn proposals(cuts: &Cuts, tails: &[Tail], penalty: f64, to_beat: Option<f64>) -> Vec<Schedule> {
+/// The search's best schedule for each of `tails`, and then two plain ones: the whole GEMM, and a GEMM
+/// for each slot. The search may find none below `to_beat`.
+fn proposals(cuts: &Cuts, tails: &[Tail], penalty: f64, to_beat: f64) -> Vec<Schedule> {
     let problem = cuts.problem;
-    // For how many peers a tail is held back hardly moves the cuts, so one search serves all.
+    // The number of peers whose tail is held back hardly moves the cuts, so such tails share a search.
     let are_alike = |a: &Tail, b: &Tail| a.rows == b.rows && a.peers.min(b.peers) > 0;
     let mut searched = Vec::new();
     for alike in tails.chunk_by(are_alike) {
         let found = match problem.operation.sends_products() {
-            true => scatter::search(cuts, alike[0], penalty, to_beat.unwrap_or(f64::INFINITY)),
+            true => scatter::search(cuts, alike[0], penalty, to_beat),
             false => Some(gather::search(cuts, penalty)),
         };
-        if let Some(gemms) = found {
-            searched.extend(
-                alike
-                    .iter()
-                    .map(|&tail| Schedule::of_library(gemms.clone(), tail)),
-            );
-        }
+        let with_tail = |&tail| Some(Schedule::of_library(found.clone()?, tail));
+        searched.extend(alike.iter().filter_map(with_tail));
     }
     let plain =
         |&tail| [whole(problem), by_slot(problem)].map(|gemms| Schedule::of_library(gemms, tail));

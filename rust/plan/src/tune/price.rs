@@ -1,4 +1,4 @@
-//! What a schedule costs, and the choice among several.
+//! A schedule's price, which is its predicted time plus penalties, and the choice among several.
 
 use std::ops::Range;
 
@@ -9,12 +9,12 @@ use crate::problem::{Operation, Problem, Transport};
 use crate::schedule::Schedule;
 use crate::slots::common;
 
-/// In a graph the sum of the heads starts about this much later if copies follow the last GEMM too.
+/// In a graph, the sum of the heads starts about this much later if the last GEMM still has rows to send.
 const LATE_HEADS_US: f64 = 25.0;
-/// The fused GEMM's two launches and its words count as three GEMMs.
+/// The fused GEMM's two launches and its flag operations count as three launches.
 const FUSED_LAUNCH_PENALTY_US: f64 = 3.0 * LAUNCH_PENALTY_US;
-/// It holds its SMs while it waits, and must gain this share of that time. So it is never chosen
-/// where a wait would outlast its patience.
+/// The fused GEMM holds its SMs while it waits, and is charged this fraction of that time. So it is never
+/// chosen where a wait would last long enough to give up.
 const HOLDING_SHARE: f64 = 0.02;
 
 fn penalties_us(problem: &Problem, schedule: &Schedule) -> f64 {
@@ -43,8 +43,8 @@ pub(super) fn price_us(problem: &Problem, hardware: &Hardware, schedule: &Schedu
     price_of(&Plan::new(problem, schedule.clone(), hardware), hardware)
 }
 
-/// No plan for the schedule has a lower price. It is much quicker to work out than the plan.
-pub(super) fn least_price_us(problem: &Problem, hardware: &Hardware, schedule: &Schedule) -> f64 {
+/// A lower bound on the price of a schedule of library GEMMs. It is much quicker to work out than the plan.
+pub(super) fn lower_bound_us(problem: &Problem, hardware: &Hardware, schedule: &Schedule) -> f64 {
     let (own, overheads) = (problem.own_slot(), &hardware.overheads);
     let link_us = |rows: &Range<usize>| {
         hardware.link_us((rows.len() - common(rows, &own).len()) * problem.row_bytes)
@@ -73,16 +73,15 @@ pub(super) fn least_price_us(problem: &Problem, hardware: &Hardware, schedule: &
     end_us + least_gather_us(problem, hardware) + penalties_us(problem, schedule)
 }
 
-/// What a sum's copies are held up by, and its last sum after them, at least.
+/// The least delay that the handshake puts between the last copy of a sum and the sum itself.
 fn least_signalling_us(problem: &Problem, hardware: &Hardware) -> f64 {
-    let overheads = &hardware.overheads;
     match problem.transport != Transport::Messages && problem.ranks > 1 {
-        true => overheads.signal_us(1) + 2.0 * overheads.hop_us,
+        true => hardware.overheads.signal_between_lanes_us(1),
         false => 0.0,
     }
 }
 
-/// What an all-reduce takes at least after its sum: it opens, fetches each peer's slot and closes.
+/// The least time that an all-reduce takes after its sum: it opens, fetches each peer's slot and closes.
 pub(super) fn least_gather_us(problem: &Problem, hardware: &Hardware) -> f64 {
     match (problem.operation, hardware.ring_gbps) {
         (Operation::GemmAllReduce, None) => {
@@ -95,26 +94,22 @@ pub(super) fn least_gather_us(problem: &Problem, hardware: &Hardware) -> f64 {
     }
 }
 
-/// The plan with the lowest price, if that is below `to_beat`. It builds only those that could have it.
+/// The plan with the lowest price, if that is below `to_beat`. It builds only the plans whose lower
+/// bound is below the best price so far.
 pub(super) fn cheapest(
     problem: &Problem,
     hardware: &Hardware,
-    schedules: impl IntoIterator<Item = Schedule>,
-    mut to_beat: Option<f64>,
+    schedules: Vec<Schedule>,
+    mut to_beat: f64,
 ) -> Option<Plan> {
-    let mut hopes: Vec<(f64, Schedule)> = Vec::new();
-    for schedule in schedules {
-        if hopes.iter().all(|(_, earlier)| *earlier != schedule) {
-            hopes.push((least_price_us(problem, hardware, &schedule), schedule));
-        }
-    }
     let mut best = None;
-    for (least, schedule) in hopes {
-        if to_beat.is_none_or(|to_beat| least < to_beat) {
-            let plan = Plan::new(problem, schedule, hardware);
+    for (index, schedule) in schedules.iter().enumerate() {
+        let is_new = !schedules[..index].contains(schedule);
+        if is_new && lower_bound_us(problem, hardware, schedule) < to_beat {
+            let plan = Plan::new(problem, schedule.clone(), hardware);
             let price = price_of(&plan, hardware);
-            if to_beat.is_none_or(|to_beat| price < to_beat) {
-                (best, to_beat) = (Some(plan), Some(price));
+            if price < to_beat {
+                (best, to_beat) = (Some(plan), price);
             }
         }
     }

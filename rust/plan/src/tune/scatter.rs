@@ -1,5 +1,8 @@
-//! The best GEMMs ahead of a reduce-scatter. The SMs and the link each have a time at which they
-//! fall idle, and the search keeps every partial schedule that no other beats on both.
+//! The best library GEMMs ahead of a reduce-scatter.
+//!
+//! A schedule for the first n pieces leaves the SMs idle at one time and the link at another, and either
+//! may turn out to matter. So for each n a dynamic programme keeps the Pareto *front*: every schedule
+//! that no other beats on both times.
 
 use std::ops::Range;
 
@@ -8,12 +11,12 @@ use super::price::least_gather_us;
 use crate::schedule::Tail;
 use crate::slots::common;
 
-/// Partial schedules count as equal on the link if they differ by less than this, or than this share
-/// of all transfers. That keeps the fronts of a long call short.
+/// Two link times count as equal if they differ by less than this, or by less than this fraction of all
+/// transfers' time. That keeps the fronts of a long call short.
 const RESOLUTION_US: f64 = 1.0;
 const RESOLUTION_SHARE: f64 = 0.01;
 
-/// A schedule for the first so many pieces. The unbeaten ones for each number are its *front*.
+/// A schedule for the first n pieces.
 #[derive(Clone, Copy)]
 struct State {
     sms_idle: f64,
@@ -21,7 +24,7 @@ struct State {
     penalties: f64,
     /// The last GEMM's first piece.
     first_piece: usize,
-    /// The state from which that GEMM started, in the front for the pieces before it.
+    /// The index of the schedule before that GEMM, in the front for `first_piece` pieces.
     previous: usize,
 }
 
@@ -44,12 +47,12 @@ pub(super) fn search(
     }
     let mut fronts = vec![vec![State {
         sms_idle: 0.0,
-        link_idle: overheads.signal_us(1) + 2.0 * overheads.hop_us,
+        link_idle: overheads.signal_between_lanes_us(1),
         penalties: 0.0,
         first_piece: 0,
         previous: 0,
     }]];
-    // The link must have sent the pieces so far by then.
+    // A schedule can beat `to_beat` only if its link has sent the pieces so far by this time.
     let mut latest_us = to_beat - least_without_gemms_us(cuts, tail);
     for last in 0..cuts.pieces.len() {
         if cuts.distance(last) > 0 {
@@ -57,7 +60,7 @@ pub(super) fn search(
         }
         let mut front = Vec::with_capacity(2 * fronts[last].len());
         for (first, gemm_us) in cuts.gemms_to(last) {
-            // The copies that one GEMM releases go as a batch.
+            // The copies of one GEMM's rows go as a batch, which saves most of the cost of starting them.
             let batched = batchable[last + 1] - batchable[first];
             let saving =
                 batched.saturating_sub(1) as f64 * (overheads.copy_us - overheads.batched_us);
@@ -85,7 +88,7 @@ pub(super) fn search(
                 if !is_hopeless {
                     admit(&mut front, next, resolution_us);
                 }
-                // The link is waiting for this GEMM, so the states whose SMs end later gain nothing.
+                // The link waits for this GEMM, so the states whose SMs end later have lost their advantage.
                 if sending > 0.0 && state.link_idle <= made {
                     break;
                 }
@@ -94,6 +97,7 @@ pub(super) fn search(
         fronts.push(front);
     }
 
+    // Take the schedule that ends first, and follow it backwards.
     let mut pieces = cuts.pieces.len();
     let sooner = |a: &&State, b: &&State| end(cuts, tail, a).total_cmp(&end(cuts, tail, b));
     let mut state = fronts[pieces].iter().min_by(sooner)?;
@@ -138,8 +142,8 @@ fn link_time_up_to(cuts: &Cuts, tail: Tail) -> Vec<f64> {
     sums
 }
 
-/// Adds a state to a front unless it is beaten, and drops those that it beats. A front is in the
-/// order in which the SMs end, and so in the reverse of that in which the link does.
+/// Adds a state to a front unless another beats it, and drops those that it beats. A front is sorted by
+/// when the SMs fall idle, and so in reverse by when the link does.
 fn admit(front: &mut Vec<State>, state: State, resolution_us: f64) {
     let sms = |state: &State| state.sms_idle + state.penalties;
     let link = |state: &State| state.link_idle + state.penalties;
@@ -158,21 +162,21 @@ fn admit(front: &mut Vec<State>, state: State, resolution_us: f64) {
     }
 }
 
-/// When the last sum can start.
+/// When the last sum can start, plus the penalties.
 fn end(cuts: &Cuts, tail: Tail, state: &State) -> f64 {
     let overheads = &cuts.hardware.overheads;
     let problem = cuts.problem;
-    let told = |sent: f64, peers| sent + overheads.signal_us(peers) + 2.0 * overheads.hop_us;
+    let signalled = |sent: f64, peers| sent + overheads.signal_us(peers) + 2.0 * overheads.hop_us;
     let mut sms_idle = state.sms_idle;
     let mut link_idle = state.link_idle;
     if tail.rows > 0 && tail.peers == 0 {
-        // The signal that closes has to wait for the one that announces the heads.
+        // The signal that closes has to wait for the one that tells of the heads.
         link_idle += overheads.signal_us(problem.ranks - 1);
     } else if tail.rows > 0 {
         let head_bytes = (problem.slots().block() - tail.rows) * problem.row_bytes;
-        sms_idle = sms_idle.max(told(state.link_idle, problem.ranks - 1));
+        sms_idle = sms_idle.max(signalled(state.link_idle, problem.ranks - 1));
         sms_idle += cuts.hardware.sum_us(head_bytes, problem.ranks);
     }
     let tails_us = tail.peers as f64 * (overheads.copy_us + cuts.link_us(tail.rows));
-    sms_idle.max(told(link_idle + tails_us, 1)) + state.penalties
+    sms_idle.max(signalled(link_idle + tails_us, 1)) + state.penalties
 }

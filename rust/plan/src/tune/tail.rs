@@ -1,8 +1,8 @@
-//! Whether a reduce-scatter has a tail.
+//! Whether a reduce-scatter has a [`Tail`].
 //!
-//! Its rows are part of the protocol, so they follow from what travels, the group's hardware and the
-//! agreed `k_bytes` alone. A rank's own GEMM may have any width, type and layout, and decides only whether
-//! the rank makes use of the tail.
+//! All ranks must choose the same rows for it. So those follow only from what travels, the group's
+//! hardware and the [`TailBasis`]. A rank's own GEMM may have any width, type and layout, and decides
+//! only for how many peers the rank holds the tail back.
 
 use super::LAUNCH_PENALTY_US;
 use crate::cost::Hardware;
@@ -27,12 +27,12 @@ pub(super) fn every_tail(problem: &Problem) -> Vec<Tail> {
     tails
 }
 
-/// What this rank may choose from. All ranks take the tail that suits one that the link holds up.
-/// Each may then hold it back for all peers or for half of them, or only signal.
+/// The tails that this rank may choose from. All have the rows that gain most if the link is the
+/// bottleneck. They are held back for half of the peers, for all, or last of all for none.
 pub(super) fn agreed_tails(problem: &Problem, hardware: &Hardware) -> Vec<Tail> {
     let gain = |tail: &&Tail| gain_us(problem, hardware, **tail);
     let mut tails = every_tail(problem);
-    let may_pay = tails.len() > 1 && link_may_be_the_limit(problem, hardware);
+    let may_pay = tails.len() > 1 && may_be_link_bound(problem, hardware);
     let paying = tails.iter().filter(|tail| may_pay && gain(tail) > 0.0);
     let Some(&agreed) = paying.max_by(|a, b| gain(a).total_cmp(&gain(b))) else {
         return vec![Tail::default()];
@@ -42,7 +42,7 @@ pub(super) fn agreed_tails(problem: &Problem, hardware: &Hardware) -> Vec<Tail> 
     tails
 }
 
-fn link_may_be_the_limit(problem: &Problem, hardware: &Hardware) -> bool {
+fn may_be_link_bound(problem: &Problem, hardware: &Hardware) -> bool {
     let k_bytes = match problem.tail_basis {
         TailBasis::OwnGemm => problem.k_bytes(),
         TailBasis::KBytes(agreed) => agreed,
@@ -53,7 +53,7 @@ fn link_may_be_the_limit(problem: &Problem, hardware: &Hardware) -> bool {
     k_bytes == 0 || hardware.gemm_us(problem.rows, problem.m, k_bytes, 1) < LONG_GEMM * link_us
 }
 
-/// How much sooner a call ends with the tail, if the link is its limit.
+/// How much sooner a call ends with the tail, if the link is its bottleneck.
 fn gain_us(problem: &Problem, hardware: &Hardware, tail: Tail) -> f64 {
     let (overheads, peers) = (&hardware.overheads, tail.peers as f64);
     let bytes = |rows: usize| rows * problem.row_bytes;
@@ -62,7 +62,7 @@ fn gain_us(problem: &Problem, hardware: &Hardware, tail: Tail) -> f64 {
     // Tails go in batches.
     let starting_us = 2.0 * overheads.copy_us + peers * overheads.batched_us;
     let sending_us = starting_us + peers * hardware.link_us(bytes(tail.rows));
-    let signalling_us = overheads.signal_us(1) + 2.0 * overheads.hop_us;
+    let signalling_us = overheads.signal_between_lanes_us(1);
     let hidden_us = sum_us.min(sending_us - signalling_us);
     hidden_us - overheads.kernel_us - starting_us - peers * LAUNCH_PENALTY_US / 2.0
 }

@@ -1,6 +1,6 @@
 //! The search and its short cuts, against trying every schedule of small problems.
 
-use super::price::{least_price_us, price_us};
+use super::price::{lower_bound_us, price_us};
 use super::*;
 use crate::problem::{Operation, Transport};
 
@@ -97,7 +97,7 @@ fn varied_problems(rows: usize) -> Vec<Problem> {
 }
 
 #[test]
-fn no_schedule_costs_less_than_its_least_price() {
+fn no_schedule_costs_less_than_its_lower_bound() {
     for problem in varied_problems(1024) {
         let groupings = match problem.transport {
             Transport::Messages => vec![whole(&problem), by_slot(&problem)],
@@ -106,7 +106,7 @@ fn no_schedule_costs_less_than_its_least_price() {
         for gemms in groupings {
             for tail in every_tail(&problem) {
                 let schedule = Schedule::of_library(gemms.clone(), tail);
-                let least = least_price_us(&problem, &Hardware::H100, &schedule);
+                let least = lower_bound_us(&problem, &Hardware::H100, &schedule);
                 let price = price_us(&problem, &Hardware::H100, &schedule);
                 assert!(
                     least <= price + 1e-6,
@@ -125,8 +125,8 @@ fn a_price_to_beat_hides_only_plans_that_do_not_beat_it() {
             let best = best_of_library(&problem, &hardware, &tails, to_beat);
             best.map(|plan| price_of(&plan, &hardware))
         };
-        let price = price_below(None).unwrap();
-        assert!(price_below(Some(1.01 * price)).is_some(), "{problem:?}");
-        assert_eq!(price_below(Some(0.95 * price)), None, "{problem:?}");
+        let price = price_below(f64::INFINITY).unwrap();
+        assert!(price_below(1.01 * price).is_some(), "{problem:?}");
+        assert_eq!(price_below(0.95 * price), None, "{problem:?}");
     }
 }
