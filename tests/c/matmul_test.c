@@ -282,6 +282,8 @@ static void bad_input_is_refused_and_the_group_goes_on(Rank *rank) {
   EXPECT_REFUSAL(call.a.data = NULL, ": a has elements, and its data is null");
   EXPECT_REFUSAL(call.b.data = NULL, ": b has elements, and its data is null");
   EXPECT_REFUSAL(call.d.data = (char *)call.d.data + 1, "must be a multiple of 2");
+  EXPECT_REFUSAL(call.gathered.data = (char *)call.gathered.data + 1, "a multiple of 2");
+  EXPECT_REFUSAL((call.b.cols = call.d.cols = 0, call.b.type = kNVTEOverlapFloat16), "one type");
   EXPECT_REFUSAL(call.a.scale = &kAScale, "a has a scale");
   EXPECT_REFUSAL(call.d.data = call.b.data, "d overlaps b");
   EXPECT_REFUSAL(call.a.data = call.gathered.data, "gathered overlaps a");

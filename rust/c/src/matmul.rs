@@ -75,8 +75,13 @@ impl<'a> Matmul<'a> {
             );
         }
         if !(a.dtype.is_fp8() && b.dtype.is_fp8()) {
+            // Also on a rank whose b is empty, so that all ranks refuse alike.
             ensure!(
-                a.dtype != b.dtype || [a.dtype, DType::F32].contains(&d.dtype),
+                a.dtype == b.dtype,
+                "a is {a} and b is {b}; they must have one type, or both be FP8"
+            );
+            ensure!(
+                [a.dtype, DType::F32].contains(&d.dtype),
                 "d is {d}, and must be fp32 or have the type of a, which is {}",
                 a.dtype
             );

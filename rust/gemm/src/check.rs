@@ -60,7 +60,7 @@ impl RawOperands {
         check_input(names.a, &self.a, self.transa, names)?;
         check_input(names.b, &self.b, !self.transb, names)?;
         // Callers that have no elements to give often give no type either.
-        if self.a.count() > 0 {
+        if self.a.count() > 0 && self.b.count() > 0 {
             self.check_formats_match(names)?;
         }
 

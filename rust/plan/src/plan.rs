@@ -120,7 +120,7 @@ pub enum Action {
         input_chunks: usize,
         tile_groups: usize,
     },
-    /// The GEMM beside a bulk collective, which the caller launches. It touches none of the plan's
+    /// The caller's GEMM beside a bulk collective, if it has one. It touches none of the plan's
     /// spaces. It comes before the opening signal, which with one hardware queue would delay it.
     SideGemm,
     /// Returns to the caller, who may queue other kernels and other objects' calls before the rest of

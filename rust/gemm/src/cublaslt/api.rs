@@ -79,7 +79,8 @@ pub(super) struct Object {
     destroy: unsafe extern "C" fn(Raw) -> c_int,
 }
 
-// SAFETY: a handle may be used from any thread, and the other objects are only read once shared.
+// SAFETY: a handle may be used from any thread, and a shared descriptor changes only under its
+// product's lock.
 unsafe impl Send for Object {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Object {}

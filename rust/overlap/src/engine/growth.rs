@@ -123,7 +123,7 @@ impl Engine {
         self.run(
             &Request {
                 label,
-                ..Work::Gather(None).into()
+                ..Work::AllGather(None).into()
             },
             None,
             stream,

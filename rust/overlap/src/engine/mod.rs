@@ -10,6 +10,7 @@ mod growth;
 mod pending;
 mod words;
 
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use te_overlap_device::{DType, DeviceKind, Memory, Result, Stream, Turns, ensure, lock};
@@ -79,13 +80,15 @@ struct State {
 /// See the [module](self). Dropping it waits for the device, and involves no other rank.
 pub struct Engine {
     state: Mutex<State>,
+    /// Whether a [`Pending`] collective is using the buffer.
+    is_pending: AtomicBool,
     lanes: Lanes,
     /// Orders the calls that share more than the buffer: all calls on growing memory, and those with
     /// the fused GEMM. Calls that borrow a staging space take turns there instead.
     turns: Turns,
     staging: Option<StagingBorrower>,
     growing: Option<Mutex<Growing>>,
-    /// The window's. If the engine grows, they serve only the ranks' meetings.
+    /// The buffers in the window. An engine that grows uses them only to meet its peers before it allocates.
     pub(crate) buffers: Buffers,
     pub(crate) shape: Mutex<BufferShape>,
     pub(crate) words: Words,
@@ -153,6 +156,7 @@ impl Engine {
                 zeros: 0,
                 addend: 0,
             },
+            is_pending: AtomicBool::new(false),
             shape: Mutex::new(shape),
             lanes,
             turns,
@@ -219,7 +223,7 @@ impl Engine {
         stream: Stream,
     ) -> Result<bool> {
         self.guard(|| {
-            let Some(mut call) = self.check(request, stream)? else {
+            let Some(mut call) = self.prepare(request, stream)? else {
                 // A peer whose call is not empty must not pair it with this rank's next.
                 self.count_refused(1, "it was empty");
                 return Ok(false);
@@ -255,20 +259,20 @@ impl Engine {
 
     /// An error if the buffer is in use by a call that has been begun and not finished.
     pub(crate) fn check_idle(&self) -> Result<()> {
-        self.idle_state().map(drop)
+        ensure!(
+            !self.is_pending.load(SeqCst),
+            "the object has begun a collective, which must be finished first"
+        );
+        Ok(())
     }
 
     fn idle_state(&self) -> Result<MutexGuard<'_, State>> {
         let state = lock(&self.state);
-        ensure!(
-            !state.executor.has_begun(),
-            "the object has begun a collective, which must be finished first"
-        );
-        Ok(state)
+        self.check_idle().map(|()| state)
     }
 
     /// Checks a request, and gives it its memory. `None` if it is empty.
-    fn check<'a>(&self, request: &Request<'a>, stream: Stream) -> Result<Option<Call<'a>>> {
+    fn prepare<'a>(&self, request: &Request<'a>, stream: Stream) -> Result<Option<Call<'a>>> {
         self.window.check()?;
         let capture = self.group.device().capture_of(stream)?;
         let reserve = |operation, travels: &BufferShape, private| match &self.growing {

@@ -1,8 +1,9 @@
 //! A collective that has been begun, and whose end is queued later.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
-use te_overlap_device::{Error, Result, Stream, ensure, lock};
+use te_overlap_device::{Result, Stream, ensure, lock};
 
 use super::{Engine, Label, Request, Work, check_may_grow};
 use crate::executor::Planned;
@@ -25,11 +26,11 @@ impl Engine {
     /// Queues a bulk collective that has no GEMM, up to its plan's yield.
     pub fn begin<'a>(self: &Arc<Self>, work: Work<'a>, stream: Stream<'a>) -> Result<Pending<'a>> {
         self.guard(|| {
-            let is_bulk = matches!(work, Work::Gather(None) | Work::Scatter(None, _));
+            let is_bulk = matches!(work, Work::AllGather(None) | Work::ReduceScatter(None, _));
             ensure!(is_bulk, "only a collective with no GEMM can be begun");
             // A peer that makes the whole call at once would wait for this rank's finish.
-            let label = Label::Text("begun, and finished later");
-            let call = self.check(
+            let label = Label::Text("in two parts");
+            let call = self.prepare(
                 &Request {
                     label,
                     ..work.into()
@@ -48,9 +49,11 @@ impl Engine {
                     }
                 };
                 call.buffers.staging = staging.address();
+                self.order_among_sums(&call, stream)?;
             }
             let planned = self.plan(&mut state, &call, None)?;
             (state.executor).begin(&self.execution(&call, &planned, None), &[], stream)?;
+            self.is_pending.store(true, SeqCst);
             Ok(Pending {
                 engine: self.clone(),
                 begun: Some((call, planned)),
@@ -58,13 +61,27 @@ impl Engine {
             })
         })
     }
+
+    /// An object's sums follow each other on any streams. A begun sum cannot hold a turn from its begin
+    /// to its finish, so it takes an empty turn at each.
+    fn order_among_sums(&self, call: &Call, stream: Stream) -> Result<()> {
+        let Some(staging) = self
+            .staging
+            .as_ref()
+            .filter(|_| call.problem.operation.reduces())
+        else {
+            return Ok(());
+        };
+        let loan = staging.borrow(stream, call.capture);
+        loan.take_turn(stream, call.capture)?.end(stream)
+    }
 }
 
 impl Pending<'_> {
     /// Queues the rest of the collective. Later work on its stream follows it, and sees its result.
     ///
     /// A collective that was begun in a graph's capture must be finished in the same capture, and one
-    /// that was begun outside must be finished outside.
+    /// that was begun outside must be finished outside. Otherwise the group fails.
     pub fn finish(mut self) -> Result<()> {
         self.finish_once()
     }
@@ -73,38 +90,25 @@ impl Pending<'_> {
         let (engine, Some((call, planned))) = (&self.engine, self.begun.take()) else {
             return Ok(());
         };
-        let executor = &mut lock(&engine.state).executor;
+        let (executor, stream) = (&mut lock(&engine.state).executor, self.stream);
         let execution = engine.execution(&call, &planned, None);
-        let fault = match (call.capture, engine.group.device().capture_of(self.stream)) {
-            (begun_in, Ok(now_in)) if begun_in == now_in => {
-                executor.finish(&execution, self.stream)?;
-                return engine.check_finished();
-            }
-            // The peers are in the call, so it ends outside the capture, on the object's own streams.
-            (None, _) => {
-                executor.finish(&execution, engine.streams()[0])?;
-                "before a graph's capture, and so cannot be finished in it"
-            }
-            // A capture that ends with streams unjoined gives no graph, so none of the call will run.
-            (Some(_), _) => {
-                executor.abandon();
-                "in a graph's capture, which has ended before it was finished"
-            }
+        engine.is_pending.store(false, SeqCst);
+        let mut queue_rest = || {
+            ensure!(
+                engine.group.device().capture_of(stream)? == call.capture,
+                "a graph's capture has started or ended between its begin and its finish"
+            );
+            executor.finish(&execution, stream)?;
+            engine.order_among_sums(&call, stream)
         };
-        Err(Error::Invalid(format!(
-            "the {} was begun {fault}",
-            call.problem.operation
-        )))
+        queue_rest().map_err(|error| execution.fail(&error))?;
+        engine.check_finished()
     }
 }
 
 impl Drop for Pending<'_> {
+    /// An error here has failed the group, which reports it.
     fn drop(&mut self) {
-        if let Err(error) = self.finish_once() {
-            log::info!(
-                "{}: a dropped collective: {error}",
-                self.engine.window.name()
-            );
-        }
+        let _ = self.finish_once();
     }
 }

@@ -72,10 +72,6 @@ impl Executor {
         })
     }
 
-    pub fn has_begun(&self) -> bool {
-        self.begun.is_some()
-    }
-
     /// Queues a call's steps up to its yield, or all of them if it has none. They follow the work on
     /// `sources`, or on `stream` if there are none.
     pub fn begin(
@@ -121,11 +117,6 @@ impl Executor {
             self.order(execution.device(), main, stream)
         })?;
         begun.state.refusal.map_or(Ok(()), Err)
-    }
-
-    /// Forgets the call that has begun. None of its steps may ever run.
-    pub fn abandon(&mut self) {
-        self.begun = None;
     }
 
     /// Queues steps until one yields, or the plan ends.

@@ -168,7 +168,7 @@ impl Collective {
         operands: &Operands,
         stream: Stream,
     ) -> Result<()> {
-        self.run(Work::Gather(Some(*operands)), gemm, stream)
+        self.run(Work::AllGather(Some(*operands)), gemm, stream)
     }
 
     /// Sums all ranks' buffers, beside a GEMM that must not depend on that. This rank's rows of the
@@ -179,7 +179,7 @@ impl Collective {
         operands: &Operands,
         stream: Stream,
     ) -> Result<()> {
-        self.run(Work::Scatter(Some(*operands), None), gemm, stream)
+        self.run(Work::ReduceScatter(Some(*operands), None), gemm, stream)
     }
 
     /// As [`bulk_reduce_scatter`](Self::bulk_reduce_scatter) for FP8, with the sum going to `output`.
@@ -193,13 +193,13 @@ impl Collective {
         stream: Stream,
     ) -> Result<()> {
         let fp8 = Some(Fp8Sum { parts, output });
-        self.run(Work::Scatter(Some(*operands), fp8), gemm, stream)
+        self.run(Work::ReduceScatter(Some(*operands), fp8), gemm, stream)
     }
 
     /// Gathers every rank's slot into the buffer once the work on `after` has run, beside what is
     /// queued on `stream` already. Later work on `stream` follows it.
     pub fn all_gather(&self, after: &[Stream], stream: Stream) -> Result<()> {
-        let request = Work::Gather(None).into();
+        let request = Work::AllGather(None).into();
         self.engine
             .run_after(after, &request, None, stream)
             .map(drop)
@@ -207,7 +207,7 @@ impl Collective {
 
     /// Starts to gather every rank's slot into the buffer, after the work on `stream` so far.
     pub fn begin_all_gather<'a>(&self, stream: Stream<'a>) -> Result<Pending<'a>> {
-        self.engine.begin(Work::Gather(None), stream)
+        self.engine.begin(Work::AllGather(None), stream)
     }
 
     /// Starts to sum all ranks' buffers, after the work on `stream` so far. This rank's rows of the sum
@@ -215,6 +215,6 @@ impl Collective {
     ///
     /// The first such call allocates a staging space of the buffer's size, and so cannot be captured.
     pub fn begin_reduce_scatter<'a>(&self, stream: Stream<'a>) -> Result<Pending<'a>> {
-        self.engine.begin(Work::Scatter(None, None), stream)
+        self.engine.begin(Work::ReduceScatter(None, None), stream)
     }
 }

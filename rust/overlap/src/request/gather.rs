@@ -161,8 +161,12 @@ impl<'a> Context<'_, 'a> {
         if !work.is_in_buffer || gathered.count() != rows * cols {
             self.check_share(name, &gathered, (rows, cols))?;
         }
-        let has_data = gathered.rowwise.data != 0 || rows == 0;
-        ensure!(has_data, "{name} has no row-wise data");
+        let (data, size) = (gathered.rowwise.data, gathered.dtype.size());
+        ensure!(data != 0 || rows == 0, "{name} has no row-wise data");
+        ensure!(
+            data.is_multiple_of(size),
+            "the address of {name} must be a multiple of {size}"
+        );
         check_element_size(name, &gathered, travels)?;
         self.check_outside(name, &gathered, travels)?;
         Ok(Some(gathered))

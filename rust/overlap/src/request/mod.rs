@@ -1,7 +1,7 @@
 //! The request that every interface makes of the [engine](crate::engine), and its check.
 //!
-//! A request has this rank's own tensors and sizes. The check runs once, before anything is queued or
-//! allocated, and turns it into a [`Call`]: the planner's problem, and the addresses for its plan.
+//! A request has this rank's own tensors and sizes. The check runs once. Only when it has passed does
+//! it take the call's memory, and turn the request into a [`Call`]: the planner's problem, and the addresses for its plan.
 
 mod bulk;
 mod call;
@@ -41,9 +41,9 @@ pub enum Work<'a> {
     /// GEMM, then reduce-scatter or all-reduce.
     GemmSum(GemmSum<'a>),
     /// All-gather the buffer, beside a GEMM that does not depend on it.
-    Gather(Option<Operands<'a>>),
+    AllGather(Option<Operands<'a>>),
     /// Reduce-scatter the buffer, beside a GEMM that does not depend on it.
-    Scatter(Option<Operands<'a>>, Option<Fp8Sum<'a>>),
+    ReduceScatter(Option<Operands<'a>>, Option<Fp8Sum<'a>>),
 }
 
 /// An all-gather that feeds a GEMM.
@@ -112,8 +112,10 @@ impl<'a> Request<'a> {
         match &self.work {
             Work::GatherGemm(work) => context.gather_gemm(work),
             Work::GemmSum(work) => context.gemm_sum(work),
-            Work::Gather(beside) => context.bulk_gather(beside.as_ref()).map(Some),
-            Work::Scatter(beside, fp8) => context.bulk_scatter(beside.as_ref(), *fp8).map(Some),
+            Work::AllGather(beside) => context.bulk_gather(beside.as_ref()).map(Some),
+            Work::ReduceScatter(beside, fp8) => {
+                context.bulk_scatter(beside.as_ref(), *fp8).map(Some)
+            }
         }
     }
 }

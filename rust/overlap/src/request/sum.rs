@@ -73,7 +73,8 @@ impl<'a> Context<'_, 'a> {
 
         let element = travels.dtype.size();
         let private = PrivateBytes {
-            zeros: usize::from(given.gelu.is_some() || k == 0) * m.max(n) * ZERO_WIDTH * element,
+            // A rank cannot tell whether a peer has k = 0, and all must grow in the same calls.
+            zeros: usize::from(work.output.is_none()) * m.max(n) * ZERO_WIDTH * element,
             addend: usize::from(given.accumulate) * output.count() * element,
         };
         let buffers = (self.reserve)(operation, &travels, private)?;

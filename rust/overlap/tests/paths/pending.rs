@@ -1,6 +1,6 @@
 //! Collectives that are begun, crossed by other work, and finished later.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -208,25 +208,66 @@ fn an_object_refuses_all_else_until_its_collective_is_finished() {
 }
 
 #[test]
-fn a_collective_cannot_straddle_the_start_or_the_end_of_a_capture() {
-    with_object(|object, device, stream, _| {
-        // SAFETY: no graph is replayed.
-        let begin_capture = || unsafe { device.begin_capture(stream).unwrap() };
-        let pending = object.begin_all_gather(stream).unwrap();
-        begin_capture();
-        expect_refusal(pending.finish(), "begun before a graph's capture");
-        expect_refusal(
-            object.begin_reduce_scatter(stream),
-            "once before the capture",
-        );
-        device.end_capture(stream).unwrap();
-        expect_gathered(object);
+fn a_collective_that_straddles_the_start_or_the_end_of_a_capture_fails_the_group() {
+    for is_begun_in_capture in [false, true] {
+        with_object(|object, device, stream, bootstrap| {
+            // SAFETY: no graph is replayed.
+            let begin_capture = || unsafe { device.begin_capture(stream).unwrap() };
+            if is_begun_in_capture {
+                begin_capture();
+                let first_sum = object.begin_reduce_scatter(stream);
+                expect_refusal(first_sum, "once before the capture");
+            }
+            let pending = object.begin_all_gather(stream).unwrap();
+            match is_begun_in_capture {
+                true => assert!(device.end_capture(stream).is_err()),
+                false => begin_capture(),
+            }
+            bootstrap.all_gather(&[0], &mut [0; 2]).unwrap();
+            let error = pending.finish().unwrap_err();
+            assert!(
+                error
+                    .to_string()
+                    .contains("between its begin and its finish"),
+                "{error}"
+            );
+            assert!(matches!(object.check(), Err(Error::Failed(_))));
+            let _ = device.end_capture(stream);
+        });
+    }
+}
 
-        begin_capture();
-        let pending = object.begin_all_gather(stream).unwrap();
-        assert!(device.end_capture(stream).is_err());
-        expect_refusal(pending.finish(), "has ended before it was finished");
-        expect_exact_gathers(object);
+#[test]
+fn a_sum_on_another_stream_follows_a_begun_sum() {
+    with_object(|object, device, stream, _| {
+        let zeros = |rows, cols| Array::zeros(device, rows, cols, DType::F32).unwrap();
+        let (weight, input, product, sum) =
+            (zeros(COLS, 4), zeros(2, 4), zeros(2, COLS), zeros(1, COLS));
+        let (gemm, other) = (
+            CpuGemm::new(device).unwrap(),
+            device.create_stream(0).unwrap(),
+        );
+        let order = Arc::new(Mutex::new(Vec::new()));
+        let note = |stream, delay, word| {
+            let order = order.clone();
+            let work = move || {
+                sleep(delay);
+                order.lock().unwrap().push(word);
+            };
+            device.call_host(stream, Box::new(work)).unwrap();
+        };
+
+        let pending = object.begin_reduce_scatter(stream).unwrap();
+        note(stream, 4 * LATE, "before the finish");
+        pending.finish().unwrap();
+        let operands = Operands::new(weight.tensor(), input.tensor(), product.tensor());
+        (object.gemm_reduce_scatter(&gemm, &operands, sum.tensor(), other.stream())).unwrap();
+        note(other.stream(), Duration::ZERO, "after the next sum");
+        device.finish_all().unwrap();
+        assert_eq!(
+            *order.lock().unwrap(),
+            ["before the finish", "after the next sum"]
+        );
     });
 }
 
@@ -250,7 +291,7 @@ fn the_watchdog_names_a_peer_that_never_finishes() {
             );
             let report = object.check().unwrap_err().to_string();
             assert!(
-                report.contains("rank 1 has not answered") && report.contains("finished later"),
+                report.contains("rank 1 has not answered") && report.contains("in two parts"),
                 "{report}"
             );
             return bootstrap.all_gather(&[0], &mut [0; 2]).unwrap();

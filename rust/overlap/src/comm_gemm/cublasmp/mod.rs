@@ -9,7 +9,7 @@ use std::sync::Arc;
 use te_overlap_device::{Address, Memory, ensure};
 use te_overlap_gemm::{Names, RawOperands, check_bias, check_input, check_plain};
 
-use super::call::{Call, Place};
+use super::call::{Call, Pattern, Place};
 use crate::{Device, Error, Result, Stream};
 use grow_only::GrowOnly;
 pub use library::cublasmp_version;
@@ -125,6 +125,10 @@ impl CublasMp {
         if call.is_empty() {
             return Ok(());
         }
+        ensure!(
+            call.shape.k > 0 || call.pattern != Pattern::AllGather,
+            "{call}: the rows to gather are empty"
+        );
         ensure!(
             local.a.format().has_one_scale() && local.b.format().has_one_scale(),
             "A or B has scales for blocks, which only the userbuffers and nccl back ends take"
