@@ -46,4 +46,4 @@ mod workers;
 #[cfg(feature = "bridge")]
 use te_overlap_bridge as _;
 #[cfg(feature = "command")]
-pub use {args::Args, command::run};
+pub use {args::Args, command::run, report::Svg};

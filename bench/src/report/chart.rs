@@ -1,7 +1,7 @@
 //! The results as an SVG chart: each row's times as multiples of its floor, a panel for each set of
 //! conditions. Whole layers, TE's classes and the other interfaces each have a section, with its own axis.
 
-use super::{Figure, OURS, escape, group_by, mean_ratio, rows};
+use super::{Figure, OURS, Svg, group_by, mean_ratio, rows};
 use crate::case::Suite;
 use crate::record::{Record, Row};
 use crate::stats::ratio;
@@ -15,7 +15,6 @@ const PANELS_ABREAST: usize = 3;
 /// The height of a line.
 const LINE: f64 = 16.0;
 
-const INK: &str = "#24292f";
 const GRID: &str = "#e6e9ec";
 const BOLD: &str = r#"font-weight="bold""#;
 const FAINT: &str = r##"fill="#6e7781""##;
@@ -59,7 +58,7 @@ impl Axis {
 /// What has been drawn, and how far it reaches.
 #[derive(Default)]
 struct Chart {
-    svg: String,
+    svg: Svg,
     right: f64,
     bottom: f64,
 }
@@ -76,31 +75,13 @@ pub fn render(records: &[Record]) -> String {
         };
         chart.section(title, &rows);
     }
-    let (width, height) = (
-        chart.right.max(LABELS + PANEL) + MARGIN,
-        chart.bottom + MARGIN,
-    );
-    format!(
-        "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{width}\" height=\"{height}\" \
-         viewBox=\"0 0 {width} {height}\" font-family=\"Helvetica, Arial, sans-serif\" \
-         font-size=\"11\" fill=\"{INK}\">\n\
-         <rect width=\"100%\" height=\"100%\" fill=\"white\"/>\n{}</svg>\n",
-        chart.svg
-    )
+    let width = chart.right.max(LABELS + PANEL) + MARGIN;
+    chart.svg.finish(width, chart.bottom + MARGIN)
 }
 
 impl Chart {
-    fn text(&mut self, x: f64, y: f64, style: &str, text: &str) {
-        let (y, text) = (y + 4.0, escape::for_xml(text));
-        self.svg += &format!("<text x=\"{x:.1}\" y=\"{y:.1}\" {style}>{text}</text>\n");
-    }
-
-    fn path(&mut self, x: f64, y: f64, rest: &str) {
-        self.svg += &format!("<path d=\"M{x:.1} {y:.1}{rest}/>\n");
-    }
-
     fn section(&mut self, title: &str, rows: &[&Row]) {
-        self.text(
+        self.svg.text(
             MARGIN,
             self.bottom + 20.0,
             &format!("{BOLD} font-size=\"14\""),
@@ -110,8 +91,8 @@ impl Chart {
         let mut x = MARGIN + 6.0;
         for (name, time, symbol) in MARKS.into_iter().rev() {
             if rows.iter().any(|row| time(row).is_some()) {
-                self.path(x, self.bottom, symbol);
-                self.text(x + 10.0, self.bottom, "", name);
+                self.svg.path(x, self.bottom, symbol);
+                self.svg.text(x + 10.0, self.bottom, "", name);
                 x += 96.0;
             }
         }
@@ -140,9 +121,9 @@ impl Chart {
         let mut y = self.bottom + 1.5 * LINE;
         for (rows, axis) in &panels {
             if let (Some(card), Some(conditions)) = (&rows[0].card, rows[0].conditions) {
-                self.text(axis.left, y, BOLD, &conditions.launch());
-                self.text(axis.left, y + LINE, FAINT, card);
-                self.text(
+                self.svg.text(axis.left, y, BOLD, &conditions.launch());
+                self.svg.text(axis.left, y + LINE, FAINT, card);
+                self.svg.text(
                     axis.left,
                     y + 2.0 * LINE,
                     FAINT,
@@ -155,14 +136,14 @@ impl Chart {
         let all = Vec::from_iter(panels.iter().flat_map(|(rows, _)| rows.iter().copied()));
         for (group, members) in group_by(&all, |row| row.case.group()) {
             y += 1.25 * LINE;
-            self.text(MARGIN, y, BOLD, &group);
+            self.svg.text(MARGIN, y, BOLD, &group);
             for (rows, axis) in &panels {
                 let own = rows.iter().copied().filter(|row| row.case.group() == group);
                 self.verdict(axis.left, y, &Vec::from_iter(own));
             }
             for (case, _) in group_by(&members, |row| &row.case) {
                 y += LINE;
-                self.text(MARGIN, y, "", &case.to_string());
+                self.svg.text(MARGIN, y, "", &case.to_string());
                 for (rows, axis) in &panels {
                     self.row(*axis, y, rows.iter().copied().find(|row| row.case == *case));
                 }
@@ -172,7 +153,8 @@ impl Chart {
         for (_, axis) in &panels {
             for tick in axis.ticks() {
                 let label = format!("{tick}\u{d7}");
-                self.text(axis.x(tick), self.bottom, r#"text-anchor="middle""#, &label);
+                self.svg
+                    .text(axis.x(tick), self.bottom, r#"text-anchor="middle""#, &label);
             }
         }
     }
@@ -182,7 +164,7 @@ impl Chart {
         let mut others = MARKS.into_iter().rev().skip(1);
         let mean = others.find_map(|(name, time, _)| Some((name, mean_ratio(rows, time, OURS)?)));
         if let Some((name, mean)) = mean {
-            self.text(
+            self.svg.text(
                 x,
                 y,
                 VERDICT,
@@ -194,8 +176,8 @@ impl Chart {
     /// A row's part of the grid, in which the floor is darker, and its symbols.
     fn row(&mut self, axis: Axis, y: f64, row: Option<&Row>) {
         for (index, tick) in axis.ticks().enumerate() {
-            let colour = if index == 0 { INK } else { GRID };
-            self.path(
+            let colour = if index == 0 { Svg::INK } else { GRID };
+            self.svg.path(
                 axis.x(tick),
                 y - LINE / 2.0,
                 &format!("v{LINE}\" stroke=\"{colour}\""),
@@ -203,7 +185,7 @@ impl Chart {
         }
         for (_, time, symbol) in MARKS {
             if let Some(value) = row.and_then(|row| ratio(time(row), row.floor_us())) {
-                self.path(axis.x(value), y, symbol);
+                self.svg.path(axis.x(value), y, symbol);
             }
         }
     }

@@ -2,9 +2,11 @@
 
 pub mod chart;
 mod escape;
+mod svg;
 mod table;
 pub mod text;
 
+pub use svg::Svg;
 pub use table::Style;
 
 use crate::record::{Record, Row};

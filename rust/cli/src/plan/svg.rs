@@ -4,6 +4,7 @@
     clippy::match_wildcard_for_single_variants
 )]
 
+use te_overlap_bench::Svg;
 use te_overlap_plan::{Action, Lane, Plan, Timeline};
 
 const WIDTH: f64 = 920.0;
@@ -25,7 +26,7 @@ const SUM: &str = "#8250df";
 /// How a step is drawn.
 struct Look {
     colour: &'static str,
-    /// The first that fits is used.
+    /// A long label and a short one. The first that fits in the bar is drawn.
     labels: [String; 2],
 }
 
@@ -91,10 +92,6 @@ fn tick(span: f64) -> f64 {
         .unwrap_or(10.0 * power)
 }
 
-fn text(x: f64, y: f64, style: &str, words: &str) -> String {
-    format!(r#"<text x="{x:.1}" y="{y:.1}" {style}>{words}</text>"#)
-}
-
 pub fn render(plan: &Plan, timeline: &Timeline, [title, subtitle]: &[String; 2]) -> String {
     let used = |lane: &Lane| plan.steps.iter().any(|it| it.lane == *lane);
     let lanes: Vec<_> = Lane::ALL.into_iter().filter(used).collect();
@@ -102,50 +99,35 @@ pub fn render(plan: &Plan, timeline: &Timeline, [title, subtitle]: &[String; 2])
     let (floor, total) = (timeline.floor_us(), timeline.total_us);
     let span = total.max(floor).max(10.0);
     let x = |us: f64| LEFT + (RIGHT - LEFT) * us / span;
-    let rule = |us: f64, top: f64, style: &str| {
-        format!(r#"<path d="M{:.1} {top}V{bottom}" {style}/>"#, x(us))
-    };
 
-    let height = bottom + 44.0;
-    let mut parts = vec![
-        format!(
-            r#"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}" font-family="sans-serif" font-size="11">"#
-        ),
-        r#"<rect width="100%" height="100%" fill="white"/>"#.into(),
-        text(16.0, 24.0, r#"font-size="14" font-weight="bold""#, title),
-        text(16.0, 42.0, FAINT, subtitle),
-    ];
+    let mut svg = Svg::default();
+    svg.text(16.0, 20.0, r#"font-size="14" font-weight="bold""#, title);
+    svg.text(16.0, 38.0, FAINT, subtitle);
     let centred = format!(r#"{FAINT} text-anchor="middle""#);
-    let ticks = (0..=10).map(|it| f64::from(it) * tick(span));
-    for us in ticks.take_while(|&it| it <= span) {
-        parts.push(rule(us, TOP, r##"stroke="#e4e7eb""##));
-        parts.push(text(x(us), bottom + 14.0, &centred, &format!("{us:.0}")));
+    let ticks = (0..=10).map(|index| f64::from(index) * tick(span));
+    for us in ticks.take_while(|&us| us <= span) {
+        svg.path(x(us), TOP, &format!(r##"V{bottom}" stroke="#e4e7eb""##));
+        svg.text(x(us), bottom + 10.0, &centred, &format!("{us:.0}"));
     }
-    parts.push(text(x(span / 2.0), bottom + 32.0, &centred, "microseconds"));
+    svg.text(x(span / 2.0), bottom + 28.0, &centred, "microseconds");
 
     for (row, lane) in lanes.iter().enumerate() {
-        let top = TOP + LANE * row as f64 + (LANE - BAR) / 2.0;
-        let baseline = top + BAR / 2.0 + 4.0;
-        parts.push(text(16.0, baseline, "", &lane.to_string()));
+        let middle = TOP + LANE * (row as f64 + 0.5);
+        svg.text(16.0, middle, "", &lane.to_string());
         let steps = plan.steps.iter().zip(&timeline.spans);
         for (step, time) in steps.filter(|(step, _)| step.lane == *lane) {
             let Some(Look { colour, labels }) = look(&step.action, plan) else {
                 continue;
             };
-            // The gap tells neighbours apart.
+            // A gap of one pixel separates neighbouring bars.
             let (left, width) = (x(time.start), (x(time.end) - x(time.start) - 1.0).max(1.0));
-            let tip = step.action.to_string().replace('>', "&gt;");
-            parts.push(format!(
-                r#"<rect x="{left:.1}" y="{top}" width="{width:.1}" height="{BAR}" fill="{colour}"><title>{tip}</title></rect>"#
-            ));
+            let area = [left, middle - BAR / 2.0, width, BAR];
+            svg.bar(area, colour, &step.action.to_string());
             let fits = |it: &&String| !it.is_empty() && CHARACTER * it.len() as f64 + 4.0 < width;
-            let style = r#"fill="white" text-anchor="middle""#;
-            parts.extend(
-                labels
-                    .iter()
-                    .find(fits)
-                    .map(|it| text(left + width / 2.0, baseline, style, it)),
-            );
+            if let Some(label) = labels.iter().find(fits) {
+                let style = r#"fill="white" text-anchor="middle""#;
+                svg.text(left + width / 2.0, middle, style, label);
+            }
         }
     }
 
@@ -158,23 +140,14 @@ pub fn render(plan: &Plan, timeline: &Timeline, [title, subtitle]: &[String; 2])
         marks.reverse();
     }
     for ((name, us, colour, dashes), top) in marks.into_iter().zip([TOP - 32.0, TOP - 16.0]) {
-        parts.push(rule(
-            us,
-            top,
-            &format!(r#"stroke="{colour}" stroke-dasharray="{dashes}""#),
-        ));
-        let (anchor, shift) = if us < span / 4.0 {
-            ("start", 5.0)
-        } else {
-            ("end", -5.0)
+        let line = format!(r#"V{bottom}" stroke="{colour}" stroke-dasharray="{dashes}""#);
+        svg.path(x(us), top, &line);
+        let (anchor, left) = match us < span / 4.0 {
+            true => ("start", x(us) + 5.0),
+            false => ("end", x(us) - 5.0),
         };
         let style = format!(r#"fill="{colour}" text-anchor="{anchor}""#);
-        parts.push(text(
-            x(us) + shift,
-            top + 10.0,
-            &style,
-            &format!("{name} {us:.0} µs"),
-        ));
+        svg.text(left, top + 6.0, &style, &format!("{name} {us:.0} µs"));
     }
-    parts.join("\n") + "\n</svg>\n"
+    svg.finish(WIDTH, bottom + 44.0)
 }

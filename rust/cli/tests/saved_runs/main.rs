@@ -8,6 +8,7 @@ use std::fs;
 use std::process::{Command, Output};
 
 use serde_json::Value;
+use tempfile::NamedTempFile;
 
 const RUN: &str = include_str!("run.jsonl");
 
@@ -17,21 +18,21 @@ fn command(arguments: &[&str]) -> Output {
     command.args(arguments).output().unwrap()
 }
 
-fn scratch(name: &str) -> String {
-    format!("{}/saved_runs-{name}", env!("CARGO_TARGET_TMPDIR"))
+fn path_of(file: &NamedTempFile) -> &str {
+    file.path().to_str().unwrap()
 }
 
 /// Runs `bench --from` on a file of these bytes.
-fn open(name: &str, bytes: &[u8], options: &[&str]) -> Output {
-    let file = scratch(name);
+fn open(bytes: &[u8], options: &[&str]) -> Output {
+    let file = NamedTempFile::new().unwrap();
     fs::write(&file, bytes).unwrap();
-    command(&[&["bench", "--from", &file], options].concat())
+    command(&[&["bench", "--from", path_of(&file)], options].concat())
 }
 
 /// What is printed for a form of the saved run.
 #[track_caller]
 fn report(name: &str, bytes: &[u8], options: &[&str]) -> String {
-    let output = open(name, bytes, options);
+    let output = open(bytes, options);
     assert_eq!(String::from_utf8_lossy(&output.stderr), "", "{name}");
     // One of its rows records a worker's failure.
     assert_eq!(output.status.code(), Some(1));
@@ -76,7 +77,7 @@ fn a_saved_run_opens_whole() {
 fn runs_with_whole_layers_and_async_tp_open_whole_and_are_drawn() {
     let (docs, chart) = (
         concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs"),
-        scratch("runs.svg"),
+        NamedTempFile::new().unwrap(),
     );
     let published = ["benchmark", "calls", "async-tp"]
         .map(|name| fs::read_to_string(format!("{docs}/{name}.jsonl")).unwrap());
@@ -85,7 +86,7 @@ fn runs_with_whole_layers_and_async_tp_open_whole_and_are_drawn() {
         .map(String::as_str)
         .chain([include_str!("version-2.jsonl")])
     {
-        let output = open("later", run.as_bytes(), &["--json", "--svg", &chart]);
+        let output = open(run.as_bytes(), &["--json", "--svg", path_of(&chart)]);
         assert!(output.status.success(), "{output:?}");
         let read = records(&String::from_utf8(output.stdout).unwrap());
         assert_kept(&records(run).into(), &read.into());
@@ -118,8 +119,8 @@ fn a_saved_run_survives_editors_powershell_and_jq() {
 #[test]
 fn a_layers_name_stays_text() {
     let run = RUN.replace("fc2", r"<b>*a*\n\u001b");
-    let chart = scratch("names.svg");
-    let plain = report("names", run.as_bytes(), &["--svg", &chart]);
+    let chart = NamedTempFile::new().unwrap();
+    let plain = report("names", run.as_bytes(), &["--svg", path_of(&chart)]);
     let markdown = report("names", run.as_bytes(), &["--markdown"]);
     for (text, name) in [
         (plain, r"<b>*a*\n\u{1b}"),
@@ -140,7 +141,7 @@ fn a_damaged_run_is_refused_with_the_cause() {
         (RUN[..RUN.len() - 9].into(), "line 14"),
         (format!("{RUN}\n{{}}\n").into(), "line 16: missing field"),
     ] {
-        let output = open("damaged", &bytes, &[]);
+        let output = open(&bytes, &[]);
         let message = String::from_utf8_lossy(&output.stderr);
         assert!(message.contains(cause), "no `{cause}` in {message}");
         assert!(output.stdout.is_empty() && !output.status.success());
