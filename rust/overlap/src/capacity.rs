@@ -9,6 +9,10 @@ use te_overlap_gemm::{BYTES_PER_SCALE_BYTE, RawTensor};
 /// What cuBLAS and the copy engines like best.
 const ALIGNMENT: usize = 256;
 
+/// Gathered 1D block scales lie slot by slot, so a GEMM on several slots needs a packed copy of them.
+/// Past this many bytes of scales, the slots are large enough for a GEMM each.
+const MAX_PACKED_SCALE_BYTES: usize = 1 << 20;
+
 /// What a buffer holds at present. See [`Core::set_shape`](crate::Core::set_shape).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -60,7 +64,7 @@ impl std::fmt::Display for BufferShape {
 /// The memory of an object on each rank.
 ///
 /// ```text
-/// | buffer | block scales |
+/// | buffer | block scales | a GEMM's packed copy of gathered scales |
 /// ```
 #[derive(Clone, Copy)]
 pub(crate) struct Capacity {
@@ -99,6 +103,12 @@ impl Capacity {
     pub fn scales(&self) -> Range<usize> {
         let start = self.bytes.next_multiple_of(ALIGNMENT);
         start..start + self.bytes.div_ceil(BYTES_PER_SCALE_BYTE)
+    }
+
+    /// The same for the packed copy. It comes last.
+    pub fn packed_scales(&self) -> Range<usize> {
+        let start = self.scales().end.next_multiple_of(ALIGNMENT);
+        start..start + self.scales().len().min(MAX_PACKED_SCALE_BYTES)
     }
 
     /// Refuses a shape that does not fit, or that the ranks cannot share. `name` says what has it.
@@ -161,7 +171,14 @@ impl Buffers {
 
     /// All of this rank's memory for block scales, whether or not a call gathers any.
     pub fn room_for_scales(&self) -> Range<Address> {
-        let offsets = self.capacity.scales();
+        self.own_range(self.capacity.scales())
+    }
+
+    pub fn room_for_packed_scales(&self) -> Range<Address> {
+        self.own_range(self.capacity.packed_scales())
+    }
+
+    fn own_range(&self, offsets: Range<usize>) -> Range<Address> {
         self.own() + offsets.start..self.own() + offsets.end
     }
 }

@@ -19,10 +19,12 @@ pub struct CopyColumns {
     pub to: Address,
     /// Words from one row to the next there.
     pub to_pitch: usize,
-    /// The first word read.
+    /// The source's first word.
     pub from: Address,
-    /// Words from one row to the next there.
-    pub from_pitch: usize,
+    /// The source is cut into blocks of so many columns, each stored as a matrix of its own.
+    pub block_columns: usize,
+    /// The first column to copy.
+    pub first: usize,
     /// How many rows.
     pub rows: usize,
     /// How many words of each.
@@ -37,8 +39,9 @@ impl Kernel for CopyColumns {
             &self.to,
             &self.to_pitch,
             &self.from,
-            &self.from_pitch,
+            &self.block_columns,
             &self.rows,
+            &self.first,
             &self.columns,
         ]
         .map(Argument::of);
@@ -50,11 +53,19 @@ impl Kernel for CopyColumns {
         const WORD: usize = size_of::<u32>();
         let copy = *self;
         Box::new(move || {
-            for row in 0..copy.rows {
-                let to = copy.to + row * copy.to_pitch * WORD;
-                let from = copy.from + row * copy.from_pitch * WORD;
-                // SAFETY: the caller keeps both matrices valid until the work has run.
-                unsafe { host_memory::copy(to, from, copy.columns * WORD) };
+            let (width, columns) = (copy.block_columns, copy.first..copy.first + copy.columns);
+            for block in columns.start / width..columns.end.div_ceil(width) {
+                let (start, end) = (
+                    columns.start.max(block * width),
+                    columns.end.min((block + 1) * width),
+                );
+                for row in 0..copy.rows {
+                    let to = copy.to + (row * copy.to_pitch + start - copy.first) * WORD;
+                    let from =
+                        copy.from + ((block * copy.rows + row) * width + start % width) * WORD;
+                    // SAFETY: the caller keeps both matrices valid until the work has run.
+                    unsafe { host_memory::copy(to, from, (end - start) * WORD) };
+                }
             }
         })
     }

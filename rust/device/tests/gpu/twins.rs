@@ -3,7 +3,9 @@
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use te_overlap_device::{Address, DType, Device, DeviceKind, FoldMax, Kernel, Poison, Result, Sum};
+use te_overlap_device::{
+    Address, CopyColumns, DType, Device, DeviceKind, FoldMax, Kernel, Poison, Result, Sum,
+};
 
 use crate::common::Buffer;
 use crate::on_gpu;
@@ -180,6 +182,32 @@ fn fold_max_either_way() {
             })?;
             assert_eq!(after, bytes([2.5, 0.0]));
         }
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn columns_from_several_blocks() {
+    on_gpu(|gpu| {
+        // Three blocks of 2 x 8 words, and then room for 2 x 16.
+        let before = Vec::from_iter((0..80_u32).flat_map(u32::to_ne_bytes));
+        let after = compare(gpu, &before, |start| CopyColumns {
+            to: start + 4 * 48,
+            to_pitch: 16,
+            from: start,
+            block_columns: 8,
+            first: 5,
+            rows: 2,
+            columns: 13,
+        })?;
+        let second_row = Vec::from_iter(after[4 * 64..].iter().step_by(4).copied());
+        assert_eq!(
+            second_row,
+            [
+                13, 14, 15, 24, 25, 26, 27, 28, 29, 30, 31, 40, 41, 77, 78, 79
+            ]
+        );
         Ok(())
     });
 }

@@ -90,7 +90,7 @@ impl Engine {
         stream: Stream,
         capture: Option<u64>,
     ) -> Result<Buffers> {
-        let (rank, shared) = (self.group.rank(), capacity.scales().end);
+        let (rank, shared) = (self.group.rank(), capacity.packed_scales().end);
         if memory.find(shared, private).is_none() {
             check_may_grow(
                 private.into_iter().fold(shared, usize::saturating_add),

@@ -11,7 +11,7 @@ const ALIGNMENT: usize = 256;
 /// Their offsets in each rank's window. All are 0 at first.
 ///
 /// ```text
-/// | buffer | block scales | an FP8 scale for each rank | a scratch word | the fused GEMM's words |
+/// | buffer and its scales | an FP8 scale for each rank | a scratch word | the fused GEMM's words |
 /// ```
 #[derive(Clone, Copy)]
 pub(crate) struct Words {
@@ -22,7 +22,7 @@ pub(crate) struct Words {
 
 impl Words {
     pub fn after(capacity: &Capacity, ranks: usize) -> Self {
-        let scales = capacity.scales().end.next_multiple_of(ALIGNMENT);
+        let scales = capacity.packed_scales().end.next_multiple_of(ALIGNMENT);
         let scratch = scales + (size_of::<f32>() * ranks).next_multiple_of(ALIGNMENT);
         let progress = scratch + ALIGNMENT;
         Self {

@@ -85,7 +85,7 @@ impl<'a> Context<'_, 'a> {
         }
         let mut call = self.call(operation, travels, self.buffers.clone(), beside.as_ref());
         call.problem.local.side_gemm_rows = beside.map_or(0, |gemm| gemm.shape().n);
-        call.gemm = beside.map(Pieces::in_place);
+        call.gemm = beside.map(Pieces::uncut);
         Ok(call)
     }
 }

@@ -42,11 +42,11 @@ impl<'a> Context<'_, 'a> {
             call.results.push(gathered.addresses());
         }
         if has_gemm {
-            let pieces = match call.problem.gathers_scales() {
-                true => Pieces::in_place(gemm),
-                false => Pieces::new(gemm, room_for_scales),
-            };
             let slot_rows = call.problem.slots().block();
+            let pieces = match call.problem.gathers_scales() {
+                true => Pieces::new(gemm, slot_rows, call.buffers.room_for_packed_scales()),
+                false => Pieces::new(gemm, travels.rows, room_for_scales),
+            };
             call.problem.grain = slot_grain.unwrap_or_else(|| pieces.grain(slot_rows));
             call.gemm = Some(pieces);
             // The GEMM reads the peers' rows, so all that it writes depends on them.
@@ -172,14 +172,14 @@ impl<'a> Context<'_, 'a> {
         Ok(Some(gathered))
     }
 
-    /// Returns the only cuts that the GEMM allows if each slot is a matrix of its own, with its own
-    /// transpose or its own rows of scales. `None` if the slots make one matrix.
+    /// Returns the only cuts that the GEMM allows if each slot holds its own transpose, or `None` if
+    /// the slots' rows make one matrix.
     fn check_slots(&self, given: &RawOperands, travels: &BufferShape) -> Result<Option<Grain>> {
         let (format, [_, reading], ranks) = (given.b.format(), given.readings(), self.ranks);
         let gathers_scales = travels.scale_bytes > 0;
         let is_one_matrix = reading.k_inner && !(gathers_scales && format.interleaves_scales());
         if ranks == 1 {
-            return Ok((!is_one_matrix).then_some(Grain::Whole));
+            return Ok((!reading.k_inner).then_some(Grain::Whole));
         }
         ensure!(
             is_one_matrix || !given.has_bias_gradient(),
@@ -196,7 +196,7 @@ impl<'a> Context<'_, 'a> {
                  the same multiple of {multiple} rows, and they have {rows} together"
             );
         }
-        Ok((!is_one_matrix).then_some(Grain::Slots))
+        Ok((!reading.k_inner).then_some(Grain::Slots))
     }
 }
 

@@ -9,8 +9,15 @@ use te_overlap_plan::Grain;
 /// Checked operands for all rows, at the addresses that the plan's GEMMs use.
 pub(crate) struct Pieces {
     pub all: RawOperands,
-    /// Where each piece in turn gets its own scales of B, if the whole has them interleaved.
-    room_for_scales: Option<Range<Address>>,
+    packing: Option<Packing>,
+}
+
+/// How a piece gets its own copy of B's 1D block scales, which lie among those of other rows.
+struct Packing {
+    /// Each piece in turn has its scales here.
+    room: Range<Address>,
+    /// B has a matrix of scales for each run of this many rows: all of them, or a gathered slot's.
+    run_rows: usize,
 }
 
 /// One of a call's GEMMs.
@@ -21,20 +28,20 @@ pub(crate) struct Piece {
 }
 
 impl Pieces {
-    /// For a GEMM that is not cut, or only where B's scales were put together.
-    pub fn in_place(all: RawOperands) -> Self {
-        Self {
-            all,
-            room_for_scales: None,
-        }
+    /// For a GEMM that is not cut.
+    pub fn uncut(all: RawOperands) -> Self {
+        Self { all, packing: None }
     }
 
-    /// For a B that has its scales as one GEMM would read them. The pieces may overwrite `room`.
-    pub fn new(all: RawOperands, room: Range<Address>) -> Self {
-        Self {
-            all,
-            room_for_scales: all.b.format().interleaves_scales().then_some(room),
-        }
+    /// For a B that has the scales of each `run_rows` rows as one GEMM on them would read them. The
+    /// pieces may overwrite `room`.
+    pub fn new(all: RawOperands, run_rows: usize, room: Range<Address>) -> Self {
+        let packing = all
+            .b
+            .format()
+            .interleaves_scales()
+            .then_some(Packing { room, run_rows });
+        Self { all, packing }
     }
 
     /// Where the GEMM can be cut if B is one matrix, and a slot has `slot_rows`.
@@ -46,14 +53,16 @@ impl Pieces {
         }
         // Both are powers of two.
         let multiple = rows_for_alignment(operands).max(operands.b.format().cut_multiple());
-        let scales_fit = |rows| {
-            let bytes = BlockScales::OneDimensional.bytes(rows, operands.shape().k);
-            let room = self.room_for_scales.as_ref();
-            room.is_none_or(|room| bytes <= room.len())
+        let Some(Packing { room, run_rows }) = &self.packing else {
+            return Grain::Rows(multiple);
         };
+        let scales_fit =
+            |rows| BlockScales::OneDimensional.bytes(rows, operands.shape().k) <= room.len();
         if scales_fit(operands.d.rows) {
             Grain::Rows(multiple)
-        } else if scales_fit(slot_rows) && slot_rows.is_multiple_of(multiple) {
+        } else if *run_rows < operands.d.rows
+            || (scales_fit(slot_rows) && slot_rows.is_multiple_of(multiple))
+        {
             Grain::Slots
         } else {
             Grain::Whole
@@ -71,7 +80,11 @@ impl Pieces {
     /// The GEMM for `rows` of D, which are cut as the [`grain`](Self::grain) allows.
     pub fn rows(&self, rows: &Range<usize>) -> Piece {
         let all = self.all;
-        if rows.len() == all.d.rows {
+        let is_one_run = |Packing { run_rows, .. }: &&Packing| {
+            rows.len() == *run_rows && rows.start.is_multiple_of(*run_rows)
+        };
+        let packing = self.packing.as_ref().filter(|packing| !is_one_run(packing));
+        if rows.len() == all.d.rows && packing.is_none() {
             return self.whole();
         }
         let k = all.shape().k;
@@ -87,7 +100,7 @@ impl Pieces {
         let b = all.b.part(start, b_rows, b_cols);
         // The other usage is not cut at the same places, and a GEMM library might prefer it.
         let reading = Reading::of(&b, !all.transb);
-        let scales = (self.room_for_scales.as_ref()).map(|room| self.scales_of(rows, room.start));
+        let scales = packing.map(|packing| self.scales_of(rows, packing));
         let usage = scales.map_or(reading.usage, |copy| Usage {
             data: reading.usage.data,
             scale_inv: copy.to,
@@ -100,16 +113,17 @@ impl Pieces {
     }
 
     /// Takes the scales of `rows` from among B's.
-    fn scales_of(&self, rows: &Range<usize>, to: Address) -> CopyColumns {
+    fn scales_of(&self, rows: &Range<usize>, packing: &Packing) -> CopyColumns {
         let (all, layout) = (&self.all, BlockScales::OneDimensional);
         let (k, [_, b]) = (all.shape().k, all.readings());
-        let (k_blocks, from_pitch) = layout.shape(all.d.rows, k);
+        let (k_blocks, block_columns) = layout.shape(packing.run_rows, k);
         let (_, to_pitch) = layout.shape(rows.len(), k);
         CopyColumns {
-            to,
+            to: packing.room.start,
             to_pitch,
-            from: b.usage.scale_inv + rows.start * layout.size(),
-            from_pitch,
+            from: b.usage.scale_inv,
+            block_columns,
+            first: rows.start,
             rows: k_blocks,
             columns: rows.len(),
         }

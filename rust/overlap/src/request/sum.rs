@@ -83,7 +83,7 @@ impl<'a> Context<'_, 'a> {
             product = gemm_on_zeros(buffers.zeros, product.d);
         }
         (product.bias, product.d.rowwise.data) = (bias, buffers.staging);
-        let pieces = Pieces::new(product, buffers.room_for_scales());
+        let pieces = Pieces::new(product, n, buffers.room_for_scales());
         let (activation, addend) = (activation(buffers.zeros), buffers.addend);
 
         let mut call = self.call(operation, travels, buffers, Some(&product));

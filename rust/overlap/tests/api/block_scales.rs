@@ -1,9 +1,11 @@
 //! Block scales that are copied in with a slot, at lengths that change.
 
+use std::cell::RefCell;
+
 use te_overlap::{
     Array, Bootstrap, BufferShape, DType, Direction, Operands, Options, PointToPoint,
 };
-use te_overlap::{Result, Scaling, Stream, Tensor};
+use te_overlap::{CpuGemm, Gemm, Result, Scaling, Stream, Tensor};
 
 use crate::{Rank, threads};
 
@@ -21,8 +23,19 @@ fn block_scaled<'a>(elements: &'a Array, scales: Tensor<'a>, count: usize) -> Te
     unsafe { Tensor::from_raw(raw) }
 }
 
-fn gather_at_each_length(bootstrap: &mut dyn Bootstrap) -> Result<()> {
-    let (rank, me) = (Rank::new(bootstrap, |_| ()), bootstrap.rank());
+/// Notes the rows of each GEMM.
+struct NotingRows<'a>(&'a CpuGemm, RefCell<Vec<usize>>);
+
+impl Gemm for NotingRows<'_> {
+    fn run(&self, operands: &Operands, sms: usize, stream: Stream) -> Result<()> {
+        self.1.borrow_mut().push(operands.d.rows);
+        self.0.run(operands, sms, stream)
+    }
+}
+
+fn gather_at_each_length(bootstrap: &mut dyn Bootstrap, finest_cuts: bool) -> Result<()> {
+    let rank = Rank::new(bootstrap, |settings| settings.finest_cuts = finest_cuts);
+    let (me, gemm) = (bootstrap.rank(), NotingRows(&rank.gemm, RefCell::default()));
     let (device, options) = (
         rank.group.device(),
         Options::new(RANKS * 32, K, DType::Byte),
@@ -49,19 +62,24 @@ fn gather_at_each_length(bootstrap: &mut dyn Bootstrap) -> Result<()> {
 
         let b = block_scaled(&shard, ring.scales().slice(me..me + 1)?, 2 * length);
         let d = Array::zeros(device, RANKS * length, M, DType::F32)?;
-        ring.all_gather_gemm(
-            &rank.gemm,
-            &Operands::new(a, b, d.tensor()),
-            None,
-            Stream::NULL,
-        )?;
+        ring.all_gather_gemm(&gemm, &Operands::new(a, b, d.tensor()), None, Stream::NULL)?;
         let expected = (0..RANKS * length).flat_map(|row| [128.0 * (row as f32 + 1000.0); M]);
         assert_eq!(d.read()?, Vec::from_iter(expected));
+        // A GEMM takes several such small slots, or with the finest cuts half of one, but 8 rows or more.
+        let most_rows = gemm.1.take().into_iter().max().unwrap();
+        match finest_cuts {
+            true => assert_eq!(most_rows, 8.max(length / 2)),
+            false => assert!(most_rows > length, "{most_rows} rows"),
+        }
     }
     Ok(())
 }
 
 #[test]
 fn every_row_is_multiplied_by_its_owners_scales() {
-    threads::run(RANKS, |bootstrap| gather_at_each_length(bootstrap).unwrap());
+    for finest_cuts in [false, true] {
+        threads::run(RANKS, |bootstrap| {
+            gather_at_each_length(bootstrap, finest_cuts).unwrap()
+        });
+    }
 }
