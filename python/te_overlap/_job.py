@@ -19,7 +19,7 @@ class TimeoutFollower:
         self._apply, self._known = apply, None
         self._options: Any = SimpleNamespace(_timeout=None)
         # Some back ends, such as MPI's, have no options. The library's default then stands.
-        with suppress(AttributeError, RuntimeError):
+        with suppress(AttributeError, IndexError, RuntimeError):
             gpu_first = sorted(group._device_types, key=lambda device: device.type != "cuda")
             backend = group._get_backend(gpu_first[0])
             # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
