@@ -94,10 +94,8 @@ impl Pacer {
             }
         };
         for step in &plan.steps {
-            match &step.action {
-                Action::Copy { from, to } => note(from, to),
-                Action::Batch { copies } => copies.iter().for_each(|c| note(&c.from, &c.to)),
-                _ => {}
+            if let Action::Copy { copies } = &step.action {
+                copies.iter().for_each(|copy| note(&copy.from, &copy.to));
             }
         }
     }

@@ -1,7 +1,7 @@
 //! Collects a planner's steps, and puts them in the order in which they are queued.
 
 use crate::cost::{Hardware, Timeline};
-use crate::plan::{Action, Lane, Plan, RowCopy, Step, StepId};
+use crate::plan::{Action, Lane, Phase, Plan, RowCopy, Step, StepId};
 use crate::problem::Problem;
 use crate::schedule::Schedule;
 use crate::spaces::Region;
@@ -12,17 +12,30 @@ pub(crate) const START: StepId = 0;
 /// For each lane, one more than the latest of its steps that a step follows; 0 for none.
 type Predecessors = [usize; Lane::ALL.len()];
 
+/// A plan in the making. [`handshake`](crate::handshake) has the methods that add signals.
 pub(crate) struct Builder<'a> {
     pub problem: &'a Problem,
+    pub hardware: &'a Hardware,
+    /// Phases that end while a GEMM is still running. Nothing waits for them, so each takes one
+    /// step whatever the planner asks for.
+    pub hidden: &'a [Phase],
+    /// By distance, the step after which that peer's buffer may be touched.
+    pub gates: Vec<StepId>,
+    /// By distance, the latest step that concerns that peer, which a signal to it must follow.
+    pub latest: Vec<StepId>,
     steps: Vec<Step>,
     predecessors: Vec<Predecessors>,
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(problem: &'a Problem) -> Self {
+    pub fn new(problem: &'a Problem, hardware: &'a Hardware, hidden: &'a [Phase]) -> Self {
         let usual_steps = 16 + 3 * problem.ranks;
         let mut builder = Self {
             problem,
+            hardware,
+            hidden,
+            gates: vec![START; problem.ranks],
+            latest: vec![START; problem.ranks],
             steps: Vec::with_capacity(usual_steps),
             predecessors: Vec::with_capacity(usual_steps),
         };
@@ -32,10 +45,7 @@ impl<'a> Builder<'a> {
 
     /// Adds a step that waits for those of `after` that it would not follow anyway.
     pub fn push(&mut self, lane: Lane, after: &[StepId], action: Action) -> StepId {
-        let mut known = self
-            .last(lane)
-            .map(|previous| self.predecessors[previous])
-            .unwrap_or_default();
+        let mut known = (self.last(lane)).map_or([0; _], |previous| self.predecessors[previous]);
         // The latest first, as waiting for it may cover the earlier ones.
         let mut after = after.to_vec();
         after.sort_unstable_by(|a, b| b.cmp(a));
@@ -60,59 +70,49 @@ impl<'a> Builder<'a> {
         self.predecessors[step][self.steps[earlier].lane as usize] > earlier
     }
 
-    /// Adds an [`Action::Copy`] on the copy lane.
-    pub fn copy(&mut self, after: &[StepId], from: Region, to: Region) -> StepId {
-        self.push(Lane::Copy, after, Action::Copy { from, to })
+    /// The step after which all peers' buffers may be touched.
+    pub fn all_open(&self) -> StepId {
+        self.gates[self.problem.ranks - 1]
     }
 
-    /// Adds one copy, or a batch of several, on the copy lane.
-    pub fn copy_all(&mut self, after: &[StepId], copies: Vec<RowCopy>) -> StepId {
-        let action = match <[_; 1]>::try_from(copies) {
-            Ok([RowCopy { from, to }]) => Action::Copy { from, to },
-            Err(copies) => Action::Batch { copies },
-        };
-        self.push(Lane::Copy, after, action)
+    /// The latest step that concerns the farthest peer, which is served last.
+    pub fn last_transfer(&self) -> StepId {
+        self.latest[self.problem.ranks - 1]
     }
 
-    /// As [`copy`](Self::copy) for the first rows of the slot of `owner`. Any block scales of that
-    /// slot go in the same batch, and so are there for all its rows.
-    pub fn copy_with_scales(
-        &mut self,
-        after: &[StepId],
-        from: Region,
-        to: Region,
-        owner: usize,
-    ) -> StepId {
-        if !self.problem.gathers_scales() {
-            return self.copy(after, from, to);
+    /// Adds one copy, or a batch, on the copy lane. It also waits for the gate of each peer that it touches.
+    pub fn copy(&mut self, after: &[StepId], copies: Vec<RowCopy>) -> StepId {
+        let (peers, mut after) = (self.problem.peers(), after.to_vec());
+        let ranks = copies
+            .iter()
+            .flat_map(|copy| [copy.from.rank, copy.to.rank]);
+        for peer in ranks.filter(|&rank| rank != peers.rank) {
+            after.push(self.gates[peers.distance_to(peer)]);
+            self.latest[peers.distance_to(peer)] = self.steps.len();
         }
-        let scales = RowCopy {
-            from: Region::scales(from.rank, owner),
-            to: Region::scales(to.rank, owner),
-        };
-        let copies = vec![RowCopy { from, to }, scales];
-        self.push(Lane::Copy, after, Action::Batch { copies })
+        self.push(Lane::Copy, &after, Action::Copy { copies })
     }
 
-    /// Adds an [`Action::Exchange`] on the copy lane.
+    /// Adds an [`Action::Exchange`] on the copy lane, once the buffer is open.
     pub fn exchange(
         &mut self,
         after: &[StepId],
         distance: usize,
-        send: Region,
-        receive: Region,
+        [send, receive]: [Region; 2],
     ) -> StepId {
         let action = Action::Exchange {
             distance,
             send,
             receive,
         };
-        self.push(Lane::Copy, after, action)
+        self.latest[distance] =
+            self.push(Lane::Copy, &[after, &[self.all_open()]].concat(), action);
+        self.latest[distance]
     }
 
     /// Joins the lanes, and sorts the steps by when they are expected to start: with one hardware
     /// queue, a step that waits can hold up all that are queued behind it.
-    pub fn finish(mut self, schedule: Schedule, hardware: &Hardware) -> Plan {
+    pub fn finish(mut self, schedule: Schedule) -> Plan {
         if self.last(Lane::Copy).is_none() {
             self.push(Lane::Copy, &[START], Action::Start);
         }
@@ -124,7 +124,7 @@ impl<'a> Builder<'a> {
             schedule,
             steps: self.steps,
         };
-        let spans = Timeline::of(&plan, hardware).spans;
+        let spans = Timeline::of(&plan, self.hardware).spans;
         // A step that only lowers flags goes behind the work that has waited for them.
         let turn = |step: StepId| match plan.steps[step].action.only_lowers_flags() {
             true => spans[step].end,

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use crate::effects::Word;
+use crate::effects::{Flag, FlagKind};
 use crate::fused::{FusedGemm, InputChunk};
 use crate::plan::{Action, Lane, Phase, Plan, RowCopy};
 use crate::problem::Operation;
@@ -47,11 +47,13 @@ impl Display for Region {
     }
 }
 
-impl Display for Word {
+impl Display for Flag {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
-        match self {
-            Self::Arrived(input_chunk) => write!(f, "ready flag {input_chunk}"),
-            Self::Stored(tile_group) => write!(f, "the count of tile group {tile_group}"),
+        let Self { owner, kind, index } = self;
+        match kind {
+            FlagKind::Signal(phase) => write!(f, "rank {owner}'s {phase} flag at distance {index}"),
+            FlagKind::Ready => write!(f, "ready flag {index}"),
+            FlagKind::Stored => write!(f, "the count of tile group {index}"),
         }
     }
 }
@@ -90,12 +92,11 @@ impl Display for Action {
                 (_, true) => write!(f, "{phase} at distances {distances:?}"),
                 _ => write!(f, "{phase} at distances {distances:?}, lower {lowered:?}"),
             },
-            Self::Batch { copies } => {
+            Self::Copy { copies } => {
                 let each = |RowCopy { from, to }: &RowCopy| format!("{from} -> {to}");
                 let each: Vec<_> = copies.iter().map(each).collect();
                 write!(f, "copy {}", each.join(", "))
             }
-            Self::Copy { from, to } => write!(f, "copy {from} -> {to}"),
             Self::Multicast { rows } => write!(f, "multicast buffer[{rows:?}]"),
             Self::Exchange {
                 distance,
@@ -103,11 +104,10 @@ impl Display for Action {
                 receive,
             } => write!(f, "send {send}, receive {receive}, at distance {distance}"),
             Self::Gemm { input, output } => write!(f, "gemm {input} -> {output}"),
-            Self::Fused { gemm, sum: None } => write!(f, "{gemm}"),
-            Self::Fused {
-                gemm,
-                sum: Some(output),
-            } => write!(f, "{gemm} -> {output}"),
+            Self::Fused { gemm, sum } => match sum {
+                Some(output) => write!(f, "{gemm} -> {output}"),
+                None => write!(f, "{gemm}"),
+            },
             Self::SetReadyFlag { input_chunk } => write!(f, "set ready flag {input_chunk}"),
             Self::AwaitTiles { tile_group, tiles } => {
                 write!(f, "await {tiles} tiles of tile group {tile_group}")

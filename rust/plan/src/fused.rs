@@ -37,7 +37,7 @@ pub struct Tiling {
     row_bytes: usize,
 }
 
-/// The rows that some row blocks have in one slot.
+/// Some rows of one slot.
 pub struct SlotRows {
     /// How far ahead the slot's owner is.
     pub distance: usize,
@@ -108,6 +108,14 @@ impl Tiling {
                 rows: row(within.start)..row(within.end),
             }
         })
+    }
+
+    /// The same without this rank's own rows.
+    pub(crate) fn peer_rows(
+        &self,
+        blocks: &Range<usize>,
+    ) -> impl Iterator<Item = SlotRows> + use<> {
+        self.rows_of(blocks).filter(|slot| slot.distance > 0)
     }
 
     /// Which bytes of each gathered row an input chunk has; `None` for all.

@@ -8,18 +8,8 @@
 use std::ops::Range;
 
 use crate::builder::Builder;
-use crate::cost::Hardware;
 use crate::plan::{Action, Lane, Phase, StepId};
-use crate::problem::{Problem, Transport};
-
-/// Adds a plan's signal steps.
-pub(crate) struct Handshake<'a> {
-    pub problem: &'a Problem,
-    pub hardware: &'a Hardware,
-    /// Phases that end while a GEMM is still running. Nothing waits for them, so each takes one
-    /// step whatever the planner asks for.
-    pub hidden: &'a [Phase],
-}
+use crate::problem::Transport;
 
 /// How many steps a phase's signals take. Each further step costs a little CPU time.
 #[derive(Clone, Copy)]
@@ -28,9 +18,10 @@ pub(crate) enum Pace {
     Relaxed,
     /// A GEMM or a sum is waiting. The peer on the critical path gets a step of its own, and the
     /// other steps run beside the transfers.
-    Urgent { rows_per_peer: usize },
+    /// It has the rows that go to each peer.
+    Urgent(usize),
     /// A step for so many peers on the critical path, and one for the rest.
-    Split { urgent_peers: usize },
+    Split(usize),
 }
 
 /// Which step lowers a phase's flags, which takes time.
@@ -40,119 +31,61 @@ pub(crate) enum Lowering {
     InLastSignal,
     /// A separate step, off the critical path: for when other work waits on the last signal.
     InOwnStep,
-    /// That separate step, when the planner [asks for it](Handshake::lower).
+    /// That separate step, when the planner [asks for it](Builder::lower).
     ByCaller,
 }
 
-/// The steps after which peers' buffers may be touched.
-pub(crate) struct Gates {
-    /// From distance 1 on.
-    peers: Vec<StepId>,
-    /// After this step, all may.
-    pub all: StepId,
-}
-
-impl Gates {
-    pub fn peer(&self, distance: usize) -> StepId {
-        self.peers[distance - 1]
-    }
-}
-
-/// The latest step that concerns each peer, which a signal to that peer must follow.
-pub(crate) struct LatestTransfers {
-    /// By distance. Entry 0 is for no peer, and keeps the step that all started from.
-    steps: Vec<StepId>,
-}
-
-impl LatestTransfers {
-    /// All peers start from `step`.
-    pub fn new(problem: &Problem, step: StepId) -> Self {
-        let steps = vec![step; problem.ranks];
-        Self { steps }
-    }
-
-    pub fn set(&mut self, distance: usize, step: StepId) {
-        self.steps[distance] = step;
-    }
-
-    /// That of the farthest peer, which is served last.
-    pub fn last(&self) -> StepId {
-        self.steps[self.steps.len() - 1]
-    }
-}
-
-impl Handshake<'_> {
-    /// Opens this rank's buffer once step `after` has finished.
+impl Builder<'_> {
+    /// Opens this rank's buffer once step `after` has finished, and sets the peers' gates.
     ///
     /// The gates lie on the signal lane even where nothing is signalled. That is the stream on which
     /// PyTorch fills the buffer, so whatever follows a gate sees the contents.
-    pub fn open(&self, builder: &mut Builder, after: StepId, pace: Pace) -> Gates {
-        if self.signalled_peers() == 0 {
-            let all = builder.push(Lane::Signal, &[after], Action::Start);
-            let peers = vec![all; self.problem.ranks - 1];
-            return Gates { peers, all };
-        }
+    pub fn open(&mut self, after: StepId, pace: Pace) {
         let pace = self.pace_of(Phase::Open, pace);
         let sizes = self.peers_per_step(pace, |_| true);
-        let lowering = match (pace, sizes.len()) {
-            (Pace::Urgent { .. } | Pace::Split { .. }, 1) => Lowering::InOwnStep,
-            (Pace::Urgent { .. } | Pace::Split { .. } | Pace::Relaxed, _) => Lowering::InLastSignal,
+        let lowering = match sizes.len() == 1 && !matches!(pace, Pace::Relaxed) {
+            true => Lowering::InOwnStep,
+            false => Lowering::InLastSignal,
         };
-        let (mut peers, mut all) = (Vec::new(), after);
-        for size in sizes {
-            let nearest = peers.len() + 1;
-            let distances = nearest..nearest + size;
-            all = self.signal(builder, &[after], Phase::Open, distances, lowering);
-            peers.resize(peers.len() + size, all);
+        if sizes.is_empty() {
+            let gate = self.push(Lane::Signal, &[after], Action::Start);
+            self.gates.fill(gate);
         }
-        Gates { peers, all }
+        let mut nearest = 1;
+        for size in sizes {
+            let gate = self.signal_peers(&[after], Phase::Open, nearest..nearest + size, lowering);
+            self.gates[nearest..].fill(gate);
+            nearest += size;
+        }
+        let all_open = self.all_open();
+        self.latest.fill(all_open);
     }
 
     /// Signals `phase` to each peer once its transfers have finished. Returns the step after which
     /// all peers have signalled the same to this rank.
-    pub fn report(
-        &self,
-        builder: &mut Builder,
-        phase: Phase,
-        transfers: &LatestTransfers,
-        pace: Pace,
-        lowering: Lowering,
-    ) -> StepId {
+    pub fn report(&mut self, phase: Phase, pace: Pace, lowering: Lowering) -> StepId {
         let lowering = match self.hidden.contains(&phase) {
             true => Lowering::InLastSignal,
             false => lowering,
         };
         // Peers whose rows go in one batch hear of it in one step.
-        let done = &transfers.steps;
+        let done = self.latest.clone();
         let may_split = |nearer: usize| nearer == 0 || done[nearer] != done[nearer + 1];
         let sizes = self.peers_per_step(self.pace_of(phase, pace), may_split);
         // Here the farthest peer is the one on the critical path.
-        let (mut nearest, mut last) = (1, transfers.last());
+        let (mut nearest, mut last) = (1, self.last_transfer());
         for size in sizes.into_iter().rev() {
             let end = nearest + size;
-            last = self.signal(builder, &done[..end], phase, nearest..end, lowering);
+            last = self.signal_peers(&done[..end], phase, nearest..end, lowering);
             nearest = end;
         }
         last
     }
 
     /// Lowers the flags of a phase that was reported with [`Lowering::ByCaller`].
-    pub fn lower(&self, builder: &mut Builder, phase: Phase) {
+    pub fn lower(&mut self, phase: Phase) {
         if !self.hidden.contains(&phase) {
-            let lower = Action::Signal {
-                phase,
-                distances: 0..0,
-                lowered: self.problem.peers().distances(),
-            };
-            builder.push(Lane::Signal, &[], lower);
-        }
-    }
-
-    /// Messages synchronise the ranks by themselves.
-    fn signalled_peers(&self) -> usize {
-        match self.problem.transport {
-            Transport::Copies | Transport::Multicast => self.problem.ranks - 1,
-            Transport::Messages => 0,
+            self.signal(&[], phase, 0..0, self.problem.peers().distances());
         }
     }
 
@@ -169,13 +102,17 @@ impl Handshake<'_> {
     /// step before, and at least twice as many as that one. `may_split(n)` tells whether a step may
     /// leave `n` peers for the steps that follow; if not, it takes the nearest number that may.
     fn peers_per_step(&self, pace: Pace, may_split: impl Fn(usize) -> bool) -> Vec<usize> {
-        let (mut left, mut sizes) = (self.signalled_peers(), Vec::new());
+        // Messages synchronise the ranks by themselves.
+        if self.problem.transport == Transport::Messages {
+            return Vec::new();
+        }
+        let (mut left, mut sizes) = (self.problem.ranks - 1, Vec::new());
         while left > 0 {
             let wanted = match (pace, sizes.last()) {
-                (Pace::Relaxed, _) | (Pace::Split { .. }, Some(_)) => left,
-                (Pace::Split { urgent_peers }, None) => urgent_peers.min(left),
-                (Pace::Urgent { .. }, None) => 1,
-                (Pace::Urgent { rows_per_peer }, Some(&previous)) => {
+                (Pace::Relaxed, _) | (Pace::Split(_), Some(_)) => left,
+                (Pace::Split(urgent_peers), None) => urgent_peers.min(left),
+                (Pace::Urgent(_), None) => 1,
+                (Pace::Urgent(rows_per_peer), Some(&previous)) => {
                     let bytes = rows_per_peer * self.problem.row_bytes;
                     let cover_us = previous as f64
                         * (self.hardware.overheads.copy_us + self.hardware.link_us(bytes));
@@ -193,28 +130,38 @@ impl Handshake<'_> {
     }
 
     /// Adds a signal step. With the farthest peer the phase ends, and all its flags are lowered.
-    fn signal(
-        &self,
-        builder: &mut Builder,
+    fn signal_peers(
+        &mut self,
         after: &[StepId],
         phase: Phase,
         distances: Range<usize>,
         lowering: Lowering,
     ) -> StepId {
-        let signal = |distances, lowered| Action::Signal {
+        let all = self.problem.peers().distances();
+        let ends_phase = distances.end == all.end;
+        if ends_phase && lowering == Lowering::InLastSignal {
+            return self.signal(after, phase, distances, all);
+        }
+        let step = self.signal(after, phase, distances, 0..0);
+        if ends_phase && lowering == Lowering::InOwnStep {
+            self.signal(&[], phase, 0..0, all);
+        }
+        step
+    }
+
+    /// Adds an [`Action::Signal`].
+    pub fn signal(
+        &mut self,
+        after: &[StepId],
+        phase: Phase,
+        distances: Range<usize>,
+        lowered: Range<usize>,
+    ) -> StepId {
+        let action = Action::Signal {
             phase,
             distances,
             lowered,
         };
-        let all = self.problem.peers().distances();
-        let ends_phase = distances.end == all.end;
-        if ends_phase && lowering == Lowering::InLastSignal {
-            return builder.push(Lane::Signal, after, signal(distances, all));
-        }
-        let step = builder.push(Lane::Signal, after, signal(distances, 0..0));
-        if ends_phase && lowering == Lowering::InOwnStep {
-            builder.push(Lane::Signal, &[], signal(0..0, all));
-        }
-        step
+        self.push(Lane::Signal, after, action)
     }
 }

@@ -57,7 +57,7 @@ mod tune;
 mod verify;
 
 pub use cost::{Fit, Hardware, Overheads, Timeline};
-pub use effects::{Effect, Flag, Formula, Partners, Word};
+pub use effects::{Effect, Flag, FlagKind, Formula};
 pub use fused::{FusedGemm, InputChunk, SlotRows, TileGroup, Tiling};
 pub use fused_kernel::{Fusable, FusedKernel, KernelCosts};
 pub use plan::{Action, BATCH_COPIES, Lane, Phase, Plan, RowCopy, Step, StepId};

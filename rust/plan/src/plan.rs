@@ -65,7 +65,7 @@ impl Phase {
 /// The most copies in a batch.
 pub const BATCH_COPIES: usize = 8;
 
-/// One copy of a batch.
+/// A copy of rows. Either side may be a peer's.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RowCopy {
     /// What it reads.
@@ -89,10 +89,8 @@ pub enum Action {
         distances: Range<usize>,
         lowered: Range<usize>,
     },
-    /// Copies rows. Either side may be a peer's.
-    Copy { from: Region, to: Region },
-    /// At most [`BATCH_COPIES`] copies, none of them empty, which run in any order.
-    Batch { copies: Vec<RowCopy> },
+    /// One copy, or a *batch* of up to [`BATCH_COPIES`], which run in any order and all have rows.
+    Copy { copies: Vec<RowCopy> },
     /// Copies rows of this rank's buffer to the same rows of every other.
     Multicast { rows: Range<usize> },
     /// Sends to the rank `distance` ahead, and receives from the rank `distance` behind.
@@ -142,6 +140,23 @@ pub enum Action {
 }
 
 impl Action {
+    /// A single copy.
+    pub fn copy(from: Region, to: Region) -> Self {
+        let copies = vec![RowCopy { from, to }];
+        Self::Copy { copies }
+    }
+
+    /// Whether it is a signal step of this phase.
+    pub(crate) fn signals(&self, wanted: Phase) -> bool {
+        matches!(self, Self::Signal { phase, .. } if *phase == wanted)
+    }
+
+    pub(crate) fn launch(gemm: &Arc<FusedGemm>, problem: &Problem) -> Self {
+        let sum = (gemm.sums).then(|| problem.sum_target(&(0..problem.own_slot().len())));
+        let gemm = gemm.clone();
+        Self::Fused { gemm, sum }
+    }
+
     pub(crate) fn retry_launch(gemm: &FusedGemm) -> Self {
         Self::RetryLaunch {
             input_chunks: gemm.ready_flags(),
@@ -215,19 +230,13 @@ impl Plan {
     /// signal before its yield would deadlock with a peer that sends the signal after its own. So on
     /// every rank it comes after the last `Open`, and before the `Close` signals that follow.
     pub(crate) fn with_yield(mut self) -> Self {
-        let signals = |step: &Step, wanted| matches!(step.action, Action::Signal { phase, .. } if phase == wanted);
-        let opened = self
-            .steps
-            .iter()
-            .rposition(|step| signals(step, Phase::Open) || step.action == Action::SideGemm);
-        let awaits_transfers = |&id: &StepId| {
-            let step = &self.steps[id];
-            signals(step, Phase::Close) || step.lane == Lane::Sum
-        };
-        let finish = self.steps.len() - 1;
-        let place = (opened.unwrap_or(0)..finish)
-            .find(awaits_transfers)
-            .unwrap_or(finish);
+        let opens =
+            |step: &Step| step.action.signals(Phase::Open) || step.action == Action::SideGemm;
+        let awaits_transfers =
+            |step: &Step| step.action.signals(Phase::Close) || step.lane == Lane::Sum;
+        let (opened, finish) = (self.steps.iter().rposition(opens), self.steps.len() - 1);
+        let place = (opened.unwrap_or(0)..finish).find(|&id| awaits_transfers(&self.steps[id]));
+        let place = place.unwrap_or(finish);
         self.steps.push(Step {
             lane: Lane::Main,
             after: Vec::new(),

@@ -236,12 +236,17 @@ impl Problem {
         self.slots().of(self.rank)
     }
 
+    /// The rows before those, and the rows behind them.
+    pub(crate) fn peers_rows(&self) -> [Range<usize>; 2] {
+        [0..self.own_slot().start, self.own_slot().end..self.rows]
+    }
+
     /// The rows that the rank `distance` ahead owns.
     pub(crate) fn slot_at(&self, distance: usize) -> Range<usize> {
         self.slots().of(self.peers().ahead(distance))
     }
 
-    /// Whether pieces for the peer at `distance` may go in a batch. The first peer's gate opens
+    /// Whether rows for the peer at `distance` may go in a batch. The first peer's gate opens
     /// soonest, and the last peer's signal cannot be hidden, so theirs go alone.
     pub(crate) fn may_batch(&self, distance: usize) -> bool {
         (2..self.ranks - 1).contains(&distance)

@@ -22,25 +22,10 @@ const TILE_ROWS: usize = 128;
 /// The same rows of one slot on every rank. In hop h a rank sends them from the slot at distance h,
 /// and receives them in the slot at distance h + 1.
 pub(crate) struct RingChunk {
-    hop: usize,
-    /// Counted from the start of the slot.
-    rows: Range<usize>,
-}
-
-impl RingChunk {
-    pub fn sent(&self, problem: &Problem) -> Range<usize> {
-        self.within(problem.slot_at(self.hop))
-    }
-
-    pub fn received(&self, problem: &Problem) -> Range<usize> {
-        self.within(problem.slot_at(self.hop + 1))
-    }
-
-    /// The last slots may be short.
-    fn within(&self, slot: Range<usize>) -> Range<usize> {
-        let row = |offset: usize| slot.end.min(slot.start + offset);
-        row(self.rows.start)..row(self.rows.end)
-    }
+    pub sent: Range<usize>,
+    pub received: Range<usize>,
+    /// How many rows it has of a full slot. The last slots may be short.
+    rows: usize,
 }
 
 /// The neighbour ring of one call.
@@ -65,12 +50,16 @@ impl<'a> RingChunks<'a> {
 
     /// In the order in which they travel.
     pub fn all(&self) -> impl Iterator<Item = RingChunk> {
-        let block = self.problem.slots().block();
-        (0..self.problem.ranks - 1).flat_map(move |hop| {
+        let (problem, block) = (self.problem, self.problem.slots().block());
+        (0..problem.ranks - 1).flat_map(move |hop| {
             let size = self.rows_in_ring_chunk(hop);
+            let within = move |slot: Range<usize>, start: usize| {
+                slot.end.min(slot.start + start)..slot.end.min(slot.start + start + size)
+            };
             (0..block).step_by(size).map(move |start| RingChunk {
-                hop,
-                rows: start..block.min(start + size),
+                sent: within(problem.slot_at(hop), start),
+                received: within(problem.slot_at(hop + 1), start),
+                rows: size.min(block - start),
             })
         })
     }
@@ -78,12 +67,10 @@ impl<'a> RingChunks<'a> {
     fn rows_in_ring_chunk(&self, hop: usize) -> usize {
         let (problem, block) = (self.problem, self.problem.slots().block());
         let ends_gemm = problem.operation == Operation::GatherGemm && hop + 2 == problem.ranks;
-        let most = match problem.transport {
-            Transport::Messages => 1,
-            Transport::Copies | Transport::Multicast if ends_gemm && block > TILE_ROWS => {
-                IN_LAST_SLOT
-            }
-            Transport::Copies | Transport::Multicast => PER_SLOT,
+        let most = match problem.transport == Transport::Messages {
+            true => 1,
+            false if ends_gemm && block > TILE_ROWS => IN_LAST_SLOT,
+            false => PER_SLOT,
         };
         let slot_us = self.link_us(block * problem.row_bytes);
         let pays = |&count: &usize| count <= most && slot_us >= MIN_US * count as f64;
@@ -106,11 +93,10 @@ impl<'a> RingChunks<'a> {
             last.map_or(0.0, |&(_, time_us)| time_us)
         };
         let mut link_idle = signalled_us;
-        for ring_chunk in self.all() {
-            link_idle = link_idle.max(complete(&arrived, &ring_chunk.sent(problem)));
-            link_idle +=
-                overheads.copy_us + self.link_us(ring_chunk.rows.len() * problem.row_bytes);
-            arrived.push((ring_chunk.received(problem), link_idle + signalled_us));
+        for chunk in self.all() {
+            link_idle = link_idle.max(complete(&arrived, &chunk.sent));
+            link_idle += overheads.copy_us + self.link_us(chunk.rows * problem.row_bytes);
+            arrived.push((chunk.received, link_idle + signalled_us));
         }
         pieces.iter().map(|rows| complete(&arrived, rows)).collect()
     }

@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use crate::problem::{Operation, Problem, Scales};
+use crate::slots::shifted;
 
-/// A piece of memory, as rows.
+/// Memory that a call uses, as rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Space {
     /// The object's buffer. Peers may touch it only between its owner's `Open` and their `Close`.
@@ -65,12 +66,11 @@ pub struct Region {
 impl Region {
     /// Whole rows.
     pub fn new(rank: usize, space: Space, rows: Range<usize>) -> Self {
-        let columns = None;
         Self {
             rank,
             space,
             rows,
-            columns,
+            columns: None,
         }
     }
 
@@ -88,12 +88,6 @@ impl Region {
     pub(crate) fn scales(rank: usize, owner: usize) -> Self {
         Self::new(rank, Space::Scales, owner..owner + 1)
     }
-}
-
-/// Where a problem's GEMMs find B, and where they leave D.
-pub(crate) struct GemmSpaces {
-    pub input: Space,
-    pub output: Space,
 }
 
 impl Problem {
@@ -140,14 +134,12 @@ impl Problem {
         }
     }
 
-    /// `None` where no GEMM touches the plan's spaces.
-    pub(crate) fn gemm_spaces(&self) -> Option<GemmSpaces> {
-        let (input, output) = match self.operation {
-            Operation::GatherGemm => (Space::Buffer, Space::Output),
-            Operation::GemmScatter | Operation::GemmAllReduce => (Space::Input, Space::Staging),
-            Operation::BulkGather | Operation::BulkScatter => return None,
-        };
-        Some(GemmSpaces { input, output })
+    /// Where the GEMMs of an operation that is not bulk leave D.
+    pub(crate) fn gemm_output(&self) -> Space {
+        match self.operation.sends_products() {
+            true => Space::Staging,
+            false => Space::Output,
+        }
     }
 
     /// Whether an all-gather may leave the peers' rows in [`Space::Copy`] alone. A caller that does
@@ -162,6 +154,20 @@ impl Problem {
             true => Space::Addend,
             false => Space::Output,
         }
+    }
+
+    /// Where the sum of `rows` of this rank's slot goes. They count from the start of the slot.
+    pub(crate) fn sum_target(&self, rows: &Range<usize>) -> Region {
+        let is_in_place = self.operation == Operation::BulkScatter && self.local.in_place;
+        match is_in_place || self.operation == Operation::GemmAllReduce {
+            true => self.own(Space::Buffer, shifted(rows, self.own_slot().start)),
+            false => self.own(self.sum_space(), rows.clone()),
+        }
+    }
+
+    /// All rows of one of this rank's spaces.
+    pub(crate) fn all_of(&self, space: Space) -> Region {
+        self.own(space, 0..self.rows_in(space))
     }
 
     /// Rows of this rank's memory.

@@ -253,14 +253,10 @@ fn a_second_launch_that_does_not_follow_the_streams_is_caught() {
 fn a_copy_of_other_columns_than_were_awaited_is_caught() {
     for operation in FUSED {
         let passed = verdicts(operation, |plan, step| {
-            let (from, to) = match &mut plan.steps[step].action {
-                Action::Copy { from, to } => (from, to),
-                Action::Batch { copies } => {
-                    let RowCopy { from, to } = &mut copies[0];
-                    (from, to)
-                }
-                _ => return false,
+            let Action::Copy { copies } = &mut plan.steps[step].action else {
+                return false;
             };
+            let RowCopy { from, to } = &mut copies[0];
             let Some(columns) = from.columns.clone() else {
                 return false;
             };
@@ -383,8 +379,7 @@ fn only_over_nvlink_does_a_copy_take_some_columns_alone() {
     let takes_columns = |link_gbps| {
         let hardware = Hardware::H100.with_link_gbps(link_gbps);
         let copies_columns = |action: &Action| match action {
-            Action::Copy { from, .. } => from.columns.is_some(),
-            Action::Batch { copies } => copies.iter().any(|copy| copy.from.columns.is_some()),
+            Action::Copy { copies } => copies.iter().any(|copy| copy.from.columns.is_some()),
             _ => false,
         };
         let shapes = [

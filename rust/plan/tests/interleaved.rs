@@ -134,12 +134,7 @@ fn all_transfers_and_nothing_that_waits_for_them_come_before_the_yield() {
             .iter()
             .position(|step| step.action == Action::Yield)
             .unwrap();
-        let transfers = |id: &usize| {
-            matches!(
-                steps[*id].action,
-                Action::Copy { .. } | Action::Batch { .. }
-            )
-        };
+        let transfers = |id: &usize| matches!(steps[*id].action, Action::Copy { .. });
         assert!((0..place).any(|id| transfers(&id)));
         assert!(!(place..steps.len()).any(|id| transfers(&id)));
         assert!(

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use te_overlap_plan::{
     Action, AllGather, Grain, Hardware, LocalWork, Machine, Operation, Phase, Plan, Problem,
-    Scales, Schedule, Timeline, Topology, Transport, Violation, verify, verify_alone,
+    RowCopy, Scales, Schedule, Timeline, Topology, Transport, Violation, verify, verify_alone,
 };
 
 const GATHERS: [Operation; 3] = [
@@ -79,7 +79,10 @@ fn each_row_is_written_once_and_only_to_the_rank_behind() {
     let mut sent = 0;
     for step in Plan::best(&problem, &ring_at(24.0)).steps {
         match step.action {
-            Action::Copy { from, to } => {
+            Action::Copy { copies } => {
+                let [RowCopy { from, to }] = &copies[..] else {
+                    panic!("a batch: {copies:?}")
+                };
                 assert_eq!((from.rank, to.rank), (3, 2));
                 sent += to.rows.len();
             }

@@ -140,7 +140,9 @@ fn copies_that_clash_in_a_batch_are_a_race() {
     let mut bad = plans(layer(Operation::GemmScatter, 8), &Hardware::H100);
     assert_eq!(thrice(&bad), Ok(()));
     for step in bad.iter_mut().flat_map(|plan| &mut plan.steps) {
-        if let Action::Batch { copies } = &mut step.action {
+        if let Action::Copy { copies } = &mut step.action
+            && copies.len() > 1
+        {
             copies[1] = copies[0].clone();
         }
     }
@@ -218,7 +220,7 @@ fn a_row_past_the_end_of_any_space_is_out_of_bounds() {
             let to = from.clone();
             steps.push(steps[steps.len() - 1].clone());
             let before_finish = steps.len() - 2;
-            steps[before_finish].action = Action::Copy { from, to };
+            steps[before_finish].action = Action::copy(from, to);
             thrice(&plans)
         };
         assert_eq!(with_copy_of(0..size), Ok(()), "{operation}, {space:?}");
@@ -239,7 +241,9 @@ fn a_sum_is_out_of_bounds_if_its_last_part_is() {
 #[test]
 fn a_copy_that_overruns_its_target_is_out_of_bounds() {
     let verdict = damaged(gather_alone(3), |action| {
-        if let Action::Batch { copies } = action {
+        if let Action::Copy { copies } = action
+            && copies.len() > 1
+        {
             copies[1].to.rows.end -= 1;
         }
     });
@@ -313,12 +317,16 @@ fn block_scales_that_are_left_behind_or_misplaced_are_wrong_data() {
             ..layer(operation, 3)
         };
         let left_behind = damaged(problem, |action| {
-            if let Action::Batch { copies } = action {
+            if let Action::Copy { copies } = action
+                && copies.len() > 1
+            {
                 copies.truncate(1);
             }
         });
         let misplaced = damaged(problem, |action| {
-            if let Action::Batch { copies } = action {
+            if let Action::Copy { copies } = action
+                && copies.len() > 1
+            {
                 let row = 2 - copies[1].to.rows.start;
                 copies[1].to.rows = row..row + 1;
             }

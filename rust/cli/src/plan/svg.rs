@@ -64,7 +64,10 @@ fn look(action: &Action, plan: &Plan) -> Option<Look> {
         Action::Signal { phase, .. } => bar(SIGNAL, &phase.to_string(), ""),
         Action::Sum { .. } => bar(SUM, "sum", ""),
         Action::Add { .. } => bar(SUM, "add", ""),
-        Action::Batch { copies } => {
+        Action::Copy { copies } if copies.len() == 1 => {
+            transfer(way_and_peer(copies[0].from.rank, copies[0].to.rank))
+        }
+        Action::Copy { copies } => {
             let ends = copies
                 .iter()
                 .map(|copy| way_and_peer(copy.from.rank, copy.to.rank));
@@ -78,7 +81,6 @@ fn look(action: &Action, plan: &Plan) -> Option<Look> {
         Action::Exchange { distance, .. } => {
             transfer(("to", plan.problem.peers().ahead(*distance)))
         }
-        Action::Copy { from, to } => transfer(way_and_peer(from.rank, to.rank)),
     })
 }
 

@@ -507,8 +507,7 @@ unsafe fn play_streams(
         // SAFETY: the caller's.
         unsafe {
             match &step.action {
-                Action::Copy { from, .. } => device.copy_pitched(&[moved(from)], stream)?,
-                Action::Batch { copies } => {
+                Action::Copy { copies } => {
                     let transfers = copies.iter().map(|RowCopy { from, .. }| moved(from));
                     device.copy_pitched(&Vec::from_iter(transfers), stream)?;
                 }

@@ -8,66 +8,57 @@ use te_overlap_plan::{BATCH_COPIES, Region, RowCopy, Space};
 use super::execution::Execution;
 
 impl Execution<'_> {
-    fn transfer(&self, from: &Region, to: &Region) -> Result<Transfer> {
-        let from = self.locate(from)?;
-        Ok(Transfer {
-            to: self.locate_sized(to, from.len())?,
-            from: from.start,
-            bytes: from.len(),
-        })
-    }
-
-    /// The neighbour ring sends from its result to the neighbour's. After a failure a released rank
-    /// would pass on rows that never came, perhaps once the neighbour has turned its own into NaN.
-    fn poison_forwarded(&self, from: &Region, to: &Region, stream: Stream) -> Result<()> {
-        if from.space != Space::Buffer || to.rank == self.plan.problem.rank {
+    /// Queues one copy or a batch. If any takes only some columns, all go as pitched copies.
+    pub(super) fn copy(&self, copies: &[RowCopy], stream: Stream) -> Result<()> {
+        if copies.iter().all(|copy| copy.from.rows.is_empty()) {
             return Ok(());
-        }
-        // SAFETY: the rows have been located. They are written only after a failure, when every
-        // result that another step makes from them becomes NaN too.
-        unsafe { self.window.poison_if_failed(self.locate(from)?, stream) }
-    }
-
-    pub(super) fn copy(&self, from: &Region, to: &Region, stream: Stream) -> Result<()> {
-        if from.rows.is_empty() {
-            return Ok(());
-        }
-        if from.columns.is_some() {
-            let (from, to) = (from.clone(), to.clone());
-            return self.pitched(&[RowCopy { from, to }], stream);
-        }
-        self.poison_forwarded(from, to, stream)?;
-        let Transfer { to, from, bytes } = self.transfer(from, to)?;
-        // SAFETY: both sides have been located, with this size.
-        unsafe { self.device().copy(to, from, bytes, stream) }
-    }
-
-    pub(super) fn batch(&self, copies: &[RowCopy], stream: Stream) -> Result<()> {
-        if copies.iter().any(|copy| copy.from.columns.is_some()) {
-            return self.pitched(copies, stream);
         }
         let transfers = &mut [Transfer::default(); BATCH_COPIES][..copies.len()];
-        for (transfer, copy) in transfers.iter_mut().zip(copies) {
-            self.poison_forwarded(&copy.from, &copy.to, stream)?;
-            *transfer = self.transfer(&copy.from, &copy.to)?;
+        for (transfer, RowCopy { from, to }) in transfers.iter_mut().zip(copies) {
+            let source = self.locate(from)?;
+            *transfer = Transfer {
+                to: self.locate_sized(to, source.len())?,
+                from: source.start,
+                bytes: source.len(),
+            };
+            // The neighbour ring sends from its result to the neighbour's. After a failure a released rank
+            // would pass on rows that never came, perhaps once the neighbour has turned its own into NaN.
+            if from.space == Space::Buffer && to.rank != self.plan.problem.rank {
+                // SAFETY: the rows have been located. They are written only after a failure, when every
+                // result that another step makes from them becomes NaN too.
+                unsafe { self.window.poison_if_failed(source, stream)? };
+            }
         }
         // SAFETY: both sides of each have been located, with its size.
-        unsafe { self.device().copy_all(transfers, stream) }
+        unsafe {
+            match *transfers {
+                _ if copies.iter().any(|copy| copy.from.columns.is_some()) => {
+                    self.copy_columns(copies, transfers, stream)
+                }
+                [Transfer { to, from, bytes }] => self.device().copy(to, from, bytes, stream),
+                _ => self.device().copy_all(transfers, stream),
+            }
+        }
     }
 
-    /// Copies of which some take only part of each row.
-    fn pitched(&self, copies: &[RowCopy], stream: Stream) -> Result<()> {
+    /// # Safety
+    /// `whole` must have the located rows of each copy.
+    unsafe fn copy_columns(
+        &self,
+        copies: &[RowCopy],
+        whole: &[Transfer],
+        stream: Stream,
+    ) -> Result<()> {
         let transfers = &mut [PitchedTransfer::default(); BATCH_COPIES][..copies.len()];
-        for (transfer, RowCopy { from, to }) in transfers.iter_mut().zip(copies) {
-            self.poison_forwarded(from, to, stream)?;
-            let (whole, rows) = (self.transfer(from, to)?, from.rows.len());
+        for (index, RowCopy { from, .. }) in copies.iter().enumerate() {
+            let (whole, rows) = (whole[index], from.rows.len());
             let pitch = whole.bytes / rows;
             let columns = from.columns.clone().unwrap_or(0..pitch);
             ensure!(
                 columns.end <= pitch,
                 "the plan's {from} is not within its rows"
             );
-            *transfer = PitchedTransfer {
+            transfers[index] = PitchedTransfer {
                 to: whole.to + columns.start,
                 to_pitch: pitch,
                 from: whole.from + columns.start,
@@ -76,7 +67,7 @@ impl Execution<'_> {
                 rows,
             };
         }
-        // SAFETY: both sides' whole rows have been located, and the columns lie within them.
+        // SAFETY: the columns lie within the whole rows.
         unsafe { self.device().copy_pitched(transfers, stream) }
     }
 

@@ -50,33 +50,15 @@ impl Execution<'_> {
         Ok(launch)
     }
 
-    pub(super) fn queue_fused(
-        &self,
-        launch: &FusedLaunch,
-        pass: Pass,
-        stream: Stream,
-    ) -> Result<()> {
+    pub(super) fn queue_fused(&self, launch: &FusedLaunch, pass: Pass, on: Stream) -> Result<()> {
         // SAFETY: the request has checked the operands and the scales for the problem's sizes,
         // and the rest has been located. `check_bounds` has found the schedule to be within them. The
         // call has its turn, so no other uses the words.
-        unsafe { launch.queue(pass, self.device(), stream) }
+        unsafe { launch.queue(pass, self.device(), on) }
     }
 
-    pub(super) fn set_ready_flag(&self, input_chunk: usize, stream: Stream) -> Result<()> {
-        self.tell_kernel(
-            self.words.progress(self.window).set_ready_flag(input_chunk),
-            stream,
-        )
-    }
-
-    pub(super) fn await_tiles(&self, tile_group: usize, stream: Stream) -> Result<()> {
-        self.tell_kernel(
-            self.words.progress(self.window).await_tiles(tile_group),
-            stream,
-        )
-    }
-
-    fn tell_kernel(&self, op: SignalOp, stream: Stream) -> Result<()> {
+    /// Sets a ready flag, or awaits a tile group.
+    pub(super) fn tell_kernel(&self, op: SignalOp, stream: Stream) -> Result<()> {
         // SAFETY: `check_bounds` has found the word to be one of the window's.
         unsafe { self.device().signal(&[op], stream) }
     }

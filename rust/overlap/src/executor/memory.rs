@@ -37,11 +37,8 @@ impl Execution<'_> {
         match region.space {
             Space::Buffer => sized(buffers.addresses[region.rank], buffers.capacity.bytes),
             Space::Scales if self.call.problem.gathers_scales() => {
-                let offsets = buffers.capacity.scales();
-                sized(
-                    buffers.addresses[region.rank] + offsets.start,
-                    offsets.len(),
-                )
+                let (start, offsets) = (buffers.addresses[region.rank], buffers.capacity.scales());
+                start + offsets.start..start + offsets.end
             }
             Space::Scales => {
                 let bytes = self.call.problem.ranks * size_of::<f32>();

@@ -31,7 +31,7 @@ mod plans;
 mod steps;
 
 use te_overlap_device::{Device, Error, Event, Reach, Result, SignalOp, Stream};
-use te_overlap_plan::{Action, StepId};
+use te_overlap_plan::Action;
 
 use events::StepEvents;
 pub(crate) use execution::Execution;
@@ -50,15 +50,7 @@ pub(crate) struct Executor {
     /// Marks the start of a fused GEMM that is being captured.
     fused_start: Event,
     signal_ops: Vec<SignalOp>,
-    begun: Option<Begun>,
-}
-
-/// How far a call has been queued.
-struct Begun {
-    next_step: StepId,
-    /// The call runs beside the work on the caller's stream, which thus cannot be its main lane.
-    is_beside_stream: bool,
-    state: CallState,
+    begun: Option<CallState>,
 }
 
 impl Executor {
@@ -91,11 +83,7 @@ impl Executor {
             let usable = device.capture_of(source)? == execution.call.capture;
             self.order(device, if usable { source } else { stream }, main)?;
         }
-        let mut begun = Begun {
-            next_step: 0,
-            is_beside_stream,
-            state: CallState::new(execution),
-        };
+        let mut begun = CallState::new(execution, is_beside_stream);
         or_fail_group(execution, || self.queue_steps(execution, &mut begun, main))?;
         self.begun = Some(begun);
         Ok(())
@@ -108,7 +96,7 @@ impl Executor {
         let main = execution.lanes.main(stream, begun.is_beside_stream);
         or_fail_group(execution, || {
             self.queue_steps(execution, &mut begun, main)?;
-            let has_results = begun.state.refusal.is_none();
+            let has_results = begun.refusal.is_none();
             for result in execution.call.results.iter().filter(|_| has_results) {
                 // SAFETY: a result is the extent of one of the call's tensors, and the main lane has
                 // joined all others, after every peer has closed.
@@ -116,26 +104,26 @@ impl Executor {
             }
             self.order(execution.device(), main, stream)
         })?;
-        begun.state.refusal.map_or(Ok(()), Err)
+        begun.refusal.map_or(Ok(()), Err)
     }
 
     /// Queues steps until one yields, or the plan ends.
     fn queue_steps(
         &mut self,
         execution: &Execution,
-        begun: &mut Begun,
+        state: &mut CallState,
         main: Stream,
     ) -> Result<()> {
         let (plan, streams) = (execution.plan, execution.lanes.streams(main));
-        let mut queue = StepQueue::new(
+        let mut queue = StepQueue {
             execution,
-            &mut begun.state,
-            &self.fused_start,
-            &mut self.signal_ops,
-        );
-        while let Some(step) = plan.steps.get(begun.next_step) {
-            let id = begun.next_step;
-            begun.next_step += 1;
+            state,
+            signal_ops: &mut self.signal_ops,
+            launched: None,
+            fused_start: (plan.problem.needs_start_event()).then_some(&self.fused_start),
+        };
+        for (id, step) in plan.steps.iter().enumerate().skip(queue.state.next_step) {
+            queue.state.next_step = id + 1;
             (self.events).await_predecessors(execution.device(), plan, step, &streams)?;
             queue.push(id, &step.action, streams[step.lane as usize])?;
             self.events.mark_queued(id, step);

@@ -50,10 +50,8 @@ impl Plans {
         window: &Window,
     ) -> Result<Arc<Plan>> {
         let fail = |violation: Violation| {
-            let (object, operation) = (window.name(), problem.operation);
-            window.fail(format!(
-                "{object}, {operation}: the plan is wrong: {violation}"
-            ))
+            let place = format!("{}, {}", window.name(), problem.operation);
+            window.fail(format!("{place}: the plan is wrong: {violation}"))
         };
         let hardware = &self.hardware;
         let make = || {
@@ -65,10 +63,7 @@ impl Plans {
             let kinds = Vec::new();
             check(&plan, hardware).map(|()| Made { plan, kinds })
         };
-        let made = self
-            .made
-            .try_get_or_insert_mut(*problem, make)
-            .map_err(fail)?;
+        let made = (self.made.try_get_or_insert_mut(*problem, make)).map_err(fail)?;
         let is_new = |kind: &GemmKind| !problem.is_captured && !made.kinds.contains(kind);
         let plan = match kind.filter(is_new) {
             Some(kind) => {

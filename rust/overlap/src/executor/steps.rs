@@ -3,15 +3,12 @@
 //! Each `SAFETY` comment here gives what is checked of the addresses. That no other step or rank
 //! uses them meanwhile is the plan's doing; the [parent module](super) says how far that is checked.
 
-use std::ops::Range;
-
-use te_overlap_device::{
-    CompareScales, Error, Event, FoldMax, Reach, Result, SignalOp, Stream, Sum,
-};
+use te_overlap_device::{CompareScales, Error, Event, FoldMax, Sum};
+use te_overlap_device::{Reach, Result, SignalOp, Stream};
 use te_overlap_fused::{FusedLaunch, Pass};
 use te_overlap_gemm::{Gemm, RawOperands, Tensor};
-use te_overlap_plan::{Action, Effect, Phase, Region};
-use te_overlap_plan::{Problem, Space, StepId, Transport};
+use te_overlap_plan::{Action, Effect, Region};
+use te_overlap_plan::{Space, StepId, Transport};
 use te_overlap_userbuffers::{CallId, OnFailure, UNEQUAL_SCALES};
 
 use super::execution::Execution;
@@ -25,6 +22,9 @@ const FIRST_GEMM: StepId = 1;
 /// The caller's GEMM may refuse its operands. The call then still makes the handshake, so that the
 /// ranks stay in step, and ends with that error.
 pub(super) struct CallState {
+    pub next_step: StepId,
+    /// The call runs beside the work on the caller's stream, which thus cannot be its main lane.
+    pub is_beside_stream: bool,
     id: CallId,
     gemms_queued: usize,
     pub refusal: Option<Error>,
@@ -32,11 +32,13 @@ pub(super) struct CallState {
 
 impl CallState {
     /// Counts the call, and gives it its signature.
-    pub fn new(execution: &Execution) -> Self {
+    pub fn new(execution: &Execution, is_beside_stream: bool) -> Self {
         let call = execution.call;
         let mut terms = call.terms();
         terms.push(execution.plan.schedule.tail_rows());
         Self {
+            next_step: 0,
+            is_beside_stream,
             id: (execution.window).begin(&terms, call.capture, || call.to_string()),
             gemms_queued: 0,
             refusal: None,
@@ -46,75 +48,61 @@ impl CallState {
 
 /// Queues consecutive steps of one call.
 pub(super) struct StepQueue<'a> {
-    execution: &'a Execution<'a>,
-    problem: &'a Problem,
-    state: &'a mut CallState,
-    signal_ops: &'a mut Vec<SignalOp>,
+    pub execution: &'a Execution<'a>,
+    pub state: &'a mut CallState,
+    /// Room to build signals in.
+    pub signal_ops: &'a mut Vec<SignalOp>,
     /// The fused GEMM, between its two launches.
-    launched: Option<FusedLaunch>,
+    pub launched: Option<FusedLaunch>,
     /// What the first wait for its tiles is to follow.
-    fused_start: Option<&'a Event>,
+    pub fused_start: Option<&'a Event>,
 }
 
-impl<'a> StepQueue<'a> {
-    /// `signal_ops` is room to build signals in.
-    pub fn new(
-        execution: &'a Execution<'a>,
-        state: &'a mut CallState,
-        fused_start: &'a Event,
-        signal_ops: &'a mut Vec<SignalOp>,
-    ) -> Self {
-        let problem = &execution.plan.problem;
-        Self {
-            execution,
-            problem,
-            state,
-            signal_ops,
-            launched: None,
-            fused_start: problem.needs_start_event().then_some(fused_start),
-        }
-    }
-
+impl StepQueue<'_> {
     /// Queues one step. After an error the ranks cannot stay in step.
     pub fn push(&mut self, step: StepId, action: &Action, stream: Stream) -> Result<()> {
-        if self.is_withheld(action) {
-            return Ok(());
-        }
+        let (execution, window, id) = (self.execution, self.execution.window, self.state.id);
+        let progress = || execution.words.progress(window);
         match action {
+            _ if self.is_withheld(action) => Ok(()),
             Action::Start | Action::Yield | Action::Finish => Ok(()),
             Action::Signal {
                 phase,
                 distances,
                 lowered,
-            } => self.signal(*phase, distances.clone(), lowered.clone(), stream),
-            Action::Copy { from, to } => self.execution.copy(from, to, stream),
-            Action::Batch { copies } => self.execution.batch(copies, stream),
-            Action::Multicast { rows } => self.execution.multicast(rows.clone(), stream),
+            } => {
+                let distances = [distances.clone(), lowered.clone()];
+                // SAFETY: `check_bounds` has found a peer at each distance, so the flags are the window's.
+                unsafe { window.signal(id, *phase, distances, self.signal_ops, stream) }
+            }
+            Action::Copy { copies } => execution.copy(copies, stream),
+            Action::Multicast { rows } => execution.multicast(rows.clone(), stream),
             Action::Exchange {
                 distance,
                 send,
                 receive,
-            } => self.exchange(*distance, send, receive, stream),
+            } => {
+                let (send, receive) = (execution.locate(send)?, execution.locate(receive)?);
+                // SAFETY: both ranges have been located, and `check_bounds` has found a peer at the distance.
+                unsafe { window.exchange(id, *distance, send, receive, stream) }
+            }
             Action::Gemm { input, output } => self.piece(step, input, output, stream),
             Action::Fused { sum, .. } => {
-                let launch = self
-                    .launched
-                    .insert(self.execution.fused_launch(sum.as_ref())?);
-                self.execution
-                    .queue_fused(launch, Pass::First(self.fused_start), stream)
+                let launch = self.launched.insert(execution.fused_launch(sum.as_ref())?);
+                execution.queue_fused(launch, Pass::First(self.fused_start), stream)
             }
             Action::SetReadyFlag { input_chunk } => {
-                self.execution.set_ready_flag(*input_chunk, stream)
+                execution.tell_kernel(progress().set_ready_flag(*input_chunk), stream)
             }
             Action::AwaitTiles { tile_group, .. } => {
                 if let Some(start) = self.fused_start.take() {
-                    self.execution.device().wait(stream, start, Reach::Local)?;
+                    execution.device().wait(stream, start, Reach::Local)?;
                 }
-                self.execution.await_tiles(*tile_group, stream)
+                execution.tell_kernel(progress().await_tiles(*tile_group), stream)
             }
             Action::RetryLaunch { .. } => {
                 let launch = self.launched.take().ok_or_else(no_gemm)?;
-                self.execution.queue_fused(&launch, Pass::Retry, stream)
+                execution.queue_fused(&launch, Pass::Retry, stream)
             }
             Action::SideGemm => self.gemm(step, Pieces::whole, stream),
             Action::Sum {
@@ -130,55 +118,17 @@ impl<'a> StepQueue<'a> {
 
     /// Without its products a sum has no data to move, and keeps only the steps that peers wait for.
     fn is_withheld(&self, action: &Action) -> bool {
+        let problem = &self.execution.plan.problem;
         self.state.refusal.is_some()
-            && self.problem.operation.sends_products()
-            && !action
-                .effects(self.problem)
-                .iter()
-                .any(Effect::synchronises)
-    }
-
-    fn signal(
-        &mut self,
-        phase: Phase,
-        distances: Range<usize>,
-        lowered: Range<usize>,
-        stream: Stream,
-    ) -> Result<()> {
-        let window = self.execution.window;
-        // SAFETY: `check_bounds` has found a peer at each distance, so the flags are the window's.
-        unsafe {
-            window.signal(
-                self.state.id,
-                phase,
-                [distances, lowered],
-                self.signal_ops,
-                stream,
-            )
-        }
-    }
-
-    fn exchange(
-        &self,
-        distance: usize,
-        send: &Region,
-        receive: &Region,
-        stream: Stream,
-    ) -> Result<()> {
-        let window = self.execution.window;
-        let (send, receive) = (
-            self.execution.locate(send)?,
-            self.execution.locate(receive)?,
-        );
-        // SAFETY: both ranges have been located, and `check_bounds` has found a peer at the distance.
-        unsafe { window.exchange(self.state.id, distance, send, receive, stream) }
+            && problem.operation.sends_products()
+            && !action.effects(problem).iter().any(Effect::synchronises)
     }
 
     fn sum(&self, own: &Region, others: &Region, output: &Region, stream: Stream) -> Result<()> {
         if own.rows.is_empty() {
             return Ok(());
         }
-        let (execution, problem) = (self.execution, self.problem);
+        let (execution, problem) = (self.execution, &self.execution.plan.problem);
         let (call, slots) = (execution.call, problem.slots());
         let bytes = own.rows.len() * problem.row_bytes;
         let count = bytes / call.dtype.size();
@@ -207,7 +157,7 @@ impl<'a> StepQueue<'a> {
     }
 
     fn compare_scales(&self, stream: Stream) -> Result<()> {
-        let (window, problem) = (self.execution.window, self.problem);
+        let (window, problem) = (self.execution.window, &self.execution.plan.problem);
         // A rank with neither rows nor columns need have no scale.
         if self.execution.call.memory.scale.is_empty() {
             return Ok(());
@@ -256,13 +206,7 @@ impl<'a> StepQueue<'a> {
 
     /// The request has D in the pool's first staging space, and the call may have been lent another.
     /// It has a gathered B in the buffer, and the plan may have gathered into the caller's copy.
-    fn piece(
-        &mut self,
-        step: StepId,
-        input: &Region,
-        output: &Region,
-        stream: Stream,
-    ) -> Result<()> {
+    fn piece(&mut self, step: StepId, input: &Region, output: &Region, on: Stream) -> Result<()> {
         let staged = (output.space == Space::Staging).then(|| self.execution.locate(output));
         let staged = staged.transpose()?;
         let copied = (input.space == Space::Copy).then(|| self.execution.locate(input));
@@ -281,7 +225,7 @@ impl<'a> StepQueue<'a> {
             }
             piece
         };
-        self.gemm(step, cut, stream)
+        self.gemm(step, cut, on)
     }
 
     /// Queues the GEMM on the operands that `cut` takes from the call's.
@@ -291,11 +235,12 @@ impl<'a> StepQueue<'a> {
         cut: impl FnOnce(&Pieces) -> Piece,
         stream: Stream,
     ) -> Result<()> {
+        let problem = &self.execution.plan.problem;
         let (gemm, all) = match (self.execution.gemm, self.execution.call.gemm.as_ref()) {
             _ if self.state.refusal.is_some() => return Ok(()),
             (Some(gemm), Some(all)) => (gemm, all),
             // A rank that has no columns of D only passes on its rows. A bulk call need have no GEMM.
-            _ if self.problem.m == 0 => return Ok(()),
+            _ if problem.m == 0 => return Ok(()),
             _ => return Err(no_gemm()),
         };
         let Piece { operands, scales } = cut(all);
@@ -310,9 +255,9 @@ impl<'a> StepQueue<'a> {
         let Err(refusal) = outcome else {
             return Ok(());
         };
-        if self.problem.operation.sends_products() {
+        if problem.operation.sends_products() {
             // Peers must not sum garbage. Signals can warn them, if none has gone yet.
-            if step > FIRST_GEMM || self.problem.transport == Transport::Messages {
+            if step > FIRST_GEMM || problem.transport == Transport::Messages {
                 return Err(refusal);
             }
             self.state.id = self.execution.window.without_data(self.state.id);
@@ -322,25 +267,17 @@ impl<'a> StepQueue<'a> {
     }
 
     fn multiply(&self, gemm: &dyn Gemm, mut operands: RawOperands, stream: Stream) -> Result<()> {
-        let (execution, amax) = (self.execution, operands.d.amax);
-        if self.state.gemms_queued == 0 || amax == 0 || !operands.d.dtype.is_fp8() {
+        let (execution, into) = (self.execution, operands.d.amax);
+        if self.state.gemms_queued == 0 || into == 0 || !operands.d.dtype.is_fp8() {
             return self.run_gemm(gemm, &operands, stream);
         }
         // Each GEMM overwrites its amax, so all but the first get another, which is then folded in.
-        let scratch = execution.words.scratch(execution.window);
-        operands.d.amax = scratch;
+        let from = execution.words.scratch(execution.window);
+        operands.d.amax = from;
         self.run_gemm(gemm, &operands, stream)?;
         // SAFETY: one `f32` is D's. The other is the window's, and only GEMM steps use it, which
         // `check_bounds` has found all on one lane.
-        unsafe {
-            execution.device().launch(
-                &FoldMax {
-                    into: amax,
-                    from: scratch,
-                },
-                stream,
-            )
-        }
+        unsafe { execution.device().launch(&FoldMax { into, from }, stream) }
     }
 
     fn run_gemm(&self, gemm: &dyn Gemm, operands: &RawOperands, stream: Stream) -> Result<()> {

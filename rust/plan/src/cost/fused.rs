@@ -36,10 +36,7 @@ impl<'a> TileCost<'a> {
     ) -> Self {
         let (kernel, overheads) = (tiling.kernel, &hardware.overheads);
         let (costs, tiles) = (&kernel.costs, tiling.cluster_tiles(tiling.row_blocks()));
-        let of_width = kernel
-            .widths
-            .iter()
-            .find(|(width, _)| *width == tiling.width);
+        let of_width = kernel.widths.iter().find(|it| it.0 == tiling.width);
         let is_in_step = tiles <= clusters || clusters.is_multiple_of(costs.best_swizzle);
         let factor = costs.mma_share
             * if is_in_step { 1.0 } else { costs.out_of_step }
@@ -73,10 +70,19 @@ impl<'a> TileCost<'a> {
             true => 0.0,
             false => tiling.width as f64 * clusters / wave_height,
         };
-        let memory_us = self
-            .hardware
-            .memory_us((x_rows + weight_rows) * k_bytes as f64);
+        let memory_us = (self.hardware).memory_us((x_rows + weight_rows) * k_bytes as f64);
         smooth_max(self.mma_us, memory_us) + self.costs.traffic_share * memory_us
+    }
+
+    /// The kernel's work with this tiling on these clusters.
+    pub fn gemm(&self, groups: Vec<TileGroup>, chunks: Vec<InputChunk>, sums: bool) -> FusedGemm {
+        FusedGemm {
+            tiling: self.tiling,
+            clusters: self.clusters,
+            tile_groups: groups,
+            input_chunks: chunks,
+            sums,
+        }
     }
 
     /// When the wave that has cluster tile `number` starts, if no tile waits.

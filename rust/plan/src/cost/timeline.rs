@@ -31,10 +31,7 @@ impl Timeline {
         let mut sums_beside_gemms_us = 0.0;
         let mut kernel = FusedRun::default();
         for step in &plan.steps {
-            let waits = step
-                .after
-                .iter()
-                .map(|&earlier| spans[earlier].end + hardware.overheads.hop_us);
+            let waits = (step.after.iter()).map(|&id| spans[id].end + hardware.overheads.hop_us);
             let ready = waits.fold(free[step.lane as usize], f64::max);
             let start = kernel.hold(&step.action, ready, &mut spans, plan, hardware);
             let duration = duration(&step.action, problem, hardware);
@@ -47,12 +44,12 @@ impl Timeline {
         }
         let gemm_us = whole_gemm_us(problem, hardware);
         let moved = (problem.ranks - 1) * problem.slots().block() * problem.row_bytes;
-        let (scatter_us, gather_us) =
-            (hardware.link_us(moved), gather_us(moved, problem, hardware));
         let link_us = match problem.operation {
-            Operation::GemmScatter | Operation::BulkScatter => scatter_us,
-            Operation::GatherGemm | Operation::BulkGather => gather_us,
-            Operation::GemmAllReduce => scatter_us + gather_us,
+            Operation::GemmScatter | Operation::BulkScatter => hardware.link_us(moved),
+            Operation::GatherGemm | Operation::BulkGather => gather_us(moved, problem, hardware),
+            Operation::GemmAllReduce => {
+                hardware.link_us(moved) + gather_us(moved, problem, hardware)
+            }
         };
         Self {
             spans,
@@ -135,57 +132,56 @@ fn gather_us(bytes: usize, problem: &Problem, hardware: &Hardware) -> f64 {
 }
 
 fn duration(action: &Action, problem: &Problem, hardware: &Hardware) -> f64 {
+    let overheads = &hardware.overheads;
     let bytes = |region: &Region| match region.space.holds_scales() {
         true if problem.gathers_scales() => region.rows.len() * problem.scale_row_bytes(),
         true => 0,
         false => {
-            region.rows.len()
-                * region
-                    .columns
-                    .as_ref()
-                    .map_or(problem.row_bytes, Range::len)
+            region.rows.len() * (region.columns.as_ref()).map_or(problem.row_bytes, Range::len)
         }
     };
-    let gemm = |rows| hardware.gemm_us(rows, problem.m, problem.k, problem.operand_bytes);
+    let one_transfer = |from: &Region| {
+        let gathers = from.space == Space::Buffer && problem.operation != Operation::BulkScatter;
+        match gathers {
+            true => overheads.copy_us + gather_us(bytes(from), problem, hardware),
+            false => overheads.copy_us + hardware.link_us(bytes(from)),
+        }
+    };
     match action {
         Action::Start | Action::Yield | Action::Finish => 0.0,
         Action::Signal {
             distances, lowered, ..
-        } => {
-            hardware.overheads.signal_us(distances.len())
-                + hardware.overheads.lower_us * lowered.len() as f64
-        }
-        Action::Batch { copies } => {
-            let is_pitched = copies.iter().any(|copy| copy.from.columns.is_some());
-            let further_us = hardware.overheads.further_copy_us(is_pitched);
-            let each = |copy: &RowCopy| further_us + hardware.link_us(bytes(&copy.from));
-            hardware.overheads.copy_us - further_us + copies.iter().map(each).sum::<f64>()
-        }
-        Action::Copy { from, to } if from.rank == to.rank => hardware.sum_us(bytes(from), 1),
-        Action::Copy { from, .. } | Action::Exchange { send: from, .. } => {
-            let gathers =
-                from.space == Space::Buffer && problem.operation != Operation::BulkScatter;
-            let link_us = match gathers {
-                true => gather_us(bytes(from), problem, hardware),
-                false => hardware.link_us(bytes(from)),
-            };
-            hardware.overheads.copy_us + link_us
-        }
+        } => overheads.signal_us(distances.len()) + overheads.lower_us * lowered.len() as f64,
+        Action::Copy { copies } => match copies.as_slice() {
+            [RowCopy { from, to }] if from.rank == to.rank => hardware.sum_us(bytes(from), 1),
+            [RowCopy { from, .. }] => one_transfer(from),
+            batch => {
+                let is_pitched = batch.iter().any(|copy| copy.from.columns.is_some());
+                let further_us = overheads.further_copy_us(is_pitched);
+                let each = |copy: &RowCopy| further_us + hardware.link_us(bytes(&copy.from));
+                overheads.copy_us - further_us + batch.iter().map(each).sum::<f64>()
+            }
+        },
+        Action::Exchange { send, .. } => one_transfer(send),
         // One slot leaves, but all the others come in.
         Action::Multicast { rows } => {
-            hardware.overheads.copy_us
-                + hardware.link_us((problem.rows - rows.len()) * problem.row_bytes)
+            overheads.copy_us + hardware.link_us((problem.rows - rows.len()) * problem.row_bytes)
         }
-        Action::Gemm { input, .. } => gemm(input.rows.len()),
+        Action::Gemm { input, .. } => hardware.gemm_us(
+            input.rows.len(),
+            problem.m,
+            problem.k,
+            problem.operand_bytes,
+        ),
         // Its span is known once all its input chunks are.
         Action::Fused { .. } => 0.0,
         Action::SetReadyFlag { .. } | Action::AwaitTiles { .. } => PROGRESS_US,
-        Action::RetryLaunch { .. } => problem
-            .fusable
-            .map_or(0.0, |it| it.kernel.costs.retry_launch_us),
+        Action::RetryLaunch { .. } => {
+            (problem.fusable).map_or(0.0, |it| it.kernel.costs.retry_launch_us)
+        }
         Action::SideGemm => whole_gemm_us(problem, hardware),
         Action::Sum { own, .. } => hardware.sum_us(bytes(own), problem.ranks),
-        Action::CompareScales => hardware.overheads.kernel_us,
+        Action::CompareScales => overheads.kernel_us,
         Action::Add { output, .. } => hardware.sum_us(bytes(output), 2),
         Action::Activate { output } => hardware.sum_us(bytes(output), 1),
     }

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use super::{Effect, Formula, Word, sum_effects};
+use super::FlagKind::{Ready, Stored};
+use super::{Effect, Formula, sum_effects};
 use crate::fused::FusedGemm;
 use crate::problem::Problem;
-use crate::spaces::{GemmSpaces, Region, Space};
+use crate::spaces::{Region, Space};
 
 /// The products of some row blocks. `columns` are bytes of the rows that travel: X's in an all-gather,
 /// and D's in a reduce-scatter. The other matrix is given the same, so that its cells pair up with those.
@@ -15,14 +16,10 @@ fn products(
     blocks: &Range<usize>,
     columns: Option<Range<usize>>,
 ) -> impl Iterator<Item = Effect> {
-    let spaces = problem.gemm_spaces();
     gemm.tiling.rows_of(blocks).flat_map(move |slot| {
         let part = |space| problem.own(space, slot.rows.clone()).only(columns.clone());
-        let product = |spaces: &GemmSpaces| {
-            let write = Effect::Write(part(spaces.output), Formula::Product);
-            [Effect::Read(part(problem.fused_input())), write]
-        };
-        spaces.as_ref().map(product).into_iter().flatten()
+        let write = Effect::Write(part(problem.gemm_output()), Formula::Product);
+        [Effect::Read(part(problem.fused_input())), write]
     })
 }
 
@@ -31,7 +28,7 @@ pub(super) fn gather_effects(problem: &Problem, gemm: &FusedGemm) -> Vec<Effect>
     let mut effects = Vec::from_iter(products(problem, gemm, &gemm.tiling.own_blocks(), None));
     for (index, input_chunk) in gemm.input_chunks.iter().enumerate() {
         let columns = gemm.tiling.fetched_bytes(input_chunk);
-        effects.push(Effect::AwaitSet(Word::Arrived(index)));
+        effects.push(Effect::Await(Ready.of(problem.rank, index)));
         effects.extend(products(problem, gemm, &input_chunk.blocks, columns));
     }
     effects
@@ -47,12 +44,12 @@ pub(super) fn scatter_effects(
     for (index, tile_group) in gemm.tile_groups.iter().enumerate() {
         let columns = gemm.tiling.stored_bytes(tile_group);
         effects.extend(products(problem, gemm, &tile_group.blocks, columns));
-        effects.extend((index < counted).then_some(Effect::Set(Word::Stored(index))));
+        effects.extend((index < counted).then_some(Effect::Raise(Stored.of(problem.rank, index))));
     }
     if let Some(output) = sum {
         let own = problem.own(Space::Staging, problem.own_slot());
         let others = problem.own(Space::Buffer, 0..own.rows.len());
-        effects.push(Effect::AwaitSet(Word::Arrived(0)));
+        effects.push(Effect::Await(Ready.of(problem.rank, 0)));
         effects.extend(sum_effects(problem, &own, &others, output));
         effects.extend([Effect::Read(own.clone()), Effect::Write(own, Formula::Junk)]);
     }

@@ -14,33 +14,33 @@ use crate::problem::Problem;
 use crate::slots::common;
 use crate::spaces::{Region, Space};
 
-/// The word on which `owner` awaits one phase's signal from one peer.
+/// A word of memory that one step raises, and another awaits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Flag {
     /// The rank that awaits and lowers it.
     pub owner: usize,
     /// What it says.
-    pub phase: Phase,
-    /// How far away the rank that raises it is.
-    pub distance: usize,
+    pub kind: FlagKind,
+    /// Which of its kind it is.
+    pub index: usize,
 }
 
-/// A word through which the fused GEMM and its rank's streams see each other.
+/// Who raises a flag, and what its index counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Word {
-    /// A stream sets it when this input chunk is complete.
-    Arrived(usize),
-    /// The kernel counts this tile group's tiles in it.
-    Stored(usize),
+pub enum FlagKind {
+    /// The peer at that distance, with this signal.
+    Signal(Phase),
+    /// One of the owner's streams, to tell the fused GEMM that this input chunk is complete.
+    Ready,
+    /// The owner's fused GEMM, when it has counted all tiles of this tile group.
+    Stored,
 }
 
-/// The two peers of an exchange of messages.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Partners {
-    /// Who gets this rank's message.
-    pub to: usize,
-    /// Whose message this rank gets.
-    pub from: usize,
+impl FlagKind {
+    fn of(self, owner: usize, index: usize) -> Flag {
+        let kind = self;
+        Flag { owner, kind, index }
+    }
 }
 
 /// How a write's values come from its *operands*: all that the step has read since its last write.
@@ -69,22 +69,16 @@ pub enum Effect {
     Read(Region),
     /// Writes rows, and so uses up its operands.
     Write(Region, Formula),
-    /// Raises a peer's flag.
+    /// Raises a flag.
     Raise(Flag),
     /// Waits until one of this rank's flags is raised.
     Await(Flag),
     /// Lowers a flag for which this rank has waited.
     Lower(Flag),
-    /// Sets one of this rank's words.
-    Set(Word),
-    /// Waits until it is set.
-    AwaitSet(Word),
-    /// Clears it, once that wait is over.
-    Clear(Word),
-    /// Posts a send of the one operand, and a receive.
-    Post(Partners),
+    /// Posts a send of the one operand to the rank this far ahead, and a receive from as far behind.
+    Post(usize),
     /// Waits for both. What was received becomes the one operand.
-    Complete(Partners),
+    Complete(usize),
 }
 
 impl Effect {
@@ -92,8 +86,9 @@ impl Effect {
     pub fn synchronises(&self) -> bool {
         match self {
             Self::Read(_) | Self::Write(..) => false,
-            Self::Set(_) | Self::AwaitSet(_) | Self::Clear(_) => false,
-            Self::Raise(_) | Self::Await(_) | Self::Lower(_) => true,
+            Self::Raise(flag) | Self::Await(flag) | Self::Lower(flag) => {
+                matches!(flag.kind, FlagKind::Signal(_))
+            }
             Self::Post(_) | Self::Complete(_) => true,
         }
     }
@@ -103,7 +98,6 @@ impl Effect {
         match self {
             Self::Read(region) | Self::Write(region, _) => Some(region),
             Self::Raise(_) | Self::Await(_) | Self::Lower(_) => None,
-            Self::Set(_) | Self::AwaitSet(_) | Self::Clear(_) => None,
             Self::Post(_) | Self::Complete(_) => None,
         }
     }
@@ -112,7 +106,8 @@ impl Effect {
 impl Action {
     /// What it does in a plan for `problem`, in order. The copies of a batch have no order.
     pub fn effects(&self, problem: &Problem) -> Vec<Effect> {
-        use Effect::{Await, AwaitSet, Clear, Complete, Lower, Post, Raise, Read, Set, Write};
+        use Effect::{Await, Complete, Lower, Post, Raise, Read, Write};
+        use FlagKind::{Ready, Signal, Stored};
 
         let peers = problem.peers();
         let unary =
@@ -124,45 +119,29 @@ impl Action {
                 distances,
                 lowered,
             } => {
-                let flag = |owner, distance| Flag {
-                    owner,
-                    phase: *phase,
-                    distance,
-                };
-                let own = |distance| flag(peers.rank, distance);
-                let theirs = |distance| flag(phase.receiver(peers, distance), distance);
+                let own = |distance| Signal(*phase).of(peers.rank, distance);
+                let theirs =
+                    |distance| Signal(*phase).of(phase.receiver(peers, distance), distance);
                 (distances.clone().map(theirs).map(Raise))
                     .chain(distances.clone().map(own).map(Await))
                     .chain(lowered.clone().map(own).map(Lower))
                     .collect()
             }
-            Self::Copy { from, to } => unary(from, Formula::Copy, to).into(),
-            Self::Batch { copies } => copies
-                .iter()
+            Self::Copy { copies } => (copies.iter())
                 .flat_map(|copy| unary(&copy.from, Formula::Copy, &copy.to))
                 .collect(),
             Self::Multicast { rows } => {
                 let at = |distance| problem.at(distance, Space::Buffer, rows.clone());
-                peers
-                    .distances()
-                    .flat_map(|distance| unary(&at(0), Formula::Copy, &at(distance)))
-                    .collect()
+                let to_peer = |distance| unary(&at(0), Formula::Copy, &at(distance));
+                peers.distances().flat_map(to_peer).collect()
             }
             Self::Exchange {
                 distance,
                 send,
                 receive,
             } => {
-                let partners = Partners {
-                    to: peers.ahead(*distance),
-                    from: peers.behind(*distance),
-                };
-                vec![
-                    Read(send.clone()),
-                    Post(partners),
-                    Complete(partners),
-                    Write(receive.clone(), Formula::Copy),
-                ]
+                let [read, write] = unary(send, Formula::Copy, receive);
+                vec![read, Post(*distance), Complete(*distance), write]
             }
             Self::Gemm { input, output } => {
                 let is_read = |&owner: &usize| {
@@ -172,9 +151,7 @@ impl Action {
                 let scales = (0..peers.ranks).filter(is_read);
                 let scales = scales.map(|owner| Region::scales(peers.rank, owner));
                 let operands = std::iter::once(input.clone()).chain(scales).map(Read);
-                operands
-                    .chain([Write(output.clone(), Formula::Product)])
-                    .collect()
+                Vec::from_iter(operands.chain([Write(output.clone(), Formula::Product)]))
             }
             Self::Sum {
                 own,
@@ -185,25 +162,22 @@ impl Action {
                 true => fused::scatter_effects(problem, gemm, sum.as_ref()),
                 false => fused::gather_effects(problem, gemm),
             },
-            Self::SetReadyFlag { input_chunk } => vec![Set(Word::Arrived(*input_chunk))],
-            Self::AwaitTiles { tile_group, .. } => vec![AwaitSet(Word::Stored(*tile_group))],
+            Self::SetReadyFlag { input_chunk } => vec![Raise(Ready.of(peers.rank, *input_chunk))],
+            Self::AwaitTiles { tile_group, .. } => vec![Await(Stored.of(peers.rank, *tile_group))],
             Self::RetryLaunch {
                 input_chunks,
                 tile_groups,
             } => {
-                let words = (0..*input_chunks).map(Word::Arrived);
-                (words.chain((0..*tile_groups).map(Word::Stored)).map(Clear)).collect()
+                let ready = (0..*input_chunks).map(|index| Ready.of(peers.rank, index));
+                let stored = (0..*tile_groups).map(|index| Stored.of(peers.rank, index));
+                ready.chain(stored).map(Lower).collect()
             }
             Self::CompareScales => {
                 let others = problem.scale_owners().filter(|&owner| owner != peers.rank);
                 let compare = |owner| {
                     let theirs = Region::scales(peers.rank, owner);
-                    let own = Read(problem.own(Space::Scale, 0..1));
-                    [
-                        own,
-                        Read(theirs.clone()),
-                        Write(theirs, Formula::Comparison),
-                    ]
+                    let [read, write] = unary(&theirs, Formula::Comparison, &theirs);
+                    [Read(problem.own(Space::Scale, 0..1)), read, write]
                 };
                 others.flat_map(compare).collect()
             }
@@ -227,10 +201,8 @@ fn sum_effects(
         true => own.clone(),
         false => others.with_rows(problem.slots().in_block(rank, &others.rows)),
     };
-    let scale = |rank| problem.own(Space::Scales, rank..rank + 1);
-    let scales = (0..problem.ranks)
-        .filter(|_| problem.scales_parts())
-        .map(scale);
+    let scaled = (0..problem.ranks).filter(|_| problem.scales_parts());
+    let scales = scaled.map(|rank| Region::scales(problem.rank, rank));
     let operands = (0..problem.ranks).map(part).chain(scales).map(Effect::Read);
     operands.chain([Effect::Write(output.clone(), Formula::Sum)])
 }

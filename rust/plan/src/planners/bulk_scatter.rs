@@ -13,100 +13,56 @@
 
 use std::ops::Range;
 
-use super::fetches::{Ends, Fetches};
-use super::sum::{self, Sum, Target};
+use super::fetches::{self, Ends};
+use super::sum;
 use crate::builder::{Builder, START};
 use crate::cost::{Hardware, whole_gemm_us};
-use crate::handshake::{Handshake, LatestTransfers};
-use crate::plan::{Lane, RowCopy, StepId};
+use crate::plan::RowCopy;
 use crate::problem::{Problem, Transport};
 use crate::slots::shifted;
 use crate::spaces::Space;
 
-pub(super) fn plan(builder: &mut Builder, handshake: &Handshake) {
-    let problem = builder.problem;
-    let (rows, tail_rows) = (
-        problem.own_slot().len(),
-        tail_rows(problem, handshake.hardware),
-    );
-    let mut fetches = Fetches::open(builder, handshake, START);
-    fetches.transfers = LatestTransfers::new(problem, sum::share_scale(builder, &fetches.gates));
-    let sum = Sum {
-        lane: Lane::Sum,
-        own_part: Space::Buffer,
-        other_parts: Space::Staging,
-        target: match problem.local.in_place {
-            true => Target::own_slot(problem),
-            false => Target::start_of(Space::Output),
-        },
+pub(super) fn plan(builder: &mut Builder) {
+    let (problem, peers) = (builder.problem, builder.problem.peers());
+    let fetch = |builder: &mut Builder, ends, rows: &Range<usize>| {
+        let in_slot = shifted(rows, problem.own_slot().start);
+        fetches::fetch(builder, ends, |distance| RowCopy {
+            from: problem.at(distance, Space::Buffer, in_slot.clone()),
+            to: sum::part_from(problem, peers.ahead(distance), rows),
+        });
     };
-    let part = |distance, rows: &Range<usize>| RowCopy {
-        from: problem.at(
-            distance,
-            Space::Buffer,
-            shifted(rows, problem.own_slot().start),
-        ),
-        to: problem.own(
-            Space::Staging,
-            problem
-                .slots()
-                .in_block(problem.peers().ahead(distance), rows),
-        ),
-    };
-    let (heads, tails) = (0..rows - tail_rows, rows - tail_rows..rows);
-    let (fetched, unsummed) = if problem.transport == Transport::Messages {
-        (exchange(builder, &mut fetches), heads)
-    } else if tails.is_empty() {
-        (
-            fetches.fetch(builder, Ends::BOTH, |distance| part(distance, &heads)),
-            heads,
-        )
+    fetches::open(builder, START);
+    sum::share_scale(builder);
+    let mut unsummed = 0..problem.own_slot().len();
+    if problem.transport == Transport::Messages {
+        for distance in peers.distances() {
+            let send = problem.own(Space::Buffer, problem.slot_at(distance));
+            let receive = sum::part_from(problem, peers.behind(distance), &unsummed);
+            builder.exchange(&[], distance, [send, receive]);
+        }
+    } else if let tail @ 1.. = tail_rows(problem, builder.hardware) {
+        unsummed.start = unsummed.end - tail;
+        fetch(builder, Ends::First, &(0..unsummed.start));
+        sum::plan(builder, builder.last_transfer(), 0..unsummed.start);
+        fetch(builder, Ends::Neither, &unsummed);
     } else {
-        let fetched = fetches.fetch(builder, Ends::FIRST, |distance| part(distance, &heads));
-        sum.plan(builder, fetched, heads);
-        (
-            fetches.fetch(builder, Ends::NEITHER, |distance| part(distance, &tails)),
-            tails,
-        )
-    };
-    let closed = fetches.close(builder, handshake);
+        fetch(builder, Ends::Both, &unsummed);
+    }
+    let (fetched, closed) = (builder.last_transfer(), fetches::close(builder));
     // Scales are sent, not fetched, so only a peer's signal tells that its scale is here.
-    sum.plan(
+    let needs_signals = problem.scales_parts();
+    sum::plan(
         builder,
-        if problem.scales_parts() {
-            closed
-        } else {
-            fetched
-        },
+        if needs_signals { closed } else { fetched },
         unsummed,
     );
 }
 
-/// Returns the last exchange.
-fn exchange(builder: &mut Builder, fetches: &mut Fetches) -> StepId {
-    let (problem, peers) = (builder.problem, builder.problem.peers());
-    for distance in peers.distances() {
-        let send = problem.own(Space::Buffer, problem.slot_at(distance));
-        let receive = sum::part_from(problem, peers.behind(distance), Space::Staging);
-        let step = builder.exchange(&[fetches.gates.all], distance, send, receive);
-        fetches.transfers.set(distance, step);
-    }
-    fetches.transfers.last()
-}
-
 /// The least tail whose transfers hide the sum of the rest, or 0 if that would not pay.
 fn tail_rows(problem: &Problem, hardware: &Hardware) -> usize {
-    let (rows, peers, overheads) = (
-        problem.own_slot().len(),
-        problem.ranks - 1,
-        &hardware.overheads,
-    );
+    let (rows, peers) = (problem.own_slot().len(), problem.ranks - 1);
     let is_beside_unknown_work = problem.local.side_gemm_rows == 0;
-    if problem.scales_parts()
-        || problem.transport == Transport::Messages
-        || peers == 0
-        || is_beside_unknown_work
-    {
+    if problem.scales_parts() || peers == 0 || is_beside_unknown_work {
         return 0;
     }
     let link_us = |rows: usize| hardware.link_us(peers * rows * problem.row_bytes);
@@ -118,6 +74,6 @@ fn tail_rows(problem: &Problem, hardware: &Hardware) -> usize {
     // A sum takes a running GEMM's SMs, and so is hidden only once that has ended.
     let gemm_us = whole_gemm_us(problem, hardware);
     let hidden_us = (link_us(rows) - gemm_us).min(sum_us(rows - tail));
-    let further_us = overheads.kernel_us + peers as f64 * overheads.copy_us;
+    let further_us = hardware.overheads.kernel_us + peers as f64 * hardware.overheads.copy_us;
     if hidden_us > further_us { tail } else { 0 }
 }

@@ -11,13 +11,12 @@ use crate::spaces::Space;
 /// The sum is complete after step `summed`.
 pub(super) fn plan(builder: &mut Builder, summed: StepId) {
     let problem = builder.problem;
-    let all_of = |space| problem.own(space, 0..problem.rows_in(space));
     if problem.local.accumulate {
-        let (addend, output) = (all_of(Space::Addend), all_of(Space::Output));
+        let (addend, output) = (problem.all_of(Space::Addend), problem.all_of(Space::Output));
         builder.push(Lane::Main, &[summed], Action::Add { addend, output });
     }
     if problem.local.activate {
-        let output = all_of(Space::Output);
+        let output = problem.all_of(Space::Output);
         builder.push(Lane::Main, &[summed], Action::Activate { output });
     }
 }

@@ -4,14 +4,12 @@
 //! call ends. So no rank needs word from another that its result is wrong. No GEMM waits for any of it.
 
 use crate::builder::Builder;
-use crate::handshake::LatestTransfers;
-use crate::plan::{Action, BATCH_COPIES, Lane, RowCopy, StepId};
+use crate::plan::{Action, BATCH_COPIES, Lane, RowCopy};
 use crate::problem::{Problem, Transport};
 use crate::spaces::{Region, Space};
 
-/// Sends this rank's scale to all peers, once all are open after `gate`. Their `transfers` then end
-/// with that.
-pub(super) fn send_to_all(builder: &mut Builder, gate: StepId, transfers: &mut LatestTransfers) {
+/// Sends this rank's scale to all peers, once all are open.
+pub(super) fn send_to_all(builder: &mut Builder) {
     let (problem, peers) = (builder.problem, builder.problem.peers());
     if !problem.compares_scales() {
         return;
@@ -19,16 +17,13 @@ pub(super) fn send_to_all(builder: &mut Builder, gate: StepId, transfers: &mut L
     let distances = Vec::from_iter(peers.distances());
     if problem.transport == Transport::Messages {
         for distance in distances {
-            let (send, receive) = message(problem, peers.rank, peers.behind(distance));
-            builder.exchange(&[gate], distance, send, receive);
+            let regions = message(problem, peers.rank, peers.behind(distance));
+            builder.exchange(&[], distance, regions);
         }
     } else if problem.scale_owners().contains(&peers.rank) {
         for batch in distances.chunks(BATCH_COPIES) {
             let to_peer = |&distance: &usize| copy(problem, peers.rank, peers.ahead(distance));
-            let sent = builder.copy_all(&[gate], batch.iter().map(to_peer).collect());
-            batch
-                .iter()
-                .for_each(|&distance| transfers.set(distance, sent));
+            builder.copy(&[builder.all_open()], batch.iter().map(to_peer).collect());
         }
     }
 }
@@ -42,13 +37,13 @@ pub(super) fn copy(problem: &Problem, owner: usize, peer: usize) -> RowCopy {
 }
 
 /// What an exchange sends for the scale of `sent`, and where it receives that of `received`.
-pub(super) fn message(problem: &Problem, sent: usize, received: usize) -> (Region, Region) {
+pub(super) fn message(problem: &Problem, sent: usize, received: usize) -> [Region; 2] {
     let if_any = |owner, region: Region| match problem.scale_owners().contains(&owner) {
         true => region,
         false => region.with_rows(0..0),
     };
     let landing = Region::scales(problem.rank, received);
-    (if_any(sent, held(problem, sent)), if_any(received, landing))
+    [if_any(sent, held(problem, sent)), if_any(received, landing)]
 }
 
 fn held(problem: &Problem, owner: usize) -> Region {

@@ -7,100 +7,54 @@
 use std::ops::Range;
 
 use crate::builder::Builder;
-use crate::cost::{Hardware, whole_gemm_us};
-use crate::handshake::{Gates, Handshake, LatestTransfers, Lowering, Pace};
+use crate::cost::whole_gemm_us;
+use crate::handshake::{Lowering, Pace};
 use crate::plan::{BATCH_COPIES, Phase, RowCopy, StepId};
-use crate::problem::Problem;
 
 /// Which ends of the call a round of fetches is at: straight after the opening, before the closing.
-#[derive(Clone, Copy)]
-pub(super) struct Ends {
-    first: bool,
-    last: bool,
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Ends {
+    Both,
+    First,
+    Neither,
 }
 
-impl Ends {
-    pub const BOTH: Self = Self {
-        first: true,
-        last: true,
-    };
-    pub const FIRST: Self = Self {
-        first: true,
-        last: false,
-    };
-    pub const NEITHER: Self = Self {
-        first: false,
-        last: false,
-    };
+/// Opens this rank's buffer once step `after` has finished.
+pub(super) fn open(builder: &mut Builder, after: StepId) {
+    builder.open(after, pace(builder));
 }
 
-pub(super) struct Fetches {
-    pub gates: Gates,
-    pub transfers: LatestTransfers,
-    ends_call: bool,
-}
-
-impl Fetches {
-    /// Opens this rank's buffer once step `after` has finished.
-    pub fn open(builder: &mut Builder, handshake: &Handshake, after: StepId) -> Self {
-        let ends_call = outlast_gemm(builder.problem, handshake.hardware);
-        let gates = handshake.open(builder, after, pace(ends_call));
-        Self {
-            transfers: LatestTransfers::new(builder.problem, gates.all),
-            gates,
-            ends_call,
+/// Makes `copy_of` each distance.
+pub(super) fn fetch(builder: &mut Builder, ends: Ends, copy_of: impl Fn(usize) -> RowCopy) {
+    let Range { start, end } = builder.problem.peers().distances();
+    let alone = |is_end: bool| usize::from(is_end && outlast_gemm(builder));
+    let second = end.min(start + alone(ends != Ends::Neither));
+    let last = second.max(end - alone(ends == Ends::Both));
+    for distances in [start..second, second..last, last..end] {
+        let copies = Vec::from_iter(distances.map(&copy_of));
+        // A batch has no empty copies.
+        let have_rows = copies.iter().all(|copy| !copy.from.rows.is_empty());
+        for batch in copies.chunks(if have_rows { BATCH_COPIES } else { 1 }) {
+            builder.copy(&[], batch.to_vec());
         }
     }
-
-    /// Makes `copy_of` each distance. Returns the step after which all have ended.
-    pub fn fetch(
-        &mut self,
-        builder: &mut Builder,
-        ends: Ends,
-        copy_of: impl Fn(usize) -> RowCopy,
-    ) -> StepId {
-        let Range { start, end } = builder.problem.peers().distances();
-        let alone = |is_end: bool| usize::from(self.ends_call && is_end);
-        let after_first = end.min(start + alone(ends.first));
-        let before_last = after_first.max(end - alone(ends.last));
-        for distances in [
-            start..after_first,
-            after_first..before_last,
-            before_last..end,
-        ] {
-            let distances = Vec::from_iter(distances);
-            // A batch has no empty copies.
-            let has_rows = distances
-                .iter()
-                .all(|&distance| !copy_of(distance).from.rows.is_empty());
-            for batch in distances.chunks(if has_rows { BATCH_COPIES } else { 1 }) {
-                let open = [self.gates.peer(batch[batch.len() - 1])];
-                let step = builder.copy_all(&open, batch.iter().copied().map(&copy_of).collect());
-                batch
-                    .iter()
-                    .for_each(|&distance| self.transfers.set(distance, step));
-            }
-        }
-        self.transfers.last()
-    }
-
-    /// Returns the step after which all peers have closed.
-    pub fn close(self, builder: &mut Builder, handshake: &Handshake) -> StepId {
-        let (pace, lowering) = (pace(self.ends_call), Lowering::InLastSignal);
-        handshake.report(builder, Phase::Close, &self.transfers, pace, lowering)
-    }
 }
 
-fn pace(ends_call: bool) -> Pace {
-    match ends_call {
-        true => Pace::Split { urgent_peers: 1 },
+/// Returns the step after which all peers have closed.
+pub(super) fn close(builder: &mut Builder) -> StepId {
+    builder.report(Phase::Close, pace(builder), Lowering::InLastSignal)
+}
+
+fn pace(builder: &Builder) -> Pace {
+    match outlast_gemm(builder) {
+        true => Pace::Split(1),
         false => Pace::Relaxed,
     }
 }
 
 /// Whether the fetches are expected to end after the GEMM beside them.
-fn outlast_gemm(problem: &Problem, hardware: &Hardware) -> bool {
-    let peers = problem.ranks - 1;
+fn outlast_gemm(builder: &Builder) -> bool {
+    let (problem, hardware, peers) = (builder.problem, builder.hardware, builder.problem.ranks - 1);
     let link_us = hardware.link_us(peers * problem.slots().block() * problem.row_bytes);
     let signals_us = 2.0 * hardware.overheads.signal_us(peers);
     let is_known = problem.local.side_gemm_rows > 0;

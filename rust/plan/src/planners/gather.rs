@@ -14,95 +14,85 @@
 
 use std::ops::Range;
 
-use super::fetches::{Ends, Fetches};
-use super::pieces::{Piece, cut};
+use super::fetches::{self, Ends};
+use super::ready_rows::{ReadyRows, cut};
 use super::{equal_scales, neighbour_ring};
 use crate::builder::Builder;
-use crate::handshake::{Handshake, LatestTransfers, Lowering, Pace};
+use crate::handshake::{Lowering, Pace};
 use crate::plan::{Action, Lane, Phase, RowCopy, StepId};
 use crate::problem::Transport;
 use crate::ring_chunks::RingChunks;
 use crate::spaces::{Region, Space};
 
-/// Gathers the peers' slots into `target` once step `after` has finished, in pieces that end where
-/// `gemms` do. Returns the pieces.
+/// Gathers the peers' slots into `target` once step `after` has finished, in chunks that end where
+/// `gemms` do.
 pub(super) fn plan(
     builder: &mut Builder,
-    handshake: &Handshake,
     after: StepId,
     target: Space,
     gemms: &[Range<usize>],
     pace: Pace,
-) -> Vec<Piece> {
-    let problem = builder.problem;
+) -> ReadyRows {
+    let (problem, mut arrivals) = (builder.problem, ReadyRows::default());
     let multicasts = problem.transport == Transport::Multicast && !problem.gathers_scales();
     if multicasts && target == Space::Buffer && problem.ranks > 1 {
-        return multicast(builder, handshake, after);
+        return multicast(builder, after);
     }
-    if let Some(ring_chunks) = RingChunks::of(problem, handshake.hardware) {
+    if let Some(ring_chunks) = RingChunks::of(problem, builder.hardware) {
         return neighbour_ring::plan(builder, &ring_chunks, after, target);
     }
+    let fetch = |distance, rows: Range<usize>| RowCopy {
+        from: problem.at(distance, Space::Buffer, rows.clone()),
+        to: problem.own(target, rows),
+    };
     let are_plain = problem.transport != Transport::Messages && !problem.gathers_scales();
-    if problem.gemm_spaces().is_none() && are_plain && !problem.slots().any_is_empty() {
-        let mut fetches = Fetches::open(builder, handshake, after);
-        fetches.fetch(builder, Ends::BOTH, |distance| RowCopy {
-            from: problem.at(distance, Space::Buffer, problem.slot_at(distance)),
-            to: problem.own(target, problem.slot_at(distance)),
-        });
-        fetches.close(builder, handshake);
-        return Vec::new();
+    if problem.operation.is_bulk() && are_plain && !problem.slots().any_is_empty() {
+        let whole_slot = |distance| fetch(distance, problem.slot_at(distance));
+        fetches::open(builder, after);
+        fetches::fetch(builder, Ends::Both, whole_slot);
+        fetches::close(builder);
+        return arrivals;
     }
-    let gates = handshake.open(builder, after, pace);
-    let mut pieces = Vec::new();
-    let mut transfers = LatestTransfers::new(problem, gates.all);
+    builder.open(after, pace);
     for distance in problem.peers().distances() {
-        let (gate, slot) = ([gates.peer(distance)], problem.slot_at(distance));
-        let owner = problem.peers().ahead(distance);
-        let mut arrives = |rows, step| {
-            transfers.set(distance, step);
-            pieces.push(Piece { rows, step });
-        };
+        let (slot, owner) = (problem.slot_at(distance), problem.peers().ahead(distance));
         if problem.transport == Transport::Messages {
             // An exchange receives from behind, so it goes the other way round the ring.
             let backwards = problem.ranks - distance;
             if problem.gathers_scales() {
-                let scales_of = |owner| Region::scales(problem.rank, owner);
-                builder.exchange(&gate, backwards, scales_of(problem.rank), scales_of(owner));
+                let scales = [problem.rank, owner].map(|owner| Region::scales(problem.rank, owner));
+                builder.exchange(&[], backwards, scales);
             }
             let send = problem.own(Space::Buffer, problem.own_slot());
             let receive = problem.own(target, slot.clone());
-            arrives(slot, builder.exchange(&gate, backwards, send, receive));
+            arrivals.add(slot, builder.exchange(&[], backwards, [send, receive]));
             continue;
         }
         for rows in cut(&slot, gemms) {
-            let from = problem.at(distance, Space::Buffer, rows.clone());
-            let to = problem.own(target, rows.clone());
-            let step = match rows.start == slot.start {
-                true => builder.copy_with_scales(&gate, from, to, owner),
-                false => builder.copy(&gate, from, to),
-            };
-            arrives(rows, step);
+            let mut copies = vec![fetch(distance, rows.clone())];
+            if problem.gathers_scales() && rows.start == slot.start {
+                let [from, to] = [owner, problem.rank].map(|rank| Region::scales(rank, owner));
+                copies.push(RowCopy { from, to });
+            }
+            arrivals.add(rows, builder.copy(&[], copies));
         }
     }
-    equal_scales::send_to_all(builder, gates.all, &mut transfers);
-    let lowering = Lowering::InLastSignal;
-    handshake.report(builder, Phase::Close, &transfers, pace, lowering);
-    pieces
+    equal_scales::send_to_all(builder);
+    builder.report(Phase::Close, pace, Lowering::InLastSignal);
+    arrivals
 }
 
-fn multicast(builder: &mut Builder, handshake: &Handshake, after: StepId) -> Vec<Piece> {
-    let (problem, pace) = (builder.problem, Pace::Relaxed);
-    let gates = handshake.open(builder, after, pace);
+fn multicast(builder: &mut Builder, after: StepId) -> ReadyRows {
+    builder.open(after, Pace::Relaxed);
     // The multicast follows the scales on their lane.
-    equal_scales::send_to_all(
-        builder,
-        gates.all,
-        &mut LatestTransfers::new(problem, after),
+    equal_scales::send_to_all(builder);
+    let (rows, others) = (builder.problem.own_slot(), builder.problem.peers_rows());
+    let sent = builder.push(
+        Lane::Copy,
+        &[builder.all_open()],
+        Action::Multicast { rows },
     );
-    let rows = problem.own_slot();
-    let others = [0..rows.start, rows.end..problem.rows];
-    let sent = builder.push(Lane::Copy, &[gates.all], Action::Multicast { rows });
-    let transfers = LatestTransfers::new(problem, sent);
-    let step = handshake.report(builder, Phase::Close, &transfers, pace, Lowering::InOwnStep);
-    others.map(|rows| Piece { rows, step }).into()
+    builder.latest.fill(sent);
+    let closed = builder.report(Phase::Close, Pace::Relaxed, Lowering::InOwnStep);
+    ReadyRows(others.map(|rows| (rows, closed)).into())
 }

@@ -12,173 +12,117 @@
 
 use std::ops::Range;
 
-use super::fused_scatter;
-use super::pieces::{Piece, cut, providers};
-use super::sum::{self, Sum, Target};
+use super::ready_rows::{ReadyRows, cut};
+use super::{fused_scatter, sum};
 use crate::builder::{Builder, START};
-use crate::handshake::{Gates, Handshake, LatestTransfers, Lowering, Pace};
+use crate::fused::SlotRows;
+use crate::handshake::{Lowering, Pace};
 use crate::plan::{Action, Lane, Phase, RowCopy, StepId};
 use crate::problem::Transport;
 use crate::schedule::{Schedule, Tail};
 use crate::spaces::Space;
 
 /// In one batch. No peer hears of a batch until all of it has gone, so it is short.
-const MAX_RING_CHUNKS: usize = 4;
+const MAX_CHUNKS: usize = 4;
 
 /// Returns the last sum.
-pub(super) fn plan(
-    builder: &mut Builder,
-    handshake: &Handshake,
-    schedule: &Schedule,
-    target: Target,
-) -> StepId {
+pub(super) fn plan(builder: &mut Builder, schedule: &Schedule) -> StepId {
     let (problem, tail) = (builder.problem, schedule.tail);
     if let Some(fused) = &schedule.fused {
-        return fused_scatter::plan(builder, handshake, (fused, tail), target);
+        return fused_scatter::plan(builder, fused, tail);
     }
-    let rows_per_peer = problem.slots().block();
-    let gates = handshake.open(builder, START, Pace::Urgent { rows_per_peer });
-    let mut products = Vec::new();
-    for rows in schedule.gemms.iter().cloned() {
-        let gemm = Action::Gemm {
-            input: problem.own(Space::Input, rows.clone()),
-            output: problem.own(Space::Staging, rows.clone()),
-        };
-        let step = builder.push(Lane::Main, &[], gemm);
-        products.push(Piece { rows, step });
+    builder.open(START, Pace::Urgent(problem.slots().block()));
+    let mut products = ReadyRows::default();
+    for rows in &schedule.gemms {
+        let [input, output] =
+            [Space::Input, Space::Staging].map(|it| problem.own(it, rows.clone()));
+        let gemm = builder.push(Lane::Main, &[], Action::Gemm { input, output });
+        products.add(rows.clone(), gemm);
     }
+    sum::share_scale(builder);
 
-    let mut sender = Sender {
-        transfers: LatestTransfers::new(problem, sum::share_scale(builder, &gates)),
-        schedule,
-        gates,
-        products,
+    // The rows that `rows_for` gives for each distance, cut where the GEMMs are.
+    let chunks = |rows_for: fn(Tail, _, _) -> _| {
+        let of_peer = |distance| {
+            let cuts = cut(&rows_for(tail, problem, distance), &schedule.gemms);
+            (cuts.into_iter()).map(move |rows| SlotRows { distance, rows })
+        };
+        Vec::from_iter(problem.peers().distances().flat_map(of_peer))
     };
-    let sum = Sum {
-        lane: Lane::Main,
-        own_part: Space::Staging,
-        other_parts: Space::Buffer,
-        target,
-    };
-    sender.send(builder, |distance| tail.sent_first(problem, distance));
-    let mut unsummed = 0..problem.own_slot().len();
-    if tail.rows > 0 {
-        let heads = report_heads(builder, handshake, &sender.transfers, tail, 1);
-        if tail.peers > 0 {
-            unsummed.start = unsummed.end - tail.rows;
-            sum.plan(builder, heads, 0..unsummed.start);
-            sender.send(builder, |distance| tail.held_back(problem, distance));
-        }
+    match problem.transport == Transport::Messages {
+        true => exchange(builder, &products),
+        false => send_when_made(builder, &chunks(Tail::sent_first), &products),
     }
-    let rows_per_peer = unsummed.len();
-    let (pace, lowering) = (Pace::Urgent { rows_per_peer }, Lowering::InOwnStep);
-    let arrived = handshake.report(builder, Phase::Close, &sender.transfers, pace, lowering);
-    sum.plan(builder, arrived, unsummed)
+    let unsummed = sum_heads(builder, tail, 1);
+    send_when_made(builder, &chunks(Tail::held_back), &products);
+    let pace = Pace::Urgent(unsummed.len());
+    let arrived = builder.report(Phase::Close, pace, Lowering::InOwnStep);
+    sum::plan(builder, arrived, unsummed)
 }
 
-/// Returns the step after which all peers' heads are here. The last transfer was to `last_peers`.
-pub(super) fn report_heads(
+/// With a tail, signals that the heads have gone, the last of them to `last_peers`. If this rank holds
+/// tails back, it sums the heads meanwhile. Returns the rows of its slot that are still to be summed.
+pub(super) fn sum_heads(builder: &mut Builder, tail: Tail, last_peers: usize) -> Range<usize> {
+    let mut unsummed = 0..builder.problem.own_slot().len();
+    if tail.rows > 0 && tail.peers == 0 {
+        builder.report(Phase::Head, Pace::Relaxed, Lowering::InLastSignal);
+    } else if tail.rows > 0 {
+        let arrived = builder.report(Phase::Head, Pace::Split(last_peers), Lowering::InOwnStep);
+        unsummed.start = unsummed.end - tail.rows;
+        sum::plan(builder, arrived, 0..unsummed.start);
+    }
+    unsummed
+}
+
+/// Sends each peer its slot of the product as a message.
+fn exchange(builder: &mut Builder, products: &ReadyRows) {
+    let (problem, own_rows) = (builder.problem, 0..builder.problem.own_slot().len());
+    for distance in problem.peers().distances() {
+        let send = problem.own(Space::Staging, problem.slot_at(distance));
+        let receive = sum::part_from(problem, problem.peers().behind(distance), &own_rows);
+        builder.exchange(&products.providers(&send.rows), distance, [send, receive]);
+    }
+}
+
+/// Chunks go in one batch if they wait for the same GEMMs. A GEMM that an earlier transfer has waited
+/// for does not count.
+fn send_when_made(builder: &mut Builder, chunks: &[SlotRows], products: &ReadyRows) {
+    let (problem, sent) = (builder.problem, builder.last_transfer());
+    let awaited_gemms = |chunk: &SlotRows| {
+        let mut gemms = products.providers(&chunk.rows);
+        gemms.retain(|&gemm| !builder.follows(sent, gemm));
+        gemms
+    };
+    let runs = chunks.chunk_by(|a, b| {
+        problem.may_batch(a.distance)
+            && problem.may_batch(b.distance)
+            && a.distance != b.distance
+            && awaited_gemms(a) == awaited_gemms(b)
+    });
+    for batch in Vec::from_iter(runs.flat_map(|run| run.chunks(MAX_CHUNKS))) {
+        let gemms = batch.iter().flat_map(|it| products.providers(&it.rows));
+        send(builder, &Vec::from_iter(gemms), batch, None);
+    }
+}
+
+/// Sends `columns` of some rows of the product to their owners in one step, unless there are no rows.
+pub(super) fn send(
     builder: &mut Builder,
-    handshake: &Handshake,
-    transfers: &LatestTransfers,
-    tail: Tail,
-    last_peers: usize,
-) -> StepId {
-    let (pace, lowering) = match tail.peers {
-        0 => (Pace::Relaxed, Lowering::InLastSignal),
-        // A sum waits for them.
-        _ => (
-            Pace::Split {
-                urgent_peers: last_peers,
-            },
-            Lowering::InOwnStep,
-        ),
+    after: &[StepId],
+    chunks: &[SlotRows],
+    columns: Option<Range<usize>>,
+) {
+    let (problem, slots) = (builder.problem, builder.problem.slots());
+    let copy_of = |SlotRows { distance, rows }: &SlotRows| {
+        let owner = problem.peers().ahead(*distance);
+        let landing = slots.in_block(problem.rank, &slots.within(owner, rows));
+        RowCopy {
+            from: (problem.own(Space::Staging, rows.clone())).only(columns.clone()),
+            to: (problem.at(*distance, Space::Buffer, landing)).only(columns.clone()),
+        }
     };
-    handshake.report(builder, Phase::Head, transfers, pace, lowering)
-}
-
-struct Sender<'a> {
-    schedule: &'a Schedule,
-    gates: Gates,
-    products: Vec<Piece>,
-    transfers: LatestTransfers,
-}
-
-/// Rows of the product, for the peer that owns them.
-struct RingChunk {
-    rows: Range<usize>,
-    distance: usize,
-}
-
-impl Sender<'_> {
-    /// Sends `rows_for(distance)` of the product to each peer, each piece as soon as it is ready.
-    fn send(&mut self, builder: &mut Builder, rows_for: impl Fn(usize) -> Range<usize>) {
-        let problem = builder.problem;
-        let mut ring_chunks = Vec::new();
-        for distance in problem.peers().distances() {
-            let rows = rows_for(distance);
-            if problem.transport == Transport::Messages {
-                self.exchange(builder, RingChunk { rows, distance });
-            } else {
-                let pieces = cut(&rows, &self.schedule.gemms).into_iter();
-                ring_chunks.extend(pieces.map(|rows| RingChunk { rows, distance }));
-            }
-        }
-
-        // Ring chunks go together if they wait for the same GEMMs. A GEMM that an earlier transfer has
-        // waited for does not count.
-        let sent = self.transfers.last();
-        let awaited_gemms = |ring_chunk: &RingChunk| {
-            let mut gemms = providers(&self.products, &ring_chunk.rows);
-            gemms.retain(|&gemm| !builder.follows(sent, gemm));
-            gemms
-        };
-        let together = |a: &RingChunk, b: &RingChunk| {
-            problem.may_batch(a.distance)
-                && problem.may_batch(b.distance)
-                && a.distance != b.distance
-                && awaited_gemms(a) == awaited_gemms(b)
-        };
-        let runs = ring_chunks.chunk_by(together);
-        let batches: Vec<_> = runs.flat_map(|run| run.chunks(MAX_RING_CHUNKS)).collect();
-        for batch in batches {
-            self.copy(builder, batch);
-        }
-    }
-
-    /// The steps after which the ring chunks have been made, and their owners are open.
-    fn ready(&self, ring_chunks: &[RingChunk]) -> Vec<StepId> {
-        let steps = |ring_chunk: &RingChunk| {
-            let gate = vec![self.gates.peer(ring_chunk.distance)];
-            [gate, providers(&self.products, &ring_chunk.rows)].concat()
-        };
-        ring_chunks.iter().flat_map(steps).collect()
-    }
-
-    fn exchange(&mut self, builder: &mut Builder, ring_chunk: RingChunk) {
-        let (problem, distance) = (builder.problem, ring_chunk.distance);
-        let send = problem.own(Space::Staging, ring_chunk.rows.clone());
-        let receive = sum::part_from(problem, problem.peers().behind(distance), Space::Buffer);
-        let step = builder.exchange(&self.ready(&[ring_chunk]), distance, send, receive);
-        self.transfers.set(distance, step);
-    }
-
-    fn copy(&mut self, builder: &mut Builder, ring_chunks: &[RingChunk]) {
-        let (problem, slots) = (builder.problem, builder.problem.slots());
-        let copy_of = |RingChunk { rows, distance }: &RingChunk| {
-            let owner = problem.peers().ahead(*distance);
-            let landing = slots.in_block(problem.rank, &slots.within(owner, rows));
-            RowCopy {
-                from: problem.own(Space::Staging, rows.clone()),
-                to: problem.at(*distance, Space::Buffer, landing),
-            }
-        };
-        let step = builder.copy_all(
-            &self.ready(ring_chunks),
-            ring_chunks.iter().map(copy_of).collect(),
-        );
-        for ring_chunk in ring_chunks {
-            self.transfers.set(ring_chunk.distance, step);
-        }
+    let copies = Vec::from_iter(chunks.iter().filter(|it| !it.rows.is_empty()).map(copy_of));
+    if !copies.is_empty() {
+        builder.copy(after, copies);
     }
 }

@@ -11,17 +11,16 @@ mod gather;
 mod gather_gemm;
 mod gemm_scatter;
 mod neighbour_ring;
-mod pieces;
+mod ready_rows;
 mod sum;
 
 use crate::builder::{Builder, START};
 use crate::cost::{Hardware, Timeline};
-use crate::handshake::{Handshake, Pace};
+use crate::handshake::Pace;
 use crate::plan::{Action, Lane, Phase, Plan};
 use crate::problem::{Operation, Problem};
 use crate::schedule::Schedule;
 use crate::spaces::Space;
-use sum::Target;
 
 /// A signal counts as hidden if it is expected to end this long before the GEMM does.
 const SLACK_US: f64 = 10.0;
@@ -56,7 +55,7 @@ fn is_hidden(phase: Phase, plan: &Plan, timeline: &Timeline) -> bool {
     for (step, span) in plan.steps.iter().zip(&timeline.spans) {
         if let Action::Gemm { .. } = step.action {
             gemm_ends.push(span.end);
-        } else if matches!(step.action, Action::Signal { phase: of_step, .. } if of_step == phase) {
+        } else if step.action.signals(phase) {
             signal_ends.push(span.end);
         }
     }
@@ -68,34 +67,26 @@ fn is_hidden(phase: Phase, plan: &Plan, timeline: &Timeline) -> bool {
 }
 
 fn build(problem: &Problem, schedule: Schedule, hardware: &Hardware, hidden: &[Phase]) -> Plan {
-    let mut owned_builder = Builder::new(problem);
-    let builder = &mut owned_builder;
-    let handshake = &Handshake {
-        problem,
-        hardware,
-        hidden,
-    };
+    let mut builder = Builder::new(problem, hardware, hidden);
+    if problem.operation.is_bulk() {
+        builder.push(Lane::Main, &[], Action::SideGemm);
+    }
     match problem.operation {
-        Operation::GatherGemm => gather_gemm::plan(builder, handshake, &schedule),
+        Operation::GatherGemm => gather_gemm::plan(&mut builder, &schedule),
         Operation::GemmScatter => {
-            let target = Target::start_of(problem.sum_space());
-            let summed = gemm_scatter::plan(builder, handshake, &schedule, target);
-            epilogue::plan(builder, summed);
+            let summed = gemm_scatter::plan(&mut builder, &schedule);
+            epilogue::plan(&mut builder, summed);
         }
         Operation::GemmAllReduce => {
-            let gathered = all_reduce::plan(builder, handshake, &schedule);
-            epilogue::plan(builder, gathered);
+            let gathered = all_reduce::plan(&mut builder, &schedule);
+            epilogue::plan(&mut builder, gathered);
         }
-        Operation::BulkScatter => {
-            builder.push(Lane::Main, &[], Action::SideGemm);
-            bulk_scatter::plan(builder, handshake);
-        }
+        Operation::BulkScatter => bulk_scatter::plan(&mut builder),
         Operation::BulkGather => {
-            builder.push(Lane::Main, &[], Action::SideGemm);
-            gather::plan(builder, handshake, START, Space::Buffer, &[], Pace::Relaxed);
+            gather::plan(&mut builder, START, Space::Buffer, &[], Pace::Relaxed);
         }
     }
-    let plan = owned_builder.finish(schedule, hardware);
+    let plan = builder.finish(schedule);
     match problem.operation.is_bulk() {
         true => plan.with_yield(),
         false => plan,

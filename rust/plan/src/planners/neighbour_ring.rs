@@ -16,70 +16,66 @@
 use std::ops::Range;
 
 use super::equal_scales;
-use super::pieces::{Piece, providers};
+use super::ready_rows::ReadyRows;
 use crate::builder::Builder;
-use crate::plan::{Action, Lane, Phase, RowCopy, StepId};
+use crate::handshake::Pace;
+use crate::plan::{Phase, RowCopy, StepId};
 use crate::problem::{Problem, Transport};
 use crate::ring_chunks::RingChunks;
 use crate::spaces::{Region, Space};
 
-/// Gathers the peers' slots into `target` once step `after` has finished. Returns the pieces.
+/// Gathers the peers' slots into `target` once step `after` has finished.
 pub(super) fn plan(
     builder: &mut Builder,
-    ring_chunks: &RingChunks,
+    ring: &RingChunks,
     after: StepId,
     target: Space,
-) -> Vec<Piece> {
+) -> ReadyRows {
     let problem = builder.problem;
-    let pieces = match problem.transport {
-        Transport::Messages => by_messages(builder, ring_chunks, after),
-        Transport::Copies | Transport::Multicast => by_copies(builder, ring_chunks, after),
+    let arrivals = match problem.transport {
+        Transport::Messages => by_messages(builder, ring, after),
+        Transport::Copies | Transport::Multicast => by_copies(builder, ring, after),
     };
     if target == Space::Buffer {
-        return pieces;
+        return arrivals;
     }
     // A peer reaches only the buffer, so any other target is filled from there.
-    let own = problem.own_slot();
     let copy_out = |rows: Range<usize>| {
         let [from, to] = [Space::Buffer, target].map(|space| problem.own(space, rows.clone()));
-        let step = builder.copy(&providers(&pieces, &rows), from, to);
-        Piece { rows, step }
+        let step = builder.copy(&arrivals.providers(&rows), vec![RowCopy { from, to }]);
+        (rows, step)
     };
-    [0..own.start, own.end..problem.rows].map(copy_out).into()
+    ReadyRows(problem.peers_rows().map(copy_out).into())
 }
 
-fn by_copies(builder: &mut Builder, ring_chunks: &RingChunks, after: StepId) -> Vec<Piece> {
-    let problem = builder.problem;
+fn by_copies(builder: &mut Builder, ring: &RingChunks, after: StepId) -> ReadyRows {
+    let (problem, mut arrivals) = (builder.problem, ReadyRows::default());
     let behind = problem.ranks - 1;
-    let mut pieces = Vec::new();
-    let mut gate = None;
-    for ring_chunk in ring_chunks.all() {
-        // Only the first `Open` guards memory: every ring chunk lands on rows of its own.
-        let gate = match gate {
-            None => *gate.insert(signal_then_lower(builder, Phase::Open, after)),
-            Some(gate) => {
-                acknowledge(builder);
-                gate
-            }
-        };
-        let rows = ring_chunk.sent(problem);
-        let ready = [vec![gate], providers(&pieces, &rows)].concat();
-        let from = problem.own(Space::Buffer, rows.clone());
-        let to = problem.at(behind, Space::Buffer, rows.clone());
-        let sent = match scales_with(problem, &rows) {
-            Some(owner) if problem.compares_scales() => {
-                let scale = equal_scales::copy(problem, owner, to.rank);
-                builder.copy_all(&ready, vec![RowCopy { from, to }, scale])
-            }
-            Some(owner) => builder.copy_with_scales(&ready, from, to, owner),
-            None => builder.copy(&ready, from, to),
-        };
-        pieces.push(Piece {
-            rows: ring_chunk.received(problem),
-            step: signal_then_lower(builder, Phase::Close, sent),
-        });
+    // Only the first `Open` guards memory: every ring chunk lands on rows of its own.
+    builder.gates[behind] = signal_then_lower(builder, Phase::Open, after);
+    for (index, chunk) in ring.all().enumerate() {
+        if index > 0 {
+            // Lets the sender announce its next ring chunk, and waits for the same leave.
+            builder.signal(&[], Phase::Open, behind..behind + 1, behind..behind + 1);
+        }
+        let from = problem.own(Space::Buffer, chunk.sent.clone());
+        let to = problem.at(behind, Space::Buffer, chunk.sent.clone());
+        let scales =
+            scales_with(problem, &chunk.sent).map(|owner| match problem.compares_scales() {
+                true => equal_scales::copy(problem, owner, to.rank),
+                false => RowCopy {
+                    from: Region::scales(problem.rank, owner),
+                    to: Region::scales(to.rank, owner),
+                },
+            });
+        let copies = [RowCopy { from, to }].into_iter().chain(scales);
+        let sent = builder.copy(&arrivals.providers(&chunk.sent), copies.collect());
+        arrivals.add(
+            chunk.received,
+            signal_then_lower(builder, Phase::Close, sent),
+        );
     }
-    pieces
+    arrivals
 }
 
 /// The rank whose scale or block scales go with a ring chunk, if that is the first of its slot.
@@ -93,55 +89,29 @@ fn scales_with(problem: &Problem, rows: &Range<usize>) -> Option<usize> {
 /// Returns the step that waits. Lowering the flag is left to another, off the critical path.
 fn signal_then_lower(builder: &mut Builder, phase: Phase, after: StepId) -> StepId {
     let neighbour = builder.problem.ranks - 1..builder.problem.ranks;
-    let signal = |distances, lowered| Action::Signal {
-        phase,
-        distances,
-        lowered,
-    };
-    let step = builder.push(Lane::Signal, &[after], signal(neighbour.clone(), 0..0));
-    builder.push(Lane::Signal, &[], signal(0..0, neighbour));
+    let step = builder.signal(&[after], phase, neighbour.clone(), 0..0);
+    builder.signal(&[], phase, 0..0, neighbour);
     step
 }
 
-/// Lets the sender announce its next ring chunk, and waits for the same leave.
-fn acknowledge(builder: &mut Builder) {
-    let neighbour = builder.problem.ranks - 1..builder.problem.ranks;
-    let open = Action::Signal {
-        phase: Phase::Open,
-        distances: neighbour.clone(),
-        lowered: neighbour,
-    };
-    builder.push(Lane::Signal, &[], open);
-}
-
 /// Messages synchronise the ranks by themselves.
-fn by_messages(builder: &mut Builder, ring_chunks: &RingChunks, after: StepId) -> Vec<Piece> {
-    let problem = builder.problem;
-    // PyTorch fills the buffer on the signal lane's stream.
-    let gate = builder.push(Lane::Signal, &[after], Action::Start);
-    let mut pieces = Vec::new();
-    for ring_chunk in ring_chunks.all() {
-        let rows = ring_chunk.received(problem);
-        let owner = scales_with(problem, &ring_chunk.sent(problem));
-        if let Some(owner) = owner.filter(|_| problem.gathers_scales()) {
-            let scales_of = |owner| Region::scales(problem.rank, owner % problem.ranks);
-            builder.exchange(
-                &[gate],
-                problem.ranks - 1,
-                scales_of(owner),
-                scales_of(owner + 1),
-            );
+fn by_messages(builder: &mut Builder, ring: &RingChunks, after: StepId) -> ReadyRows {
+    let (problem, mut arrivals) = (builder.problem, ReadyRows::default());
+    let (peers, behind) = (problem.peers(), problem.ranks - 1);
+    builder.open(after, Pace::Relaxed);
+    for chunk in ring.all() {
+        if let Some(owner) = scales_with(problem, &chunk.sent).filter(|_| problem.gathers_scales())
+        {
+            let scales_of = |owner| Region::scales(peers.rank, owner % peers.ranks);
+            builder.exchange(&[], behind, [owner, owner + 1].map(scales_of));
         }
-        let send = problem.own(Space::Buffer, ring_chunk.sent(problem));
-        let receive = problem.own(Space::Buffer, rows.clone());
-        let step = builder.exchange(&[gate], problem.ranks - 1, send, receive);
-        pieces.push(Piece { rows, step });
+        let rows =
+            [chunk.sent, chunk.received.clone()].map(|rows| problem.own(Space::Buffer, rows));
+        arrivals.add(chunk.received, builder.exchange(&[], behind, rows));
     }
-    let peers = problem.peers();
-    for hop in (0..peers.ranks - 1).filter(|_| problem.compares_scales()) {
-        let (send, receive) =
-            equal_scales::message(problem, peers.ahead(hop), peers.ahead(hop + 1));
-        builder.exchange(&[gate], peers.ranks - 1, send, receive);
+    for hop in (0..behind).filter(|_| problem.compares_scales()) {
+        let scales = equal_scales::message(problem, peers.ahead(hop), peers.ahead(hop + 1));
+        builder.exchange(&[], behind, scales);
     }
-    pieces
+    arrivals
 }

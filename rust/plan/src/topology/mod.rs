@@ -8,6 +8,7 @@ mod described;
 mod links;
 mod route;
 
+use std::borrow::Cow;
 use std::fmt::{self, Display, Formatter};
 
 use crate::cost::Hardware;
@@ -33,40 +34,38 @@ pub enum AllGather {
 
 /// How a group's GPUs are linked.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Topology(Result<Linked, Unknown>);
-
-/// Why the links have no say in the plans.
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Unknown {
-    NoPeer,
-    SharedGpu,
-    NoReport { rank: usize },
-}
-
-#[derive(Clone, Debug, PartialEq)]
-struct Linked {
-    /// Each kind that joins some two ranks.
-    routes: Vec<Route>,
-    /// Over all distances in turn.
-    direct_gbps: f64,
-    /// To the rank behind.
-    ring_gbps: f64,
+pub struct Topology {
+    /// Each kind of route that joins some two ranks, or why the links have no say in the plans.
+    description: Cow<'static, str>,
+    /// The speed over all distances in turn, and to the rank behind. `None` where they have no say.
+    gbps: Option<[f64; 2]>,
     /// Two ranks of which the first may not reach the second's memory.
     refused: Option<[usize; 2]>,
 }
 
 impl Topology {
     /// That of a rank with no peers, which changes no speed.
-    pub const ALONE: Self = Self(Err(Unknown::NoPeer));
+    pub const ALONE: Self = Self::unknown(Cow::Borrowed("one GPU"));
 
     /// From each rank's report, in rank order. `None` is a rank without NVML.
     pub fn of(reports: &[Option<GpuLinks>]) -> Self {
-        Self(Routes::of(reports).map(|routes| routes.summarise()))
+        match reports.len() {
+            0 | 1 => Self::ALONE,
+            _ => Routes::of(reports).map_or_else(Self::unknown, |routes| routes.summarise()),
+        }
+    }
+
+    const fn unknown(reason: Cow<'static, str>) -> Self {
+        Self {
+            description: reason,
+            gbps: None,
+            refused: None,
+        }
     }
 
     /// Why the ranks should not try to map each other's memory, if the driver has said so.
     pub fn no_peer_access(&self) -> Option<String> {
-        let [from, to] = self.0.as_ref().ok()?.refused?;
+        let [from, to] = self.refused?;
         Some(format!(
             "NVML reports no peer access from rank {from}'s GPU to rank {to}'s"
         ))
@@ -76,10 +75,7 @@ impl Topology {
 impl Hardware {
     /// The same GPU on these links. Where they are unknown, the speed stays that of its generation.
     pub fn on(self, topology: &Topology, all_gather: AllGather) -> Self {
-        let (link_gbps, ring_gbps) = match &topology.0 {
-            Ok(linked) => (linked.direct_gbps, linked.ring_gbps),
-            Err(_) => (self.link_gbps, self.link_gbps),
-        };
+        let [link_gbps, ring_gbps] = topology.gbps.unwrap_or([self.link_gbps; 2]);
         let takes_ring = match all_gather {
             AllGather::Auto => ring_gbps > RING_MUST_GAIN * link_gbps,
             AllGather::Direct => false,
@@ -101,18 +97,21 @@ struct Routes<'a> {
 }
 
 impl<'a> Routes<'a> {
-    fn of(reports: &'a [Option<GpuLinks>]) -> Result<Self, Unknown> {
+    /// The error says why they are unknown.
+    fn of(reports: &'a [Option<GpuLinks>]) -> Result<Self, Cow<'static, str>> {
         let ranks = reports.len();
-        if ranks < 2 {
-            return Err(Unknown::NoPeer);
-        }
-        let gpus = (0..ranks).map(|rank| reports[rank].as_ref().ok_or(Unknown::NoReport { rank }));
+        let no_report = |rank| {
+            Cow::from(format!(
+                "unknown links, as NVML does not report rank {rank}'s"
+            ))
+        };
+        let gpus = (0..ranks).map(|rank| reports[rank].as_ref().ok_or_else(|| no_report(rank)));
         let gpus: Vec<_> = gpus.collect::<Result<_, _>>()?;
         let route = |rank: usize, distance: usize| {
             let (from, to) = (gpus[rank], gpus[(rank + distance) % ranks]);
             match (from.host, from.bus) == (to.host, to.bus) {
-                true => Err(Unknown::SharedGpu),
-                false => Route::between(from, to).ok_or(Unknown::NoReport { rank }),
+                true => Err("ranks share a GPU".into()),
+                false => Route::between(from, to).ok_or_else(|| no_report(rank)),
             }
         };
         let from = |rank| (1..ranks).map(|distance| route(rank, distance)).collect();
@@ -120,7 +119,7 @@ impl<'a> Routes<'a> {
         Ok(Self { gpus, ahead })
     }
 
-    fn summarise(&self) -> Linked {
+    fn summarise(&self) -> Topology {
         let ranks = self.gpus.len();
         let speeds: Vec<_> = (1..ranks).map(|distance| self.gbps_at(distance)).collect();
         let ring_gbps = speeds[ranks - 2];
@@ -133,10 +132,12 @@ impl<'a> Routes<'a> {
             }
         }
         let mut pairs = (0..ranks).flat_map(|from| (0..ranks).map(move |to| [from, to]));
-        Linked {
-            routes,
-            direct_gbps: ring_gbps * (speeds.len() as f64 / relative_time),
-            ring_gbps,
+        let direct_gbps = ring_gbps * (speeds.len() as f64 / relative_time);
+        Topology {
+            description: Vec::from_iter(routes.iter().map(Route::to_string))
+                .join(", ")
+                .into(),
+            gbps: Some([direct_gbps, ring_gbps]),
             refused: pairs.find(|&[from, to]| self.seen(from, to).is_some_and(|gpu| gpu.refused)),
         }
     }
@@ -175,16 +176,6 @@ impl<'a> Routes<'a> {
 
 impl Display for Topology {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
-        match &self.0 {
-            Ok(linked) => {
-                let routes: Vec<_> = linked.routes.iter().map(Route::to_string).collect();
-                write!(f, "{}", routes.join(", "))
-            }
-            Err(Unknown::NoPeer) => write!(f, "one GPU"),
-            Err(Unknown::SharedGpu) => write!(f, "ranks share a GPU"),
-            Err(Unknown::NoReport { rank }) => {
-                write!(f, "unknown links, as NVML does not report rank {rank}'s")
-            }
-        }
+        f.write_str(&self.description)
     }
 }

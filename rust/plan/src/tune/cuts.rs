@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use crate::cost::Hardware;
 use crate::problem::{Problem, Transport};
-use crate::slots::common;
 
 /// Cuts inside a slot fall on multiples of this, the height of a library's usual tile.
 const TILE_ROWS: usize = 128;
@@ -29,13 +28,11 @@ impl<'a> Cuts<'a> {
             Transport::Copies | Transport::Multicast => (slots.padded_rows() / PIECES).max(1),
         };
         let stride = stride.next_multiple_of(TILE_ROWS).next_multiple_of(align);
-        let mut pieces: Vec<_> = slots
-            .all()
-            .flat_map(|slot| {
-                let starts = slot.clone().step_by(stride);
-                starts.map(move |start| common(&(start..start + stride), &slot))
-            })
-            .collect();
+        let cut = |slot: Range<usize>| {
+            let starts = slot.clone().step_by(stride);
+            starts.map(move |start| start..slot.end.min(start + stride))
+        };
+        let mut pieces = Vec::from_iter(slots.all().flat_map(cut));
         let first = pieces.partition_point(|piece| piece.start < problem.first_row());
         pieces.rotate_left(first);
         let gemm_us = gemm_times(problem, hardware, &pieces);
@@ -65,8 +62,7 @@ impl<'a> Cuts<'a> {
 
     /// Whether a piece is the first of its slot, and so starts a transfer in any case.
     pub fn starts_slot(&self, piece: usize) -> bool {
-        let (slots, start) = (self.problem.slots(), self.pieces[piece].start);
-        slots.of(slots.owner(start)).start == start
+        (self.pieces[piece].start).is_multiple_of(self.problem.slots().block())
     }
 
     pub fn link_us(&self, rows: usize) -> f64 {

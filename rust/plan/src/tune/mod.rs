@@ -25,7 +25,7 @@ use crate::plan::Plan;
 use crate::problem::{Grain, Problem};
 use crate::schedule::{Schedule, Tail};
 use cuts::Cuts;
-use price::{cheapest, price_of, ranked};
+use price::{cheapest, price_of, price_us};
 use tail::{agreed_tails, every_tail};
 
 /// What one more GEMM, or one more copy of a tail, must save to be worth its CPU time and the model's error.
@@ -35,16 +35,13 @@ impl Plan {
     /// The plan that the cost model expects to be fastest.
     pub fn best(problem: &Problem, hardware: &Hardware) -> Self {
         let tails = agreed_tails(problem, hardware);
-        let fused = fused::proposals(problem, hardware, &tails)
-            .into_iter()
-            .next();
-        let fused = match fused.map(|schedule| Self::new(problem, schedule, hardware)) {
+        let proposed = fused::proposals(problem, hardware, &tails);
+        let fused = (proposed.into_iter().next()).map(|it| Self::new(problem, it, hardware));
+        let to_beat = match fused {
             Some(plan) if fused::is_forced(problem) => return plan,
-            other => other,
+            Some(ref plan) => price_of(plan, hardware),
+            None => f64::INFINITY,
         };
-        let to_beat = fused
-            .as_ref()
-            .map_or(f64::INFINITY, |plan| price_of(plan, hardware));
         best_of_library(problem, hardware, &tails, to_beat)
             .filter(|library| fused.is_none() || price_of(library, hardware) < to_beat)
             .or(fused)
@@ -65,18 +62,7 @@ fn best_of_library(
     if problem.is_captured {
         hardware.overheads.batched_us = hardware.overheads.copy_us;
     }
-    let schedules = match cutting(problem) {
-        Cutting::AtMultiplesOf(align) => proposals(
-            &Cuts::new(problem, hardware, align),
-            tails,
-            LAUNCH_PENALTY_US,
-            to_beat,
-        ),
-        Cutting::Fixed(gemms) => {
-            let with_tail = |&tail| Schedule::of_library(gemms.clone(), tail);
-            tails.iter().map(with_tail).collect()
-        }
-    };
+    let schedules = proposals(problem, hardware, tails, LAUNCH_PENALTY_US, to_beat);
     cheapest(problem, hardware, schedules, to_beat)
 }
 
@@ -111,32 +97,27 @@ impl Schedule {
     /// that take the same entry of their lists need not agree on the protocol.
     pub fn candidates(problem: &Problem, hardware: &Hardware) -> Vec<Self> {
         let chosen = Self::best(problem, hardware);
-        let proposals = |hardware: &Hardware, tails: &[Tail], penalty| match cutting(problem) {
-            Cutting::AtMultiplesOf(align) => proposals(
-                &Cuts::new(problem, hardware, align),
-                tails,
-                penalty,
-                f64::INFINITY,
-            ),
+        // Other schedules come from other tails, and from misleading the search about the link and the penalty.
+        let search = |hardware: &Hardware, tails: &[Tail], penalty| match cutting(problem) {
+            Cutting::AtMultiplesOf(_) => {
+                proposals(problem, hardware, tails, penalty, f64::INFINITY)
+            }
             Cutting::Fixed(_) => Vec::new(),
         };
-        // Other schedules come from other tails, and from misleading the search about the link and the penalty.
-        let mut found = proposals(hardware, &every_tail(problem), LAUNCH_PENALTY_US);
+        let mut found = search(hardware, &every_tail(problem), LAUNCH_PENALTY_US);
         for link in [0.8, 1.0, 1.25] {
-            let other = Hardware {
-                link_gbps: link * hardware.link_gbps,
-                ..*hardware
-            };
+            let mut other = *hardware;
+            other.link_gbps *= link;
             for penalty in [0.0, 6.0, 20.0] {
-                found.extend(proposals(&other, &[chosen.tail], penalty));
+                found.extend(search(&other, &[chosen.tail], penalty));
             }
         }
         // Library and fused schedules take turns, so that a short search tries both kinds.
-        let tails = agreed_tails(problem, hardware);
-        let fused = fused::proposals(problem, hardware, &tails);
-        let is_forced = fused::is_forced(problem) && !fused.is_empty();
-        found.retain(|_| !is_forced);
-        let mut library = ranked(problem, hardware, found).into_iter();
+        let fused = fused::proposals(problem, hardware, &agreed_tails(problem, hardware));
+        found.retain(|_| fused.is_empty() || !fused::is_forced(problem));
+        // Prices are positive, so their bits sort as they do.
+        found.sort_by_cached_key(|schedule| price_us(problem, hardware, schedule).to_bits());
+        let mut library = found.into_iter();
         let mut both = Vec::new();
         for schedule in fused {
             both.extend(library.next().into_iter().chain([schedule]));
@@ -160,7 +141,7 @@ enum Cutting {
 }
 
 fn cutting(problem: &Problem) -> Cutting {
-    if problem.gemm_spaces().is_none() {
+    if problem.operation.is_bulk() {
         return Cutting::Fixed(Vec::new());
     }
     let block = problem.slots().block();
@@ -185,9 +166,21 @@ fn whole(problem: &Problem) -> Vec<Range<usize>> {
 }
 
 /// The search's best schedule for each of `tails`, and then two plain ones: the whole GEMM, and a GEMM
-/// for each slot. The search may find none below `to_beat`.
-fn proposals(cuts: &Cuts, tails: &[Tail], penalty: f64, to_beat: f64) -> Vec<Schedule> {
-    let problem = cuts.problem;
+/// for each slot. The search may find none below `to_beat`. Fixed cuts leave only the tails to choose.
+fn proposals(
+    problem: &Problem,
+    hardware: &Hardware,
+    tails: &[Tail],
+    penalty: f64,
+    to_beat: f64,
+) -> Vec<Schedule> {
+    let cuts = &match cutting(problem) {
+        Cutting::AtMultiplesOf(align) => Cuts::new(problem, hardware, align),
+        Cutting::Fixed(gemms) => {
+            let with_tail = |&tail| Schedule::of_library(gemms.clone(), tail);
+            return tails.iter().map(with_tail).collect();
+        }
+    };
     // The number of peers whose tail is held back hardly moves the cuts, so such tails share a search.
     let are_alike = |a: &Tail, b: &Tail| a.rows == b.rows && a.peers.min(b.peers) > 0;
     let mut searched = Vec::new();

@@ -115,15 +115,3 @@ pub(super) fn cheapest(
     }
     best
 }
-
-/// The cheapest first.
-pub(super) fn ranked(
-    problem: &Problem,
-    hardware: &Hardware,
-    schedules: Vec<Schedule>,
-) -> Vec<Schedule> {
-    let with_price = |schedule| (price_us(problem, hardware, &schedule), schedule);
-    let mut priced: Vec<_> = schedules.into_iter().map(with_price).collect();
-    priced.sort_by(|(a, _), (b, _)| a.total_cmp(b));
-    priced.into_iter().map(|(_, schedule)| schedule).collect()
-}

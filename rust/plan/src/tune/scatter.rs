@@ -17,7 +17,7 @@ const RESOLUTION_US: f64 = 1.0;
 const RESOLUTION_SHARE: f64 = 0.01;
 
 /// A schedule for the first n pieces.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct State {
     sms_idle: f64,
     link_idle: f64,
@@ -46,11 +46,8 @@ pub(super) fn search(
         batchable.push(batchable[piece] + usize::from(may_batch && cuts.starts_slot(piece)));
     }
     let mut fronts = vec![vec![State {
-        sms_idle: 0.0,
         link_idle: overheads.signal_between_lanes_us(1),
-        penalties: 0.0,
-        first_piece: 0,
-        previous: 0,
+        ..State::default()
     }]];
     // A schedule can beat `to_beat` only if its link has sent the pieces so far by this time.
     let mut latest_us = to_beat - least_without_gemms_us(cuts, tail);
@@ -65,11 +62,7 @@ pub(super) fn search(
             let saving =
                 batched.saturating_sub(1) as f64 * (overheads.copy_us - overheads.batched_us);
             let sending = sent[last + 1] - sent[first] - saving;
-            let extra_copy = if cuts.starts_slot(first) {
-                0.0
-            } else {
-                overheads.copy_us
-            };
+            let extra_copy = f64::from(!cuts.starts_slot(first)) * overheads.copy_us;
             for (index, state) in fronts[first].iter().enumerate() {
                 let sms_idle = state.sms_idle + gemm_us;
                 let made = sms_idle + overheads.hop_us;
@@ -131,11 +124,7 @@ fn link_time_up_to(cuts: &Cuts, tail: Tail) -> Vec<f64> {
         let mut sum = sums[index];
         if let distance @ 1.. = cuts.distance(index) {
             sum += cuts.link_us(common(piece, &tail.sent_first(cuts.problem, distance)).len());
-            sum += if cuts.starts_slot(index) {
-                overheads.copy_us
-            } else {
-                0.0
-            };
+            sum += f64::from(cuts.starts_slot(index)) * overheads.copy_us;
         }
         sums.push(sum);
     }
@@ -164,11 +153,9 @@ fn admit(front: &mut Vec<State>, state: State, resolution_us: f64) {
 
 /// When the last sum can start, plus the penalties.
 fn end(cuts: &Cuts, tail: Tail, state: &State) -> f64 {
-    let overheads = &cuts.hardware.overheads;
-    let problem = cuts.problem;
+    let (problem, overheads) = (cuts.problem, &cuts.hardware.overheads);
     let signalled = |sent: f64, peers| sent + overheads.signal_us(peers) + 2.0 * overheads.hop_us;
-    let mut sms_idle = state.sms_idle;
-    let mut link_idle = state.link_idle;
+    let (mut sms_idle, mut link_idle) = (state.sms_idle, state.link_idle);
     if tail.rows > 0 && tail.peers == 0 {
         // The signal that closes has to wait for the one that tells of the heads.
         link_idle += overheads.signal_us(problem.ranks - 1);

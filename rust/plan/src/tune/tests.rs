@@ -1,6 +1,6 @@
 //! The search and its short cuts, against trying every schedule of small problems.
 
-use super::price::{lower_bound_us, price_us};
+use super::price::lower_bound_us;
 use super::*;
 use crate::problem::{Operation, Transport};
 

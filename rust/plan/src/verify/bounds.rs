@@ -2,24 +2,14 @@
 
 use std::ops::Range;
 
-use crate::effects::{Effect, Flag, Word};
+use crate::effects::{Effect, Flag, FlagKind};
 use crate::plan::{Action, BATCH_COPIES, Lane, Plan, RowCopy, Step, StepId};
 use crate::problem::{Grain, Problem, Transport};
 use crate::slots::common;
 use crate::spaces::{Region, Space};
 
 use super::fused_bounds;
-use super::violation::Violation;
-
-/// Returns a `Violation::$kind` unless the condition holds.
-macro_rules! require {
-    ($condition:expr, $kind:ident, $($text:tt)+) => {
-        if !$condition {
-            return Err(Violation::$kind(format!($($text)+)));
-        }
-    };
-}
-pub(super) use require;
+use super::violation::{Violation, require};
 
 /// Checks that a plan touches nothing but what its problem provides:
 ///
@@ -42,26 +32,26 @@ pub fn check_bounds(plan: &Plan) -> Result<(), Violation> {
     fused_bounds::check(plan).map_err(|violation| violation.at(&format!("rank {rank}")))?;
     for (id, step) in plan.steps.iter().enumerate() {
         let place = || format!("rank {rank}, step {id} ({})", step.action);
-        let effects = step.action.effects(problem);
-        check_effects(&effects, problem)
-            .and_then(|()| check_whole_rows(&step.action, &effects))
+        check_effects(&step.action, problem)
             .and_then(|()| check_form(id, step, problem))
             .map_err(|violation| violation.at(&place()))?;
     }
     Ok(())
 }
 
-fn check_effects(effects: &[Effect], problem: &Problem) -> Result<(), Violation> {
-    let sends_messages = problem.transport == Transport::Messages;
+fn check_effects(action: &Action, problem: &Problem) -> Result<(), Violation> {
+    let effects = action.effects(problem);
+    let takes_columns = matches!(action, Action::Copy { .. } | Action::Fused { .. });
     let mut operands: Vec<&Region> = Vec::new();
-    for effect in effects {
+    for effect in &effects {
+        if let Some(region) = effect.region() {
+            check_region(region, problem)?;
+            let fits = takes_columns || region.columns.is_none();
+            require!(fits, Malformed, "it takes only whole rows");
+        }
         match effect {
-            Effect::Read(region) => {
-                check_region(region, problem)?;
-                operands.push(region);
-            }
+            Effect::Read(region) => operands.push(region),
             Effect::Write(region, _) => {
-                check_region(region, problem)?;
                 // Scales that follow the first operand only say how to read the others.
                 for (index, operand) in operands.drain(..).enumerate() {
                     let shape =
@@ -75,22 +65,17 @@ fn check_effects(effects: &[Effect], problem: &Problem) -> Result<(), Violation>
                 }
             }
             Effect::Raise(flag) | Effect::Await(flag) | Effect::Lower(flag) => {
-                let Flag { distance, .. } = flag;
+                check_flag(flag, problem)?;
+            }
+            Effect::Post(distance) | Effect::Complete(distance) => {
+                let is_peer = problem.peers().distances().contains(distance);
                 require!(
-                    !sends_messages && problem.peers().distances().contains(distance),
+                    is_peer,
                     OutOfBounds,
-                    "there is no flag at distance {distance}"
+                    "there is no peer at distance {distance}"
                 );
-            }
-            Effect::Set(word) | Effect::AwaitSet(word) | Effect::Clear(word) => {
-                let (Word::Arrived(index) | Word::Stored(index)) = word;
-                let words = problem
-                    .fusable
-                    .map_or(0, |fusable| fusable.kernel.max_flags);
-                require!(*index < words, OutOfBounds, "{word} is not there");
-            }
-            Effect::Post(_) | Effect::Complete(_) => {
-                require!(sends_messages, Malformed, "the transport has no messages");
+                let has_messages = problem.transport == Transport::Messages;
+                require!(has_messages, Malformed, "the transport has no messages");
                 operands.clear();
             }
         }
@@ -98,17 +83,19 @@ fn check_effects(effects: &[Effect], problem: &Problem) -> Result<(), Violation>
     Ok(())
 }
 
-/// Only copies and the fused GEMM can take some columns alone.
-fn check_whole_rows(action: &Action, effects: &[Effect]) -> Result<(), Violation> {
-    let mut regions = effects.iter().filter_map(Effect::region);
-    require!(
-        matches!(
-            action,
-            Action::Copy { .. } | Action::Batch { .. } | Action::Fused { .. }
-        ) || regions.all(|region| region.columns.is_none()),
-        Malformed,
-        "it takes only whole rows"
-    );
+fn check_flag(flag @ Flag { kind, index, .. }: &Flag, problem: &Problem) -> Result<(), Violation> {
+    if let FlagKind::Signal(_) = kind {
+        let is_there =
+            problem.transport != Transport::Messages && problem.peers().distances().contains(index);
+        require!(
+            is_there,
+            OutOfBounds,
+            "there is no flag at distance {index}"
+        );
+    } else {
+        let flags = problem.fusable.map_or(0, |it| it.kernel.max_flags);
+        require!(*index < flags, OutOfBounds, "{flag} is not there");
+    }
     Ok(())
 }
 
@@ -147,18 +134,14 @@ fn check_form(id: StepId, step: &Step, problem: &Problem) -> Result<(), Violatio
         // These have been checked together.
         Action::Fused { .. } | Action::RetryLaunch { .. } => {}
         Action::SetReadyFlag { .. } | Action::AwaitTiles { .. } => {}
-        Action::Copy { .. } | Action::Sum { .. } | Action::Add { .. } => {}
+        Action::Exchange { .. } | Action::Sum { .. } | Action::Add { .. } => {}
         Action::CompareScales => {}
-        Action::Batch { copies } => check_batch(copies)?,
+        Action::Copy { copies } if copies.len() == 1 => {}
+        Action::Copy { copies } => check_batch(copies)?,
         Action::Multicast { .. } => require!(
             problem.transport == Transport::Multicast,
             Malformed,
             "the transport has no multicast"
-        ),
-        Action::Exchange { distance, .. } => require!(
-            problem.peers().distances().contains(distance),
-            OutOfBounds,
-            "there is no peer at distance {distance}"
         ),
         Action::SideGemm | Action::Yield => require!(
             on_main && problem.operation.is_bulk(),
@@ -170,7 +153,7 @@ fn check_form(id: StepId, step: &Step, problem: &Problem) -> Result<(), Violatio
             check_gemm(input, output, problem)?;
         }
         Action::Activate { output } => require!(
-            on_main && *output == problem.own(Space::Output, 0..problem.rows_in(Space::Output)),
+            on_main && *output == problem.all_of(Space::Output),
             Malformed,
             "GELU belongs on the main lane, and takes the whole output"
         ),
@@ -182,12 +165,10 @@ fn check_form(id: StepId, step: &Step, problem: &Problem) -> Result<(), Violatio
 fn check_gemm(input: &Region, output: &Region, problem: &Problem) -> Result<(), Violation> {
     let (rows, slots) = (&input.rows, problem.slots());
     let own = |space| problem.own(space, rows.clone());
-    let reads_copy = problem.may_bypass_buffer() && *input == own(Space::Copy);
-    let is_operands = problem.gemm_spaces().is_some_and(|spaces| {
-        (reads_copy || *input == own(spaces.input)) && *output == own(spaces.output)
-    });
+    let reads_buffer = problem.operation.gathers() && *input == own(Space::Buffer);
+    let reads_input = reads_buffer || *input == own(problem.fused_input());
     require!(
-        is_operands,
+        !problem.operation.is_bulk() && reads_input && *output == own(problem.gemm_output()),
         Malformed,
         "these are not the same rows of the GEMM's input and output"
     );

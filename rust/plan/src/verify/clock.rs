@@ -11,18 +11,16 @@ pub(super) struct Moment {
 
 impl Moment {
     pub fn describe(self) -> String {
-        let lanes = Lane::ALL.len();
-        format!(
-            "the {} lane of rank {}",
-            Lane::ALL[self.lane % lanes],
-            self.lane / lanes
-        )
+        let (rank, lane) = (self.lane / Lane::ALL.len(), self.lane % Lane::ALL.len());
+        format!("the {} lane of rank {rank}", Lane::ALL[lane])
     }
 }
 
 /// All that one lane knows to have happened.
 #[derive(Clone)]
 pub(super) struct Clock {
+    /// The call that the lane is in.
+    pub call: usize,
     lane: usize,
     ticks: Vec<u32>,
 }
@@ -30,6 +28,7 @@ pub(super) struct Clock {
 impl Clock {
     pub fn new(rank: usize, ranks: usize, lane: Lane) -> Self {
         Self {
+            call: 0,
             lane: rank * Lane::ALL.len() + lane as usize,
             ticks: vec![0; ranks * Lane::ALL.len()],
         }

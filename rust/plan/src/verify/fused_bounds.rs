@@ -1,32 +1,19 @@
 //! What the fused GEMM's kernel assumes of a plan, beyond the effects of its steps.
 
-use super::bounds::require;
-use super::violation::Violation;
+use std::sync::Arc;
+
+use super::violation::{Violation, require};
 use crate::fused::{FusedGemm, Tiling};
-use crate::plan::{Action, Lane, Plan, Step};
-use crate::problem::{Operation, Problem};
+use crate::plan::{Action, Lane, Plan};
+use crate::problem::Problem;
 use crate::slots::common;
-use crate::spaces::{Region, Space};
 
 pub(super) fn check(plan: &Plan) -> Result<(), Violation> {
-    let Some(gemm) = plan.schedule.fused_gemm() else {
-        let is_fused = |step: &Step| {
-            use Action::{AwaitTiles, Fused, RetryLaunch, SetReadyFlag};
-            let action = &step.action;
-            matches!(
-                action,
-                Fused { .. } | SetReadyFlag { .. } | AwaitTiles { .. } | RetryLaunch { .. }
-            )
-        };
-        require!(
-            !plan.steps.iter().any(is_fused),
-            Malformed,
-            "a step is for a fused GEMM that the schedule does not have"
-        );
-        return Ok(());
-    };
-    check_tiles(gemm, &plan.problem)?;
-    check_input_chunks(gemm, &plan.problem)?;
+    let gemm = plan.schedule.fused_gemm();
+    if let Some(gemm) = gemm {
+        check_tiles(gemm, &plan.problem)?;
+        check_input_chunks(gemm, &plan.problem)?;
+    }
     check_steps(gemm, plan)
 }
 
@@ -35,7 +22,7 @@ fn check_tiles(gemm: &FusedGemm, problem: &Problem) -> Result<(), Violation> {
     let tiling = &gemm.tiling;
     require!(
         Tiling::of(problem, tiling.width) == Some(*tiling)
-            && problem.gemm_spaces().is_some()
+            && !problem.operation.is_bulk()
             && gemm.clusters > 0
             && gemm.tile_groups.len() <= tiling.kernel.max_flags,
         Malformed,
@@ -73,11 +60,7 @@ fn check_tiles(gemm: &FusedGemm, problem: &Problem) -> Result<(), Violation> {
 fn check_input_chunks(gemm: &FusedGemm, problem: &Problem) -> Result<(), Violation> {
     let sends = problem.operation.sends_products();
     require!(
-        if sends {
-            gemm.input_chunks.is_empty()
-        } else {
-            !gemm.sums
-        },
+        (sends && gemm.input_chunks.is_empty()) || (!sends && !gemm.sums),
         Malformed,
         "the kernel waits for what the operation does not bring"
     );
@@ -96,42 +79,36 @@ fn check_input_chunks(gemm: &FusedGemm, problem: &Problem) -> Result<(), Violati
     Ok(())
 }
 
-/// The one place where the kernel's sum overwrites nothing that its other tiles or the peers' parts need.
-fn sum_target(problem: &Problem) -> Region {
-    match problem.operation == Operation::GemmAllReduce {
-        true => problem.own(Space::Buffer, problem.own_slot()),
-        false => problem.own(problem.sum_space(), 0..problem.own_slot().len()),
-    }
-}
-
 /// Until the retry launch the tiles that wait may be missing, so nothing else may follow the first launch.
-fn check_steps(gemm: &FusedGemm, plan: &Plan) -> Result<(), Violation> {
+/// That has one place for its sum, where it overwrites nothing that its other tiles or the peers' parts need.
+fn check_steps(gemm: Option<&Arc<FusedGemm>>, plan: &Plan) -> Result<(), Violation> {
     let (mut launch, mut launches) = (None, [0, 0]);
-    let retry_launch = Action::retry_launch(gemm);
     for (id, step) in plan.steps.iter().enumerate() {
-        let on_main = step.lane == Lane::Main;
-        let is_running = launches == [1, 0];
-        let fits = if let Action::Fused { gemm: own, sum } = &step.action {
+        let (on_main, is_running) = (step.lane == Lane::Main, launches == [1, 0]);
+        let fits = if let Action::Fused { .. } = step.action {
             (launch, launches[0]) = (Some(id), launches[0] + 1);
-            on_main && **own == *gemm && *sum == gemm.sums.then(|| sum_target(&plan.problem))
+            on_main && gemm.is_some_and(|gemm| step.action == Action::launch(gemm, &plan.problem))
         } else if let Action::RetryLaunch { .. } = step.action {
             launches[1] += 1;
-            on_main && is_running && step.action == retry_launch
+            on_main && is_running && gemm.is_some_and(|it| step.action == Action::retry_launch(it))
         } else if let Action::AwaitTiles { tile_group, tiles } = step.action {
-            let is_counted = tile_group < gemm.counted_tile_groups();
-            !on_main && is_running && is_counted && tiles == gemm.tiles_counted_in(tile_group)
+            let counting = gemm.filter(|gemm| tile_group < gemm.counted_tile_groups());
+            !on_main
+                && is_running
+                && counting.is_some_and(|it| tiles == it.tiles_counted_in(tile_group))
         } else {
-            !(on_main && is_running)
+            let sets_flag = matches!(step.action, Action::SetReadyFlag { .. });
+            !(on_main && is_running) && (gemm.is_some() || !sets_flag)
         };
         require!(
             fits && launch.is_none_or(|launch| !step.after.contains(&launch)),
             Malformed,
-            "step {id} ({}) does not go with the fused GEMM",
+            "step {id} ({}) does not go with the schedule's fused GEMM",
             step.action
         );
     }
     require!(
-        launches == [1, 1],
+        gemm.is_none() || launches == [1, 1],
         Malformed,
         "the fused GEMM is not launched once, with one retry launch"
     );

@@ -5,13 +5,15 @@ use std::ops::Range;
 
 use super::clock::{Clock, Moment};
 use super::values::Value;
-use super::violation::Violation;
+use super::violation::{Violation, require};
 use crate::plan::Plan;
 use crate::spaces::{Region, Space};
 
 #[derive(Clone, Default)]
 struct Cell {
     value: Value,
+    /// The call that wrote it. To any other it is junk.
+    call: usize,
     written: Option<Moment>,
     /// The latest read by each lane since that write.
     read: Vec<Moment>,
@@ -38,10 +40,8 @@ impl Memory {
             cell_rows = gcd(cell_rows, gcd(problem.rows, problem.slots().block()));
             let effects = steps.iter().flat_map(|step| step.action.effects(problem));
             for effect in effects {
-                let region = effect.region();
-                if let Some(Region { rows, columns, .. }) =
-                    region.filter(|at| !at.space.holds_scales())
-                {
+                if let Some(region) = effect.region().filter(|at| !at.space.holds_scales()) {
+                    let Region { rows, columns, .. } = region;
                     let edges = columns.iter().flat_map(|bytes| [bytes.start, bytes.end]);
                     column_edges.extend(edges.filter(|edge| (1..problem.row_bytes).contains(edge)));
                     cell_rows = gcd(gcd(cell_rows, rows.start), rows.end);
@@ -73,7 +73,8 @@ impl Memory {
             ordered(region, clock, cell.written, "read")?;
             cell.read.retain(|earlier| earlier.lane != clock.now().lane);
             cell.read.push(clock.now());
-            values.push(cell.value);
+            let is_current = cell.call == clock.call;
+            values.push(if is_current { cell.value } else { Value::Junk });
         }
         Ok(values)
     }
@@ -85,17 +86,12 @@ impl Memory {
         clock: &Clock,
     ) -> Result<(), Violation> {
         let cells = Vec::from_iter(self.cells(region));
-        if cells.len() != values.len() {
-            return Err(Violation::Malformed(format!("{region} has the wrong size")));
-        }
+        let fits = cells.len() == values.len();
+        require!(fits, Malformed, "{region} has the wrong size");
         for (cell, value) in cells.into_iter().zip(values) {
-            ordered(
-                region,
-                clock,
-                cell.read.drain(..).chain(cell.written),
-                "written",
-            )?;
-            (cell.value, cell.written) = (*value, Some(clock.now()));
+            let earlier = cell.read.drain(..).chain(cell.written);
+            ordered(region, clock, earlier, "written")?;
+            (cell.value, cell.call, cell.written) = (*value, clock.call, Some(clock.now()));
         }
         Ok(())
     }
@@ -114,11 +110,8 @@ impl Memory {
     }
 
     fn cells(&mut self, region: &Region) -> impl Iterator<Item = &mut Cell> {
-        let size = if region.space.holds_scales() {
-            1
-        } else {
-            self.cell_rows
-        };
+        let is_scales = region.space.holds_scales();
+        let size = if is_scales { 1 } else { self.cell_rows };
         let (width, edges) = (self.cells_in_row(region.space), &self.column_edges);
         let columns = region.columns.as_ref().map_or(0..width, |bytes| {
             let first = edges.partition_point(|&edge| edge <= bytes.start);

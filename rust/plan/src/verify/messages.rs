@@ -4,53 +4,48 @@ use std::collections::{HashMap, VecDeque};
 
 use super::clock::Clock;
 use super::values::Value;
-use crate::effects::Partners;
-
-struct Message {
-    /// All that the sender knew.
-    clock: Clock,
-    values: Vec<Value>,
-}
+use crate::slots::Peers;
 
 /// From one rank to another.
 #[derive(Default)]
 struct Channel {
-    under_way: VecDeque<Message>,
+    /// Each message, with all that its sender knew.
+    under_way: VecDeque<(Vec<Value>, Clock)>,
     /// Receives that have been posted, less sends that have completed.
     open_receives: usize,
 }
 
-/// The channels, by sender and receiver.
+/// The channels, by their sender and the distance to their receiver.
 #[derive(Default)]
 pub(super) struct Messages(HashMap<(usize, usize), Channel>);
 
 impl Messages {
-    pub fn post(&mut self, rank: usize, partners: Partners, values: Vec<Value>, clock: &Clock) {
-        let clock = clock.clone();
-        let outgoing = self.channel(rank, partners.to);
-        outgoing.under_way.push_back(Message { clock, values });
-        self.channel(partners.from, rank).open_receives += 1;
+    pub fn post(&mut self, peers: Peers, distance: usize, values: Vec<Value>, clock: &Clock) {
+        let outgoing = self.channel(peers.rank, distance);
+        outgoing.under_way.push_back((values, clock.clone()));
+        self.channel(peers.behind(distance), distance).open_receives += 1;
     }
 
     /// What was received, if both peers have got far enough. A send may wait for its receive but
     /// need not, so it can deadlock and yet orders nothing.
     pub fn complete(
         &mut self,
-        rank: usize,
-        partners: Partners,
+        peers: Peers,
+        distance: usize,
         clock: &mut Clock,
     ) -> Option<Vec<Value>> {
-        let still_open = self
-            .channel(rank, partners.to)
-            .open_receives
-            .checked_sub(1)?;
-        let message = self.channel(partners.from, rank).under_way.pop_front()?;
-        self.channel(rank, partners.to).open_receives = still_open;
-        clock.learn(&message.clock);
-        Some(message.values)
+        let still_open = (self.channel(peers.rank, distance).open_receives).checked_sub(1)?;
+        let incoming = self.channel(peers.behind(distance), distance);
+        let (mut values, sender) = incoming.under_way.pop_front()?;
+        self.channel(peers.rank, distance).open_receives = still_open;
+        clock.learn(&sender);
+        if sender.call != clock.call {
+            values.fill(Value::Junk);
+        }
+        Some(values)
     }
 
-    fn channel(&mut self, sender: usize, receiver: usize) -> &mut Channel {
-        self.0.entry((sender, receiver)).or_default()
+    fn channel(&mut self, sender: usize, distance: usize) -> &mut Channel {
+        self.0.entry((sender, distance)).or_default()
     }
 }

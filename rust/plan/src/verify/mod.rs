@@ -17,7 +17,6 @@ mod flags;
 mod fused_bounds;
 mod memory;
 mod messages;
-mod progress;
 mod queue;
 mod rank;
 mod values;
@@ -31,6 +30,7 @@ pub use bounds::check_bounds;
 use queue::Queue;
 use rank::World;
 pub use violation::Violation;
+use violation::require;
 
 /// Checks consecutive calls on one object, each given as all ranks' plans in rank order.
 ///
@@ -54,22 +54,22 @@ pub fn verify_interleaved(objects: &[&[&[Plan]]], orders: &[Vec<usize>]) -> Resu
         check_group(plans, size).map_err(in_call)?;
         plans.iter().try_for_each(check_bounds).map_err(in_call)?;
     }
+    let are_there = orders.iter().flatten().all(|&it| it < objects.len());
+    require!(
+        are_there,
+        Malformed,
+        "an order names an object that is not there"
+    );
     let mut worlds = Vec::from_iter(objects.iter().map(|calls| World::new(calls)));
-    let queue = |(rank, order)| Queue::new(rank, size, objects, order);
-    let queues = orders.iter().map(Vec::as_slice).enumerate().map(queue);
-    let mut queues = queues.collect::<Result<Vec<_>, _>>()?;
-    loop {
-        let mut moved = false;
-        for queue in &mut queues {
-            moved |= queue.advance(&mut worlds)?;
-        }
-        if !moved {
-            break;
-        }
+    let mut queues = Vec::from_iter((0..size).map(|rank| Queue::new(rank, objects, orders)));
+    let progress = |worlds: &[World]| worlds.iter().map(|world| world.progress).sum::<usize>();
+    let mut before = None;
+    while before.replace(progress(&worlds)) != Some(progress(&worlds)) {
+        (queues.iter_mut()).try_for_each(|queue| queue.advance(&mut worlds))?;
     }
     match queues.iter().find_map(Queue::place) {
         Some(place) => Err(Violation::Deadlock(format!("{place} never ends"))),
-        None => (worlds.iter()).try_for_each(|world| world.flags.check_all_lowered()),
+        None => (worlds.iter()).try_for_each(|world| world.flags.check_lowered(|_| true)),
     }
 }
 
@@ -100,21 +100,19 @@ pub fn verify_alone(plan: &Plan, hardware: &Hardware) -> Result<(), Violation> {
 
 /// A rank takes its peers' shared spaces to be as large as its own, so they must agree on the sizes.
 fn check_group(plans: &[Plan], size: usize) -> Result<(), Violation> {
-    let in_order =
-        |(rank, plan): (usize, &Plan)| (plan.problem.rank, plan.problem.ranks) == (rank, size);
-    if plans.len() != size || !plans.iter().enumerate().all(in_order) {
-        let text = format!("it needs a plan for each of {size} ranks, in rank order");
-        return Err(Violation::Malformed(text));
-    }
-    let terms =
-        |Plan { problem: p, .. }: &Plan| (p.operation, p.transport, p.rows, p.row_bytes, p.scales);
-    match plans
-        .iter()
-        .position(|plan| terms(plan) != terms(&plans[0]))
-    {
-        Some(rank) => Err(Violation::Malformed(format!(
+    let places = plans.iter().map(|it| (it.problem.rank, it.problem.ranks));
+    require!(
+        places.eq((0..size).map(|rank| (rank, size))),
+        Malformed,
+        "it needs a plan for each of {size} ranks, in rank order"
+    );
+    let terms = |it: &Problem| (it.operation, it.transport, it.rows, it.row_bytes, it.scales);
+    for (rank, plan) in plans.iter().enumerate() {
+        require!(
+            terms(&plan.problem) == terms(&plans[0].problem),
+            Malformed,
             "ranks 0 and {rank} differ in the operation or in what travels"
-        ))),
-        None => Ok(()),
+        );
     }
+    Ok(())
 }

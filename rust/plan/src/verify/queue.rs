@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 
-use super::bounds::require;
 use super::rank::{Rank, World};
 use super::violation::Violation;
 use crate::plan::Plan;
@@ -15,21 +14,12 @@ pub(super) struct Queue<'a> {
 }
 
 impl<'a> Queue<'a> {
-    pub fn new(
-        rank: usize,
-        ranks: usize,
-        objects: &[&[&'a [Plan]]],
-        order: &[usize],
-    ) -> Result<Self, Violation> {
-        require!(
-            order.iter().all(|&object| object < objects.len()),
-            Malformed,
-            "the order of rank {rank} names an object that is not there"
-        );
-        Ok(Self {
-            objects: (objects.iter().map(|calls| Rank::new(rank, ranks, calls))).collect(),
-            order: order.iter().copied().collect(),
-        })
+    pub fn new(rank: usize, objects: &[&[&'a [Plan]]], orders: &[Vec<usize>]) -> Self {
+        let on_object = |calls: &&[&'a [Plan]]| Rank::new(rank, orders.len(), calls);
+        Self {
+            objects: objects.iter().map(on_object).collect(),
+            order: orders[rank].clone().into(),
+        }
     }
 
     fn current_object(&self) -> Option<usize> {
@@ -37,17 +27,15 @@ impl<'a> Queue<'a> {
         self.order.front().copied().or_else(unfinished)
     }
 
-    /// Runs until it must wait. Tells whether anything happened.
-    pub fn advance(&mut self, worlds: &mut [World]) -> Result<bool, Violation> {
-        let progress = |queue: &Self| queue.objects.iter().map(Rank::progress).sum::<usize>();
-        let before = progress(self);
+    /// Runs until it must wait.
+    pub fn advance(&mut self, worlds: &mut [World]) -> Result<(), Violation> {
         while let Some(object) = self.current_object() {
             if !self.objects[object].run_to_yield(&mut worlds[object])? {
                 break;
             }
             self.order.pop_front();
         }
-        Ok(progress(self) > before)
+        Ok(())
     }
 
     /// Names the next step, if there is one.

@@ -2,15 +2,14 @@
 
 use std::collections::VecDeque;
 
-use super::caller::Caller;
+use super::caller;
 use super::clock::Clock;
 use super::flags::Flags;
 use super::memory::Memory;
 use super::messages::Messages;
-use super::progress::Progress;
 use super::values::{Value, evaluate};
-use super::violation::Violation;
-use crate::effects::{Effect, Word};
+use super::violation::{Violation, require};
+use crate::effects::{Effect, Flag, FlagKind};
 use crate::plan::{Action, Lane, Plan, Step};
 use crate::problem::Problem;
 
@@ -18,9 +17,9 @@ use crate::problem::Problem;
 pub(super) struct World {
     memory: Memory,
     messages: Messages,
-    /// For each rank.
-    progress: Vec<Progress>,
     pub flags: Flags,
+    /// How many steps have begun and how many effects have happened, in all.
+    pub progress: usize,
 }
 
 impl World {
@@ -28,10 +27,8 @@ impl World {
         Self {
             memory: Memory::new(calls),
             messages: Messages::default(),
-            progress: (calls.iter().take(1).copied().flatten())
-                .map(|_| Progress::default())
-                .collect(),
             flags: Flags::default(),
+            progress: 0,
         }
     }
 }
@@ -41,13 +38,60 @@ struct Running {
     to_do: VecDeque<Effect>,
     /// What it has read since its last write.
     operands: Vec<Vec<Value>>,
+    /// For the fused GEMM, the main lane's clock at its launch.
+    launch: Option<Clock>,
 }
 
-/// The fused GEMM, while it runs beside later steps.
-struct Launched {
-    running: Running,
-    /// The main lane's clock at its launch.
-    launch: Clock,
+impl Running {
+    /// Makes its effects happen until one must wait. Tells whether it has ended.
+    fn advance(
+        &mut self,
+        problem: &Problem,
+        clock: &mut Clock,
+        world: &mut World,
+    ) -> Result<bool, Violation> {
+        world.memory.row_bytes = problem.row_bytes;
+        while let Some(effect) = self.to_do.front() {
+            match *effect {
+                Effect::Read(ref region) => self.operands.push(world.memory.read(region, clock)?),
+                Effect::Write(ref region, formula) => {
+                    let values = evaluate(formula, &std::mem::take(&mut self.operands), problem);
+                    world.memory.write(region, &values, clock)?;
+                }
+                Effect::Raise(flag) => world.flags.raise(flag, clock)?,
+                Effect::Await(flag) => {
+                    self.forget_waits(clock);
+                    if !world.flags.pass(flag, clock)? {
+                        return Ok(false);
+                    }
+                }
+                Effect::Lower(flag) => world.flags.lower(flag, clock)?,
+                Effect::Post(distance) => {
+                    let values = self.operands.pop().unwrap_or_default();
+                    (world.messages).post(problem.peers(), distance, values, clock);
+                }
+                Effect::Complete(distance) => {
+                    match world.messages.complete(problem.peers(), distance, clock) {
+                        Some(values) => self.operands.push(values),
+                        None => return Ok(false),
+                    }
+                }
+            }
+            // A peer that learns of this effect learns nothing of the step's later ones.
+            clock.tick();
+            self.to_do.pop_front();
+            world.progress += 1;
+        }
+        self.forget_waits(clock);
+        Ok(true)
+    }
+
+    /// A tile of the fused GEMM knows only what its own wait has told it.
+    fn forget_waits(&self, clock: &mut Clock) {
+        if let Some(launch) = &self.launch {
+            clock.forget_since(launch);
+        }
+    }
 }
 
 pub(super) struct Rank<'a> {
@@ -59,9 +103,8 @@ pub(super) struct Rank<'a> {
     ended: Vec<Clock>,
     /// The next step, if it is waiting for a peer.
     waiting: Option<Running>,
-    launched: Option<Launched>,
-    /// How many steps have begun and how many effects have happened, in all.
-    progress: usize,
+    /// The fused GEMM, while it runs beside later steps.
+    launched: Option<Running>,
 }
 
 impl<'a> Rank<'a> {
@@ -73,189 +116,89 @@ impl<'a> Rank<'a> {
             ended: Vec::new(),
             waiting: None,
             launched: None,
-            progress: 0,
         }
     }
 
     /// Names the next step, if there is one.
     pub fn place(&self) -> Option<String> {
         let (plan, id) = (self.plans.get(self.call)?, self.ended.len());
-        let action = &plan.steps.get(id)?.action;
-        Some(format!(
-            "call {}: rank {}, step {id} ({action})",
-            self.call, plan.problem.rank
-        ))
+        let (call, rank, action) = (self.call, plan.problem.rank, &plan.steps.get(id)?.action);
+        Some(format!("call {call}: rank {rank}, step {id} ({action})"))
     }
 
     pub fn has_ended(&self) -> bool {
         self.call == self.plans.len()
     }
 
-    pub fn progress(&self) -> usize {
-        self.progress
-    }
-
     /// Runs up to a yield or the end of a call. Returns false if it must wait before that.
     pub fn run_to_yield(&mut self, world: &mut World) -> Result<bool, Violation> {
-        while let Some(&plan) = self.plans.get(self.call) {
-            let Some(step) = plan.steps.get(self.ended.len()) else {
-                self.check_joined(plan)?;
-                world.progress[plan.problem.rank].check_all_clear()?;
-                self.call += 1;
-                self.ended.clear();
+        while let Some(Plan { problem, steps, .. }) = self.plans.get(self.call).copied() {
+            let (call, rank) = (self.call, problem.rank);
+            let Some(step) = steps.get(self.ended.len()) else {
+                let ended = self.end_call(rank, world);
+                ended.map_err(|it| it.at(&format!("call {call}: rank {rank}")))?;
                 break;
             };
-            self.run_launched(&plan.problem, world)
-                .map_err(|violation| {
-                    violation.at(&format!(
-                        "call {}: rank {}, the fused GEMM",
-                        self.call, plan.problem.rank
-                    ))
-                })?;
+            if let Some(mut kernel) = self.launched.take() {
+                let has_ended =
+                    kernel.advance(problem, &mut self.lanes[Lane::Main as usize], world);
+                let place = || format!("call {call}: rank {rank}, the fused GEMM");
+                self.launched = (!has_ended.map_err(|it| it.at(&place()))?).then_some(kernel);
+            }
             if self.launched.is_some() && step.lane == Lane::Main {
                 return Ok(false);
             }
-            self.run(&plan.problem, step, world)
+            self.run(problem, step, world)
                 .map_err(|violation| violation.at(&self.place().unwrap_or_default()))?;
-            if self.waiting.is_some() {
-                return Ok(false);
-            }
-            if step.action == Action::Yield {
+            if self.waiting.is_some() || step.action == Action::Yield {
                 break;
             }
         }
-        Ok(true)
+        Ok(self.waiting.is_none())
     }
 
-    /// Graph capture needs every step to follow the start and to precede the finish.
-    fn check_joined(&self, plan: &Plan) -> Result<(), Violation> {
+    fn end_call(&mut self, rank: usize, world: &World) -> Result<(), Violation> {
+        // Graph capture needs every step to follow the start and to precede the finish.
         let (start, finish) = (&self.ended[0], &self.ended[self.ended.len() - 1]);
         let inside = |step: &Clock| step.follows(start.now()) && finish.follows(step.now());
-        if self.ended.iter().all(inside) {
-            return Ok(());
-        }
-        Err(Violation::Malformed(format!(
-            "call {}: rank {}: a step is not between the main lane's start and finish",
-            self.call, plan.problem.rank
-        )))
+        require!(
+            self.ended.iter().all(inside),
+            Malformed,
+            "a step is not between the main lane's start and finish"
+        );
+        self.call += 1;
+        self.ended.clear();
+        // Peers may have signalled for the next call already.
+        let is_own = |flag: &Flag| flag.owner == rank && !matches!(flag.kind, FlagKind::Signal(_));
+        world.flags.check_lowered(is_own)
     }
 
     /// Takes a step to its end, or leaves it `waiting`.
     fn run(&mut self, problem: &Problem, step: &Step, world: &mut World) -> Result<(), Violation> {
-        let mut running = match self.waiting.take() {
-            Some(running) => running,
-            None => self.begin(problem, step, world)?,
-        };
         let clock = &mut self.lanes[step.lane as usize];
-        if let Action::Fused { .. } = step.action {
-            let launch = clock.clone();
-            self.ended.push(launch.clone());
-            self.launched = Some(Launched { running, launch });
-            return Ok(());
-        }
-        while let Some(effect) = running.to_do.front() {
-            let operands = &mut running.operands;
-            if !apply(effect, operands, problem, self.call, clock, world)? {
-                self.waiting = Some(running);
-                return Ok(());
+        if self.waiting.is_none() {
+            world.progress += 1;
+            (step.after.iter()).for_each(|&earlier| clock.learn(&self.ended[earlier]));
+            clock.call = self.call;
+            clock.tick();
+            if self.ended.is_empty() {
+                caller::prepare(problem, &mut world.memory, clock)?;
+            } else if step.action == Action::Finish {
+                caller::conclude(problem, &mut world.memory, clock)?;
             }
-            running.to_do.pop_front();
-            self.progress += 1;
+        }
+        let mut running = self.waiting.take().unwrap_or_else(|| Running {
+            to_do: step.action.effects(problem).into(),
+            operands: Vec::new(),
+            launch: matches!(step.action, Action::Fused { .. }).then(|| clock.clone()),
+        });
+        if running.launch.is_some() {
+            self.launched = Some(running);
+        } else if !running.advance(problem, clock, world)? {
+            self.waiting = Some(running);
+            return Ok(());
         }
         self.ended.push(clock.clone());
         Ok(())
     }
-
-    /// Takes the fused GEMM as far as it gets. A tile knows only what its own wait has told it.
-    fn run_launched(&mut self, problem: &Problem, world: &mut World) -> Result<(), Violation> {
-        let Some(Launched { running, launch }) = &mut self.launched else {
-            return Ok(());
-        };
-        let clock = &mut self.lanes[Lane::Main as usize];
-        while let Some(effect) = running.to_do.front() {
-            if let Effect::AwaitSet(Word::Arrived(_)) = effect {
-                clock.forget_since(launch);
-            }
-            if !apply(
-                effect,
-                &mut running.operands,
-                problem,
-                self.call,
-                clock,
-                world,
-            )? {
-                return Ok(());
-            }
-            running.to_do.pop_front();
-            self.progress += 1;
-        }
-        clock.forget_since(launch);
-        self.launched = None;
-        Ok(())
-    }
-
-    fn begin(
-        &mut self,
-        problem: &Problem,
-        step: &Step,
-        world: &mut World,
-    ) -> Result<Running, Violation> {
-        self.progress += 1;
-        let clock = &mut self.lanes[step.lane as usize];
-        for &earlier in &step.after {
-            clock.learn(&self.ended[earlier]);
-        }
-        clock.tick();
-        let mut caller = Caller {
-            problem,
-            call: self.call,
-            clock,
-            memory: &mut world.memory,
-        };
-        if self.ended.is_empty() {
-            caller.prepare()?;
-        } else if step.action == Action::Finish {
-            caller.conclude()?;
-        }
-        Ok(Running {
-            to_do: step.action.effects(problem).into(),
-            operands: Vec::new(),
-        })
-    }
-}
-
-/// Makes an effect happen, unless it must wait for a peer. Tells whether it did.
-fn apply(
-    effect: &Effect,
-    operands: &mut Vec<Vec<Value>>,
-    problem: &Problem,
-    call: usize,
-    clock: &mut Clock,
-    world: &mut World,
-) -> Result<bool, Violation> {
-    world.memory.row_bytes = problem.row_bytes;
-    match effect {
-        Effect::Read(region) => operands.push(world.memory.read(region, clock)?),
-        Effect::Write(region, formula) => {
-            let values = evaluate(*formula, &std::mem::take(operands), problem, call);
-            world.memory.write(region, &values, clock)?;
-        }
-        Effect::Raise(flag) => world.flags.raise(*flag, clock)?,
-        Effect::Await(flag) => return Ok(world.flags.pass(*flag, clock)),
-        Effect::Lower(flag) => world.flags.lower(*flag, clock)?,
-        Effect::Set(word) => world.progress[problem.rank].set(*word, clock)?,
-        Effect::AwaitSet(word) => return world.progress[problem.rank].pass(*word, clock),
-        Effect::Clear(word) => world.progress[problem.rank].clear(*word, clock)?,
-        Effect::Post(route) => {
-            let values = operands.pop().unwrap_or_default();
-            world.messages.post(problem.rank, *route, values, clock);
-        }
-        Effect::Complete(route) => match world.messages.complete(problem.rank, *route, clock) {
-            Some(values) => operands.push(values),
-            None => return Ok(false),
-        },
-    }
-    // A peer that learns of this effect learns nothing of the step's later ones.
-    clock.tick();
-    Ok(true)
 }

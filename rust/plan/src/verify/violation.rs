@@ -32,3 +32,13 @@ impl Violation {
         self
     }
 }
+
+/// Returns a `Violation::$kind` unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $kind:ident, $($text:tt)+) => {
+        if !$condition {
+            return Err(Violation::$kind(format!($($text)+)));
+        }
+    };
+}
+pub(super) use require;

@@ -76,7 +76,7 @@ impl Bands<'_> {
         let (mut waves_before, mut made_us) = (0, cost.costs.start_us);
         for blocks in self.bands() {
             let tile_us = cost.tile_us(even_swizzle(cost, blocks.len()));
-            let slots = tiling.rows_of(&blocks).filter(|slot| slot.distance > 0);
+            let slots = tiling.peer_rows(&blocks);
             let heads = slots.map(|slot| self.tail.sent_first(cost.problem, slot.distance).len());
             let (peers, rows) = heads.fold((0, 0), |(peers, all), rows| (peers + 1, all + rows));
             let column_us =
@@ -89,18 +89,15 @@ impl Bands<'_> {
                 made_us += (wave - waves_before) as f64 * tile_us;
                 waves_before = wave;
                 let tiles = wave * cost.clusters - tiles_before;
-                let made = tiling
-                    .columns
-                    .min(tiles / tiling.cluster_rows(blocks.len()));
+                let made = (tiles / tiling.cluster_rows(blocks.len())).min(tiling.columns);
                 let from_end = (wave + 1 - waves.start).min(waves.end - wave);
                 let may_cut = (waves.len() <= MAX_CUTS || from_end.is_power_of_two())
                     && (made - column).min(tiling.columns - made) >= min_columns
                     && cost.hardware.has_fast_pitched_copies();
                 if made == tiling.columns || may_cut {
                     column = made;
-                    let blocks = blocks.clone();
                     cuts.push(Cut {
-                        blocks,
+                        blocks: blocks.clone(),
                         first,
                         peers,
                         column_us,

@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::input_chunks::{LateEnd, Slices, fetch_us, fetches, input_chunks, is_late, needed_us};
 use super::{Priced, batch_penalty_us, even_swizzle, halves, link_is_busy, tile_group};
 use crate::cost::{PROGRESS_US, TileCost};
-use crate::fused::{FusedGemm, InputChunk, TileGroup};
+use crate::fused::{InputChunk, TileGroup};
 use crate::schedule::{FusedSchedule, Schedule, Tail};
 
 /// Tiles are ordered so that none waits if the link is slower by this factor, and the peers are this
@@ -78,7 +78,7 @@ pub(super) fn finest(cost: &TileCost) -> Schedule {
         groups.push(tile_group(blocks, 0..tiling.columns, 2));
     }
     let beside_copies = cost.problem.rank % 2 == 1;
-    FusedSchedule::new(gemm(cost, groups, chunks), beside_copies).with_tail(Tail::default())
+    FusedSchedule::new(cost.gemm(groups, chunks, false), beside_copies).with_tail(Tail::default())
 }
 
 /// The schedule that has these input chunks, and its price.
@@ -97,7 +97,7 @@ fn lay_out(cost: &TileCost, chunks: Vec<InputChunk>) -> Priced {
     }
     let penalty_us = |chunk| batch_penalty_us(copies_in(cost, chunk));
     let penalties_us: f64 = chunks.iter().map(penalty_us).sum();
-    let mut fused = FusedSchedule::new(gemm(cost, groups, chunks), beside_copies);
+    let mut fused = FusedSchedule::new(cost.gemm(groups, chunks, false), beside_copies);
     let end_us = cost.end_us(&fused.gemm, &times_us, |_| ()) + cost.costs.retry_launch_us;
     let first_needed_us = needed_us(cost, cost.tiling.slot_blocks);
     fused.hide(first_needed_us - times_us[0], end_us - closed_us);
@@ -165,14 +165,4 @@ fn tile_groups(cost: &TileCost, chunks: &[InputChunk], fetched_us: &[f64]) -> Ve
         start = end;
     }
     groups
-}
-
-fn gemm(cost: &TileCost, tile_groups: Vec<TileGroup>, input_chunks: Vec<InputChunk>) -> FusedGemm {
-    FusedGemm {
-        tiling: cost.tiling,
-        clusters: cost.clusters,
-        tile_groups,
-        input_chunks,
-        sums: false,
-    }
 }

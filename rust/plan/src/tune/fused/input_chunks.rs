@@ -107,12 +107,8 @@ pub(super) fn input_chunks(
             _ if is_late(cost, fetch) => slices.late,
             _ => 1,
         };
-        slice(
-            cost,
-            fetch.start..fetch.end.min(last_rows),
-            count,
-            &mut chunks,
-        );
+        let blocks = fetch.start..fetch.end.min(last_rows);
+        slice(cost, blocks, count, &mut chunks);
     }
     slice(cost, last_rows..all, slices.last, &mut chunks);
     chunks
@@ -126,10 +122,8 @@ pub(super) fn input_chunks(
     reason = "it counts k blocks"
 )]
 fn slice(cost: &TileCost, blocks: Range<usize>, count: usize, chunks: &mut Vec<InputChunk>) {
-    let (all, unit) = (
-        cost.tiling.k_blocks,
-        MIN_COPY_WIDTH.div_ceil(cost.tiling.kernel.k_block_bytes),
-    );
+    let all = cost.tiling.k_blocks;
+    let unit = MIN_COPY_WIDTH.div_ceil(cost.tiling.kernel.k_block_bytes);
     let growth = (cost.best_tile_us / fetch_us(cost, &blocks)).clamp(0.4, 2.5);
     let sizes = std::iter::successors(Some(1.0), |size| Some(size * growth)).take(count);
     let (total, mut reached, mut start) = (sizes.clone().sum::<f64>(), 0.0, 0);

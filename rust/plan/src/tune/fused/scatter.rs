@@ -6,7 +6,7 @@
 use super::bands::Bands;
 use super::{Priced, batch_penalty_us, even_swizzle, halves, link_is_busy, tile_group};
 use crate::cost::{PROGRESS_US, TileCost};
-use crate::fused::{FusedGemm, TileGroup};
+use crate::fused::TileGroup;
 use crate::schedule::{FusedSchedule, Schedule, Tail};
 
 /// The kernel should not have to wait for the peers' parts even if those are this much later than expected.
@@ -62,9 +62,8 @@ pub(super) fn finest(cost: &TileCost, tail: Tail) -> Schedule {
     let mut groups = Vec::new();
     for blocks in bands.bands() {
         let swizzle = even_swizzle(cost, blocks.len());
-        groups.extend(
-            halves(cost.tiling.columns).map(|half| tile_group(blocks.clone(), half, swizzle)),
-        );
+        let group = |half| tile_group(blocks.clone(), half, swizzle);
+        groups.extend(halves(cost.tiling.columns).map(group));
     }
     groups[0].urgent = true;
     schedule(&bands, groups).with_tail(bands.tail)
@@ -76,10 +75,7 @@ fn lay_out(bands: &Bands) -> Priced {
     let (problem, tiling, overheads) = (cost.problem, &cost.tiling, &cost.hardware.overheads);
     // After the last tile group's copies come the signal for the heads, if there is a tail, and the close.
     let last_band = bands.bands().last().unwrap_or_default();
-    let last_peers = tiling
-        .rows_of(&last_band)
-        .filter(|slot| slot.distance > 0)
-        .count();
+    let last_peers = tiling.peer_rows(&last_band).count();
     let heads_us = match (tail.rows, tail.peers) {
         (0, _) => 0.0,
         (_, 0) => overheads.signal_us(problem.ranks - 1) + overheads.hop_us,
@@ -138,13 +134,10 @@ fn lay_out(bands: &Bands) -> Priced {
         let closed_us = link_idle + tails_us.max(heads_us) + closing_us + overheads.hop_us;
         heads_summed_us.max(closed_us) + sum_us(tail.rows)
     };
-    let penalties_us: f64 = all_sent
-        .iter()
-        .map(|sent| batch_penalty_us(sent.peers))
-        .sum();
+    let penalties = all_sent.iter().map(|sent| batch_penalty_us(sent.peers));
     Priced {
         schedule: fused.with_tail(tail),
-        price_us: end_us + penalties_us,
+        price_us: end_us + penalties.sum::<f64>(),
     }
 }
 
@@ -155,12 +148,6 @@ fn schedule(bands: &Bands, mut tile_groups: Vec<TileGroup>) -> FusedSchedule {
         let swizzle = even_swizzle(cost, own.len());
         tile_groups.push(tile_group(own, 0..cost.tiling.columns, swizzle));
     }
-    let gemm = FusedGemm {
-        tiling: cost.tiling,
-        clusters: cost.clusters,
-        tile_groups,
-        input_chunks: Vec::new(),
-        sums: bands.sums,
-    };
+    let gemm = cost.gemm(tile_groups, Vec::new(), bands.sums);
     FusedSchedule::new(gemm, bands.beside_copies)
 }

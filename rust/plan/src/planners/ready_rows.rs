@@ -5,17 +5,20 @@ use std::ops::Range;
 use crate::plan::StepId;
 use crate::slots::common;
 
-/// Rows, and the step that puts them in place.
-pub(super) struct Piece {
-    pub rows: Range<usize>,
-    pub step: StepId,
-}
+/// Ranges of rows, each with the step that puts it in place.
+#[derive(Default)]
+pub(super) struct ReadyRows(pub Vec<(Range<usize>, StepId)>);
 
-/// The steps that put any of `rows` in place.
-pub(super) fn providers(pieces: &[Piece], rows: &Range<usize>) -> Vec<StepId> {
-    let overlaps = |piece: &&Piece| !common(&piece.rows, rows).is_empty();
-    let overlapping = pieces.iter().filter(overlaps);
-    overlapping.map(|piece| piece.step).collect()
+impl ReadyRows {
+    pub fn add(&mut self, rows: Range<usize>, step: StepId) {
+        self.0.push((rows, step));
+    }
+
+    /// The steps that put any of `wanted` in place.
+    pub fn providers(&self, wanted: &Range<usize>) -> Vec<StepId> {
+        let overlapping = (self.0.iter()).filter(|(rows, _)| !common(rows, wanted).is_empty());
+        overlapping.map(|&(_, step)| step).collect()
+    }
 }
 
 /// `rows`, cut where the GEMMs are.
