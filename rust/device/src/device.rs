@@ -155,37 +155,30 @@ pub unsafe trait Device: Send + Sync {
     fn reserve(&self, sharing: Sharing) -> Result<Arc<dyn AddressRange>>;
     /// Lets the device reach host memory.
     fn pin(&self, mapping: Arc<Mapping>) -> Result<Memory>;
-    /// Makes a multicast object over `bytes` on each of `members` devices.
-    fn create_multicast(
+    /// Makes a multicast object over `bytes` on each of `members` devices. With a handle, it opens the
+    /// object that a peer has made with the same arguments.
+    fn open_multicast(
         &self,
         members: usize,
         bytes: usize,
         sharing: Sharing,
-    ) -> Result<(Box<dyn Multicast>, Handle)>;
-    /// Opens what a peer made with the same arguments.
-    fn import_multicast(
-        &self,
-        members: usize,
-        bytes: usize,
-        sharing: Sharing,
-        handle: Handle,
-    ) -> Result<Box<dyn Multicast>>;
+        theirs: Option<Handle>,
+    ) -> Result<OpenMulticast>;
 
     /// Queues a copy. Either side may also be host memory.
     unsafe fn copy(&self, to: Address, from: Address, bytes: usize, stream: Stream) -> Result<()>;
     /// Queues copies that may run in any order.
     unsafe fn copy_all(&self, transfers: &[Transfer], stream: Stream) -> Result<()> {
         // SAFETY: the caller's promise is passed on.
-        unsafe { copy_each(self, transfers, stream) }
+        let copy = |&Transfer { to, from, bytes }| unsafe { self.copy(to, from, bytes, stream) };
+        transfers.iter().try_for_each(copy)
     }
     /// The same for copies of parts of rows.
     unsafe fn copy_pitched(&self, transfers: &[PitchedTransfer], stream: Stream) -> Result<()> {
         for copy in transfers {
             for row in 0..copy.rows {
-                let (to, from) = (
-                    copy.to + row * copy.to_pitch,
-                    copy.from + row * copy.from_pitch,
-                );
+                let to = copy.to + row * copy.to_pitch;
+                let from = copy.from + row * copy.from_pitch;
                 // SAFETY: the caller's promise is passed on.
                 unsafe { self.copy(to, from, copy.width, stream)? };
             }
@@ -199,18 +192,6 @@ pub unsafe trait Device: Send + Sync {
     fn compile(&self, variant: Variant) -> Result<()>;
     /// Queues a kernel, or on the host its twin.
     unsafe fn launch(&self, kernel: &dyn Kernel, stream: Stream) -> Result<()>;
-}
-
-/// # Safety
-/// As [`Device::copy_all`].
-pub(crate) unsafe fn copy_each(
-    device: &(impl Device + ?Sized),
-    transfers: &[Transfer],
-    stream: Stream,
-) -> Result<()> {
-    // SAFETY: the caller's promise is passed on.
-    let copy = |&Transfer { to, from, bytes }| unsafe { device.copy(to, from, bytes, stream) };
-    transfers.iter().try_for_each(copy)
 }
 
 /// Reserved addresses, which get memory part by part. Mapping a part waits for no stream.
@@ -233,6 +214,9 @@ pub trait SideChannel {
     /// The word must be aligned, and mapped on the device.
     unsafe fn store(&self, address: Address, value: u32) -> Result<()>;
 }
+
+/// A multicast object, and if it is new, the handle by which peers open it.
+pub type OpenMulticast = (Box<dyn Multicast>, Option<Handle>);
 
 /// One device's part in an object that repeats writes to a buffer on each of its members.
 pub trait Multicast: Send + Sync {

@@ -35,10 +35,8 @@ macro_rules! forward_all_but_work {
             fn allocate_shared(bytes: usize, sharing: $crate::Sharing) -> $crate::Result<($crate::Memory, $crate::Handle)>;
             fn import(bytes: usize, sharing: $crate::Sharing, handle: $crate::Handle) -> $crate::Result<$crate::Memory>;
             fn pin(mapping: std::sync::Arc<$crate::Mapping>) -> $crate::Result<$crate::Memory>;
-            fn create_multicast(members: usize, bytes: usize, sharing: $crate::Sharing)
-                -> $crate::Result<(Box<dyn $crate::Multicast>, $crate::Handle)>;
-            fn import_multicast(members: usize, bytes: usize, sharing: $crate::Sharing, handle: $crate::Handle)
-                -> $crate::Result<Box<dyn $crate::Multicast>>;
+            fn open_multicast(members: usize, bytes: usize, sharing: $crate::Sharing, theirs: Option<$crate::Handle>)
+                -> $crate::Result<$crate::OpenMulticast>;
         }
 
         unsafe fn begin_capture(&self, stream: $crate::Stream) -> $crate::Result<()> {

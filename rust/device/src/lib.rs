@@ -23,7 +23,7 @@ mod stream;
 mod turns;
 
 pub use cuda::{Driver, Gpu, compiler_messages, current_context, thread_context};
-pub use device::{AddressRange, PitchedTransfer, Transfer};
+pub use device::{AddressRange, OpenMulticast, PitchedTransfer, Transfer};
 pub use device::{Device, DeviceInfo, Graph, Multicast, Reach, SideChannel, SignalOp};
 pub use dtype::DType;
 pub use error::{Error, Result};

@@ -30,25 +30,23 @@ impl Library {
     /// Takes the library in the process that defines `probe`, or else loads the first of `files`
     /// that it can. The error names the package `install`.
     pub fn find(name: &'static str, probe: &str, files: &[&str], install: &str) -> Result<Self> {
-        Self::find_suitable(name, probe, files, install, |_| Ok(()))
+        Self::find_suitable(name, probe, files, install, Ok)
     }
 
-    /// As [`find`](Self::find), passing over each library for which `check` gives a reason to.
-    pub(crate) fn find_suitable(
+    /// As [`find`](Self::find), returning what `take` makes of a library. It passes over each for which
+    /// `take` gives a reason to.
+    pub(crate) fn find_suitable<T>(
         name: &'static str,
         probe: &str,
         files: &[&str],
         install: &str,
-        check: impl Fn(&Self) -> Result<(), String>,
-    ) -> Result<Self> {
+        take: impl Fn(Self) -> Result<T, String>,
+    ) -> Result<T> {
         let mut causes = Vec::new();
         let opened = std::iter::once(Ok(Handle::this())).chain(files.iter().map(|file| open(file)));
         for handle in opened {
-            match handle.map(|handle| Self::defining(name, probe, handle)) {
-                Ok(Some(library)) => match check(&library) {
-                    Ok(()) => return Ok(library),
-                    Err(cause) => causes.push(cause),
-                },
+            match handle.and_then(|it| Self::defining(name, probe, it).map(&take).transpose()) {
+                Ok(Some(taken)) => return Ok(taken),
                 Ok(None) => {}
                 Err(cause) => causes.push(cause),
             }

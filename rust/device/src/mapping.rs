@@ -1,5 +1,6 @@
 //! Host memory that other processes can map.
 
+use std::ffi::c_void;
 use std::num::NonZeroUsize;
 use std::os::fd::{AsFd, OwnedFd};
 use std::panic::AssertUnwindSafe;
@@ -7,17 +8,16 @@ use std::ptr::NonNull;
 
 use nix::errno::Errno;
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::sys::mman::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 
 use crate::error::{Error, Result};
-use crate::memory::Address;
+use crate::memory::{Address, Guard};
 
 /// Zeroed, page-aligned host memory.
 pub struct Mapping {
     address: Address,
-    bytes: NonZeroUsize,
-    /// What frees the memory, unless that is for us to unmap.
-    owner: Option<AssertUnwindSafe<Box<dyn Send + Sync>>>,
+    bytes: usize,
+    _owner: AssertUnwindSafe<Guard>,
 }
 
 pub(crate) const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
@@ -47,29 +47,37 @@ pub(crate) fn check_length(fd: impl AsFd, bytes: usize) -> Result<()> {
 impl Mapping {
     /// Memory of this process alone.
     pub fn private(bytes: usize) -> Result<Self> {
-        let length = at_least_one(bytes);
+        let (length, flags) = (at_least_one(bytes), MapFlags::MAP_PRIVATE);
         // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
-        let start = unsafe { mmap_anonymous(None, length, READ_WRITE, MapFlags::MAP_PRIVATE) };
-        Ok(Self {
-            address: start.map_err(failure(bytes))?.as_ptr() as Address,
-            bytes: length,
-            owner: None,
-        })
+        unsafe { Self::of(mmap_anonymous(None, length, READ_WRITE, flags), bytes) }
+    }
+
+    /// Unmaps `pages` when it is dropped.
+    ///
+    /// # Safety
+    /// They must be new from an `mmap` of `bytes`. Unless they can be read and written, it has no words.
+    pub(crate) unsafe fn of(pages: nix::Result<NonNull<c_void>>, bytes: usize) -> Result<Self> {
+        let start = pages.map_err(failure(bytes))?.as_ptr() as Address;
+        // SAFETY: the pages are ours, and no reference into them outlives the mapping.
+        unsafe {
+            let unmap = move |start| _ = libc::munmap(start as _, bytes.max(1));
+            Ok(Self::owned_by(
+                start,
+                bytes,
+                Box::new(scopeguard::guard(start, unmap)),
+            ))
+        }
     }
 
     /// Memory that `owner` frees when it is dropped.
     ///
     /// # Safety
     /// Until then it must be zeroed, page-aligned host memory of that size, which nothing else uses.
-    pub(crate) unsafe fn owned_by(
-        address: Address,
-        bytes: usize,
-        owner: impl Send + Sync + 'static,
-    ) -> Self {
+    pub(crate) unsafe fn owned_by(address: Address, bytes: usize, owner: Guard) -> Self {
         Self {
             address,
-            bytes: at_least_one(bytes),
-            owner: Some(AssertUnwindSafe(Box::new(owner))),
+            bytes: bytes.max(1),
+            _owner: AssertUnwindSafe(owner),
         }
     }
 
@@ -84,8 +92,7 @@ impl Mapping {
         // The kernel grants a memfd of any size, and kills whoever touches too much of it. It does
         // check the size of private memory.
         drop(Self::private(bytes)?);
-        let size =
-            i64::try_from(at_least_one(bytes).get()).map_err(|_| Error::OutOfMemory(bytes))?;
+        let size = i64::try_from(bytes.max(1)).map_err(|_| Error::OutOfMemory(bytes))?;
         let fd = memfd_create("te-overlap", MFdFlags::MFD_CLOEXEC).map_err(failure(bytes))?;
         nix::unistd::ftruncate(&fd, size).map_err(failure(bytes))?;
         Ok(fd)
@@ -94,14 +101,9 @@ impl Mapping {
     /// Maps the first `bytes` of what a peer made with [`shared`](Self::shared).
     pub fn open(fd: impl AsFd, bytes: usize) -> Result<Self> {
         check_length(&fd, bytes)?;
-        let length = at_least_one(bytes);
+        let (length, flags) = (at_least_one(bytes), MapFlags::MAP_SHARED);
         // SAFETY: as in `private`, and the file is long enough.
-        let start = unsafe { mmap(None, length, READ_WRITE, MapFlags::MAP_SHARED, fd, 0) };
-        Ok(Self {
-            address: start.map_err(failure(bytes))?.as_ptr() as Address,
-            bytes: length,
-            owner: None,
-        })
+        unsafe { Self::of(mmap(None, length, READ_WRITE, flags, fd, 0), bytes) }
     }
 
     /// Where it starts.
@@ -111,7 +113,7 @@ impl Mapping {
 
     /// How long it is.
     pub fn bytes(&self) -> usize {
-        self.bytes.get()
+        self.bytes
     }
 
     /// The atomic integer at `offset`.
@@ -133,12 +135,3 @@ unsafe impl Word for std::sync::atomic::AtomicU8 {}
 unsafe impl Word for std::sync::atomic::AtomicU32 {}
 // SAFETY: it is an atomic integer.
 unsafe impl Word for std::sync::atomic::AtomicU64 {}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        if let Some(start) = NonNull::new(self.address as *mut _).filter(|_| self.owner.is_none()) {
-            // SAFETY: this mapping is ours, and no reference into it outlives `self`.
-            let _ = unsafe { munmap(start, self.bytes()) };
-        }
-    }
-}

@@ -8,6 +8,9 @@ use crate::error::{Error, Result};
 /// An address in a device's memory.
 pub type Address = usize;
 
+/// Frees a resource when it is dropped.
+pub(crate) type Guard = Box<dyn Send + Sync>;
+
 /// A way to map another process's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -59,7 +62,7 @@ impl Handle {
 /// Device memory that is unmapped when dropped. Its owner must first let queued work finish.
 pub struct Memory {
     address: Address,
-    _owner: Box<dyn Send + Sync>,
+    _owner: Guard,
 }
 
 impl Memory {

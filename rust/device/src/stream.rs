@@ -6,6 +6,7 @@ use std::sync::Arc;
 use crate::ensure;
 use crate::error::Result;
 use crate::identity::DeviceId;
+use crate::memory::Guard;
 
 /// A borrowed stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,7 +56,7 @@ impl Stream<'_> {
 pub(crate) struct Owned {
     pub raw: usize,
     pub device: DeviceId,
-    pub _owner: Box<dyn Send + Sync>,
+    pub _owner: Guard,
 }
 
 impl Owned {

@@ -6,13 +6,13 @@ use crate::{Device, DeviceId, Event, Reach, Result, Stream, lock};
 
 /// Events that graphs may still name. Replaying a graph whose event has been destroyed crashes in
 /// the driver, so these wait here for the device's next [`Turns`].
-static NAMED_BY_GRAPHS: Mutex<Vec<(DeviceId, Event)>> = Mutex::new(Vec::new());
+static NAMED_BY_GRAPHS: Mutex<Vec<(DeviceId, Arc<Event>)>> = Mutex::new(Vec::new());
 
 /// Each turn follows the one before.
 pub struct Turns {
     device: Arc<dyn Device>,
-    /// The end of the latest turn that has been queued or replayed. Taken only when dropped.
-    free: Option<Event>,
+    /// The end of the latest turn that has been queued or replayed.
+    free: Arc<Event>,
     /// Whether `free` came from an earlier owner.
     is_inherited: bool,
     /// The end of the latest turn in the graph that is being captured.
@@ -32,15 +32,13 @@ impl Turns {
     pub fn new(device: Arc<dyn Device>) -> Result<Self> {
         let free_in_capture = device.create_event()?;
         let mut spare = lock(&NAMED_BY_GRAPHS);
-        let inherited = spare
-            .iter()
-            .position(|(owner, _)| *owner == device.info().id);
+        let inherited = spare.iter().position(|it| it.0 == device.info().id);
         let free = match inherited {
             Some(index) => spare.swap_remove(index).1,
-            None => device.create_event()?,
+            None => device.create_event()?.into(),
         };
         Ok(Self {
-            free: Some(free),
+            free,
             is_inherited: inherited.is_some(),
             free_in_capture,
             latest_capture: Mutex::default(),
@@ -59,20 +57,16 @@ impl Turns {
 
     /// Whether every turn so far has run.
     pub fn is_idle(&self) -> bool {
-        self.device.has_passed(self.free()) == Ok(true)
-    }
-
-    fn free(&self) -> &Event {
-        self.free.as_ref().expect("it has not been dropped")
+        self.device.has_passed(&self.free) == Ok(true)
     }
 
     /// Makes `stream`, which is part of `capture`, wait for the previous turn.
     pub fn take(&self, stream: Stream, capture: Option<u64>) -> Result<Turn<'_>> {
         let mut latest = lock(&self.latest_capture);
         let (event, reach) = match capture {
-            None => (self.free(), Reach::Local),
+            None => (&*self.free, Reach::Local),
             Some(_) if capture == *latest => (&self.free_in_capture, Reach::Local),
-            Some(_) => (self.free(), Reach::Replays),
+            Some(_) => (&*self.free, Reach::Replays),
         };
         self.device.wait(stream, event, reach)?;
         *latest = capture.or(*latest);
@@ -87,8 +81,7 @@ impl Turns {
 impl Drop for Turns {
     fn drop(&mut self) {
         if self.is_inherited || lock(&self.latest_capture).is_some() {
-            let kept = self.free.take().map(|event| (self.device.info().id, event));
-            lock(&NAMED_BY_GRAPHS).extend(kept);
+            lock(&NAMED_BY_GRAPHS).push((self.device.info().id, self.free.clone()));
         }
     }
 }
@@ -96,7 +89,7 @@ impl Drop for Turns {
 impl Turn<'_> {
     /// Ends the turn at the current end of `stream`.
     pub fn end(self, stream: Stream) -> Result<()> {
-        let (device, free) = (&self.turns.device, self.turns.free());
+        let (device, free) = (&self.turns.device, &self.turns.free);
         if self.capture.is_none() {
             return device.record(free, stream, Reach::Local);
         }
@@ -123,7 +116,7 @@ mod tests {
         assert!(kept().is_empty());
 
         let (turns, owner) = (new(), device.create_stream(0).unwrap());
-        let (stream, event) = (owner.stream(), turns.free().raw());
+        let (stream, event) = (owner.stream(), turns.free.raw());
         // SAFETY: the graph is never replayed.
         unsafe { device.begin_capture(stream).unwrap() };
         let turn = turns.take(stream, device.capture_of(stream).unwrap());

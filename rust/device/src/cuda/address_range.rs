@@ -48,11 +48,9 @@ impl AddressRange for CudaRange {
     unsafe fn allocate(&self, part: Range<usize>) -> Result<(Memory, Handle)> {
         let (start, bytes) = (self.start_of(&part)?, part.len());
         self.context.run(|| {
-            let physical = Physical::create(self.context, bytes, self.sharing)?;
-            let (mapped, handle) = (
-                physical.map_at(start, bytes)?,
-                physical.export(self.sharing)?,
-            );
+            let (physical, _) = Physical::create(self.context, bytes, self.sharing)?;
+            let mapped = physical.map_at(start, bytes)?;
+            let handle = physical.export(self.sharing)?;
             let memory = Memory::new(start, (mapped, physical, self.addresses.clone()));
             zero(&memory, bytes).map(|()| (memory, handle))
         })

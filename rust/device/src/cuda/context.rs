@@ -1,11 +1,12 @@
 //! CUDA contexts, and the resources that live in them.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use super::driver::{self, CUcontext, CUdevice, driver, output};
 use crate::error::Result;
 use crate::identity::{DeviceId, DeviceKind};
+use crate::memory::Guard;
 
 /// The GPU of each context that has been opened. One that has been reset no longer tells.
 static GPUS: Mutex<BTreeMap<CUcontext, CUdevice>> = Mutex::new(BTreeMap::new());
@@ -42,7 +43,7 @@ impl Context {
     pub fn open(ordinal: usize) -> Result<Self> {
         let is_live = current_context()? != 0;
         let mut raw = thread_context();
-        let mut gpus = GPUS.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut gpus = crate::lock(&GPUS);
         // SAFETY: the driver is running, and all outputs are integers or handles.
         unsafe {
             let to_start = if raw == 0 {
@@ -94,28 +95,13 @@ impl Context {
 
     /// Something that runs `destroy` in this context when dropped.
     pub fn guard(self, destroy: impl FnOnce() -> Result<()> + Send + Sync + 'static) -> Guard {
-        Guard {
-            context: self,
-            destroy: Some(Box::new(destroy)),
-        }
-    }
-}
-
-/// Owns one resource of the driver.
-pub(super) struct Guard {
-    context: Context,
-    /// Taken when dropped.
-    destroy: Option<Box<dyn FnOnce() -> Result<()> + Send + Sync>>,
-}
-
-impl Drop for Guard {
-    fn drop(&mut self) {
-        // After a reset, or at exit, the resource has gone already, and its handle may be another's.
-        if number_of(self.context.raw) != Ok(self.context.number) {
-            return;
-        }
-        if let Some(Err(error)) = self.destroy.take().map(|destroy| self.context.run(destroy)) {
-            log::debug!("while cleaning up: {error}");
-        }
+        Box::new(scopeguard::guard(destroy, move |destroy| {
+            // After a reset, or at exit, the resource has gone already, and its handle may be another's.
+            if number_of(self.raw) == Ok(self.number)
+                && let Err(error) = self.run(destroy)
+            {
+                log::debug!("while cleaning up: {error}");
+            }
+        }))
     }
 }

@@ -8,18 +8,15 @@ use std::sync::Arc;
 use super::address_range::CudaRange;
 use super::context::Context;
 use super::driver::CUdevice_attribute::*;
-use super::driver::{
-    self, BatchFunctions, CUevent_flags, CUstream, CUstream_flags, driver, output,
-};
-use super::graph::{self, CudaGraph};
+use super::driver::{self, CUevent_flags, CUstream, CUstream_flags, driver, output};
+use super::driver::{BatchFunctions, CUstreamCaptureMode, CUstreamCaptureStatus};
+use super::graph::CudaGraph;
 use super::jit::{Jit, StreamLauncher};
 use super::multicast::CudaMulticast;
 use super::side_channel::SecondContext;
 use super::{copies, inventory, memory, signals};
-use crate::device::{
-    AddressRange, Device, DeviceInfo, Graph, Multicast, PitchedTransfer, Reach, SideChannel,
-    SignalOp, Transfer, copy_each,
-};
+use crate::device::{AddressRange, Device, DeviceInfo, Graph, OpenMulticast, Reach};
+use crate::device::{PitchedTransfer, SideChannel, SignalOp, Transfer};
 use crate::ensure;
 use crate::error::Result;
 use crate::identity::DeviceKind;
@@ -88,7 +85,7 @@ impl CudaDevice {
         Owned {
             raw,
             device: self.info.id,
-            _owner: Box::new(self.context.guard(move || destroy(raw))),
+            _owner: self.context.guard(move || destroy(raw)),
         }
     }
 }
@@ -159,13 +156,25 @@ unsafe impl Device for CudaDevice {
     }
 
     fn capture_of(&self, stream: Stream) -> Result<Option<u64>> {
-        // SAFETY: the handle is borrowed.
-        self.on(stream, |stream| unsafe { graph::capture_of(stream) })
+        const NONE: u32 = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE as u32;
+        let (mut status, mut id) = (NONE, 0);
+        // SAFETY: the handle is borrowed, and the outputs that are null are optional.
+        self.on(stream, |stream| unsafe {
+            let (graph, nodes, count) = (null_mut(), null_mut(), null_mut());
+            let (status, id) = (&raw mut status, &raw mut id);
+            driver!(cuStreamGetCaptureInfo_v2(
+                stream, status, id, graph, nodes, count
+            ))
+        })?;
+        Ok((status != NONE).then_some(id))
     }
 
     unsafe fn begin_capture(&self, stream: Stream) -> Result<()> {
-        // SAFETY: the handle is borrowed, and the caller's promise is passed on.
-        self.on(stream, |stream| unsafe { graph::begin_capture(stream) })
+        // The strictest mode, which is also PyTorch's default.
+        let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
+        // SAFETY: the handle is borrowed, and the caller vouches for what is captured.
+        let begin = |stream| unsafe { driver!(cuStreamBeginCapture_v2(stream, mode)) };
+        self.on(stream, begin)
     }
 
     fn end_capture(&self, stream: Stream) -> Result<Box<dyn Graph>> {
@@ -175,17 +184,12 @@ unsafe impl Device for CudaDevice {
     }
 
     fn call_host(&self, stream: Stream, work: HostWork) -> Result<()> {
-        ensure!(
-            self.capture_of(stream)?.is_none(),
-            "host work cannot be captured"
-        );
+        let is_eager = self.capture_of(stream)?.is_none();
+        ensure!(is_eager, "host work cannot be captured");
         // SAFETY: the callback takes the box back, and runs once as it is in no graph.
         self.on(stream, |stream| unsafe {
-            driver!(cuLaunchHostFunc(
-                stream,
-                run_host_work,
-                Box::into_raw(Box::new(work)).cast()
-            ))
+            let work = Box::into_raw(Box::new(work)).cast();
+            driver!(cuLaunchHostFunc(stream, run_host_work, work))
         })
     }
 
@@ -244,27 +248,14 @@ unsafe impl Device for CudaDevice {
         self.context.run(|| memory::pin(self.context, mapping))
     }
 
-    fn create_multicast(
+    fn open_multicast(
         &self,
         members: usize,
         bytes: usize,
         sharing: Sharing,
-    ) -> Result<(Box<dyn Multicast>, Handle)> {
-        let (object, handle) = self
-            .context
-            .run(|| CudaMulticast::create(self.context, members, bytes, sharing))?;
-        Ok((Box::new(object), handle))
-    }
-
-    fn import_multicast(
-        &self,
-        members: usize,
-        bytes: usize,
-        sharing: Sharing,
-        handle: Handle,
-    ) -> Result<Box<dyn Multicast>> {
-        let import = || CudaMulticast::import(self.context, members, bytes, sharing, handle);
-        Ok(Box::new(self.context.run(import)?))
+        theirs: Option<Handle>,
+    ) -> Result<OpenMulticast> {
+        (self.context).run(|| CudaMulticast::open(self.context, members, bytes, sharing, theirs))
     }
 
     unsafe fn copy(&self, to: Address, from: Address, bytes: usize, stream: Stream) -> Result<()> {
@@ -279,7 +270,8 @@ unsafe impl Device for CudaDevice {
         unsafe {
             match self.batches(stream)? {
                 Some(api) => self.on(stream, |stream| copies::queue_batch(api, transfers, stream)),
-                None => copy_each(self, transfers, stream),
+                None => (transfers.iter())
+                    .try_for_each(|it| self.copy(it.to, it.from, it.bytes, stream)),
             }
         }
     }

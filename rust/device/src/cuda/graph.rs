@@ -1,44 +1,11 @@
-//! CUDA graphs. Call the functions with the context current.
+//! CUDA graphs.
 
-use std::ptr::null_mut;
-
-use super::context::{Context, Guard};
-use super::driver::{CUgraphExec, CUstream, CUstreamCaptureMode, CUstreamCaptureStatus};
-use super::driver::{driver, output};
+use super::context::Context;
+use super::driver::{CUgraphExec, CUstream, driver, output};
 use crate::device::Graph;
 use crate::error::Result;
+use crate::memory::Guard;
 use crate::stream::Stream;
-
-/// Identifies the capture that the stream is part of, if any.
-///
-/// # Safety
-/// The stream must be valid.
-pub(super) unsafe fn capture_of(stream: CUstream) -> Result<Option<u64>> {
-    const NONE: u32 = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE as u32;
-    let (mut status, mut id) = (NONE, 0);
-    // SAFETY: the outputs that are null are optional.
-    unsafe {
-        driver!(cuStreamGetCaptureInfo_v2(
-            stream,
-            &mut status,
-            &mut id,
-            null_mut(),
-            null_mut(),
-            null_mut()
-        ))?;
-    }
-    Ok((status != NONE).then_some(id))
-}
-
-/// Starts a capture in the strictest mode, which is also PyTorch's default.
-///
-/// # Safety
-/// As [`Device::begin_capture`](crate::Device::begin_capture), and the stream must be valid.
-pub(super) unsafe fn begin_capture(stream: CUstream) -> Result<()> {
-    let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
-    // SAFETY: the caller vouches for the stream.
-    unsafe { driver!(cuStreamBeginCapture_v2(stream, mode)) }
-}
 
 /// An instantiated graph.
 pub(super) struct CudaGraph {
@@ -48,7 +15,7 @@ pub(super) struct CudaGraph {
 }
 
 impl CudaGraph {
-    /// Ends the stream's capture.
+    /// Ends the stream's capture. Call it with the context current.
     ///
     /// # Safety
     /// The stream must be valid.

@@ -1,14 +1,15 @@
 //! Device memory, and the three ways to share it. Call these with the context current.
 
+use std::ffi::c_char;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
 
-use super::context::{Context, Guard};
+use super::context::Context;
 use super::driver::{self as sys, CUmemAllocationHandleType as HandleType};
 use super::driver::{driver, output};
 use crate::error::{Error, Result};
 use crate::mapping::Mapping;
-use crate::memory::{Address, Handle, Memory, Sharing};
+use crate::memory::{Address, Guard, Handle, Memory, Sharing};
 
 /// As `driver!`, for a call that allocates `$bytes`.
 macro_rules! allocating {
@@ -21,10 +22,8 @@ pub(super) fn allocate(context: Context, bytes: usize) -> Result<Memory> {
     // SAFETY: the guard frees what was allocated, once.
     unsafe {
         let start = output(|out| allocating!(bytes, cuMemAlloc_v2(out, bytes.max(1))))?;
-        Ok(Memory::new(
-            start,
-            context.guard(move || driver!(cuMemFree_v2(start))),
-        ))
+        let guard = context.guard(move || driver!(cuMemFree_v2(start)));
+        Ok(Memory::new(start, guard))
     }
 }
 
@@ -51,20 +50,16 @@ pub(super) fn reserve_addresses(context: Context, bytes: usize) -> Result<Memory
 }
 
 pub(super) fn pin(context: Context, mapping: Arc<Mapping>) -> Result<Memory> {
-    let (host, flags) = (
-        mapping.address(),
-        sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP,
-    );
+    let host = mapping.address();
+    let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
     // SAFETY: the mapping is dropped after the guard has unregistered it.
     unsafe {
         // Registering locks nothing where the GPU uses the host's page tables, as on Grace. If this
         // fails too, the pages merely could be swapped out.
         libc::mlock(host as _, mapping.bytes());
         driver!(cuMemHostRegister_v2(host, mapping.bytes(), flags))?;
-        let owner = (
-            context.guard(move || driver!(cuMemHostUnregister(host))),
-            mapping,
-        );
+        let guard = context.guard(move || driver!(cuMemHostUnregister(host)));
+        let owner = (guard, mapping);
         let start = output(|out| driver!(cuMemHostGetDevicePointer_v2(out, host, 0)))?;
         Ok(Memory::new(start, owner))
     }
@@ -96,13 +91,10 @@ pub(super) fn allocate_shared(
         let memory = allocate(context, rounded(bytes, 2 << 20)?)?;
         // SAFETY: the output is an array of bytes.
         let handle = unsafe { output(|out| driver!(cuIpcGetMemHandle(out, memory.address())))? };
-        return Ok((
-            memory,
-            Handle::Bytes(handle.reserved.map(|byte| byte.to_ne_bytes()[0])),
-        ));
+        let handle = Handle::Bytes(handle.reserved.map(|byte| byte.to_ne_bytes()[0]));
+        return Ok((memory, handle));
     }
-    let physical = Physical::create(context, bytes, sharing)?;
-    let size = layout(context, bytes, sharing)?.size;
+    let (physical, size) = Physical::create(context, bytes, sharing)?;
     let (mapped, handle) = (physical.map(size)?, physical.export(sharing)?);
     // CUDA does not promise that an exported fabric handle outlives the exporter's reference.
     Ok((Memory::new(mapped.address(), (mapped, physical)), handle))
@@ -115,26 +107,17 @@ pub(super) fn import(
     handle: Handle,
 ) -> Result<Memory> {
     if sharing != Sharing::Ipc {
-        return Physical::import(context, sharing, handle)?
-            .map(layout(context, bytes, sharing)?.size);
+        let physical = Physical::import(context, sharing, handle)?;
+        return physical.map(shared_size(context, bytes, sharing)?);
     }
-    let reserved = handle
-        .bytes()?
-        .map(|byte| std::ffi::c_char::from_ne_bytes([byte]));
+    let reserved = handle.bytes()?.map(|byte| c_char::from_ne_bytes([byte]));
+    let handle = sys::CUipcMemHandle { reserved };
     let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
     // SAFETY: the driver checks the handle, and the guard closes what was opened, once.
     unsafe {
-        let start = output(|out| {
-            driver!(cuIpcOpenMemHandle_v2(
-                out,
-                sys::CUipcMemHandle { reserved },
-                flags
-            ))
-        })?;
-        Ok(Memory::new(
-            start,
-            context.guard(move || driver!(cuIpcCloseMemHandle(start))),
-        ))
+        let start = output(|out| driver!(cuIpcOpenMemHandle_v2(out, handle, flags)))?;
+        let guard = context.guard(move || driver!(cuIpcCloseMemHandle(start)));
+        Ok(Memory::new(start, guard))
     }
 }
 
@@ -156,33 +139,27 @@ fn location(context: Context) -> sys::CUmemLocation {
 }
 
 fn rounded(bytes: usize, granule: usize) -> Result<usize> {
-    bytes
-        .max(1)
-        .checked_next_multiple_of(granule)
-        .ok_or(Error::OutOfMemory(bytes))
+    (bytes.max(1).checked_next_multiple_of(granule)).ok_or(Error::OutOfMemory(bytes))
 }
 
 /// How a shared allocation is made.
-pub(super) struct AllocationSpec {
-    properties: sys::CUmemAllocationProp,
-    /// The bytes asked for, rounded up to the driver's granularity.
-    pub size: usize,
-}
-
-pub(super) fn layout(context: Context, bytes: usize, sharing: Sharing) -> Result<AllocationSpec> {
-    let properties = sys::CUmemAllocationProp {
+fn properties(context: Context, sharing: Sharing) -> Result<sys::CUmemAllocationProp> {
+    Ok(sys::CUmemAllocationProp {
         type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
         requestedHandleTypes: handle_type(sharing)?,
         location: location(context),
         // SAFETY: the other fields are integers and a pointer, for which zero means "none".
         ..unsafe { std::mem::zeroed() }
-    };
+    })
+}
+
+/// `bytes`, rounded up to the driver's granularity for a shared allocation.
+pub(super) fn shared_size(context: Context, bytes: usize, sharing: Sharing) -> Result<usize> {
+    let kind = properties(context, sharing)?;
     let option = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_RECOMMENDED;
     // SAFETY: the output is an integer.
-    let granule =
-        unsafe { output(|out| driver!(cuMemGetAllocationGranularity(out, &properties, option)))? };
-    let size = rounded(bytes, granule)?;
-    Ok(AllocationSpec { properties, size })
+    let granule = unsafe { output(|it| driver!(cuMemGetAllocationGranularity(it, &kind, option))) };
+    rounded(bytes, granule?)
 }
 
 /// A reference to physical memory or to a multicast object. Mappings and exported descriptors hold
@@ -195,23 +172,31 @@ pub(super) struct Physical {
 
 impl Physical {
     /// # Safety
-    /// Nothing else may release `raw`.
-    pub unsafe fn own(context: Context, raw: sys::CUmemGenericAllocationHandle) -> Self {
-        // SAFETY: the guard is the handle's only owner.
-        let _guard = context.guard(move || unsafe { driver!(cuMemRelease(raw)) });
-        Self {
+    /// `create` must write a new handle to its argument, or fail.
+    pub unsafe fn new(
+        context: Context,
+        create: impl FnOnce(*mut sys::CUmemGenericAllocationHandle) -> Result<()>,
+    ) -> Result<Self> {
+        // SAFETY: the output is an integer.
+        let raw = unsafe { output(create)? };
+        Ok(Self {
             context,
             raw,
-            _guard,
-        }
+            // SAFETY: the guard is the handle's only owner.
+            _guard: context.guard(move || unsafe { driver!(cuMemRelease(raw)) }),
+        })
     }
 
-    pub fn create(context: Context, bytes: usize, sharing: Sharing) -> Result<Self> {
-        let AllocationSpec { properties, size } = layout(context, bytes, sharing)?;
-        // SAFETY: the handle is new, and so ours to own.
+    /// New memory, and its [size](shared_size).
+    pub fn create(context: Context, bytes: usize, sharing: Sharing) -> Result<(Self, usize)> {
+        let (kind, size) = (
+            properties(context, sharing)?,
+            shared_size(context, bytes, sharing)?,
+        );
+        // SAFETY: the call writes a new handle.
         unsafe {
-            let raw = output(|out| allocating!(bytes, cuMemCreate(out, size, &properties, 0)))?;
-            Ok(Self::own(context, raw))
+            let create = |out| allocating!(bytes, cuMemCreate(out, size, &kind, 0));
+            Ok((Self::new(context, create)?, size))
         }
     }
 
@@ -225,8 +210,8 @@ impl Physical {
         let kind = handle_type(sharing)?;
         // SAFETY: `handle` outlives the call, which only reads it, and the result is a new handle.
         unsafe {
-            let raw = output(|out| driver!(cuMemImportFromShareableHandle(out, shareable, kind)))?;
-            Ok(Self::own(context, raw))
+            let import = |out| driver!(cuMemImportFromShareableHandle(out, shareable, kind));
+            Self::new(context, import)
         }
     }
 
@@ -236,14 +221,11 @@ impl Physical {
         // `CUmemFabricHandle`.
         unsafe {
             let export = |to| driver!(cuMemExportToShareableHandle(to, self.raw, kind, 0));
-            Ok(match sharing {
-                Sharing::Descriptor => {
-                    Handle::Descriptor(OwnedFd::from_raw_fd(output(|out: *mut i32| {
-                        export(out.cast())
-                    })?))
-                }
-                _ => Handle::Bytes(output(|out: *mut [u8; 64]| export(out.cast()))?),
-            })
+            if sharing == Sharing::Descriptor {
+                let fd = output(|out: *mut i32| export(out.cast()))?;
+                return Ok(Handle::Descriptor(OwnedFd::from_raw_fd(fd)));
+            }
+            output(|out: *mut [u8; 64]| export(out.cast())).map(Handle::Bytes)
         }
     }
 

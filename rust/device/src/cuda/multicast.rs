@@ -1,13 +1,13 @@
 //! CUDA multicast objects. Past the test for support, this has not run on hardware.
 
-use super::context::{Context, Guard};
+use super::context::Context;
 use super::driver::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED;
 use super::driver::{self as sys, driver, output};
 use super::inventory::attribute;
-use super::memory::{Physical, handle_type, layout};
-use crate::device::Multicast;
+use super::memory::{Physical, handle_type, shared_size};
+use crate::device::{Multicast, OpenMulticast};
 use crate::error::{Error, Result};
-use crate::memory::{Address, Handle, Memory, Sharing};
+use crate::memory::{Address, Guard, Handle, Memory, Sharing};
 use crate::stream::Stream;
 
 /// The fields are dropped in this order.
@@ -19,73 +19,51 @@ pub(super) struct CudaMulticast {
     own: Address,
 }
 
-/// An object that covers the whole of a shared allocation of `bytes`.
-fn properties(
-    context: Context,
-    members: usize,
-    bytes: usize,
-    sharing: Sharing,
-) -> Result<sys::CUmulticastObjectProp> {
-    if attribute(context.device, CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED)? == 0 {
-        let reason = "the GPU does not support multicast, which needs an NVSwitch";
-        return Err(Error::Unavailable(reason.into()));
-    }
-    let properties = sys::CUmulticastObjectProp {
-        numDevices: u32::try_from(members).unwrap_or(u32::MAX),
-        size: layout(context, bytes, sharing)?.size,
-        handleTypes: handle_type(sharing)?.0.into(),
-        flags: 0,
-    };
-    let option = sys::CUmulticastGranularity_flags::CU_MULTICAST_GRANULARITY_MINIMUM;
-    // SAFETY: the output is an integer.
-    let granule =
-        unsafe { output(|out| driver!(cuMulticastGetGranularity(out, &properties, option)))? };
-    if properties.size.checked_rem(granule) != Some(0) {
-        return Err(Error::Unavailable(format!(
-            "the buffer is no multiple of {granule} bytes"
-        )));
-    }
-    Ok(properties)
-}
-
 impl CudaMulticast {
-    pub fn create(
+    /// As [`Device::open_multicast`](crate::Device::open_multicast). The object covers the whole of a
+    /// shared allocation of `bytes`.
+    pub fn open(
         context: Context,
         members: usize,
         bytes: usize,
         sharing: Sharing,
-    ) -> Result<(Self, Handle)> {
-        let properties = properties(context, members, bytes, sharing)?;
-        // SAFETY: the handle is new, and so ours to own.
-        let object = unsafe {
-            Physical::own(
-                context,
-                output(|out| driver!(cuMulticastCreate(out, &properties)))?,
-            )
+        theirs: Option<Handle>,
+    ) -> Result<OpenMulticast> {
+        if attribute(context.device, CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED)? == 0 {
+            let reason = "the GPU does not support multicast, which needs an NVSwitch";
+            return Err(Error::Unavailable(reason.into()));
+        }
+        let properties = sys::CUmulticastObjectProp {
+            numDevices: u32::try_from(members).unwrap_or(u32::MAX),
+            size: shared_size(context, bytes, sharing)?,
+            handleTypes: handle_type(sharing)?.0.into(),
+            flags: 0,
         };
-        let handle = object.export(sharing)?;
-        Ok((Self::new(object, properties.size), handle))
-    }
-
-    pub fn import(
-        context: Context,
-        members: usize,
-        bytes: usize,
-        sharing: Sharing,
-        handle: Handle,
-    ) -> Result<Self> {
-        let size = properties(context, members, bytes, sharing)?.size;
-        Ok(Self::new(Physical::import(context, sharing, handle)?, size))
-    }
-
-    fn new(object: Physical, size: usize) -> Self {
-        Self {
+        let option = sys::CUmulticastGranularity_flags::CU_MULTICAST_GRANULARITY_MINIMUM;
+        // SAFETY: the output is an integer.
+        let granule =
+            unsafe { output(|out| driver!(cuMulticastGetGranularity(out, &properties, option)))? };
+        if properties.size.checked_rem(granule) != Some(0) {
+            let reason = format!("the buffer is no multiple of {granule} bytes");
+            return Err(Error::Unavailable(reason));
+        }
+        let is_new = theirs.is_none();
+        let object = match theirs {
+            Some(handle) => Physical::import(context, sharing, handle)?,
+            // SAFETY: the call writes a new handle.
+            None => unsafe {
+                Physical::new(context, |out| driver!(cuMulticastCreate(out, &properties)))?
+            },
+        };
+        let handle = is_new.then(|| object.export(sharing)).transpose()?;
+        let multicast = Self {
             mapping: None,
             binding: None,
             object,
-            size,
+            size: properties.size,
             own: 0,
-        }
+        };
+        Ok((Box::new(multicast), handle))
     }
 }
 

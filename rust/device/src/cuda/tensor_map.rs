@@ -1,8 +1,7 @@
 //! Descriptors for the tensor memory accelerator (TMA).
 
 use super::driver::driver;
-use crate::ensure;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::kernel::{TensorMap, TiledTensor};
 
 // Values of the driver's `CUtensorMap*` enums.
@@ -17,23 +16,13 @@ const FILL_WITH_ZEROS: u32 = 0;
 /// Call it with the context current.
 pub(super) fn encode(tensor: &TiledTensor) -> Result<TensorMap> {
     let ([planes, rows, columns], [tile_rows, tile_columns]) = (tensor.shape, tensor.tile);
-    let (row_bytes, tile_bytes) = (
-        columns * tensor.element_bytes,
-        tile_columns * tensor.element_bytes,
-    );
-    ensure!(
-        [1, 2].contains(&tensor.element_bytes) && [64, 128].contains(&tile_bytes),
-        "{tensor:?} has no swizzle"
-    );
-    let element = if tensor.element_bytes == 1 {
-        UINT8
-    } else {
-        UINT16
-    };
-    let swizzle = if tile_bytes == 64 {
-        SWIZZLE_64B
-    } else {
-        SWIZZLE_128B
+    let [row_bytes, tile_bytes] = [columns, tile_columns].map(|it| it * tensor.element_bytes);
+    let (element, swizzle) = match (tensor.element_bytes, tile_bytes) {
+        (1, 64) => (UINT8, SWIZZLE_64B),
+        (1, 128) => (UINT8, SWIZZLE_128B),
+        (2, 64) => (UINT16, SWIZZLE_64B),
+        (2, 128) => (UINT16, SWIZZLE_128B),
+        _ => return Err(Error::Invalid(format!("{tensor:?} has no swizzle"))),
     };
     // The driver has the innermost dimension first, and refuses a tile that is too large.
     let (sizes, strides) = ([columns, rows, planes], [row_bytes, rows * row_bytes]);

@@ -5,9 +5,9 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use super::worker::{Point, lock};
-use crate::ensure;
+use super::worker::Point;
 use crate::error::{Error, Result};
+use crate::{ensure, lock};
 
 pub(super) const ORIGIN: usize = 0;
 
@@ -50,28 +50,20 @@ impl Recording {
             match *action {
                 Action::Mark => joined[lane] |= awaited[index],
                 Action::AwaitMark(mark) => awaited[mark] |= joined[lane],
-                Action::Run(_) | Action::RecordEvent(_) | Action::AwaitEvent(_) => {
-                    if !joined[lane] {
-                        return false;
-                    }
-                }
+                _ if !joined[lane] => return false,
+                Action::Run(_) | Action::RecordEvent(_) | Action::AwaitEvent(_) => {}
             }
         }
         true
     }
 }
 
-enum State {
-    Recording(Recording),
-    /// A forbidden call has spoilt it. Its streams take no work until it has been ended.
-    Invalidated(Error),
-    Ended,
-}
-
 /// What the streams in a capture share.
 pub(super) struct Capture {
     pub id: u64,
-    state: Mutex<State>,
+    /// An error once a forbidden call has spoilt it: its streams then take no work until it has been
+    /// ended. `None` from then on.
+    state: Mutex<Option<Result<Recording>>>,
 }
 
 impl Capture {
@@ -83,12 +75,12 @@ impl Capture {
         };
         Arc::new(Self {
             id: BEGUN.fetch_add(1, Relaxed) + 1,
-            state: Mutex::new(State::Recording(recording)),
+            state: Mutex::new(Some(Ok(recording))),
         })
     }
 
     pub fn has_ended(&self) -> bool {
-        matches!(*lock(&self.state), State::Ended)
+        lock(&self.state).is_none()
     }
 
     /// Returns the lane of a stream that joins.
@@ -111,19 +103,17 @@ impl Capture {
     pub fn forbid(&self, what: &str) -> Error {
         let mut state = lock(&self.state);
         let error = format!("{what} is not allowed during a capture");
-        if let State::Recording(_) = *state {
-            *state = State::Invalidated(Error::Invalid(format!("the capture has failed: {error}")));
+        if let Some(Ok(_)) = *state {
+            *state = Some(Err(Error::Invalid(format!(
+                "the capture has failed: {error}"
+            ))));
         }
         Error::Invalid(error)
     }
 
     /// Releases all of its streams, whatever the outcome.
     pub fn end(&self) -> Result<Recording> {
-        let recording = match std::mem::replace(&mut *lock(&self.state), State::Ended) {
-            State::Recording(recording) => recording,
-            State::Invalidated(error) => return Err(error),
-            State::Ended => return Err(ended()),
-        };
+        let recording = lock(&self.state).take().ok_or_else(ended)??;
         ensure!(
             recording.is_joined(),
             "the capture has work that was not joined to the stream that began it"
@@ -132,11 +122,9 @@ impl Capture {
     }
 
     fn record<T>(&self, change: impl FnOnce(&mut Recording) -> T) -> Result<T> {
-        match &mut *lock(&self.state) {
-            State::Recording(recording) => Ok(change(recording)),
-            State::Invalidated(error) => Err(error.clone()),
-            State::Ended => Err(ended()),
-        }
+        let mut state = lock(&self.state);
+        let recording = state.as_mut().ok_or_else(ended)?.as_mut();
+        recording.map(change).map_err(|error| error.clone())
     }
 }
 

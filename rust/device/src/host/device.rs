@@ -10,17 +10,16 @@ use super::futex;
 use super::graph::HostGraph;
 use super::multicast::HostMulticast;
 use super::stream::HostStream;
-use super::worker::{Workers, lock};
-use crate::device::{
-    AddressRange, Device, DeviceInfo, Graph, Multicast, Reach, SideChannel, SignalOp,
-};
+use super::worker::Workers;
+use crate::device::{AddressRange, Device, DeviceInfo, Graph, OpenMulticast};
+use crate::device::{Reach, SideChannel, SignalOp};
 use crate::error::{Error, Result};
 use crate::identity::{DeviceId, DeviceKind};
 use crate::kernel::{Kernel, Variant};
 use crate::mapping::Mapping;
 use crate::memory::{Address, Handle, Memory, Sharing};
 use crate::stream::{Event, OwnedStream, Stream};
-use crate::{ensure, host_memory};
+use crate::{ensure, host_memory, lock};
 
 /// Each is a device of its own, so that threads can stand for processes: waiting for one does not
 /// wait for another, whose streams may be waiting for it.
@@ -60,14 +59,10 @@ impl HostDevice {
 
     /// An error that names `what` if any stream is in a capture. All captures then fail.
     fn forbid_in_any_capture(&self, what: &str) -> Result<()> {
-        let mut outcome = Ok(());
-        for capture in lock(&self.captures)
-            .iter()
-            .filter(|capture| !capture.has_ended())
-        {
-            outcome = Err(capture.forbid(what));
-        }
-        outcome
+        let mut captures = lock(&self.captures);
+        captures.retain(|capture| !capture.has_ended());
+        let errors = captures.iter().map(|capture| capture.forbid(what));
+        Vec::from_iter(errors).pop().map_or(Ok(()), Err)
     }
 }
 
@@ -131,11 +126,8 @@ unsafe impl Device for HostDevice {
 
     fn end_capture(&self, stream: Stream) -> Result<Box<dyn Graph>> {
         let recording = self.stream(stream)?.own_capture()?.end()?;
-        Ok(Box::new(HostGraph::new(
-            self.info.id,
-            recording,
-            &self.workers,
-        )))
+        let graph = HostGraph::new(self.info.id, recording, &self.workers);
+        Ok(Box::new(graph))
     }
 
     fn call_host(&self, stream: Stream, work: Box<dyn FnOnce() + Send>) -> Result<()> {
@@ -194,29 +186,15 @@ unsafe impl Device for HostDevice {
         Ok(Memory::new(mapping.address(), mapping))
     }
 
-    fn create_multicast(
+    fn open_multicast(
         &self,
         members: usize,
         _: usize,
         sharing: Sharing,
-    ) -> Result<(Box<dyn Multicast>, Handle)> {
+        theirs: Option<Handle>,
+    ) -> Result<OpenMulticast> {
         only_descriptors(sharing)?;
-        let (shared, fd) = Mapping::shared(HostMulticast::BYTES)?;
-        Ok((
-            Box::new(HostMulticast::new(self.info.id, shared, members)),
-            Handle::Descriptor(fd),
-        ))
-    }
-
-    fn import_multicast(
-        &self,
-        members: usize,
-        _: usize,
-        _: Sharing,
-        handle: Handle,
-    ) -> Result<Box<dyn Multicast>> {
-        let shared = Mapping::open(handle.descriptor()?, HostMulticast::BYTES)?;
-        Ok(Box::new(HostMulticast::new(self.info.id, shared, members)))
+        HostMulticast::open(self.info.id, members, theirs)
     }
 
     unsafe fn copy(&self, to: Address, from: Address, bytes: usize, stream: Stream) -> Result<()> {

@@ -4,10 +4,11 @@ use std::sync::{Arc, Mutex};
 
 use super::capture::{Action, Capture, EventPoint};
 use super::stream::{HostStream, Lane};
-use super::worker::{Point, lock};
+use super::worker::Point;
 use crate::device::Reach;
 use crate::error::{Error, Result};
 use crate::identity::DeviceId;
+use crate::lock;
 use crate::stream::{Event, Owned};
 
 /// Where in a capture an event was recorded.

@@ -4,16 +4,9 @@ use std::ptr::null;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 fn futex(word: &AtomicU32, operation: libc::c_int, value: u32) {
+    let timeout = null::<libc::timespec>();
     // SAFETY: the word is valid and aligned, and no timeout is given.
-    unsafe {
-        libc::syscall(
-            libc::SYS_futex,
-            word.as_ptr(),
-            operation,
-            value,
-            null::<libc::timespec>(),
-        )
-    };
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), operation, value, timeout) };
 }
 
 /// Stores a value and wakes whoever waits for it. A flag has one waiter, who never waits for 0.

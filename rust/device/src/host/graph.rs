@@ -2,10 +2,11 @@
 
 use super::capture::{Action, ORIGIN, Recording, Step};
 use super::stream::HostStream;
-use super::worker::{Point, Worker, Workers, lock};
+use super::worker::{Point, Worker, Workers};
 use crate::device::Graph;
 use crate::error::Result;
 use crate::identity::DeviceId;
+use crate::lock;
 use crate::stream::Stream;
 
 /// Each lane has a thread of its own, so the lanes run side by side, and apart from the streams

@@ -3,12 +3,12 @@
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use super::stream::HostStream;
-use crate::device::Multicast;
+use crate::device::{Multicast, OpenMulticast};
 use crate::error::{Error, Result};
 use crate::host_memory;
 use crate::identity::DeviceId;
 use crate::mapping::Mapping;
-use crate::memory::Address;
+use crate::memory::{Address, Handle};
 use crate::stream::Stream;
 
 pub(super) struct HostMulticast {
@@ -21,16 +21,20 @@ pub(super) struct HostMulticast {
 }
 
 impl HostMulticast {
-    pub const BYTES: usize = size_of::<AtomicU64>();
-
-    pub fn new(device: DeviceId, joined: Mapping, members: usize) -> Self {
-        Self {
+    /// As [`Device::open_multicast`](crate::Device::open_multicast).
+    pub fn open(device: DeviceId, members: usize, theirs: Option<Handle>) -> Result<OpenMulticast> {
+        let (joined, file) = match theirs {
+            Some(handle) => (Mapping::open(handle.descriptor()?, size_of::<u64>())?, None),
+            None => Mapping::shared(size_of::<u64>()).map(|(new, file)| (new, Some(file)))?,
+        };
+        let multicast = Self {
             device,
             joined,
             members,
             own: 0,
             peers: Vec::new(),
-        }
+        };
+        Ok((Box::new(multicast), file.map(Handle::Descriptor)))
     }
 }
 

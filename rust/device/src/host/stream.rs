@@ -3,11 +3,11 @@
 use std::sync::{Arc, Mutex};
 
 use super::capture::{Action, Capture, ORIGIN};
-use super::worker::{Worker, lock};
-use crate::ensure;
+use super::worker::Worker;
 use crate::error::{Error, Result};
 use crate::identity::DeviceId;
 use crate::stream::{Owned, OwnedStream, Stream};
+use crate::{ensure, lock};
 
 /// CUDA's names for default streams are small numbers.
 const LAST_DEFAULT_STREAM: usize = 2;

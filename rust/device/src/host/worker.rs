@@ -6,17 +6,15 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc::{Sender, channel};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::thread::JoinHandle;
 
+use scopeguard::{ScopeGuard, guard};
+
 use crate::error::{Error, Result};
+use crate::lock;
 
 type Work = Box<dyn FnOnce() + Send>;
-
-/// Nothing that the host device keeps under a lock is left half changed by a panic.
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// A place in a stream's work, which the stream passes once.
 #[derive(Clone, Default)]
@@ -33,13 +31,7 @@ impl Point {
 
     /// The work that passes it. Dropping that work unrun does so too.
     pub fn pass(&self) -> impl FnOnce() + Send + use<> {
-        struct PassOnDrop(Point);
-        impl Drop for PassOnDrop {
-            fn drop(&mut self) {
-                self.0.0.get_or_init(|| ());
-            }
-        }
-        let passing = PassOnDrop(self.clone());
+        let passing = guard(self.0.clone(), |point| *point.get_or_init(|| ()));
         move || drop(passing)
     }
 
@@ -66,7 +58,8 @@ impl Workers {
         let mut queues = lock(&self.queues);
         queues.retain(|known| known.strong_count() > 0);
         queues.push(Arc::downgrade(&queue));
-        Worker(queue)
+        // It waits while it still holds the queue, so that `finish_all` on another thread finds that.
+        guard(queue, |queue| _ = queue.finish())
     }
 
     /// An error once any work has panicked.
@@ -88,34 +81,12 @@ impl Workers {
     }
 }
 
-/// Runs work in order, on a thread that starts with the first. Dropping it waits for all work.
-pub(super) struct Worker(Arc<Queue>);
+/// Dropping it waits for all work.
+pub(super) type Worker = ScopeGuard<Arc<Queue>, fn(Arc<Queue>)>;
 
-impl Worker {
-    pub fn push(&self, work: impl FnOnce() + Send + 'static) -> Result<()> {
-        self.0.push(Box::new(work))
-    }
-
-    /// Blocks until the work so far has run.
-    pub fn finish(&self) -> Result<()> {
-        self.0.finish()
-    }
-}
-
-impl Drop for Worker {
-    /// It waits while it still holds the queue, so that `finish_all` on another thread finds that.
-    fn drop(&mut self) {
-        let _ = self.finish();
-    }
-}
-
-struct Thread {
-    sender: Sender<Work>,
-    handle: JoinHandle<()>,
-}
-
-struct Queue {
-    thread: Mutex<Option<Thread>>,
+/// Runs work in order, on a thread that starts with the first.
+pub(super) struct Queue {
+    thread: Mutex<Option<(Sender<Work>, JoinHandle<()>)>>,
     /// The device's.
     has_panicked: Arc<AtomicBool>,
 }
@@ -125,9 +96,9 @@ fn panicked() -> Error {
 }
 
 impl Queue {
-    fn push(&self, work: Work) -> Result<()> {
+    pub fn push(&self, work: impl FnOnce() + Send + 'static) -> Result<()> {
         let mut thread = lock(&self.thread);
-        let thread = match &mut *thread {
+        let (sender, _) = match &mut *thread {
             Some(running) => running,
             unstarted => {
                 let (sender, receiver) = channel::<Work>();
@@ -141,26 +112,27 @@ impl Queue {
                     .name("te-overlap-lane".into())
                     .spawn(move || receiver.into_iter().for_each(run))
                     .map_err(Error::os("starting a stream's thread"))?;
-                unstarted.insert(Thread { sender, handle })
+                unstarted.insert((sender, handle))
             }
         };
-        thread.sender.send(work).map_err(|_| panicked())
+        sender.send(Box::new(work)).map_err(|_| panicked())
     }
 
-    fn finish(&self) -> Result<()> {
+    /// Blocks until the work so far has run.
+    pub fn finish(&self) -> Result<()> {
         if lock(&self.thread).is_none() {
             return Ok(());
         }
         // After a panic the thread drops its work, and with that the sender.
         let (reached, wait) = channel();
-        self.push(Box::new(move || _ = reached.send(())))?;
+        self.push(move || _ = reached.send(()))?;
         wait.recv().map_err(|_| panicked())
     }
 }
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        if let Some(Thread { sender, handle }) = lock(&self.thread).take() {
+        if let Some((sender, handle)) = lock(&self.thread).take() {
             drop(sender);
             let _ = handle.join();
         }

@@ -111,31 +111,6 @@ impl Kernel for Sum {
 }
 
 impl Sum {
-    /// Where a part starts.
-    fn part(&self, index: usize) -> Address {
-        match index == self.rank {
-            true => self.own,
-            false => self.others + index * self.stride,
-        }
-    }
-
-    /// What a part is multiplied by.
-    ///
-    /// # Safety
-    /// The scales must be valid host memory.
-    unsafe fn factor(&self, index: usize) -> f32 {
-        if self.scales == 0 {
-            return 1.0;
-        }
-        // SAFETY: there is a scale for each part.
-        let scale = unsafe { host_memory::read_f32(self.scales + index * size_of::<f32>()) };
-        if self.invert_scales {
-            scale.recip()
-        } else {
-            scale
-        }
-    }
-
     /// # Safety
     /// All of the sum's ranges must be valid host memory.
     unsafe fn run_on_host(&self) {
@@ -148,10 +123,19 @@ impl Sum {
             totals.fill(-0.0);
             for index in 0..self.ranks {
                 let input = &mut bytes[..count * input_size];
-                // SAFETY: the batch is inside the part, and the caller vouches for the scales.
+                let part = match index == self.rank {
+                    true => self.own,
+                    false => self.others + index * self.stride,
+                };
+                // SAFETY: the batch is inside the part, and there is a scale for each part, or none.
                 let factor = unsafe {
-                    host_memory::read(self.part(index) + first * input_size, input);
-                    self.factor(index)
+                    host_memory::read(part + first * input_size, input);
+                    let scale = || host_memory::read_f32(self.scales + index * size_of::<f32>());
+                    match self.scales {
+                        0 => 1.0,
+                        _ if self.invert_scales => scale().recip(),
+                        _ => scale(),
+                    }
                 };
                 self.input_type.decode(input, &mut values);
                 for (total, value) in totals[..count].iter_mut().zip(&values) {

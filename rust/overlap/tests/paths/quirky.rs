@@ -10,7 +10,8 @@ use te_overlap_device::{
     Address, AddressRange, DeviceInfo, Event, GpuIdentity, Graph, Handle, Kernel, Mapping, Memory,
 };
 use te_overlap_device::{
-    Multicast, PitchedTransfer, Reach, SideChannel, SignalOp, Variant, forward, open_host,
+    Multicast, OpenMulticast, PitchedTransfer, Reach, SideChannel, SignalOp, Variant, forward,
+    open_host,
 };
 
 /// Set-up's probes are shorter than this, so they do not find the quirks that spoil data.
@@ -166,27 +167,17 @@ unsafe impl Device for Quirky {
         Ok(self.note(self.device.pin(mapping)?, bytes, Kind::Registered))
     }
 
-    fn create_multicast(
+    fn open_multicast(
         &self,
         members: usize,
         bytes: usize,
         sharing: Sharing,
-    ) -> Result<(Box<dyn Multicast>, Handle)> {
-        let (object, handle) = self.device.create_multicast(members, bytes, sharing)?;
+        theirs: Option<Handle>,
+    ) -> Result<OpenMulticast> {
+        let (object, handle) = self
+            .device
+            .open_multicast(members, bytes, sharing, theirs)?;
         Ok((self.wrap(object), handle))
-    }
-
-    fn import_multicast(
-        &self,
-        members: usize,
-        bytes: usize,
-        sharing: Sharing,
-        handle: Handle,
-    ) -> Result<Box<dyn Multicast>> {
-        Ok(self.wrap(
-            self.device
-                .import_multicast(members, bytes, sharing, handle)?,
-        ))
     }
 
     unsafe fn begin_capture(&self, stream: Stream) -> Result<()> {

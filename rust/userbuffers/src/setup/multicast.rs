@@ -20,13 +20,13 @@ pub(super) fn bind(
 ) -> Result<Box<dyn Multicast>> {
     let (device, rank, ranks) = (group.device(), group.rank(), group.ranks());
     let bytes = mapped.layout.bytes;
-    let create = || {
-        (rank == 0)
-            .then(|| device.create_multicast(ranks, bytes, sharing))
-            .transpose()
+    let open = |theirs| device.open_multicast(ranks, bytes, sharing, theirs);
+    let create = || match rank {
+        0 => open(None).map(|(object, handle)| (Some(object), handle)),
+        _ => Ok((None, None)),
     };
     let allowed = group.trust().allow(Feature::Multicast);
-    let created = allowed.and_then(|()| create()).map(Option::unzip);
+    let created = allowed.and_then(|()| create());
     let tell_handle = |(_, handle): &(_, Option<Handle>)| bytes_of(handle.as_ref());
     let Settled {
         kept: (created, handle),
@@ -49,7 +49,7 @@ pub(super) fn bind(
             Some(object) => object,
             None => {
                 let handle = handle_from(0, &handles[0], &mut descriptors)?;
-                device.import_multicast(ranks, bytes, sharing, handle)?
+                open(Some(handle))?.0
             }
         };
         object.join().map(|()| object)

@@ -67,9 +67,7 @@ impl Cache {
             return expanded(chosen).map(Self::new);
         }
         // The XDG specification has a relative path ignored.
-        let xdg = path("XDG_CACHE_HOME")
-            .and_then(expanded)
-            .filter(|path| path.is_absolute());
+        let xdg = (path("XDG_CACHE_HOME").and_then(expanded)).filter(|path| path.is_absolute());
         let caches = xdg.or_else(|| Some(home?.join(".cache")))?;
         Some(Self::new(caches.join("te-overlap")))
     }
@@ -97,18 +95,14 @@ impl Cache {
     fn read(&self, key: &str) -> io::Result<Vec<u8>> {
         // Opening a pipe of that name must not wait for a writer.
         let mut options = File::options();
-        let file = options
-            .read(true)
-            .custom_flags(libc::O_NONBLOCK)
-            .open(self.path(key))?;
+        let file = (options.read(true).custom_flags(libc::O_NONBLOCK)).open(self.path(key))?;
         // The value is code that will run. Root's is trusted, as in a container's image.
         let metadata = file.metadata()?;
         let owners = [0, nix::unistd::geteuid().as_raw()];
-        if !metadata.is_file() || !owners.contains(&metadata.uid()) || metadata.mode() & 0o022 != 0
-        {
-            return Err(io::Error::other(
-                "it is no file that only this user can write",
-            ));
+        let is_private = owners.contains(&metadata.uid()) && metadata.mode() & 0o022 == 0;
+        if !(metadata.is_file() && is_private) {
+            let cause = "it is no file that only this user can write";
+            return Err(io::Error::other(cause));
         }
         let mut entry = Vec::new();
         file.take(MAX_ENTRY_BYTES).read_to_end(&mut entry)?;

@@ -28,7 +28,7 @@ impl Compiler {
     /// What `cuModuleLoadData` takes: a cubin, or PTX that ends with a 0.
     pub fn image(&self, variant: Variant) -> Result<Vec<u8>> {
         let input = self.input(variant)?;
-        let key = cache_key(&self.nvrtc.version()?, &input);
+        let key = cache_key(&self.nvrtc.version, &input);
         if let Some(image) = self.cache.as_ref().and_then(|cache| cache.get(&key)) {
             return Ok(image);
         }
@@ -59,9 +59,7 @@ impl Compiler {
 pub fn compiler_messages(variant: Variant, capability: u32) -> Result<String> {
     let compiler = Compiler::new(capability, None)?;
     let mut input = compiler.input(variant)?;
-    input
-        .options
-        .push("--ptxas-options=--warn-on-spills".into());
+    (input.options).push("--ptxas-options=--warn-on-spills".into());
     compiler.nvrtc.compile(&input).map(|(_, messages)| messages)
 }
 

@@ -5,18 +5,18 @@ mod compiler;
 mod module;
 mod nvrtc;
 
-use std::sync::{Arc, OnceLock, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use super::context::Context;
-use super::driver::{CUevent, CUfunction, CUstream};
+use super::driver::CUfunction;
 use crate::error::Result;
-use crate::kernel::{
-    Argument, Define, Grid, Launcher, Program, Source, TensorMap, TiledTensor, Variant,
-};
+use crate::kernel::{Define, Program, Source, Variant};
+use crate::lock;
 use cache::Cache;
 use compiler::Compiler;
 pub use compiler::compiler_messages;
 use module::Module;
+pub(super) use module::StreamLauncher;
 
 /// A variant's code. It stays until the device is closed.
 pub(super) struct Compiled {
@@ -33,7 +33,7 @@ pub(super) struct Compiled {
 pub(super) struct Jit {
     context: Context,
     compiler: Compiler,
-    compiled: RwLock<Vec<Arc<Compiled>>>,
+    compiled: Mutex<Vec<Arc<Compiled>>>,
 }
 
 impl Jit {
@@ -42,37 +42,25 @@ impl Jit {
         Ok(Self {
             context,
             compiler: Compiler::new(capability, Cache::from_env())?,
-            compiled: RwLock::default(),
+            compiled: Mutex::default(),
         })
     }
 
     /// Compiles a variant unless that has been done. It does not touch the GPU.
     pub fn compile(&self, variant: Variant) -> Result<Arc<Compiled>> {
-        let Variant {
-            program,
-            defines,
-            header,
-        } = variant;
-        let is_it = |it: &&Arc<Compiled>| {
-            (it.program, &*it.defines, it.header) == (program, defines, header)
-        };
-        let all = self.compiled.read().unwrap_or_else(PoisonError::into_inner);
-        if let Some(known) = all.iter().find(is_it) {
+        let wanted = (variant.program, variant.defines, variant.header);
+        let is_it = |it: &&Arc<Compiled>| (it.program, &*it.defines, it.header) == wanted;
+        if let Some(known) = lock(&self.compiled).iter().find(is_it) {
             return Ok(known.clone());
         }
-        drop(all);
         let compiled = Arc::new(Compiled {
-            program,
-            defines: defines.to_vec(),
-            header,
+            program: variant.program,
+            defines: variant.defines.to_vec(),
+            header: variant.header,
             image: self.compiler.image(variant)?,
             module: OnceLock::new(),
         });
-        let mut all = self
-            .compiled
-            .write()
-            .unwrap_or_else(PoisonError::into_inner);
-        all.push(compiled.clone());
+        lock(&self.compiled).push(compiled.clone());
         Ok(compiled)
     }
 
@@ -87,30 +75,5 @@ impl Jit {
         let load = || unsafe { Module::load(self.context, variant.program, &compiled.image) };
         let module = self.context.run(load)?;
         Ok(compiled.module.get_or_init(|| module).functions[entry])
-    }
-}
-
-/// Use it with the context current.
-pub(super) struct StreamLauncher<'a> {
-    pub jit: &'a Jit,
-    pub stream: CUstream,
-    pub start_event: Option<CUevent>,
-}
-
-impl Launcher for StreamLauncher<'_> {
-    fn tensor_map(&self, tensor: &TiledTensor) -> Result<TensorMap> {
-        super::tensor_map::encode(tensor)
-    }
-
-    unsafe fn launch(
-        &self,
-        variant: Variant,
-        entry: usize,
-        grid: Grid,
-        arguments: &[Argument],
-    ) -> Result<()> {
-        let function = self.jit.function(variant, entry)?;
-        // SAFETY: the function's module lives as long as `jit`, and the caller vouches for the rest.
-        unsafe { module::launch(function, grid, arguments, self.stream, self.start_event) }
     }
 }

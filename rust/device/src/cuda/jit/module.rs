@@ -2,12 +2,14 @@
 
 use std::ptr::null_mut;
 
-use crate::cuda::context::{Context, Guard};
+use super::Jit;
+use crate::cuda::context::Context;
 use crate::cuda::driver::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
 use crate::cuda::driver::{CUevent, CUfunction, CUlaunchConfig, CUstream, driver, output};
 use crate::cuda::driver::{CUlaunchAttribute, CUlaunchAttributeID, CUlaunchAttributeValue};
 use crate::error::Result;
-use crate::kernel::{Argument, Grid, Program};
+use crate::kernel::{Argument, Grid, Launcher, Program, TensorMap, TiledTensor, Variant};
+use crate::memory::Guard;
 
 /// One variant of a program, loaded into a context.
 pub(super) struct Module {
@@ -51,29 +53,41 @@ fn marking_start(event: CUevent) -> CUlaunchAttribute {
     }
 }
 
-/// # Safety
-/// As [`Launcher::launch`](crate::Launcher::launch), and the handles must be valid.
-pub(super) unsafe fn launch(
-    function: CUfunction,
-    grid: Grid,
-    arguments: &[Argument],
-    stream: CUstream,
-    start_event: Option<CUevent>,
-) -> Result<()> {
-    let mut attribute = start_event.map(marking_start);
-    let config = CUlaunchConfig {
-        gridDimX: grid.blocks,
-        gridDimY: 1,
-        gridDimZ: 1,
-        blockDimX: grid.threads,
-        blockDimY: 1,
-        blockDimZ: 1,
-        sharedMemBytes: grid.shared_bytes,
-        hStream: stream as _,
-        numAttrs: attribute.is_some().into(),
-        attrs: attribute.as_mut_slice().as_mut_ptr(),
-    };
-    let arguments = arguments.as_ptr().cast_mut().cast();
-    // SAFETY: an `Argument` is a pointer, and the driver only copies the values, before it returns.
-    unsafe { driver!(cuLaunchKernelEx(&config, function, arguments, null_mut())) }
+pub(in crate::cuda) struct StreamLauncher<'a> {
+    pub jit: &'a Jit,
+    pub stream: CUstream,
+    pub start_event: Option<CUevent>,
+}
+
+impl Launcher for StreamLauncher<'_> {
+    fn tensor_map(&self, tensor: &TiledTensor) -> Result<TensorMap> {
+        crate::cuda::tensor_map::encode(tensor)
+    }
+
+    unsafe fn launch(
+        &self,
+        variant: Variant,
+        entry: usize,
+        grid: Grid,
+        arguments: &[Argument],
+    ) -> Result<()> {
+        let function = self.jit.function(variant, entry)?;
+        let mut attribute = self.start_event.map(marking_start);
+        let config = CUlaunchConfig {
+            gridDimX: grid.blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: grid.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: grid.shared_bytes,
+            hStream: self.stream as _,
+            numAttrs: attribute.is_some().into(),
+            attrs: attribute.as_mut_slice().as_mut_ptr(),
+        };
+        let arguments = arguments.as_ptr().cast_mut().cast();
+        // SAFETY: an `Argument` is a pointer, and the driver only copies the values, before it returns.
+        // The function's module lives as long as `jit`, and the caller vouches for the rest.
+        unsafe { driver!(cuLaunchKernelEx(&config, function, arguments, null_mut())) }
+    }
 }

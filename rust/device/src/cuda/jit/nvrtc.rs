@@ -19,6 +19,7 @@ const FILES: [&str; 4] = [
 
 type Status = c_int;
 type RawProgram = *mut c_void;
+type Getter<T> = unsafe extern "C" fn(RawProgram, *mut T) -> Status;
 type Strings = *const *const c_char;
 
 functions! {
@@ -52,7 +53,11 @@ pub(super) struct Input {
     pub options: Vec<String>,
 }
 
-pub(super) struct Nvrtc(Functions);
+pub(super) struct Nvrtc {
+    api: Functions,
+    /// Such as `13.0`.
+    pub version: String,
+}
 
 impl Nvrtc {
     pub fn load() -> Result<Self> {
@@ -62,45 +67,73 @@ impl Nvrtc {
     /// `driver` is the driver's CUDA version, such as 12080, if there is a driver.
     fn find(files: &[&str], driver: Option<c_int>) -> Result<Self> {
         let (probe, package) = ("nvrtcCreateProgram", "nvidia-cuda-nvrtc");
-        let suits = |library: &Library| check_version(library, driver);
-        let library = Library::find_suitable("NVRTC", probe, files, package, suits);
+        let bind = |library| Self::bind(&library, driver);
         // There is a GPU, so NVRTC's absence must not pass for that of CUDA.
-        let functions = library.and_then(|library| Functions::bind(&library));
-        functions
-            .map(Self)
+        Library::find_suitable("NVRTC", probe, files, package, bind)
             .map_err(|error| Error::System(error.to_string()))
     }
 
-    /// Such as `13.0`.
-    pub fn version(&self) -> Result<String> {
+    /// A driver loads no code from a later major version of CUDA than its own. The toolkit's stub of
+    /// NVRTC has every function, and tells no version.
+    fn bind(library: &Library, driver: Option<c_int>) -> Result<Self, String> {
+        let api = Functions::bind(library).map_err(|error| error.to_string())?;
         let (mut major, mut minor) = (0, 0);
         // SAFETY: the outputs are integers.
-        self.check(unsafe { (self.0.nvrtcVersion)(&mut major, &mut minor) })?;
-        Ok(format!("{major}.{minor}"))
+        let status = unsafe { (api.nvrtcVersion)(&mut major, &mut minor) };
+        let version = format!("{major}.{minor}");
+        match driver.map(|version| version / 1000) {
+            _ if status != 0 || major == 0 => Err("one that was found is a stub".into()),
+            Some(driver) if major > driver => Err(format!(
+                "a driver for CUDA {driver} cannot run the code of NVRTC {version}"
+            )),
+            _ => Ok(Self { api, version }),
+        }
     }
 
     /// The compute capabilities that it can compile for.
     pub fn capabilities(&self) -> Result<Vec<u32>> {
         let mut count = 0;
         // SAFETY: the output is an integer.
-        self.check(unsafe { (self.0.nvrtcGetNumSupportedArchs)(&mut count) })?;
+        self.check(unsafe { (self.api.nvrtcGetNumSupportedArchs)(&mut count) })?;
         let mut capabilities = vec![0; count.unsigned_abs() as usize];
         // SAFETY: the output has the length that NVRTC asks for.
-        self.check(unsafe { (self.0.nvrtcGetSupportedArchs)(capabilities.as_mut_ptr()) })?;
+        self.check(unsafe { (self.api.nvrtcGetSupportedArchs)(capabilities.as_mut_ptr()) })?;
         Ok(capabilities.into_iter().map(c_int::unsigned_abs).collect())
     }
 
     /// A cubin, or PTX that ends with a 0, and the compiler's messages. An error has them too.
     pub fn compile(&self, input: &Input) -> Result<(Vec<u8>, String)> {
-        let (api, Input { source, target, .. }) = (&self.0, input);
+        let (api, Input { source, target, .. }) = (&self.api, input);
         let common = ["--std=c++17".into(), format!("--gpu-architecture={target}")];
-        let options = CStrings::new(input.options.iter().chain(&common))?;
-        let compilation = Compilation::new(self, input)?;
+        let (_options, options) = c_strings(input.options.iter().chain(&common))?;
+        let files = || [source].into_iter().chain(&input.headers);
+        let (_texts, texts) = c_strings(files().map(|file| file.text))?;
+        let (_names, names) = c_strings(files().map(|file| file.name))?;
+        let count = |length: usize| c_int::try_from(length).unwrap_or(c_int::MAX);
+        let (mut raw, headers) = (null_mut(), count(input.headers.len()));
+        // SAFETY: after the source both lists have so many headers, and NVRTC copies the strings.
+        self.check(unsafe {
+            let (bodies, includes) = (texts[1..].as_ptr(), names[1..].as_ptr());
+            (api.nvrtcCreateProgram)(&mut raw, texts[0], names[0], headers, bodies, includes)
+        })?;
+        // SAFETY: that will be the program's last use.
+        let _program = scopeguard::guard(raw, |mut raw| unsafe {
+            (api.nvrtcDestroyProgram)(&mut raw);
+        });
         // SAFETY: the program is valid, and there are that many options.
-        let status = unsafe {
-            (api.nvrtcCompileProgram)(compilation.raw, options.count(), options.as_ptr())
+        let status =
+            unsafe { (api.nvrtcCompileProgram)(raw, count(options.len()), options.as_ptr()) };
+        // One of the results, through NVRTC's pair of functions for it.
+        let output = |get_size: Getter<usize>, get: Getter<u8>| {
+            let mut size = 0;
+            // SAFETY: the program is valid, and the output is an integer.
+            self.check(unsafe { get_size(raw, &mut size) })?;
+            let mut bytes = vec![0; size];
+            // SAFETY: the output has the size that NVRTC asks for.
+            self.check(unsafe { get(raw, bytes.as_mut_ptr()) })?;
+            Ok(bytes)
         };
-        let log = compilation.output(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog)?;
+        let log = output(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog)?;
         let log = String::from_utf8_lossy(&log);
         let (file, messages) = (source.name, log.trim_end_matches(['\0', '\n']));
         self.check(status).map_err(|error| {
@@ -109,8 +142,8 @@ impl Nvrtc {
             ))
         })?;
         let image = match target.starts_with("compute_") {
-            true => compilation.output(api.nvrtcGetPTXSize, api.nvrtcGetPTX)?,
-            false => compilation.output(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN)?,
+            true => output(api.nvrtcGetPTXSize, api.nvrtcGetPTX)?,
+            false => output(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN)?,
         };
         Ok((image, messages.into()))
     }
@@ -120,105 +153,19 @@ impl Nvrtc {
             return Ok(());
         }
         // SAFETY: NVRTC returns a static string for any status.
-        let name = unsafe { CStr::from_ptr((self.0.nvrtcGetErrorString)(status)) };
+        let name = unsafe { CStr::from_ptr((self.api.nvrtcGetErrorString)(status)) };
         Err(Error::System(name.to_string_lossy().into()))
     }
 }
 
-/// A driver loads no code from a later major version of CUDA than its own. The toolkit's stub of
-/// NVRTC has every function, and tells no version.
-fn check_version(library: &Library, driver: Option<c_int>) -> Result<(), String> {
-    type Version = unsafe extern "C" fn(*mut c_int, *mut c_int) -> Status;
-    let (mut major, mut minor) = (0, 0);
-    // SAFETY: the type repeats NVRTC's header, and the outputs are integers.
-    let status = unsafe {
-        let version = library.get::<Version>("nvrtcVersion");
-        version.map(|version| version(&mut major, &mut minor))
-    };
-    match driver.map(|version| version / 1000) {
-        _ if status != Ok(0) || major == 0 => Err("one that was found is a stub".into()),
-        Some(driver) if major > driver => Err(format!(
-            "a driver for CUDA {driver} cannot run the code of NVRTC {major}.{minor}"
-        )),
-        _ => Ok(()),
-    }
-}
-
-/// Owns an `nvrtcProgram`.
-struct Compilation<'a> {
-    nvrtc: &'a Nvrtc,
-    raw: RawProgram,
-}
-
-impl<'a> Compilation<'a> {
-    fn new(nvrtc: &'a Nvrtc, input: &Input) -> Result<Self> {
-        let (text, name) = (c_string(input.source.text)?, c_string(input.source.name)?);
-        let header_texts = CStrings::new(input.headers.iter().map(|header| header.text))?;
-        let header_names = CStrings::new(input.headers.iter().map(|header| header.name))?;
-        let mut raw = null_mut();
-        // SAFETY: both lists have that length, and NVRTC copies the strings.
-        nvrtc.check(unsafe {
-            (nvrtc.0.nvrtcCreateProgram)(
-                &mut raw,
-                text.as_ptr(),
-                name.as_ptr(),
-                header_texts.count(),
-                header_texts.as_ptr(),
-                header_names.as_ptr(),
-            )
-        })?;
-        Ok(Self { nvrtc, raw })
-    }
-
-    /// One of the results, through NVRTC's pair of functions for it.
-    fn output(
-        &self,
-        get_size: unsafe extern "C" fn(RawProgram, *mut usize) -> Status,
-        get: unsafe extern "C" fn(RawProgram, *mut u8) -> Status,
-    ) -> Result<Vec<u8>> {
-        let mut size = 0;
-        // SAFETY: the program is valid, and the output is an integer.
-        self.nvrtc.check(unsafe { get_size(self.raw, &mut size) })?;
-        let mut bytes = vec![0; size];
-        // SAFETY: the output has the size that NVRTC asks for.
-        let status = unsafe { get(self.raw, bytes.as_mut_ptr()) };
-        self.nvrtc.check(status).map(|()| bytes)
-    }
-}
-
-impl Drop for Compilation<'_> {
-    fn drop(&mut self) {
-        // SAFETY: this is the program's last use.
-        unsafe { (self.nvrtc.0.nvrtcDestroyProgram)(&mut self.raw) };
-    }
-}
-
-fn c_string(text: impl AsRef<str>) -> Result<CString> {
-    CString::new(text.as_ref()).map_err(|_| Error::Invalid("a kernel's text holds a 0".into()))
-}
-
-/// An array of C strings.
-struct CStrings {
-    pointers: Vec<*const c_char>,
-    _strings: Vec<CString>,
-}
-
-impl CStrings {
-    fn new(texts: impl Iterator<Item = impl AsRef<str>>) -> Result<Self> {
-        let strings = texts.map(c_string).collect::<Result<Vec<_>>>()?;
-        Ok(Self {
-            pointers: strings.iter().map(|string| string.as_ptr()).collect(),
-            _strings: strings,
-        })
-    }
-
-    fn count(&self) -> c_int {
-        c_int::try_from(self.pointers.len()).unwrap_or(c_int::MAX)
-    }
-
-    fn as_ptr(&self) -> Strings {
-        self.pointers.as_ptr()
-    }
+/// C strings, and an array that points to them for as long as they are kept.
+fn c_strings(
+    texts: impl Iterator<Item = impl AsRef<str>>,
+) -> Result<(Vec<CString>, Vec<*const c_char>)> {
+    let strings: Result<Vec<_>, _> = texts.map(|text| CString::new(text.as_ref())).collect();
+    let strings = strings.map_err(|_| Error::Invalid("a kernel's text holds a 0".into()))?;
+    let pointers = strings.iter().map(|string| string.as_ptr()).collect();
+    Ok((strings, pointers))
 }
 
 #[cfg(test)]
@@ -244,7 +191,7 @@ mod tests {
         };
         let files = [nvrtc(0, 1), nvrtc(13, 0), nvrtc(12, 0)];
         let files = files.each_ref().map(String::as_str);
-        let version = |files, driver| Nvrtc::find(files, Some(driver))?.version();
+        let version = |files, driver| Nvrtc::find(files, Some(driver)).map(|it| it.version);
         assert_eq!(version(&files, 13000), Ok("13.0".into()));
         assert_eq!(version(&files, 12080), Ok("12.0".into()));
         let error = version(&files[1..2], 12080).unwrap_err().to_string();
