@@ -112,7 +112,7 @@ impl Display for Action {
             Self::AwaitTiles { tile_group, tiles } => {
                 write!(f, "await {tiles} tiles of tile group {tile_group}")
             }
-            Self::RetryLaunch { .. } => write!(f, "retry launch"),
+            Self::RetryLaunch(_) => write!(f, "retry launch"),
             Self::SideGemm => write!(f, "the caller's gemm"),
             Self::Yield => write!(f, "yield"),
             Self::Sum {

@@ -111,13 +111,10 @@ pub enum Action {
     SetReadyFlag { input_chunk: usize },
     /// Waits until the fused GEMM has stored all `tiles` of a tile group.
     AwaitTiles { tile_group: usize, tiles: usize },
-    /// Launches the fused GEMM again, once so many `input_chunks` are ready and `tile_groups`
-    /// awaited. It clears their words. If the first launch gave up a wait, it also makes the tiles
-    /// that the first left out.
-    RetryLaunch {
-        input_chunks: usize,
-        tile_groups: usize,
-    },
+    /// Launches the fused GEMM again, once all its input chunks are ready and its tile groups awaited.
+    /// It lowers their flags. If the first launch gave up a wait, it also makes the tiles that the
+    /// first left out.
+    RetryLaunch(Arc<FusedGemm>),
     /// The caller's GEMM beside a bulk collective, if it has one. It touches none of the plan's
     /// spaces. It comes before the opening signal, which with one hardware queue would delay it.
     SideGemm,
@@ -155,13 +152,6 @@ impl Action {
         let sum = (gemm.sums).then(|| problem.sum_target(&(0..problem.own_slot().len())));
         let gemm = gemm.clone();
         Self::Fused { gemm, sum }
-    }
-
-    pub(crate) fn retry_launch(gemm: &FusedGemm) -> Self {
-        Self::RetryLaunch {
-            input_chunks: gemm.ready_flags(),
-            tile_groups: gemm.counted_tile_groups(),
-        }
     }
 
     /// Whether it is a signal step that signals nobody.

@@ -1,4 +1,4 @@
-//! How a call's work is cut into pieces.
+//! How a call's GEMM is cut into pieces, and its transfers ordered.
 
 use std::ops::Range;
 use std::sync::Arc;

@@ -231,7 +231,7 @@ fn a_missing_ready_flag_wait_or_retry_launch_is_caught() {
             let removed = std::mem::replace(&mut plan.steps[step].action, Start);
             matches!(
                 removed,
-                SetReadyFlag { .. } | AwaitTiles { .. } | RetryLaunch { .. }
+                SetReadyFlag { .. } | AwaitTiles { .. } | RetryLaunch(_)
             )
         });
         assert!(!passed.contains(&true), "{operation}: {passed:?}");
@@ -243,7 +243,7 @@ fn a_second_launch_that_does_not_follow_the_streams_is_caught() {
     for operation in FUSED {
         let passed = verdicts(operation, |plan, step| {
             plan.steps[step].after.clear();
-            matches!(plan.steps[step].action, Action::RetryLaunch { .. })
+            matches!(plan.steps[step].action, Action::RetryLaunch(_))
         });
         assert!(!passed.contains(&true), "{operation}: {passed:?}");
     }

@@ -54,7 +54,7 @@ fn look(action: &Action, plan: &Plan) -> Option<Look> {
             bar(GEMM, &format!("GEMM, {rows} rows"), &rows)
         }
         Action::Fused { .. } => bar(GEMM, "fused GEMM", "GEMM"),
-        Action::RetryLaunch { .. } => bar(GEMM, "retry launch", ""),
+        Action::RetryLaunch(_) => bar(GEMM, "retry launch", ""),
         Action::SetReadyFlag { .. } => bar(PROGRESS, "set ready flag", ""),
         Action::AwaitTiles { .. } => bar(PROGRESS, "await tiles", ""),
         Action::SideGemm => bar(GEMM, "unrelated GEMM", "GEMM"),

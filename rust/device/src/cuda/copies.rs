@@ -5,63 +5,41 @@
 //! batch's stream must not be the default one, nor be in a capture.
 #![allow(clippy::missing_safety_doc, reason = "the module states it once")]
 
-use super::driver::{BatchFunctions, CUDA_MEMCPY2D, CUmemcpyAttributes, CUmemorytype, CUstream};
+use super::driver::{self as sys, BatchFunctions, CUDA_MEMCPY2D, CUmemorytype, CUstream};
 use super::driver::{driver, libcuda};
 use crate::device::{PitchedTransfer, Transfer};
 use crate::error::Result;
-use crate::memory::Address;
 
 /// Copies given to the driver at once.
 const AT_ONCE: usize = 8;
 
-const CU_MEMCPY_SRC_ACCESS_ORDER_STREAM: u32 = 1;
-const CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE: u32 = 1;
-
 /// The sources are read in stream order, and the copies keep off the SMs.
-const ATTRIBUTES: CUmemcpyAttributes = CUmemcpyAttributes {
-    source_access_order: CU_MEMCPY_SRC_ACCESS_ORDER_STREAM,
-    location_hints: [0; 4],
-    flags: CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE,
+const ATTRIBUTES: sys::CUmemcpyAttributes = sys::CUmemcpyAttributes {
+    srcAccessOrder: sys::CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM,
+    flags: sys::CUmemcpyFlags::CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE as u32,
+    // SAFETY: the rest are hints for managed memory, in which zero means "none".
+    ..unsafe { std::mem::zeroed() }
 };
 
-/// A `CUmemcpy3DOperand` that is a pointer. cudarc has it only with its features for newer drivers.
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-struct Operand {
-    kind: u32,
-    address: Address,
-    pitch: usize,
-    /// The layers' height and a hint for managed memory, which may both be 0.
-    unused: [usize; 2],
-}
-
-/// A `CUDA_MEMCPY3D_BATCH_OP`.
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-struct BatchOp {
-    from: Operand,
-    to: Operand,
-    extent: [usize; 3],
-    source_access_order: u32,
-    flags: u32,
-}
-
-impl BatchOp {
-    fn of(transfer: &PitchedTransfer) -> Self {
-        const CU_MEMCPY_OPERAND_TYPE_POINTER: u32 = 1;
-        let operand = |address, pitch| Operand {
-            kind: CU_MEMCPY_OPERAND_TYPE_POINTER,
-            address,
-            pitch,
-            unused: [0; 2],
-        };
-        Self {
-            from: operand(transfer.from, transfer.from_pitch),
-            to: operand(transfer.to, transfer.to_pitch),
-            extent: [transfer.width, transfer.rows, 1],
-            source_access_order: ATTRIBUTES.source_access_order,
-            flags: ATTRIBUTES.flags,
-        }
+fn batch_op(transfer: &PitchedTransfer) -> sys::CUDA_MEMCPY3D_BATCH_OP {
+    let operand = |address: usize, pitch| {
+        let type_ = sys::CUmemcpy3DOperandType::CU_MEMCPY_OPERAND_TYPE_POINTER;
+        // SAFETY: it holds integers and a hint. The layers' height and the hint may both stay 0.
+        let op = unsafe { std::mem::zeroed() };
+        let mut operand = sys::CUmemcpy3DOperand { type_, op };
+        (operand.op.ptr.ptr, operand.op.ptr.rowLength) = (address as u64, pitch);
+        operand
+    };
+    sys::CUDA_MEMCPY3D_BATCH_OP {
+        src: operand(transfer.from, transfer.from_pitch),
+        dst: operand(transfer.to, transfer.to_pitch),
+        extent: sys::CUextent3D {
+            width: transfer.width,
+            height: transfer.rows,
+            depth: 1,
+        },
+        srcAccessOrder: ATTRIBUTES.srcAccessOrder,
+        flags: ATTRIBUTES.flags,
     }
 }
 
@@ -91,9 +69,9 @@ pub(super) unsafe fn queue_pitched_batch(
     stream: CUstream,
 ) -> Result<()> {
     for batch in transfers.chunks(AT_ONCE) {
-        let mut ops = [BatchOp::default(); AT_ONCE];
-        (ops.iter_mut().zip(batch)).for_each(|(op, transfer)| *op = BatchOp::of(transfer));
-        let (ops, failed) = (ops.as_mut_ptr().cast(), &mut 0);
+        let mut ops = [batch_op(&batch[0]); AT_ONCE];
+        (1..batch.len()).for_each(|index| ops[index] = batch_op(&batch[index]));
+        let (ops, failed) = (ops.as_mut_ptr(), &mut 0);
         // SAFETY: that many entries are filled in, and the caller vouches for the ranges.
         let status = unsafe { (api.cuMemcpy3DBatchAsync)(batch.len(), ops, failed, 0, stream) };
         libcuda()?.check("cuMemcpy3DBatchAsync", status)?;

@@ -9,14 +9,15 @@ use std::sync::LazyLock;
 
 pub(super) use cudarc::driver::sys::{
     CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CU_MEMHOSTREGISTER_DEVICEMAP,
-    CU_MEMHOSTREGISTER_PORTABLE, CUDA_MEMCPY2D, CUdevice, CUdevice_attribute, CUevent_flags,
-    CUfunction_attribute, CUipcMem_flags, CUipcMemHandle, CUlaunchAttribute, CUlaunchAttributeID,
-    CUlaunchAttributeValue, CUlaunchConfig, CUmemAccess_flags, CUmemAccessDesc,
-    CUmemAllocationGranularity_flags, CUmemAllocationHandleType, CUmemAllocationProp,
-    CUmemAllocationType, CUmemGenericAllocationHandle, CUmemLocation, CUmemLocationType,
-    CUmemorytype, CUmulticastGranularity_flags, CUmulticastObjectProp, CUstream_flags,
-    CUstreamBatchMemOpParams, CUstreamBatchMemOpType, CUstreamCaptureMode, CUstreamCaptureStatus,
-    CUstreamWaitValue_flags,
+    CU_MEMHOSTREGISTER_PORTABLE, CUDA_MEMCPY2D, CUDA_MEMCPY3D_BATCH_OP, CUdevice,
+    CUdevice_attribute, CUevent_flags, CUextent3D, CUfunction_attribute, CUipcMem_flags,
+    CUipcMemHandle, CUlaunchAttribute, CUlaunchAttributeID, CUlaunchAttributeValue, CUlaunchConfig,
+    CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationGranularity_flags,
+    CUmemAllocationHandleType, CUmemAllocationProp, CUmemAllocationType,
+    CUmemGenericAllocationHandle, CUmemLocation, CUmemLocationType, CUmemcpy3DOperand,
+    CUmemcpy3DOperandType, CUmemcpyAttributes, CUmemcpyFlags, CUmemcpySrcAccessOrder, CUmemorytype,
+    CUmulticastGranularity_flags, CUmulticastObjectProp, CUstream_flags, CUstreamBatchMemOpParams,
+    CUstreamBatchMemOpType, CUstreamCaptureMode, CUstreamCaptureStatus, CUstreamWaitValue_flags,
 };
 
 use crate::error::{Error, Result};
@@ -148,15 +149,6 @@ functions! {
     }
 }
 
-/// cudarc has this struct only with its features for newer drivers.
-#[repr(C)]
-pub(super) struct CUmemcpyAttributes {
-    pub source_access_order: c_uint,
-    /// Two `CUmemLocation`s, which only managed memory heeds.
-    pub location_hints: [c_uint; 4],
-    pub flags: c_uint,
-}
-
 // CUDA 13 has a second version of each, which lacks only the index of the copy that failed.
 functions! {
     pub(super) struct BatchFunctions {
@@ -164,7 +156,9 @@ functions! {
             *const Address, *const Address, *const usize, usize,
             *const CUmemcpyAttributes, *const usize, usize, *mut usize, CUstream,
         ) -> Status;
-        fn cuMemcpy3DBatchAsync(usize, *mut c_void, *mut usize, u64, CUstream) -> Status;
+        fn cuMemcpy3DBatchAsync(
+            usize, *mut CUDA_MEMCPY3D_BATCH_OP, *mut usize, u64, CUstream,
+        ) -> Status;
     }
 }
 

@@ -91,14 +91,6 @@ impl Capture {
         })
     }
 
-    /// Returns the step's index.
-    pub fn add_step(&self, lane: usize, action: Action) -> Result<usize> {
-        self.record(|recording| {
-            recording.steps.push(Step { lane, action });
-            recording.steps.len() - 1
-        })
-    }
-
     /// The error for `what`, which CUDA forbids. As there, it also spoils the capture.
     pub fn forbid(&self, what: &str) -> Error {
         let mut state = lock(&self.state);
@@ -121,7 +113,8 @@ impl Capture {
         Ok(recording)
     }
 
-    fn record<T>(&self, change: impl FnOnce(&mut Recording) -> T) -> Result<T> {
+    /// Changes the recording, unless the capture has failed or ended.
+    pub fn record<T>(&self, change: impl FnOnce(&mut Recording) -> T) -> Result<T> {
         let mut state = lock(&self.state);
         let recording = state.as_mut().ok_or_else(ended)?.as_mut();
         recording.map(change).map_err(|error| error.clone())

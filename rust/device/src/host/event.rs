@@ -87,9 +87,9 @@ impl HostEvent {
             (Some(lane), Reach::Local, Some(mark)) if mark.capture.id == lane.capture.id => {
                 lane.add(Action::AwaitMark(mark.step)).map(drop)
             }
-            (Some(lane), Reach::Local, _) => Err(lane
-                .capture
-                .forbid("waiting for an event from outside the capture")),
+            (Some(lane), Reach::Local, _) => {
+                Err((lane.capture).forbid("waiting for an event from outside the capture"))
+            }
             (Some(lane), Reach::Replays, _) => {
                 lane.add(Action::AwaitEvent(self.point.clone())).map(drop)
             }

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use super::capture::{Action, Capture, ORIGIN};
+use super::capture::{Action, Capture, ORIGIN, Step};
 use super::worker::Worker;
 use crate::error::{Error, Result};
 use crate::identity::DeviceId;
@@ -22,7 +22,11 @@ pub(super) struct Lane {
 impl Lane {
     /// Records a step, and returns its index.
     pub fn add(&self, action: Action) -> Result<usize> {
-        self.capture.add_step(self.number, action)
+        let lane = self.number;
+        self.capture.record(|recording| {
+            recording.steps.push(Step { lane, action });
+            recording.steps.len() - 1
+        })
     }
 }
 
@@ -91,12 +95,10 @@ impl<'a> HostStream<'a> {
 
     pub fn begin_capture(self) -> Result<Arc<Capture>> {
         ensure!(self.lane().is_none(), "the stream is in a capture already");
-        let capture = Capture::begin();
-        self.enter(Lane {
-            capture: capture.clone(),
-            number: ORIGIN,
-        })?;
-        Ok(capture)
+        let (capture, number) = (Capture::begin(), ORIGIN);
+        let lane = Lane { capture, number };
+        self.enter(lane.clone())?;
+        Ok(lane.capture)
     }
 
     /// The capture that this stream began.

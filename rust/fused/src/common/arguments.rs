@@ -90,11 +90,8 @@ impl Arguments {
         }
         // The tile groups that are counted never wait, so the retry launch starts behind them.
         let is_retry = matches!(pass, Pass::Retry);
-        let skipped = &tile_groups[..if is_retry {
-            gemm.counted_tile_groups()
-        } else {
-            0
-        }];
+        let counted = &tile_groups[..gemm.counted_tile_groups()];
+        let last_skipped = counted.last().filter(|_| is_retry);
         let own_start = narrow(tiling.own_blocks().start)?;
         let map = |matrix: Matrix, planes: usize, tile| {
             gpu.tensor_map(&TiledTensor {
@@ -129,7 +126,7 @@ impl Arguments {
             slot_blocks: narrow(tiling.slot_blocks)?,
             m: narrow(call.m())?,
             k_blocks: narrow(tiling.k_blocks)?,
-            first_ticket: skipped.last().map_or(0, |group| group.end_ticket),
+            first_ticket: last_skipped.map_or(0, |group| group.end_ticket),
             tickets: narrow(tickets)?,
             counted_blocks: own_start,
             first_summed_block: if gemm.sums { own_start } else { u32::MAX },

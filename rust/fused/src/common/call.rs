@@ -77,14 +77,9 @@ impl FusedCall {
 
     /// What the planner needs to know of the kernel. `None` if that does not take these operands.
     pub fn fusable(&self, forced: bool) -> Option<Fusable> {
-        let (result, operands) = (
-            self.epilogue.result,
-            self.epilogue.operands.iter().flatten(),
-        );
-        let is_aligned = [self.x, self.w, result]
-            .iter()
-            .chain(operands)
-            .all(Matrix::is_aligned);
+        let (result, operands) = (self.epilogue.result, self.epilogue.operands);
+        let matrices = [self.x, self.w, result];
+        let is_aligned = (matrices.iter().chain(operands.iter().flatten())).all(Matrix::is_aligned);
         let result_bytes = (result.columns * result.dtype.size()).checked_div(self.m())?;
         (is_aligned && (self.generation.takes)(self)).then(|| Fusable {
             kernel: (self.generation.kernel)(self.form),
@@ -122,6 +117,7 @@ impl FusedVariant {
     /// Runs `work` on the program with this variant's macros, which `arguments.cuh` lists, and its epilogue.
     pub(crate) fn with_source<T>(&self, work: impl FnOnce(Variant) -> T) -> T {
         let [x_type, w_type, d_type] = self.types.map(|dtype| dtype as usize);
+        let is = |form| usize::from(self.form == form);
         let defines = [
             ("WIDTH", self.width),
             ("TILE_ROWS", self.kernel.tile_rows),
@@ -129,11 +125,8 @@ impl FusedVariant {
             ("X_TYPE", x_type),
             ("W_TYPE", w_type),
             ("D_TYPE", d_type),
-            ("W_MN_MAJOR", (self.form == Form::MnMajor).into()),
-            (
-                "SPLIT_ACCUMULATION",
-                (self.form == Form::SplitAccumulation).into(),
-            ),
+            ("W_MN_MAJOR", is(Form::MnMajor)),
+            ("SPLIT_ACCUMULATION", is(Form::SplitAccumulation)),
         ];
         let (name, text) = ("epilogue.cuh", self.epilogue.source);
         work(Variant {

@@ -49,11 +49,9 @@ pub(super) unsafe fn run(launch: &FusedLaunch, is_retry: bool) {
         let groups = gemm.tile_groups.iter().enumerate();
         for (index, group) in groups.skip(if is_retry { counted } else { 0 }) {
             let column = |tile: usize| launch.call.m().min(tile * gemm.tiling.width);
+            let columns = column(group.columns.start)..column(group.columns.end);
             for block in group.blocks.clone() {
-                twin.make_tiles(
-                    block,
-                    column(group.columns.start)..column(group.columns.end),
-                );
+                twin.make_tiles(block, &columns);
             }
             if index < counted {
                 futex::store(word(progress.stored(index)), 1);
@@ -87,10 +85,8 @@ impl Twin<'_> {
     /// Returns whether the first launch has accepted the flag. The retry launch does not wait.
     unsafe fn await_flag(&mut self, flag: usize) -> bool {
         // SAFETY: the caller's.
-        let (ready, start) = (
-            unsafe { word(self.launch.progress.ready(flag)) },
-            Instant::now(),
-        );
+        let ready = unsafe { word(self.launch.progress.ready(flag)) };
+        let start = Instant::now();
         while self.accepted & (GAVE_UP | 1 << flag) == 0 {
             match ready.load(SeqCst) {
                 0 if start.elapsed() > self.launch.patience => self.accepted |= GAVE_UP,
@@ -101,7 +97,7 @@ impl Twin<'_> {
         self.accepted & 1 << flag != 0
     }
 
-    unsafe fn make_tiles(&mut self, block: usize, columns: Range<usize>) {
+    unsafe fn make_tiles(&mut self, block: usize, columns: &Range<usize>) {
         let (FusedLaunch { call, gemm, .. }, tiling) = (self.launch, &self.launch.gemm.tiling);
         let is_summed = gemm.sums && block >= tiling.own_blocks().start;
         for slot in tiling.rows_of(&(block..block + 1)) {
@@ -113,12 +109,10 @@ impl Twin<'_> {
                 if is_on_time == self.is_retry {
                     return;
                 }
-                let (values, rows, columns) =
-                    (self.multiply(&x, &columns), slot.rows, columns.clone());
                 let mut tile = Tile {
-                    rows,
-                    columns,
-                    values,
+                    rows: slot.rows,
+                    columns: columns.clone(),
+                    values: self.multiply(&x, columns),
                 };
                 (call.epilogue.kind.twin)(&call.epilogue, &mut tile);
                 match is_summed {

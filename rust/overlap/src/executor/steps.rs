@@ -100,7 +100,7 @@ impl StepQueue<'_> {
                 }
                 execution.tell_kernel(progress().await_tiles(*tile_group), stream)
             }
-            Action::RetryLaunch { .. } => {
+            Action::RetryLaunch(_) => {
                 let launch = self.launched.take().ok_or_else(no_gemm)?;
                 execution.queue_fused(&launch, Pass::Retry, stream)
             }

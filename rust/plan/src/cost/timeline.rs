@@ -104,7 +104,7 @@ impl FusedRun {
             self.flag_set_us[*input_chunk] = ready_us + PROGRESS_US;
         } else if let Action::AwaitTiles { tile_group, .. } = action {
             return ready_us.max(self.launched_us + self.counted_us[*tile_group]);
-        } else if let Action::RetryLaunch { .. } = action {
+        } else if let Action::RetryLaunch(_) = action {
             (self.flag_set_us.iter_mut()).for_each(|at_us| *at_us -= self.launched_us);
             let end_us = self.launched_us + cost().end_us(gemm, &self.flag_set_us, |_| ());
             spans[self.step].end = end_us;
@@ -176,9 +176,7 @@ fn duration(action: &Action, problem: &Problem, hardware: &Hardware) -> f64 {
         // Its span is known once all its input chunks are.
         Action::Fused { .. } => 0.0,
         Action::SetReadyFlag { .. } | Action::AwaitTiles { .. } => PROGRESS_US,
-        Action::RetryLaunch { .. } => {
-            (problem.fusable).map_or(0.0, |it| it.kernel.costs.retry_launch_us)
-        }
+        Action::RetryLaunch(gemm) => gemm.tiling.kernel.costs.retry_launch_us,
         Action::SideGemm => whole_gemm_us(problem, hardware),
         Action::Sum { own, .. } => hardware.sum_us(bytes(own), problem.ranks),
         Action::CompareScales => overheads.kernel_us,

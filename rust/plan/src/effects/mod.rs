@@ -164,12 +164,9 @@ impl Action {
             },
             Self::SetReadyFlag { input_chunk } => vec![Raise(Ready.of(peers.rank, *input_chunk))],
             Self::AwaitTiles { tile_group, .. } => vec![Await(Stored.of(peers.rank, *tile_group))],
-            Self::RetryLaunch {
-                input_chunks,
-                tile_groups,
-            } => {
-                let ready = (0..*input_chunks).map(|index| Ready.of(peers.rank, index));
-                let stored = (0..*tile_groups).map(|index| Stored.of(peers.rank, index));
+            Self::RetryLaunch(gemm) => {
+                let ready = (0..gemm.ready_flags()).map(|index| Ready.of(peers.rank, index));
+                let stored = (0..gemm.counted_tile_groups()).map(|it| Stored.of(peers.rank, it));
                 ready.chain(stored).map(Lower).collect()
             }
             Self::CompareScales => {

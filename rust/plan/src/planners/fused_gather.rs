@@ -45,7 +45,7 @@ pub(super) fn plan(builder: &mut Builder, schedule: &FusedSchedule, filled: Step
     equal_scales::send_to_all(builder);
     builder.report(Phase::Close, pace(chunks.len() - 1), Lowering::InLastSignal);
     equal_scales::compare(builder);
-    builder.push(Lane::Main, &flags_set, Action::retry_launch(gemm));
+    builder.push(Lane::Main, &flags_set, Action::RetryLaunch(gemm.clone()));
     if problem.local.keep_copy && target == Space::Buffer {
         copy_buffer_out(builder, &[filled]);
     }

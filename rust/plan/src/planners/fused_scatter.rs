@@ -46,7 +46,7 @@ pub(super) fn plan(builder: &mut Builder, schedule: &FusedSchedule, tail: Tail) 
     }
 
     if !gemm.sums {
-        builder.push(Lane::Main, &stored, Action::retry_launch(gemm));
+        builder.push(Lane::Main, &stored, Action::RetryLaunch(gemm.clone()));
     }
     let last_peers = peers_in(counted.len() - 1);
     let unsummed = sum_heads(builder, tail, last_peers);
@@ -67,5 +67,5 @@ pub(super) fn plan(builder: &mut Builder, schedule: &FusedSchedule, tail: Tail) 
     builder.report(Phase::Close, pace, Lowering::ByCaller);
     let flag_set = builder.push(Lane::Signal, &[], Action::SetReadyFlag { input_chunk: 0 });
     builder.lower(Phase::Close);
-    builder.push(Lane::Main, &[flag_set], Action::retry_launch(gemm))
+    builder.push(Lane::Main, &[flag_set], Action::RetryLaunch(gemm.clone()))
 }

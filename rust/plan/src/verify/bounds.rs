@@ -132,7 +132,7 @@ fn check_form(id: StepId, step: &Step, problem: &Problem) -> Result<(), Violatio
     match &step.action {
         Action::Start | Action::Finish | Action::Signal { .. } => {}
         // These have been checked together.
-        Action::Fused { .. } | Action::RetryLaunch { .. } => {}
+        Action::Fused { .. } | Action::RetryLaunch(_) => {}
         Action::SetReadyFlag { .. } | Action::AwaitTiles { .. } => {}
         Action::Exchange { .. } | Action::Sum { .. } | Action::Add { .. } => {}
         Action::CompareScales => {}

@@ -88,9 +88,9 @@ fn check_steps(gemm: Option<&Arc<FusedGemm>>, plan: &Plan) -> Result<(), Violati
         let fits = if let Action::Fused { .. } = step.action {
             (launch, launches[0]) = (Some(id), launches[0] + 1);
             on_main && gemm.is_some_and(|gemm| step.action == Action::launch(gemm, &plan.problem))
-        } else if let Action::RetryLaunch { .. } = step.action {
+        } else if let Action::RetryLaunch(retried) = &step.action {
             launches[1] += 1;
-            on_main && is_running && gemm.is_some_and(|it| step.action == Action::retry_launch(it))
+            on_main && is_running && gemm == Some(retried)
         } else if let Action::AwaitTiles { tile_group, tiles } = step.action {
             let counting = gemm.filter(|gemm| tile_group < gemm.counted_tile_groups());
             !on_main
