@@ -17,8 +17,7 @@ pub(crate) enum Pace {
     /// One step for all peers.
     Relaxed,
     /// A GEMM or a sum is waiting. The peer on the critical path gets a step of its own, and the
-    /// other steps run beside the transfers.
-    /// It has the rows that go to each peer.
+    /// other steps run beside the transfers, which take so many rows to each peer.
     Urgent(usize),
     /// A step for so many peers on the critical path, and one for the rest.
     Split(usize),

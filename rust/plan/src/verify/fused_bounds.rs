@@ -80,7 +80,7 @@ fn check_input_chunks(gemm: &FusedGemm, problem: &Problem) -> Result<(), Violati
 }
 
 /// Until the retry launch the tiles that wait may be missing, so nothing else may follow the first launch.
-/// That has one place for its sum, where it overwrites nothing that its other tiles or the peers' parts need.
+/// The kernel has one place for its sum, where it overwrites nothing that its other tiles or the peers' parts need.
 fn check_steps(gemm: Option<&Arc<FusedGemm>>, plan: &Plan) -> Result<(), Violation> {
     let (mut launch, mut launches) = (None, [0, 0]);
     for (id, step) in plan.steps.iter().enumerate() {
