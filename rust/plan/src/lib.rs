@@ -2,7 +2,7 @@
 //!
 //! A [`Problem`] says what one rank has to do. The cost model picks a [`Schedule`] for it on some
 //! [`Hardware`], and a planner turns both into a [`Plan`]: a list of [`Step`]s, each of which
-//! declares its [`Effect`]s. [`verify`] checks all ranks' plans together. Nothing here does I/O or
+//! declares its [`Effect`]s. [`verify()`] checks all ranks' plans together. Nothing here does I/O or
 //! reads a clock, so equal inputs give equal plans.
 //!
 //! ```

@@ -43,7 +43,7 @@ pub fn verify(calls: &[&[Plan]]) -> Result<(), Violation> {
 
 /// Checks calls on several objects, which each rank queues on one hardware queue.
 ///
-/// Each object has its consecutive calls, as for [`verify`]. `orders` has a list of objects for each
+/// Each object has its consecutive calls, as for [`verify()`]. `orders` has a list of objects for each
 /// rank. For each entry the rank queues that object's next steps, up to a yield or the end of a call.
 /// So `[0, 1, 0]` begins a call on object 0, makes a call on object 1, and finishes the first. What
 /// the list leaves is queued afterwards, object by object.
