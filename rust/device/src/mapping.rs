@@ -116,15 +116,15 @@ impl Mapping {
         self.bytes
     }
 
-    /// The atomic integer at `offset`.
+    /// The [`Word`] at `offset`.
     pub fn word<T: Word>(&self, offset: usize) -> &T {
-        assert!(offset.is_multiple_of(size_of::<T>()) && offset + size_of::<T>() <= self.bytes());
+        assert!(offset.is_multiple_of(align_of::<T>()) && offset + size_of::<T>() <= self.bytes());
         // SAFETY: aligned and in bounds as asserted, and an atomic may change under a reference.
         unsafe { &*((self.address + offset) as *const T) }
     }
 }
 
-/// An atomic integer.
+/// An atomic integer, or a struct of them.
 ///
 /// # Safety
 /// Any bits must be a valid value, and may change under a shared reference.

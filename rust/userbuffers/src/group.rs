@@ -12,37 +12,32 @@ use crate::nccl::Communicator;
 use crate::registry::register;
 use crate::signals::wait_word::MAX_RANKS;
 use crate::trust::Trust;
-use crate::watchdog::Watchdog;
-
-/// An NCCL communicator that a later object of the same ranks can use again.
-#[derive(Clone)]
-pub(crate) struct KnownCommunicator {
-    /// The id of the group at each of its ranks.
-    pub group_ids: Vec<u64>,
-    pub communicator: Arc<Communicator>,
-}
+use crate::watchdog::{Watchdog, WatchdogThread};
 
 /// One rank's place in a group, with its device and watchdog.
 ///
 /// Making one involves no other rank. Once any of its windows has failed, they all have.
 pub struct Group {
     device: Arc<dyn Device>,
-    config: Config,
+    pub(crate) config: Config,
     rank: usize,
     ranks: usize,
-    objects: AtomicU64,
+    /// How many windows it has had.
+    pub(crate) objects: AtomicU64,
     trust: Mutex<Trust>,
     /// Whether its owner makes a new group when set-up retires this one.
-    is_replaceable: bool,
-    is_retired: AtomicBool,
-    /// The id of each rank's group when they first met.
-    peers: OnceLock<Vec<u64>>,
+    pub(crate) is_replaceable: bool,
+    pub(crate) is_retired: AtomicBool,
     /// Random, so that peers can tell this group from an earlier one.
     pub(crate) id: u64,
-    pub(crate) communicator: Mutex<Option<KnownCommunicator>>,
+    /// The id of each rank's group when they first met.
+    pub(crate) peer_ids: OnceLock<Vec<u64>>,
+    /// An NCCL communicator, which later windows use again if their ranks have these group ids.
+    pub(crate) communicator: Mutex<Option<(Vec<u64>, Arc<Communicator>)>>,
     /// The sum of the signatures of all calls so far. Ranks that are in step have the same.
     pub(crate) call_sum: AtomicU64,
-    pub(crate) watchdog: Watchdog,
+    pub(crate) watchdog: Arc<Watchdog>,
+    _watchdog_thread: WatchdogThread,
 }
 
 impl Group {
@@ -61,7 +56,7 @@ impl Group {
         let mut group = Self::unregistered(device, config, rank, ranks)?;
         // Where a failure ends the process, it cannot reach later windows.
         group.is_replaceable = is_replaceable && group.config.on_failure != OnFailure::Abort;
-        Ok(group.register())
+        Ok(register(group))
     }
 
     /// A second group of the same ranks that takes the same path, and fails separately.
@@ -70,13 +65,7 @@ impl Group {
         sibling.communicator = Mutex::new(lock(&self.communicator).clone());
         sibling.trust = Mutex::new(self.trust().clone());
         sibling.id = self.id;
-        Ok(sibling.register())
-    }
-
-    fn register(self) -> Arc<Self> {
-        let group = Arc::new(self);
-        register(&group);
-        group
+        Ok(register(sibling))
     }
 
     fn unregistered(
@@ -93,8 +82,10 @@ impl Group {
             rank < ranks,
             "there is no rank {rank} in a group of {ranks}"
         );
+        let watchdog = Arc::new(Watchdog::new(device.clone(), &config));
         Ok(Self {
-            watchdog: Watchdog::start(device.clone(), config.timeout, config.on_failure)?,
+            _watchdog_thread: WatchdogThread::start(&watchdog)?,
+            watchdog,
             device,
             config,
             rank,
@@ -105,7 +96,7 @@ impl Group {
             trust: Mutex::default(),
             is_replaceable: false,
             is_retired: AtomicBool::new(false),
-            peers: OnceLock::new(),
+            peer_ids: OnceLock::new(),
             call_sum: AtomicU64::new(0),
         })
     }
@@ -113,10 +104,6 @@ impl Group {
     /// The device that all its work runs on.
     pub fn device(&self) -> &Arc<dyn Device> {
         &self.device
-    }
-
-    pub(crate) fn config(&self) -> &Config {
-        &self.config
     }
 
     /// This rank.
@@ -131,7 +118,7 @@ impl Group {
 
     /// Changes how long a peer may be late, also in the waits that are under way.
     pub fn set_timeout(&self, timeout: Duration) {
-        self.watchdog.set_timeout(timeout);
+        *lock(&self.watchdog.timeout) = Some(timeout);
     }
 
     /// [`Error::Failed`] with the report, once the group has failed.
@@ -139,9 +126,8 @@ impl Group {
         if let Err(fault) = self.device.check() {
             self.watchdog.fail(fault.to_string());
         }
-        self.watchdog
-            .failure()
-            .map_or(Ok(()), |report| Err(Error::Failed(report.into())))
+        let failure = self.watchdog.failure.get();
+        failure.map_or(Ok(()), |report| Err(Error::Failed(report.clone())))
     }
 
     /// Whether all ranks have agreed to put no further object in it.
@@ -149,33 +135,7 @@ impl Group {
         self.is_retired.load(Relaxed)
     }
 
-    pub(crate) fn retire(&self) {
-        self.is_retired.store(true, Relaxed);
-    }
-
-    pub(crate) fn is_replaceable(&self) -> bool {
-        self.is_replaceable
-    }
-
-    pub(crate) fn remember_peers(&self, group_ids: &[u64]) {
-        self.peers.get_or_init(|| group_ids.into());
-    }
-
-    /// Whether it should be replaced because a peer has come in another group than before.
-    pub(crate) fn has_lost_a_peer(&self, group_ids: &[u64]) -> bool {
-        self.is_replaceable && self.peers.get().is_some_and(|known| known != group_ids)
-    }
-
     pub(crate) fn trust(&self) -> MutexGuard<'_, Trust> {
         lock(&self.trust)
-    }
-
-    /// Frees the number of a window that the caller never got.
-    pub(crate) fn take_back_object(&self) {
-        self.objects.fetch_sub(1, Relaxed);
-    }
-
-    pub(crate) fn next_object(&self) -> u64 {
-        self.objects.fetch_add(1, Relaxed)
     }
 }

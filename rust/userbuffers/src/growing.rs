@@ -70,12 +70,7 @@ impl Area {
         Ok((memory, Some(handle)))
     }
 
-    fn add(
-        &mut self,
-        size: usize,
-        addresses: Vec<Address>,
-        memory: impl IntoIterator<Item = Memory>,
-    ) {
+    fn add(&mut self, size: usize, addresses: Vec<Address>, memory: Vec<Memory>) {
         self.memory.extend(memory);
         match self.blocks.last_mut().filter(|_| !self.ranges.is_empty()) {
             Some(block) => block.bytes = size,
@@ -99,19 +94,14 @@ impl<const N: usize> GrowingMemory<N> {
     pub fn new(window: &Window) -> Result<Self> {
         let (group, sharing) = (window.group(), window.path().sharing);
         let in_place = sharing.filter(|&sharing| sharing != Sharing::Ipc);
-        let area = |count: usize| -> Result<Area> {
-            let reserve = |_| Some(group.device().reserve(in_place?));
-            let ranges = (0..count).filter_map(reserve).collect::<Result<_>>()?;
-            Ok(Area {
-                ranges,
-                ..Area::default()
-            })
-        };
-        let mut private = [(); N].map(|()| Area::default());
-        for entry in &mut private {
-            *entry = area(1)?;
+        let (mut shared, mut private) = (Area::default(), [(); N].map(|()| Area::default()));
+        if let Some(sharing) = in_place {
+            let reserve = |_| group.device().reserve(sharing);
+            for area in &mut private {
+                area.ranges = vec![reserve(0)?];
+            }
+            shared.ranges = (0..group.ranks()).map(reserve).collect::<Result<_>>()?;
         }
-        let shared = area(group.ranks())?;
         Ok(Self { shared, private })
     }
 
@@ -128,30 +118,10 @@ impl<const N: usize> GrowingMemory<N> {
         private_bytes: [usize; N],
     ) -> Option<(Arc<[Address]>, [Address; N])> {
         let mut private = [0; N];
-        for (index, bytes) in private_bytes
-            .into_iter()
-            .enumerate()
-            .filter(|(_, bytes)| *bytes > 0)
-        {
-            private[index] = self.private[index].block(bytes)?.addresses[0];
+        for index in (0..N).filter(|&index| private_bytes[index] > 0) {
+            private[index] = self.private[index].block(private_bytes[index])?.addresses[0];
         }
         Some((self.shared.block(shared_bytes)?.addresses.clone(), private))
-    }
-
-    fn grow_private(
-        &mut self,
-        window: &Window,
-        bootstrap: &mut dyn Bootstrap,
-        bytes: [usize; N],
-    ) -> Result<()> {
-        let device = &**window.group().device();
-        for (area, bytes) in self.private.iter_mut().zip(bytes) {
-            if let Some(size) = area.next_size(bytes)? {
-                let (memory, _) = with_retry(bootstrap, || area.allocate(device, 0, size, None))?;
-                area.add(size, vec![memory.address()], [memory]);
-            }
-        }
-        Ok(())
     }
 
     /// Makes room for a call. If the shared buffer lacks it, all ranks do this together, and if one
@@ -165,10 +135,18 @@ impl<const N: usize> GrowingMemory<N> {
     ) -> Result<()> {
         let (group, sharing) = (&**window.group(), window.path().sharing);
         let (device, rank) = (&**group.device(), group.rank());
-        let Some(size) = self.shared.next_size(shared_bytes)? else {
-            return self.grow_private(window, bootstrap, private_bytes);
+        let next_size = self.shared.next_size(shared_bytes)?;
+        let mut private = self.private.iter_mut().zip(private_bytes);
+        let grown = private.try_for_each(|(area, bytes)| {
+            if let Some(size) = area.next_size(bytes)? {
+                let (memory, _) = with_retry(bootstrap, || area.allocate(device, 0, size, None))?;
+                area.add(size, vec![memory.address()], vec![memory]);
+            }
+            Ok(())
+        });
+        let Some(size) = next_size else {
+            return grown;
         };
-        let grown = self.grow_private(window, bootstrap, private_bytes);
         let area = &self.shared;
         let allocate = || area.allocate(device, rank, size, sharing);
         let allocated = grown.and_then(|()| with_retry(bootstrap, allocate));
@@ -184,11 +162,11 @@ impl<const N: usize> GrowingMemory<N> {
             Ok(memory)
         };
         let (own, peers) = match window.has_real_peers() {
-            true => exchange((group, &window.link), bootstrap, allocated, import)?,
+            true => exchange(group, &window.link.peers, bootstrap, allocated, import)?,
             false => (allocated?.0, Vec::new()),
         };
         addresses[rank] = own.address();
-        (self.shared).add(size, addresses, peers.into_iter().chain([own]));
+        (self.shared).add(size, addresses, peers.into_iter().chain([own]).collect());
         Ok(())
     }
 }
@@ -223,7 +201,7 @@ mod tests {
             for bytes in (1..=32).map(|step| step * LONGEST / 32) {
                 if let Some(size) = area.next_size(bytes).unwrap() {
                     let (memory, _) = area.allocate(&*device, 0, size, None).unwrap();
-                    area.add(size, vec![memory.address()], [memory]);
+                    area.add(size, vec![memory.address()], vec![memory]);
                 }
                 let of_shortest = area.block(1).unwrap().addresses[0];
                 assert_eq!(*first_address.get_or_insert(of_shortest), of_shortest);

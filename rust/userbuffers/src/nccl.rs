@@ -1,6 +1,7 @@
 //! NCCL's sends and receives, from the NCCL that the process already has.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::mpsc::channel;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -63,19 +64,15 @@ impl Nccl {
     pub fn version(&self) -> Result<i32> {
         let mut version = 0;
         // SAFETY: the output is an integer.
-        self.check("ncclGetVersion", unsafe {
-            (self.0.ncclGetVersion)(&mut version)
-        })?;
-        Ok(version)
+        let status = unsafe { (self.0.ncclGetVersion)(&mut version) };
+        self.check("ncclGetVersion", status).map(|()| version)
     }
 
     pub(crate) fn unique_id(&self) -> Result<Vec<u8>> {
         let mut id = UniqueId([0; 128]);
         // SAFETY: the output has the size of `ncclUniqueId`.
-        self.check("ncclGetUniqueId", unsafe {
-            (self.0.ncclGetUniqueId)(&mut id)
-        })?;
-        Ok(id.0.to_vec())
+        let status = unsafe { (self.0.ncclGetUniqueId)(&mut id) };
+        self.check("ncclGetUniqueId", status).map(|()| id.0.into())
     }
 
     fn check(&self, function: &str, status: c_int) -> Result<()> {
@@ -84,26 +81,18 @@ impl Nccl {
         }
         // SAFETY: NCCL returns a static string for any status.
         let text = unsafe { CStr::from_ptr((self.0.ncclGetErrorString)(status)) };
-        Err(Error::System(format!(
-            "{function} failed: {}",
-            text.to_string_lossy()
-        )))
+        let text = text.to_string_lossy();
+        Err(Error::System(format!("{function} failed: {text}")))
     }
 }
 
-/// Bytes to or from a peer.
-#[derive(Clone, Copy)]
-pub(crate) struct Message {
-    pub peer: usize,
-    pub address: Address,
-    pub bytes: usize,
-}
-
-/// A send and a receive that proceed together.
-#[derive(Clone, Copy)]
-pub(crate) struct SendReceive {
-    pub send: Message,
-    pub receive: Message,
+/// Two sends to one peer and two receives from another, which all proceed together.
+#[derive(Clone)]
+pub(crate) struct Exchange {
+    pub to: usize,
+    pub from: usize,
+    /// Each as the addresses to send, and those to receive into.
+    pub ranges: [(Range<Address>, Range<Address>); 2],
 }
 
 /// An `ncclComm_t`, ours or the caller's.
@@ -133,10 +122,8 @@ impl Communicator {
 
     /// Makes one on the current device, together with all other ranks.
     pub(crate) fn create(nccl: Nccl, id: &[u8], rank: usize, ranks: usize) -> Result<Self> {
-        let id = UniqueId(
-            id.try_into()
-                .map_err(|_| Error::System("rank 0 sent no NCCL id".into()))?,
-        );
+        let absent = |_| Error::System("rank 0 sent no NCCL id".into());
+        let id = UniqueId(id.try_into().map_err(absent)?);
         let mut raw = null_mut();
         // SAFETY: the output is a handle, and the rest is passed by value.
         let status = unsafe { (nccl.0.ncclCommInitRank)(&mut raw, int(ranks), id, int(rank)) };
@@ -225,51 +212,46 @@ impl Communicator {
         }
     }
 
-    /// Queues pairs of a send and a receive that all proceed together. On the host device the library
-    /// is called in stream order, and must have finished when it returns.
+    /// Queues the `messages`. On the host device the library is called in stream order, and must have
+    /// finished when it returns.
     ///
     /// # Safety
     /// All ranges are subject to the rules of [`Device`].
     pub(crate) unsafe fn exchange(
         self: &Arc<Self>,
         device: &dyn Device,
-        pairs: [SendReceive; 2],
+        messages: Exchange,
         stream: Stream,
         on_error: impl Fn(Error) + Clone + Send + Sync + 'static,
     ) -> Result<()> {
         if device.info().kind == DeviceKind::Cuda {
             // SAFETY: the caller vouches for the ranges.
-            return unsafe { self.call_nccl(pairs, stream.raw_on(device.info().id)?) };
+            return unsafe { self.call_nccl(&messages, stream.raw_on(device.info().id)?) };
         }
         let this = self.clone();
         // SAFETY: as above.
-        let work = move || unsafe { this.call_nccl(pairs, 0) }.unwrap_or_else(&on_error);
+        let work = move || unsafe { this.call_nccl(&messages, 0) }.unwrap_or_else(&on_error);
         // SAFETY: as above.
         unsafe { device.launch(&te_overlap_device::HostOnly(work), stream) }
     }
 
-    unsafe fn call_nccl(&self, pairs: [SendReceive; 2], stream: usize) -> Result<()> {
+    unsafe fn call_nccl(&self, messages: &Exchange, stream: usize) -> Result<()> {
         let raw = self.alive()?;
         let api = &self.nccl.0;
         // SAFETY: the lock keeps the communicator alive, and the caller vouches for the ranges.
         unsafe {
             self.nccl.check("ncclGroupStart", (api.ncclGroupStart)())?;
-            let queue = |function: unsafe extern "C" fn(_, _, _, _, _, _) -> _, message| {
-                let Message {
-                    peer,
-                    address,
-                    bytes,
-                } = message;
-                match bytes {
+            let queue = |function: unsafe extern "C" fn(_, _, _, _, _, _) -> _,
+                         peer,
+                         at: &Range<Address>| {
+                match at.len() {
                     0 => 0,
-                    _ => function(address, bytes, UINT8, int(peer), *raw as Raw, stream),
+                    bytes => function(at.start, bytes, UINT8, int(peer), *raw as Raw, stream),
                 }
             };
-            let queued = pairs.map(|pair| {
-                (
-                    queue(api.ncclSend, pair.send),
-                    queue(api.ncclRecv, pair.receive),
-                )
+            let queued = messages.ranges.each_ref().map(|(send, receive)| {
+                let sent = queue(api.ncclSend, messages.to, send);
+                (sent, queue(api.ncclRecv, messages.from, receive))
             });
             let ended = (api.ncclGroupEnd)();
             for (sent, received) in queued {

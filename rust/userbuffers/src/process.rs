@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
@@ -25,16 +26,15 @@ pub(crate) struct Process {
     /// Identifies the running kernel, except among virtual machines from one snapshot.
     boot: String,
     host: String,
-    network_namespace: String,
-    pid_namespace: String,
+    network_namespace: PathBuf,
+    pid_namespace: PathBuf,
     pid: i32,
 }
 
 /// Tells when a process has ended.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(crate) enum Watch {
     /// It cannot be told from here.
-    #[default]
     Blind,
     Pidfd(Arc<OwnedFd>),
     /// Where there is no pidfd. The end is then seen only once the parent has reaped the process.
@@ -42,7 +42,7 @@ pub(crate) enum Watch {
 }
 
 /// A rank of the group, as another knows it.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(crate) struct Peer {
     pub identity: Identity,
     pub watch: Watch,
@@ -51,12 +51,7 @@ pub(crate) struct Peer {
 impl Process {
     /// Whatever `/proc` does not tell is left empty.
     pub fn current() -> Self {
-        let link = |path| {
-            fs::read_link(path)
-                .unwrap_or_default()
-                .to_string_lossy()
-                .into_owned()
-        };
+        let link = |path| fs::read_link(path).unwrap_or_default();
         Self {
             boot: fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
             host: host_name(),
@@ -73,7 +68,7 @@ impl Process {
 
     /// Whether a number is sure to mean the same process to both.
     pub fn shares_numbers_with(&self, other: &Self) -> bool {
-        let is_known = !self.boot.is_empty() && !self.pid_namespace.is_empty();
+        let is_known = !self.boot.is_empty() && self.pid_namespace != PathBuf::new();
         is_known
             && (&self.boot, &self.host, &self.pid_namespace)
                 == (&other.boot, &other.host, &other.pid_namespace)
@@ -120,6 +115,11 @@ fn has_ended(pidfd: &OwnedFd) -> bool {
 }
 
 impl Peer {
+    pub fn new(identity: Identity) -> Self {
+        let watch = Watch::Blind;
+        Self { identity, watch }
+    }
+
     /// The report that it has exited, if it is known to have.
     pub fn exit(&self) -> Option<String> {
         let is_gone = match &self.watch {
@@ -169,7 +169,7 @@ mod tests {
         let by_number = Watch::Number(Pid::from_raw(other.pid));
         let peers = [own.watch(&other), by_number, own.watch(&far)].map(|watch| Peer {
             watch,
-            ..Peer::default()
+            identity: Identity::default(),
         });
         let gone = || peers.each_ref().map(|peer| peer.exit().is_some());
         assert_eq!(gone(), [false; 3]);

@@ -11,8 +11,8 @@ static GROUPS: Mutex<Vec<Weak<Group>>> = Mutex::new(Vec::new());
 /// The process that made them. A forked child has neither their threads nor their GPU.
 static MAKER: AtomicU32 = AtomicU32::new(0);
 
-pub(crate) fn register(group: &Arc<Group>) {
-    let mut groups = lock(&GROUPS);
+pub(crate) fn register(group: Group) -> Arc<Group> {
+    let (group, mut groups) = (Arc::new(group), lock(&GROUPS));
     match MAKER.swap(std::process::id(), SeqCst) {
         // SAFETY: the handler is a plain function. CUDA has registered its own by now, and
         // handlers run in reverse order.
@@ -20,7 +20,8 @@ pub(crate) fn register(group: &Arc<Group>) {
         parent if parent != std::process::id() => groups.clear(),
         _ => groups.retain(|group| group.strong_count() > 0),
     }
-    groups.push(Arc::downgrade(group));
+    groups.push(Arc::downgrade(&group));
+    group
 }
 
 fn live_groups() -> Vec<Arc<Group>> {
@@ -35,7 +36,7 @@ fn live_groups() -> Vec<Arc<Group>> {
 /// shut down, would not wait for it.
 extern "C" fn drain_at_exit() {
     for group in live_groups() {
-        if group.watchdog.has_windows() {
+        if !group.watchdog.monitors().is_empty() {
             let _ = group.device().finish_all();
             group.watchdog.look_a_last_time();
         }
@@ -59,10 +60,7 @@ impl Group {
     pub fn drain(&self) -> Result<()> {
         let mut groups = live_groups();
         groups.retain(|group| group.device().info().id == self.device().info().id);
-        let _notices: Vec<_> = groups
-            .iter()
-            .map(|group| group.watchdog.destructor_waits())
-            .collect();
+        let _waiting = Vec::from_iter(groups.iter().map(|it| it.watchdog.destructors.clone()));
         let outcome = self.device().finish_all();
         self.watchdog.look_a_last_time();
         outcome

@@ -21,17 +21,11 @@ impl Feature {
     }
 }
 
-/// The ranks and the way of sharing that a check has vouched for.
-#[derive(Clone, PartialEq, Eq)]
-pub(crate) struct Contact {
-    pub group_ids: Vec<u64>,
-    pub sharing: Option<Sharing>,
-}
-
 /// What one rank knows. Set-up declines a feature on all ranks if any distrusts it.
 #[derive(Clone, Default)]
 pub(crate) struct Trust {
-    pub proven: Option<Contact>,
+    /// The ranks' group ids and the way of sharing that have passed the check.
+    pub proven: Option<(Vec<u64>, Option<Sharing>)>,
     /// Each with what went wrong.
     pub distrusted: Vec<(Feature, String)>,
 }

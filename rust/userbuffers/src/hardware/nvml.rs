@@ -6,9 +6,9 @@
 use std::collections::BTreeMap;
 use std::ffi::{CString, c_char, c_int, c_uint};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
-use te_overlap_device::{Error, GpuIdentity, Library, Result, functions};
+use te_overlap_device::{Error, GpuIdentity, Library, Result, functions, lock};
 use te_overlap_plan::{BusId, GpuLinks, OtherGpu, Pcie, PciePath};
 
 /// The name under which the driver installs it. A toolkit's stub has only `libnvidia-ml.so`.
@@ -111,11 +111,9 @@ functions! {
 /// The links of a GPU. NVML takes tens of milliseconds to start, so it is asked once for each.
 pub fn gpu_links(gpu: &GpuIdentity) -> Result<GpuLinks> {
     static KNOWN: Mutex<BTreeMap<String, Result<GpuLinks>>> = Mutex::new(BTreeMap::new());
-    let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
-    let entry = known.entry(gpu.bus_id.clone());
-    entry
-        .or_insert_with(|| read(&gpu.bus_id, gpu.capability))
-        .clone()
+    let read = || read(&gpu.bus_id, gpu.capability);
+    let mut known = lock(&KNOWN);
+    known.entry(gpu.bus_id.clone()).or_insert_with(read).clone()
 }
 
 fn read(bus_id: &str, capability: u32) -> Result<GpuLinks> {
@@ -206,10 +204,14 @@ impl Nvml {
         Ok(links)
     }
 
-    /// Leaves out the GPUs that this process may not open.
+    /// The host's GPUs, but for those that this process may not open.
+    fn gpus(&self) -> impl Iterator<Item = Gpu> {
+        let count = ask!(self, nvmlDeviceGetCount_v2()).unwrap_or(0);
+        (0..count).filter_map(|index| ask!(self, nvmlDeviceGetHandleByIndex_v2(index)).ok())
+    }
+
     fn others(&self, gpu: Gpu, own: BusId) -> Vec<OtherGpu> {
-        let describe = |index| {
-            let other = ask!(self, nvmlDeviceGetHandleByIndex_v2(index)).ok()?;
+        let describe = |other| {
             let bus = PciInfo::id(ask!(self, nvmlDeviceGetPciInfo_v3(other)).ok()?);
             let refuses = |access| {
                 ask!(self, nvmlDeviceGetP2PStatus(gpu, other, access))
@@ -226,17 +228,13 @@ impl Nvml {
                 refused: P2P_CAPS_READ_AND_WRITE.into_iter().any(refuses),
             })
         };
-        let count = ask!(self, nvmlDeviceGetCount_v2()).unwrap_or(0);
-        (0..count).filter_map(describe).collect()
+        self.gpus().filter_map(describe).collect()
     }
 
     /// A sandbox may answer for the links as a GPU without any does. This is a second witness.
     fn has_nvlink_peer(&self, gpu: Gpu) -> bool {
-        let count = ask!(self, nvmlDeviceGetCount_v2()).unwrap_or(0);
-        let handle = |index| ask!(self, nvmlDeviceGetHandleByIndex_v2(index)).ok();
         let status = |other| ask!(self, nvmlDeviceGetP2PStatus(gpu, other, P2P_CAPS_NVLINK));
-        let mut all = (0..count).filter_map(handle);
-        all.any(|other| other != gpu && status(other) == Ok(P2P_STATUS_OK))
+        (self.gpus()).any(|other| other != gpu && status(other) == Ok(P2P_STATUS_OK))
     }
 
     /// A GPU that will not tell is an error, or it would pass for one that has only PCIe.

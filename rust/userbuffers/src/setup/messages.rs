@@ -4,75 +4,50 @@ use std::sync::Arc;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
 use te_overlap_device::{Device, Error, Result, lock};
 use te_overlap_plan::Peers;
 
-use super::mapped::Mapped;
-use super::rendezvous::{Rendezvous, Settled};
+use super::link::Link;
+use super::rendezvous::Rendezvous;
 use crate::config::Backend;
-use crate::group::{Group, KnownCommunicator};
-use crate::nccl::{Communicator, MIN_PATIENCE, Message, Nccl, SendReceive};
+use crate::group::Group;
+use crate::nccl::{Communicator, Exchange, MIN_PATIENCE, Nccl};
 use crate::process::{all_alive, all_survive};
 
 const TICK: Duration = Duration::from_millis(25);
-
-/// What a rank tells the others in the first round.
-#[derive(Clone, Serialize, Deserialize)]
-struct Offer {
-    /// Whether it has a communicator of these ranks already.
-    has_communicator: bool,
-    /// NCCL's id for a new one. Only rank 0 makes it, and only if it has none.
-    unique_id: Vec<u8>,
-}
 
 /// Takes three rounds. All of a group's objects share one communicator. `why` is what ruled out
 /// shared memory.
 pub(super) fn connect(
     group: &Group,
     rendezvous: &mut Rendezvous,
-    mapped: &Mapped,
+    link: &Link,
     why: &str,
 ) -> Result<Arc<Communicator>> {
     let (rank, ranks) = (group.rank(), group.ranks());
     let mut latest = lock(&group.communicator);
-    let known = latest
-        .as_ref()
-        .filter(|known| known.group_ids == mapped.contact.group_ids)
-        .map(|known| known.communicator.clone());
-    let (given, first_time) = (rendezvous.bootstrap.communicator(), latest.is_none());
-    let known = given.or(known);
+    let is_first_time = latest.is_none();
+    let known = latest.clone().filter(|(ids, _)| *ids == link.group_ids);
+    let known = rendezvous.bootstrap.communicator().or(known.unzip().1);
 
-    let prepare = || {
-        let (nccl, has_communicator) = (Nccl::load()?, known.is_some());
-        let unique_id = match rank == 0 && !has_communicator {
-            true => nccl.unique_id()?,
-            false => Vec::new(),
-        };
-        Ok((
-            nccl,
-            Offer {
-                has_communicator,
-                unique_id,
-            },
-        ))
-    };
-    let Settled {
-        kept: (nccl, _),
-        told: offers,
-    } = rendezvous.settle("loading NCCL", prepare(), |(_, offer)| offer.clone())?;
+    // Each rank tells whether it has a communicator. If rank 0 has none, it sends an id for a new one.
+    let loaded = Nccl::load().and_then(|nccl| match rank == 0 && known.is_none() {
+        true => Ok((nccl.unique_id()?, nccl)),
+        false => Ok((Vec::new(), nccl)),
+    });
+    let offer = |(id, _): &(Vec<u8>, _)| (known.is_some(), id.clone());
+    let ((_, nccl), offers) = rendezvous.settle("loading NCCL", loaded, offer)?;
+    let (have_communicators, ids): (Vec<_>, Vec<_>) = offers.into_iter().unzip();
+    let create = move |_: &dyn Device| Communicator::create(nccl, &ids[0], rank, ranks);
     let communicator = match known {
-        Some(known) if offers.iter().all(|offer| offer.has_communicator) => Ok(known),
-        _ => with_patience(group, rendezvous, move |_| {
-            Communicator::create(nccl, &offers[0].unique_id, rank, ranks).map(Arc::new)
-        }),
+        Some(known) if !have_communicators.contains(&false) => Ok(known),
+        _ => with_patience(group, rendezvous, create).map(Arc::new),
     };
     let communicator = rendezvous.confirm("starting NCCL", communicator)?;
 
     let greeter = communicator.clone();
-    let greeted = with_patience(group, rendezvous, move |device| {
-        greet_all(device, &greeter, rank, ranks)
-    });
+    let greet = move |device: &dyn Device| greet_all(device, &greeter, Peers { rank, ranks });
+    let greeted = with_patience(group, rendezvous, greet);
     if greeted.is_err() {
         // A kernel that waits for a peer would hold up the freeing of memory.
         communicator.abort();
@@ -81,40 +56,26 @@ pub(super) fn connect(
         .confirm("greeting its peers over NCCL", greeted)
         .inspect_err(|_| *latest = None)?;
 
-    if first_time && rank == 0 && group.config().backend != Backend::Nccl {
-        let first = &mapped.peers[0].identity;
+    if is_first_time && rank == 0 && group.config.backend != Backend::Nccl {
+        let first = &link.peers[0].identity;
         log::warn!(
             "using NCCL, as the {ranks} ranks do not map each other's memory ({why}). Seen by {first}"
         );
     }
-    *latest = Some(KnownCommunicator {
-        group_ids: mapped.contact.group_ids.clone(),
-        communicator: communicator.clone(),
-    });
+    *latest = Some((link.group_ids.clone(), communicator.clone()));
     Ok(communicator)
 }
 
 /// NCCL connects two ranks, and blocks for it, when they first exchange something.
-fn greet_all(
-    device: &dyn Device,
-    communicator: &Arc<Communicator>,
-    rank: usize,
-    ranks: usize,
-) -> Result<()> {
-    let (stream, words) = (device.create_stream(0)?, device.allocate(4 * ranks)?);
-    let (ring, (failed, failures)) = (Peers { rank, ranks }, channel());
+fn greet_all(device: &dyn Device, communicator: &Arc<Communicator>, ring: Peers) -> Result<()> {
+    let (stream, words) = (device.create_stream(0)?, device.allocate(4 * ring.ranks)?);
+    let word = |owner| words.address() + 4 * owner..words.address() + 4 * (owner + 1);
+    let (failed, failures) = channel();
     for distance in ring.distances() {
         let (to, from) = (ring.ahead(distance), ring.behind(distance));
-        let word = |peer, owner| Message {
-            peer,
-            address: words.address() + 4 * owner,
-            bytes: 4,
-        };
         // As in a call, two messages go each way.
-        let messages = [SendReceive {
-            send: word(to, rank),
-            receive: word(from, from),
-        }; 2];
+        let ranges = [(); 2].map(|()| (word(ring.rank), word(from)));
+        let messages = Exchange { to, from, ranges };
         let failed = failed.clone();
         let report = move |error| drop(failed.send(error));
         // SAFETY: the words outlive the wait, and nothing reads those that are received.
@@ -140,10 +101,7 @@ fn with_patience<T: Send + 'static>(
     let work = move || done.send(device.create_event().and_then(|_| work(&*device)));
     let thread = std::thread::Builder::new().spawn(work);
     let thread = thread.map_err(Error::os("starting a thread for NCCL"))?;
-    let patience = group
-        .config()
-        .timeout
-        .map(|timeout| timeout.max(MIN_PATIENCE));
+    let patience = group.config.timeout.map(|it| it.max(MIN_PATIENCE));
     let start = Instant::now();
     loop {
         match outcome.recv_timeout(TICK) {

@@ -40,16 +40,6 @@ pub(super) struct Wishes {
     pub nccl: bool,
 }
 
-impl Wishes {
-    pub fn or(self, other: Self) -> Self {
-        Self {
-            new_group: self.new_group || other.new_group,
-            first_contact: self.first_contact || other.first_contact,
-            nccl: self.nccl || other.nccl,
-        }
-    }
-}
-
 /// Where the cause of a rank's error lies.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) enum Origin {
@@ -79,9 +69,7 @@ impl Outcome {
 
 impl Record {
     pub fn to_bytes(&self, size: usize) -> Vec<u8> {
-        let fitting = serde_json::to_vec(self)
-            .ok()
-            .filter(|bytes| bytes.len() <= size);
+        let fitting = serde_json::to_vec(self).ok().filter(|it| it.len() <= size);
         let mut bytes = fitting.unwrap_or_else(|| TOO_LONG.into());
         bytes.resize(size, b' ');
         bytes
@@ -106,17 +94,13 @@ pub(super) fn any_is_too_long(all: &[u8]) -> bool {
 
 /// Reads all ranks' records, each of `size`. It is an error if any has failed, or else if their terms differ.
 pub(super) fn read(all: &[u8], size: usize) -> Result<Vec<Record>> {
-    let parse = |(position, bytes)| {
-        let record = serde_json::from_slice::<Record>(bytes).ok();
-        record
-            .filter(|record| record.position == position)
-            .ok_or_else(|| unreadable(position))
-    };
-    let records: Vec<_> = all
-        .chunks(size)
-        .enumerate()
-        .map(parse)
-        .collect::<Result<_>>()?;
+    let mut records = Vec::new();
+    for (position, bytes) in all.chunks(size).enumerate() {
+        match serde_json::from_slice::<Record>(bytes) {
+            Ok(record) if record.position == position => records.push(record),
+            _ => return Err(unreadable(position)),
+        }
+    }
     for record in &records {
         if let Outcome::Failed(reason) = &record.outcome {
             return Err(Error::Setup(format!("{}: {reason}", record.sender())));
@@ -145,10 +129,8 @@ pub(super) fn values<T: DeserializeOwned>(records: &[Record]) -> Result<Vec<T>> 
         Outcome::Done(_) | Outcome::Failed(_) => None,
     });
     if let Some((_, record, reason)) = refusals.min_by_key(|&(origin, ..)| origin) {
-        return Err(Error::Unavailable(format!(
-            "on {}, {reason}",
-            record.sender()
-        )));
+        let sender = record.sender();
+        return Err(Error::Unavailable(format!("on {sender}, {reason}")));
     }
     let value = |record: &Record| match &record.outcome {
         Outcome::Done(value) => T::deserialize(value).map_err(|_| unreadable(record.position)),

@@ -1,6 +1,7 @@
 //! Rounds of the caller's all-gather, in which each rank says how it has fared.
 
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
@@ -22,14 +23,6 @@ const TICK: Duration = Duration::from_millis(250);
 /// A round that takes this long is worth a warning, whatever the timeout.
 const SLOW_ROUND: Duration = Duration::from_secs(120);
 
-/// The outcome of a round that all ranks have passed.
-pub(super) struct Settled<Kept, Told> {
-    /// This rank's own result.
-    pub kept: Kept,
-    /// What each rank of the group has told of its result.
-    pub told: Vec<Told>,
-}
-
 /// One rank's part in the rounds of one set-up.
 pub(super) struct Rendezvous<'a> {
     pub bootstrap: &'a mut dyn Bootstrap,
@@ -42,7 +35,7 @@ pub(super) struct Rendezvous<'a> {
     pub peers: Vec<Peer>,
     /// This rank's, and after a round all ranks'.
     pub wishes: Wishes,
-    /// Of the error that this rank brings to the next round, if it brings one.
+    /// Where the cause lies, if this rank brings an error to the next round.
     pub origin: Origin,
     start: Instant,
 }
@@ -50,9 +43,8 @@ pub(super) struct Rendezvous<'a> {
 /// Takes the place of a constructor that cannot even begin, so that the other ranks' constructors
 /// fail too instead of waiting. Returns the error that all ranks get.
 pub fn refuse(bootstrap: &mut dyn Bootstrap, error: Error) -> Error {
-    agree::<()>(bootstrap, Err(error.clone()), &[])
-        .err()
-        .unwrap_or(error)
+    let agreed = agree::<()>(bootstrap, Err(error.clone()), &[]);
+    agreed.err().unwrap_or(error)
 }
 
 /// One round by itself. Each rank gets its own `outcome` back if all have succeeded, with the same
@@ -62,10 +54,6 @@ pub fn agree<T>(
     outcome: Result<T>,
     terms: &[(&str, String)],
 ) -> Result<T> {
-    let terms = terms
-        .iter()
-        .map(|(name, value)| (name.to_string(), value.clone()))
-        .collect();
     // There is no other way to try, so any error is final.
     let outcome = outcome.map_err(|error| Error::Invalid(error.to_string()));
     Rendezvous::without_group(bootstrap, terms).confirm("comparing the ranks", outcome)
@@ -73,7 +61,11 @@ pub fn agree<T>(
 
 impl<'a> Rendezvous<'a> {
     /// Every round fails unless all ranks have the same `terms`.
-    pub fn new(bootstrap: &'a mut dyn Bootstrap, group: &'a Group, terms: Terms) -> Result<Self> {
+    pub fn new(
+        bootstrap: &'a mut dyn Bootstrap,
+        group: &'a Group,
+        terms: &[(&str, String)],
+    ) -> Result<Self> {
         let (position, size) = (bootstrap.rank(), bootstrap.ranks());
         let (rank, ranks) = (group.rank(), group.ranks());
         if position >= size || size % ranks != 0 || position % ranks != rank {
@@ -90,13 +82,14 @@ impl<'a> Rendezvous<'a> {
         })
     }
 
-    fn without_group(bootstrap: &'a mut dyn Bootstrap, terms: Terms) -> Self {
+    fn without_group(bootstrap: &'a mut dyn Bootstrap, terms: &[(&str, String)]) -> Self {
+        let owned = |(name, value): &(&str, String)| (name.to_string(), value.clone());
         Self {
             identity: bootstrap.identity(),
             bootstrap,
             group: None,
             members: 0..0,
-            terms,
+            terms: terms.iter().map(owned).collect(),
             peers: Vec::new(),
             wishes: Wishes::default(),
             origin: Origin::Here,
@@ -104,14 +97,19 @@ impl<'a> Rendezvous<'a> {
         }
     }
 
-    /// Shares this rank's result, and returns the group's if all have succeeded. Otherwise all ranks
-    /// get the same error: [`Error::Unavailable`] if that is the worst that any had, or
-    /// [`Error::Setup`].
-    fn round<T: Serialize + DeserializeOwned>(
+    /// A round about this rank's `result` of `phase`, of which it sends only what `tell` makes. It
+    /// returns the result and what each member has told, if all have succeeded.
+    ///
+    /// Otherwise all ranks get the same error. That is [`Error::Unavailable`], a reason to try another
+    /// way, if no rank had worse than that or an error of the system's, and else [`Error::Setup`].
+    pub fn settle<Kept, Told: Serialize + DeserializeOwned>(
         &mut self,
         phase: &str,
-        mine: Result<T>,
-    ) -> Result<Vec<T>> {
+        result: Result<Kept>,
+        tell: impl FnOnce(&Kept) -> Told,
+    ) -> Result<(Kept, Vec<Told>)> {
+        let result = result.map_err(Error::into_refusal);
+        let mine = result.as_ref().map(tell).map_err(Error::clone);
         // The caller's all-gather might wait for ever for a dead rank.
         all_alive(&self.peers)?;
         let ranks = self.bootstrap.ranks();
@@ -119,7 +117,7 @@ impl<'a> Rendezvous<'a> {
             (1..=MAX_BOOTSTRAP_RANKS).contains(&ranks),
             "the all-gather has {ranks} ranks, and the limit is {MAX_BOOTSTRAP_RANKS}"
         );
-        let has_failed = |group: &Group| group.is_replaceable() && group.check().is_err();
+        let has_failed = |group: &Group| group.is_replaceable && group.check().is_err();
         self.wishes.new_group |= self.group.is_some_and(has_failed);
         let record = Record {
             position: self.bootstrap.rank(),
@@ -134,48 +132,36 @@ impl<'a> Rendezvous<'a> {
         }
 
         let records = record::read(&all, all.len() / ranks)?;
-        self.wishes = records
-            .iter()
-            .map(|record| record.wishes)
-            .fold(self.wishes, Wishes::or);
+        for Record { wishes, .. } in &records {
+            self.wishes.new_group |= wishes.new_group;
+            self.wishes.first_contact |= wishes.first_contact;
+            self.wishes.nccl |= wishes.nccl;
+        }
         if let Some(group) = self.group.filter(|_| self.wishes.new_group) {
-            group.retire();
-            return Err(Error::Setup(
-                "the group has failed, or a rank has left it".into(),
-            ));
+            group.is_retired.store(true, Relaxed);
+            let reason = "the group has failed, or a rank has left it";
+            return Err(Error::Setup(reason.into()));
         }
         if self.peers.is_empty() {
-            let meet = |record: &Record| Peer {
-                identity: record.identity.clone(),
-                ..Peer::default()
-            };
+            let meet = |record: &Record| Peer::new(record.identity.clone());
             self.peers = records[self.members.clone()].iter().map(meet).collect();
         }
-        Ok(record::values(&records)?
-            .drain(self.members.clone())
-            .collect())
+        let mut told = record::values(&records)?;
+        Ok((result?, told.drain(self.members.clone()).collect()))
     }
 
     /// The caller's code cannot be interrupted, so a thread at least says what it is waiting for.
     fn all_gather(&mut self, phase: &str, mine: &[u8]) -> Result<Vec<u8>> {
         let mut all = vec![0; mine.len() * self.bootstrap.ranks()];
-        let timeout = match self.group {
-            Some(group) => group.config().timeout,
-            None => timeout_from_env(),
-        };
-        let delay = Delay {
-            waiter: format!(
-                "{} is in the bootstrap all-gather after {phase}",
-                self.identity
-            ),
-            timeout: timeout.unwrap_or(SLOW_ROUND).min(SLOW_ROUND),
-            peers: &self.peers,
-        };
-        log::debug!("{}, {:.1?} into set-up", delay.waiter, self.start.elapsed());
+        let timeout = (self.group).map_or_else(timeout_from_env, |group| group.config.timeout);
+        let timeout = timeout.unwrap_or(SLOW_ROUND).min(SLOW_ROUND);
+        let (rank, peers) = (&self.identity, &self.peers);
+        let waiter = &format!("{rank} is in the bootstrap all-gather after {phase}");
+        log::debug!("{waiter}, {:.1?} into set-up", self.start.elapsed());
         let outcome = std::thread::scope(|scope| {
             let (_until_return, returned) = channel();
-            let thread = std::thread::Builder::new();
-            let _ = thread.spawn_scoped(scope, move || delay.warn_unless(&returned));
+            let warn = move || warn_unless(&returned, waiter, timeout, peers);
+            let _ = std::thread::Builder::new().spawn_scoped(scope, warn);
             self.bootstrap.all_gather(mine, &mut all)
         });
         outcome.map(|()| all).map_err(|error| match error {
@@ -184,50 +170,24 @@ impl<'a> Rendezvous<'a> {
         })
     }
 
-    /// A round about the result of `phase`, which stays on this rank: it sends only what `tell` makes
-    /// of it. An error of the system's counts as a reason to try another way.
-    pub fn settle<Kept, Told: Serialize + DeserializeOwned>(
-        &mut self,
-        phase: &str,
-        result: Result<Kept>,
-        tell: impl FnOnce(&Kept) -> Told,
-    ) -> Result<Settled<Kept, Told>> {
-        let result = result.map_err(Error::into_refusal);
-        let told = self.round(phase, result.as_ref().map(tell).map_err(Error::clone))?;
-        Ok(Settled {
-            kept: result?,
-            told,
-        })
-    }
-
     /// A round with nothing to tell but success.
     pub fn confirm<Kept>(&mut self, phase: &str, result: Result<Kept>) -> Result<Kept> {
-        Ok(self.settle(phase, result, |_| ())?.kept)
+        Ok(self.settle(phase, result, |_| ())?.0)
     }
 }
 
-/// What is known of a round while it lasts.
-struct Delay<'a> {
-    waiter: String,
-    timeout: Duration,
-    peers: &'a [Peer],
-}
-
-impl Delay<'_> {
-    /// Warns once, of a dead peer or else of the timeout.
-    fn warn_unless(&self, returned: &Receiver<()>) {
-        let (start, timeout) = (Instant::now(), self.timeout);
-        // A peer may leave straight after its own part, so its exit counts only if that is not news.
-        let mut exit = None;
-        while returned.recv_timeout(TICK.min(timeout)) == Err(RecvTimeoutError::Timeout) {
-            let late = || {
-                format!("some rank has not reached this constructor's callback within {timeout:?}")
-            };
-            if let Some(cause) = exit.or_else(|| (start.elapsed() >= timeout).then(late)) {
-                return log::warn!("{cause}. {}, and goes on waiting", self.waiter);
-            }
-            exit = self.peers.iter().find_map(Peer::exit);
+/// Warns once, of a dead peer or else of the `timeout`, unless the all-gather has `returned` first.
+fn warn_unless(returned: &Receiver<()>, waiter: &str, timeout: Duration, peers: &[Peer]) {
+    let start = Instant::now();
+    // A peer may leave straight after its own part, so its exit counts only one tick later.
+    let mut exit = None;
+    while returned.recv_timeout(TICK.min(timeout)) == Err(RecvTimeoutError::Timeout) {
+        let late =
+            || format!("some rank has not reached this constructor's callback within {timeout:?}");
+        if let Some(cause) = exit.or_else(|| (start.elapsed() >= timeout).then(late)) {
+            return log::warn!("{cause}. {waiter}, and goes on waiting");
         }
+        exit = peers.iter().find_map(Peer::exit);
     }
 }
 

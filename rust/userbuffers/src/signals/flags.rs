@@ -19,13 +19,3 @@ pub(crate) fn flags_bytes(ranks: usize) -> usize {
 pub(crate) fn flag_offset(ranks: usize, phase: Phase, distance: usize) -> usize {
     phase as usize * phase_bytes(ranks) + FLAG_BYTES * distance
 }
-
-/// Where the flags that peers raise lie.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum FlagPlace {
-    /// On a page of host memory that all ranks map. A stream write raises them.
-    Page,
-    /// In each rank's device memory. A copy raises them: from CUDA 13.1 on, a stream write cannot
-    /// reach a peer's memory.
-    Device,
-}

@@ -2,26 +2,29 @@
 
 use std::ops::Range;
 
-use te_overlap_device::{Address, Device, Memory, Result, SignalOp, Stream};
+use te_overlap_device::{Address, Device, Result, SignalOp, Stream};
 use te_overlap_plan::{Peers, Phase};
 
 use super::flags::{FLAG_BYTES, flag_offset};
-use super::page::{ALARM, Page};
+use super::page::{Page, Row};
 use super::wait_word::Wait;
 
 /// A window's flags and page, at the addresses by which one rank's streams reach them.
+#[derive(Clone)]
 pub(crate) struct Signals {
     pub rank: usize,
     pub page: Page,
-    /// The page, registered with the device.
-    pub pinned_page: Memory,
     /// Where each rank's flags start.
     pub flags: Vec<Address>,
-    /// There if peers raise their flags in device memory.
+    /// Whether those are on the page, where a stream write raises them and the watchdog reads them.
+    pub are_on_page: bool,
+    /// Present if peers raise their flags in device memory.
     pub device_words: Option<DeviceWords>,
 }
 
-/// What flags in device memory need beside them.
+/// What flags in device memory need beside them. A copy raises such a flag: from CUDA 13.1 on, a
+/// stream write cannot reach a peer's memory.
+#[derive(Clone)]
 pub(crate) struct DeviceWords {
     /// Holds a call's signature while it is copied to the peers' flags. Only the signal lane uses it.
     pub outgoing: Address,
@@ -57,23 +60,22 @@ fn halves(op: &SignalOp) -> Vec<SignalOp> {
     }
 }
 
-/// The flags that one operation awaits or lowers.
-struct FlagWord {
-    distance: usize,
-    /// It is 64 bits wide, and takes in the flag at the next distance.
-    is_pair: bool,
-}
-
 impl Signals {
-    /// The word that is not 0 once the window has failed.
-    pub fn alarm(&self) -> Address {
-        self.pinned_page.address() + ALARM
+    /// With all ranks' flags on the page.
+    pub fn on_page(page: Page, rank: usize) -> Self {
+        let first_flag = |owner| page.address_of(page.flag(owner, Phase::ALL[0], 0));
+        Self {
+            rank,
+            flags: (0..page.ranks).map(first_flag).collect(),
+            page,
+            are_on_page: true,
+            device_words: None,
+        }
     }
 
-    /// This rank's flag in the page, even if those that peers raise are elsewhere.
-    pub fn flag_in_page(&self, phase: Phase, distance: usize) -> Address {
-        let offset = flag_offset(self.page.ranks, phase, distance);
-        self.pinned_page.address() + self.page.flags_offset(self.rank) + offset
+    /// This rank's row of the page.
+    pub fn row(&self) -> &Row {
+        self.page.row(self.rank)
     }
 
     /// Tells the watchdog that the stream is about to wait.
@@ -124,7 +126,7 @@ impl Signals {
         }
     }
 
-    fn flag(&self, owner: usize, phase: Phase, distance: usize) -> Address {
+    pub fn flag(&self, owner: usize, phase: Phase, distance: usize) -> Address {
         self.flags[owner] + flag_offset(self.page.ranks, phase, distance)
     }
 
@@ -134,12 +136,11 @@ impl Signals {
         let flag = |distance| self.flag(self.rank, wait.phase, distance);
         // A watchdog that can read the flags sees which of them is late. Any other has to be told of
         // each flag in turn.
-        let watchdog_reads_flags = self.page.holds_flags;
-        if watchdog_reads_flags && !wait.distances.is_empty() {
+        if self.are_on_page && !wait.distances.is_empty() {
             ops.push(self.show_wait(wait));
         }
-        for FlagWord { distance, is_pair } in self.words(wait.distances.clone()) {
-            if !watchdog_reads_flags {
+        for (distance, is_pair) in self.words(wait.distances.clone()) {
+            if !self.are_on_page {
                 let distances = distance..distance + 1;
                 ops.push(self.show_wait(&Wait { distances, ..*wait }));
             }
@@ -149,11 +150,11 @@ impl Signals {
             });
         }
         // While the flags stay raised, a watchdog that reads them knows that the wait is over.
-        if !watchdog_reads_flags || !lowered.is_empty() {
+        if !self.are_on_page || !lowered.is_empty() {
             ops.push(self.clear_wait());
         }
 
-        for FlagWord { distance, is_pair } in self.words(lowered) {
+        for (distance, is_pair) in self.words(lowered) {
             ops.push(match is_pair {
                 true => SignalOp::StoreWide(flag(distance), 0),
                 false => SignalOp::Store(flag(distance), 0),
@@ -162,15 +163,16 @@ impl Signals {
     }
 
     fn wait_word(&self) -> Address {
-        self.pinned_page.address() + self.page.wait_word_offset(self.rank)
+        self.page.address_of(&self.row().wait_word)
     }
 
     /// Each operation takes time, so two flags in the page that share 64 bits are taken together.
-    fn words(&self, distances: Range<usize>) -> impl Iterator<Item = FlagWord> {
+    /// An item is a distance, and whether its word takes in the flag at the next.
+    fn words(&self, distances: Range<usize>) -> impl Iterator<Item = (usize, bool)> {
         distances.clone().filter_map(move |distance| {
-            let is_pair = self.page.holds_flags && distances.contains(&(distance ^ 1));
+            let is_pair = self.are_on_page && distances.contains(&(distance ^ 1));
             let is_second_of_pair = is_pair && distance % 2 == 1;
-            (!is_second_of_pair).then_some(FlagWord { distance, is_pair })
+            (!is_second_of_pair).then_some((distance, is_pair))
         })
     }
 }
@@ -185,15 +187,14 @@ mod tests {
     use crate::signals::call_id::CallId;
 
     /// Rank 0 of 4 in an `Open` step with all peers. Rank r's flags are said to be at 100 r.
-    fn open_step(page: fn(Arc<Mapping>) -> Page, lowered: Range<usize>) -> String {
+    fn open_step(are_on_page: bool, lowered: Range<usize>) -> String {
         let mapping = Arc::new(Mapping::private(Page::bytes(4)).unwrap());
         let device = open_device(Some(DeviceKind::Host), 0).unwrap();
+        let pinned = device.pin(mapping.clone()).unwrap();
         let signals = Signals {
-            rank: 0,
-            pinned_page: device.pin(mapping.clone()).unwrap(),
-            page: page(mapping),
             flags: vec![0, 100, 200, 300],
-            device_words: None,
+            are_on_page,
+            ..Signals::on_page(Page::new(mapping, &pinned, 4), 0)
         };
         let wait = Wait {
             call: CallId::new(1, []),
@@ -216,28 +217,23 @@ mod tests {
 
     #[test]
     fn flags_in_the_page_are_awaited_and_lowered_in_pairs() {
-        let page = |mapping| Page {
-            mapping,
-            ranks: 4,
-            holds_flags: true,
-        };
+        let are_on_page = true;
         let wait = "show 1..4, await 4, await pair 8";
-        assert_eq!(open_step(page, 0..0), wait);
+        assert_eq!(open_step(are_on_page, 0..0), wait);
         assert_eq!(
-            open_step(page, 1..4),
+            open_step(are_on_page, 1..4),
             format!("{wait}, clear, lower 4, lower pair 8")
         );
     }
 
     #[test]
     fn flags_in_device_memory_are_shown_to_the_watchdog_one_by_one() {
-        let page = |mapping| Page {
-            mapping,
-            ranks: 4,
-            holds_flags: false,
-        };
+        let are_on_page = false;
         let wait = "show 1..2, await 4, show 2..3, await 8, show 3..4, await 12, clear";
-        assert_eq!(open_step(page, 0..0), wait);
-        assert_eq!(open_step(page, 2..4), format!("{wait}, lower 8, lower 12"));
+        assert_eq!(open_step(are_on_page, 0..0), wait);
+        assert_eq!(
+            open_step(are_on_page, 2..4),
+            format!("{wait}, lower 8, lower 12")
+        );
     }
 }

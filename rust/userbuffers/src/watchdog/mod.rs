@@ -7,14 +7,14 @@ pub(crate) mod monitor;
 mod release;
 
 use std::io::Write;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, Weak};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, Once, OnceLock, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use te_overlap_device::{Device, Error, Result, lock};
 
-use crate::config::OnFailure;
+use crate::config::{Config, OnFailure};
 use monitor::{Deadline, Monitor};
 
 const TICK: Duration = Duration::from_millis(25);
@@ -29,86 +29,67 @@ const RESTART_DEADLINE: Deadline = Deadline {
 };
 
 /// What the thread shares with its group.
-struct Shared {
+pub(crate) struct Watchdog {
     device: Arc<dyn Device>,
-    timeout: Mutex<Option<Duration>>,
+    pub timeout: Mutex<Option<Duration>>,
     on_failure: OnFailure,
-    /// How many destructors are waiting for the device.
-    destructors: AtomicUsize,
+    /// Each destructor holds a clone while it waits for the device.
+    pub destructors: Arc<()>,
     monitors: Mutex<Vec<Weak<Monitor>>>,
     /// The first report.
-    failure: OnceLock<String>,
+    pub failure: OnceLock<String>,
     announced: Once,
     /// Set once all that can be done to tell other hosts of the failure has been done.
     has_told_other_hosts: AtomicBool,
     stopping: AtomicBool,
 }
 
-pub(crate) struct Watchdog {
-    shared: Arc<Shared>,
-    thread: Option<JoinHandle<()>>,
+/// Runs a watchdog until it is dropped.
+pub(crate) struct WatchdogThread(Arc<Watchdog>, Option<JoinHandle<()>>);
+
+impl WatchdogThread {
+    pub fn start(watchdog: &Arc<Watchdog>) -> Result<Self> {
+        let (thread, shared) = (std::thread::Builder::new(), watchdog.clone());
+        let thread = (thread.name("te-overlap-dog".into())).spawn(move || shared.run());
+        let thread = thread.map_err(Error::os("starting the watchdog"))?;
+        Ok(Self(watchdog.clone(), Some(thread)))
+    }
 }
 
-/// Tells the watchdog, for as long as it lives, that a destructor is waiting.
-pub(crate) struct DestructorNotice<'a>(&'a AtomicUsize);
-
-impl Drop for DestructorNotice<'_> {
+impl Drop for WatchdogThread {
     fn drop(&mut self) {
-        self.0.fetch_sub(1, SeqCst);
+        self.0.stopping.store(true, SeqCst);
+        if let Some(thread) = self.1.take() {
+            thread.thread().unpark();
+            let _ = thread.join();
+        }
     }
 }
 
 impl Watchdog {
-    pub fn start(
-        device: Arc<dyn Device>,
-        timeout: Option<Duration>,
-        on_failure: OnFailure,
-    ) -> Result<Self> {
-        let shared = Arc::new(Shared {
+    pub fn new(device: Arc<dyn Device>, config: &Config) -> Self {
+        Self {
             device,
-            timeout: Mutex::new(timeout),
-            on_failure,
-            destructors: AtomicUsize::new(0),
+            timeout: Mutex::new(config.timeout),
+            on_failure: config.on_failure,
+            destructors: Arc::default(),
             monitors: Mutex::default(),
             failure: OnceLock::new(),
             announced: Once::new(),
             has_told_other_hosts: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
-        });
-        let watched = shared.clone();
-        let thread = std::thread::Builder::new().name("te-overlap-dog".into());
-        let thread = thread.spawn(move || watched.run());
-        Ok(Self {
-            shared,
-            thread: Some(thread.map_err(Error::os("starting the watchdog"))?),
-        })
-    }
-
-    /// It applies to the waits that are under way too.
-    pub fn set_timeout(&self, timeout: Duration) {
-        *lock(&self.shared.timeout) = Some(timeout);
+        }
     }
 
     pub fn watch(&self, monitor: &Arc<Monitor>) {
-        let mut monitors = self.shared.list();
+        let mut monitors = lock(&self.monitors);
         monitors.retain(|monitor| monitor.strong_count() > 0);
         monitors.push(Arc::downgrade(monitor));
     }
 
+    /// One for each of the group's windows.
     pub fn monitors(&self) -> Vec<Arc<Monitor>> {
-        self.shared.monitors()
-    }
-
-    pub fn has_windows(&self) -> bool {
-        self.shared
-            .list()
-            .iter()
-            .any(|monitor| monitor.strong_count() > 0)
-    }
-
-    pub fn destructor_waits(&self) -> DestructorNotice<'_> {
-        self.shared.destructors.fetch_add(1, SeqCst);
-        DestructorNotice(&self.shared.destructors)
+        Vec::from_iter(lock(&self.monitors).iter().filter_map(Weak::upgrade))
     }
 
     /// Acts at once on any alarm, for a caller that is about to destroy a window or to exit. The
@@ -117,48 +98,19 @@ impl Watchdog {
         let monitors = self.monitors();
         monitors.iter().for_each(|monitor| monitor.log_warning());
         let alarm = || monitors.iter().find_map(|monitor| monitor.relayed());
-        if let Some(report) = self.failure().map(String::from).or_else(alarm) {
-            self.shared.announce(self.shared.fail(report));
-            self.shared.await_other_hosts_told();
+        if let Some(report) = self.failure.get().cloned().or_else(alarm) {
+            self.announce(self.fail(report));
+            self.await_other_hosts_told();
         }
     }
 
-    pub fn failure(&self) -> Option<&str> {
-        self.shared.failure.get().map(String::as_str)
-    }
-
-    /// Fails the group, and returns its first report.
+    /// Fails the group, and returns its first report. A released stream goes on with garbage and
+    /// passes it to its peers, so every alarm sounds before any wait is released.
     pub fn fail(&self, report: String) -> &str {
-        self.shared.fail(report)
-    }
-}
-
-impl Drop for Watchdog {
-    fn drop(&mut self) {
-        self.shared.stopping.store(true, SeqCst);
-        if let Some(thread) = self.thread.take() {
-            thread.thread().unpark();
-            let _ = thread.join();
-        }
-    }
-}
-
-impl Shared {
-    fn list(&self) -> MutexGuard<'_, Vec<Weak<Monitor>>> {
-        lock(&self.monitors)
-    }
-
-    fn monitors(&self) -> Vec<Arc<Monitor>> {
-        self.list().iter().filter_map(Weak::upgrade).collect()
-    }
-
-    /// A released stream goes on with garbage and passes it to its peers. So every alarm sounds
-    /// before any wait is released.
-    fn fail(&self, report: String) -> &str {
         let report = self.failure.get_or_init(|| report);
-        self.monitors()
-            .iter()
-            .for_each(|monitor| monitor.page.sound_alarm(report));
+        for monitor in self.monitors() {
+            monitor.signals.page.sound_alarm(report);
+        }
         report
     }
 
@@ -204,20 +156,16 @@ impl Shared {
     /// objects that a peer has dropped sooner are no sign of a restart.
     fn peers_have_destroyed_most(&self) -> bool {
         let monitors = self.monitors();
-        let closed = monitors
-            .iter()
-            .filter(|monitor| monitor.is_closed_at_a_peer());
+        let closed = monitors.iter().filter(|it| it.is_closed_at_a_peer());
         2 * closed.count() > monitors.len()
     }
 
     fn deadline(&self) -> Option<Deadline> {
         let usual = lock(&self.timeout).map(Deadline::usual);
         let is_leaving = self.on_failure == OnFailure::Restart
-            && (self.destructors.load(SeqCst) > 0 || self.peers_have_destroyed_most());
-        let deadlines = usual
-            .into_iter()
-            .chain(is_leaving.then_some(RESTART_DEADLINE));
-        deadlines.min_by_key(|deadline| deadline.timeout)
+            && (Arc::strong_count(&self.destructors) > 1 || self.peers_have_destroyed_most());
+        let deadlines = [usual, is_leaving.then_some(RESTART_DEADLINE)];
+        deadlines.into_iter().flatten().min_by_key(|it| it.timeout)
     }
 }
 

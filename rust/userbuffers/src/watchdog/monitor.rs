@@ -13,8 +13,8 @@ use te_overlap_plan::Peers;
 use crate::identity::Identity;
 use crate::nccl::Communicator;
 use crate::process::Peer;
-use crate::signals::flags::flag_offset;
-use crate::signals::page::Page;
+use crate::signals::page::Row;
+use crate::signals::stream_ops::Signals;
 use crate::signals::wait_word::{SEEN, Wait};
 
 /// Where the flags cannot be read, a wait this long on a dead peer is taken to be stuck.
@@ -30,18 +30,18 @@ const NAME_CHARS: usize = 64;
 
 /// Watches one rank's waits on one window.
 pub(crate) struct Monitor {
-    pub page: Page,
-    pub rank: usize,
+    pub signals: Signals,
     /// The window's number among its group's.
-    pub object: u64,
+    object: u64,
     /// Where this rank's buffer starts.
     pub buffer: Address,
     /// What the caller calls the object.
     given_name: Mutex<Option<String>>,
-    pub peers: Vec<Peer>,
+    peers: Vec<Peer>,
     pub communicator: Option<Arc<Communicator>>,
-    /// There if the flags are in device memory, until that is freed.
-    pub device_flags: Mutex<Option<DeviceFlags>>,
+    /// The ranks' alarms in device memory that have yet to be sounded. `None` if the flags are not in
+    /// device memory, or once that is freed.
+    pub silent_alarms: Mutex<Option<Vec<Address>>>,
     /// How many calls have been queued.
     pub calls: AtomicU64,
     /// How long the current wait has lasted.
@@ -51,14 +51,6 @@ pub(crate) struct Monitor {
     /// What to log if a kernel sets the warning word on the page.
     pub warning: OnceLock<String>,
     has_warned: Once,
-}
-
-/// The words in device memory that a release writes to.
-pub(crate) struct DeviceFlags {
-    /// Where this rank's flags start.
-    pub own: Address,
-    /// The ranks' alarms that have yet to be sounded.
-    pub silent_alarms: Vec<Address>,
 }
 
 /// How long a wait may last, and what the report then advises.
@@ -87,17 +79,16 @@ pub(crate) enum Release {
 }
 
 impl Monitor {
-    /// For flags on the page, and no communicator.
-    pub fn new(page: Page, rank: usize, object: u64, buffer: Address, peers: Vec<Peer>) -> Self {
+    /// With no communicator.
+    pub fn new(signals: Signals, object: u64, buffer: Address, peers: Vec<Peer>) -> Self {
         Self {
-            page,
-            rank,
+            silent_alarms: Mutex::new(signals.device_words.clone().map(|words| words.alarms)),
+            signals,
             object,
             buffer,
             given_name: Mutex::default(),
             peers,
             communicator: None,
-            device_flags: Mutex::default(),
             calls: 0.into(),
             waited: Mutex::default(),
             descriptions: Mutex::new(LruCache::new(MAX_DESCRIPTIONS)),
@@ -106,7 +97,15 @@ impl Monitor {
         }
     }
 
-    /// Keeps the words for calls with `signature`. `describe` runs only for a new one.
+    fn rank(&self) -> usize {
+        self.signals.rank
+    }
+
+    fn row(&self, rank: usize) -> &Row {
+        self.signals.page.row(rank)
+    }
+
+    /// Keeps a description of the calls with `signature`. `describe` runs only for a new one.
     pub fn remember(&self, signature: u32, describe: impl FnOnce() -> String) {
         lock(&self.descriptions).get_or_insert(signature, describe);
     }
@@ -118,7 +117,7 @@ impl Monitor {
 
     /// Logs the owner's [`warning`](Self::warning), once, if a kernel has asked for that.
     pub fn log_warning(&self) {
-        let is_due = self.page.warning(self.rank).load(SeqCst) != 0;
+        let is_due = self.signals.row().warning.load(SeqCst) != 0;
         if let Some(text) = self.warning.get().filter(|_| is_due) {
             (self.has_warned).call_once(|| log::warn!("{}: {text}", self.name()));
         }
@@ -126,15 +125,11 @@ impl Monitor {
 
     /// The rank and the object, as reports name them.
     pub fn name(&self) -> String {
-        let given = lock(&self.given_name)
-            .as_ref()
-            .map(|name| format!(" ({name})"));
-        let rank = &self.peers[self.rank].identity;
-        format!(
-            "{rank}, object {}{}",
-            self.object,
-            given.unwrap_or_default()
-        )
+        let (rank, object) = (&self.peers[self.rank()].identity, self.object);
+        match &*lock(&self.given_name) {
+            Some(name) => format!("{rank}, object {object} ({name})"),
+            None => format!("{rank}, object {object}"),
+        }
     }
 
     pub fn set_name(&self, name: &str) {
@@ -144,18 +139,24 @@ impl Monitor {
 
     /// Whether a peer on this host has destroyed the window.
     pub fn is_closed_at_a_peer(&self) -> bool {
-        let mut peers = (0..self.page.ranks).filter(|&peer| peer != self.rank);
-        peers.any(|peer| self.page.closed(peer).load(SeqCst) != 0)
+        let mut peers = (0..self.peers.len()).filter(|&peer| peer != self.rank());
+        peers.any(|peer| self.row(peer).closed.load(SeqCst) != 0)
+    }
+
+    /// The rank that has sounded the alarm in this rank's device memory, if a call has seen that.
+    fn far_alarm(&self) -> Option<&Peer> {
+        let word = self.signals.row().far_alarm.load(SeqCst) as usize;
+        self.peers.get(word.checked_sub(1)?)
     }
 
     /// The report of a failure that another rank has found.
     pub fn relayed(&self) -> Option<String> {
         let from_afar = || {
-            let finder = &self.peers[self.page.far_alarm(self.rank)?].identity;
+            let finder = &self.far_alarm()?.identity;
             Some(finder.who("has found a failure") + ". Its own output says which")
         };
-        let cause = self.page.alarm().or_else(from_afar)?;
-        let stopped = self.position(self.wait_of(self.rank).as_ref());
+        let cause = self.signals.page.alarm().or_else(from_afar)?;
+        let stopped = self.position(self.wait_of(self.rank()).as_ref());
         Some(format!("{cause}. That has stopped {stopped}"))
     }
 
@@ -164,7 +165,7 @@ impl Monitor {
         if let Some(report) = self.relayed() {
             return Some(report);
         }
-        let wait_word = self.page.wait_word(self.rank);
+        let wait_word = &self.signals.row().wait_word;
         let word = wait_word.load(SeqCst);
         let wait = self.decode(word)?;
         let mut waited = lock(&self.waited);
@@ -172,8 +173,11 @@ impl Monitor {
             // The wait is new since the last look.
             let _ = wait_word.compare_exchange(word, word | SEEN, SeqCst, SeqCst);
             *waited = Duration::ZERO;
-            let signature = wait.call.signature;
-            (self.page).show_description(self.rank, signature, &self.description(signature));
+            // Peers that find themselves in another call name this one in their reports.
+            let (row, signature) = (self.signals.row(), wait.call.signature);
+            row.described.store(0, SeqCst);
+            row.description.write(&self.description(signature));
+            row.described.store(signature, SeqCst);
             return None;
         }
         *waited += interval;
@@ -188,18 +192,18 @@ impl Monitor {
 
     /// Lets the stream past its current wait, if the CPU can.
     pub fn release(&self) -> Release {
-        let wait_word = self.page.wait_word(self.rank);
+        let wait_word = &self.signals.row().wait_word;
         let word = wait_word.load(SeqCst);
         let Some(wait) = self.decode(word) else {
             return Release::NoWait;
         };
         for distance in wait.distances {
-            let flag = self.page.flag(self.rank, wait.phase, distance);
+            let flag = self.signals.page.flag(self.rank(), wait.phase, distance);
             futex::store(flag, wait.call.signature);
         }
         match &self.communicator {
             Some(communicator) if !communicator.abort() => Release::Impossible,
-            None if !self.page.holds_flags && word & SEEN != 0 => Release::NeedsSideChannel,
+            None if !self.signals.are_on_page && word & SEEN != 0 => Release::NeedsSideChannel,
             _ => {
                 let _ = wait_word.compare_exchange(word, word | SEEN, SeqCst, SeqCst);
                 Release::Moving
@@ -210,22 +214,18 @@ impl Monitor {
     /// Whether peers that share no page may know nothing of a failure.
     pub fn has_peers_to_tell(&self) -> bool {
         // The lock is held for as long as a write takes, and the driver may never return from one.
-        let has_silent = |flags: &DeviceFlags| !flags.silent_alarms.is_empty();
-        self.page.far_alarm(self.rank).is_none()
-            && self
-                .device_flags
-                .try_lock()
-                .map_or(true, |flags| flags.as_ref().is_some_and(has_silent))
+        let alarms = self.silent_alarms.try_lock();
+        self.far_alarm().is_none() && alarms.map_or(true, |it| it.iter().flatten().count() > 0)
     }
 
     /// Tells all ranks' devices, where they share no page, that no result can be trusted any more.
     pub fn sound_device_alarms(&self, channel: &dyn SideChannel) -> Result<()> {
-        let finder = u32::try_from(self.rank + 1).unwrap_or(u32::MAX);
-        if let Some(flags) = &mut *lock(&self.device_flags) {
-            while let Some(&alarm) = flags.silent_alarms.last() {
+        let finder = u32::try_from(self.rank() + 1).unwrap_or(u32::MAX);
+        if let Some(alarms) = &mut *lock(&self.silent_alarms) {
+            while let Some(&alarm) = alarms.last() {
                 // SAFETY: the window's memory stays mapped while the lock is held.
                 unsafe { channel.store(alarm, finder)? };
-                flags.silent_alarms.pop();
+                alarms.pop();
             }
         }
         Ok(())
@@ -233,12 +233,12 @@ impl Monitor {
 
     /// Lets the stream past a wait on device memory. False if it is in none.
     pub fn raise_device_flags(&self, channel: &dyn SideChannel) -> Result<bool> {
-        let flags = lock(&self.device_flags);
-        let Some((flags, wait)) = flags.as_ref().zip(self.wait_of(self.rank)) else {
+        let mapped = lock(&self.silent_alarms);
+        let Some(wait) = self.wait_of(self.rank()).filter(|_| mapped.is_some()) else {
             return Ok(false);
         };
         for distance in wait.distances {
-            let flag = flags.own + flag_offset(self.page.ranks, wait.phase, distance);
+            let flag = self.signals.flag(self.rank(), wait.phase, distance);
             // SAFETY: the window's memory stays mapped while the lock is held, and `decode` has
             // checked the distance.
             unsafe { channel.store(flag, wait.call.signature)? };
@@ -248,37 +248,38 @@ impl Monitor {
 
     /// What `rank`'s stream is waiting for, as far as this rank can see.
     fn wait_of(&self, rank: usize) -> Option<Wait> {
-        self.decode(self.page.wait_word(rank).load(SeqCst))
+        self.decode(self.row(rank).wait_word.load(SeqCst))
     }
 
     /// Every rank can write to the page, so a word may name distances that the group lacks.
     fn decode(&self, word: u64) -> Option<Wait> {
         Wait::decode(word, self.calls.load(SeqCst))
-            .filter(|wait| wait.distances.end <= self.page.ranks)
+            .filter(|wait| wait.distances.end <= self.peers.len())
     }
 
     /// The rank, the object and the call.
     fn position(&self, wait: Option<&Wait>) -> String {
-        let call = wait.map(|Wait { call, .. }| {
-            format!(
-                ", call {}, {}",
-                call.number,
-                self.description(call.signature)
-            )
-        });
-        self.name() + &call.unwrap_or_default()
+        let Some(Wait { call, .. }) = wait else {
+            return self.name();
+        };
+        let description = self.description(call.signature);
+        format!("{}, call {}, {description}", self.name(), call.number)
     }
 
     /// The peer that raises `rank`'s flag at `distance`.
     fn sender(&self, rank: usize, wait: &Wait, distance: usize) -> usize {
-        let ranks = self.page.ranks;
+        let ranks = self.peers.len();
         wait.phase.sender(Peers { rank, ranks }, distance)
     }
 
     /// The flag, if it can be read. One that NCCL carries may be on its way while it is still 0.
     fn flag(&self, rank: usize, wait: &Wait, distance: usize) -> Option<u32> {
-        let flag = self.page.flag(rank, wait.phase, distance).load(SeqCst);
-        (self.page.holds_flags || flag != 0).then_some(flag)
+        let flag = self
+            .signals
+            .page
+            .flag(rank, wait.phase, distance)
+            .load(SeqCst);
+        (self.signals.are_on_page || flag != 0).then_some(flag)
     }
 
     /// The ranks whose signals `rank`'s stream has yet to get.
@@ -296,8 +297,8 @@ impl Monitor {
     /// Names the ranks at the ends of the chains of waits that start here: a peer that is itself
     /// waiting is not the one to look at.
     fn blame(&self, Deadline { timeout, advice }: Deadline) -> Option<String> {
-        let direct = self.awaited_by(self.rank);
-        let (mut unvisited, mut visited) = (direct.clone(), BTreeSet::from([self.rank]));
+        let direct = self.awaited_by(self.rank());
+        let (mut unvisited, mut visited) = (direct.clone(), BTreeSet::from([self.rank()]));
         let mut ends = BTreeSet::new();
         while let Some(rank) = unvisited.pop() {
             if visited.insert(rank) {
@@ -317,24 +318,19 @@ impl Monitor {
     /// That `peer` has skipped the call in which this rank waits, if it has. Its next call may be on
     /// another object, where it would raise no flag that shows the difference.
     fn skipped_by(&self, peer: usize, wait: &Wait) -> Option<String> {
-        let (page, theirs) = (&self.page, self.page.skipped(peer));
+        let (theirs, ours) = (self.row(peer), self.signals.row());
         // Numbers alone would not do: a rank that replays a call does not count it.
-        (theirs.number == wait.call.number && theirs.total > page.skipped(self.rank).total)
-            .then(|| format!(". Its cause: {}", page.skip_reason(peer)))
+        let has_skipped = theirs.total_skipped.load(SeqCst) > ours.total_skipped.load(SeqCst)
+            && theirs.latest_skipped.load(SeqCst) == wait.call.number;
+        has_skipped.then(|| format!(". Its cause: {}", theirs.skip_reason.read()))
     }
 
-    /// The report for a `peer` that has raised `signature`, once it has had time to describe that.
-    fn other_call(
-        &self,
-        peer: usize,
-        signature: u32,
-        wait: &Wait,
-        waited: Duration,
-    ) -> Option<String> {
-        let theirs = match self.page.description(peer, signature) {
-            Some(description) => format!(": {description}"),
-            None if waited < DESCRIPTION_PATIENCE => return None,
-            None => ", which its own report describes".into(),
+    /// The report for a `peer` whose `flag` is another call's, once it has had time to describe that call.
+    fn other_call(&self, peer: usize, flag: u32, wait: &Wait, waited: Duration) -> Option<String> {
+        let theirs = match self.row(peer).described.load(SeqCst) == flag {
+            true => format!(": {}", self.row(peer).description.read()),
+            false if waited < DESCRIPTION_PATIENCE => return None,
+            false => ", which its own report describes".into(),
         };
         Some(format!(
             "{}{theirs}{}. All ranks must make the same calls on the same objects, and a call that \
@@ -346,11 +342,11 @@ impl Monitor {
 
     /// Why the peer at `distance` will never answer, if that is certain.
     fn certain_cause(&self, wait: &Wait, distance: usize, waited: Duration) -> Option<String> {
-        let peer = self.sender(self.rank, wait, distance);
+        let peer = self.sender(self.rank(), wait, distance);
         // A peer raises its flag before it goes, so the flag is read last.
-        let closed = self.page.closed(peer).load(SeqCst) != 0;
+        let closed = self.row(peer).closed.load(SeqCst) != 0;
         let (exit, identity) = (self.peers[peer].exit(), &self.peers[peer].identity);
-        match self.flag(self.rank, wait, distance) {
+        match self.flag(self.rank(), wait, distance) {
             Some(value) if value == wait.call.signature => None,
             Some(value) if value != 0 => self.other_call(peer, value, wait, waited),
             None if waited < BLIND_PATIENCE => None,
@@ -368,26 +364,21 @@ impl Monitor {
 
 #[cfg(test)]
 mod tests {
-    use te_overlap_device::Mapping;
+    use te_overlap_device::{Mapping, open_host};
     use te_overlap_plan::Phase;
 
     use super::*;
     use crate::signals::call_id::CallId;
+    use crate::signals::page::Page;
     use crate::signals::wait_word::MAX_RANKS;
 
     #[test]
     fn a_wait_on_ranks_outside_the_group_counts_as_none() {
         let mapping = Arc::new(Mapping::private(Page::bytes(2)).unwrap());
-        let page = Page {
-            mapping,
-            ranks: 2,
-            holds_flags: true,
-        };
-        let peers = [0, 1].map(|rank| Peer {
-            identity: Identity::in_job(rank, 2),
-            ..Peer::default()
-        });
-        let monitor = Monitor::new(page, 0, 0, 0, peers.into());
+        let pinned = open_host(1).pin(mapping.clone()).unwrap();
+        let page = Page::new(mapping, &pinned, 2);
+        let peers = [0, 1].map(|rank| Peer::new(Identity::in_job(rank, 2)));
+        let monitor = Monitor::new(Signals::on_page(page.clone(), 0), 0, 0, peers.into());
         monitor.calls.store(1, SeqCst);
         let show = |rank, distances| {
             let (call, phase) = (CallId::new(1, []), Phase::Close);
@@ -396,17 +387,14 @@ mod tests {
                 phase,
                 distances,
             };
-            monitor
-                .page
-                .wait_word(rank)
-                .store(wait.encode() | SEEN, SeqCst);
+            page.row(rank).wait_word.store(wait.encode() | SEEN, SeqCst);
         };
         let inspect = || monitor.inspect(Duration::ZERO, Some(Deadline::usual(Duration::ZERO)));
 
         show(0, 1..MAX_RANKS);
         assert_eq!(inspect(), None);
         assert_eq!(monitor.release(), Release::NoWait);
-        assert_eq!(monitor.page.flag(1, Phase::Open, 1).load(SeqCst), 0);
+        assert_eq!(page.flag(1, Phase::Open, 1).load(SeqCst), 0);
 
         show(0, 1..2);
         show(1, 1..MAX_RANKS);

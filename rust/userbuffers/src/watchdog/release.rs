@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use te_overlap_device::Result;
 
 use super::monitor::Release;
-use super::{Shared, TICK, abort};
+use super::{TICK, Watchdog, abort};
 
 /// Every queued wait has to be released, one after another.
 const BUSY_TICK: Duration = Duration::from_millis(1);
@@ -15,10 +15,10 @@ const BUSY_TICK: Duration = Duration::from_millis(1);
 const QUIET: Duration = Duration::from_secs(1);
 /// How long a wait may resist release before the process is aborted after all.
 const PATIENCE: Duration = Duration::from_secs(5);
-/// The same where a CUDA context has to be made first.
+/// The same for a wait on device memory, for which a second CUDA context has to be made first.
 const PATIENCE_WITH_SIDE_CHANNEL: Duration = Duration::from_secs(20);
 
-impl Shared {
+impl Watchdog {
     /// Releases each wait as a stream reaches it, until the group is dropped.
     pub(super) fn release_all_waits<'a>(&'a self, report: &str, scope: &'a Scope<'a, '_>) {
         let (mut last_wait, mut last_progress) = (Instant::now(), Instant::now());
@@ -28,12 +28,11 @@ impl Shared {
             self.fail(report.into());
             let monitors = self.monitors();
             let states: Vec<_> = monitors.iter().map(|monitor| monitor.release()).collect();
-            let is_secret = !self.has_told_other_hosts.load(SeqCst)
-                && monitors.iter().any(|monitor| monitor.has_peers_to_tell());
-            self.has_told_other_hosts.fetch_or(!is_secret, SeqCst);
             drop(monitors);
+            let has_peers_to_tell = self.has_peers_to_tell();
+            (self.has_told_other_hosts).fetch_or(!has_peers_to_tell, SeqCst);
             let needs_helper = states.contains(&Release::NeedsSideChannel);
-            if (needs_helper || is_secret)
+            if (needs_helper || has_peers_to_tell)
                 && helper.as_ref().is_none_or(ScopedJoinHandle::is_finished)
             {
                 let thread = std::thread::Builder::new().name("te-overlap-side".into());
@@ -44,35 +43,29 @@ impl Shared {
                 last_wait = Instant::now();
             }
             let is_stuck = needs_helper || states.contains(&Release::Impossible);
-            let patience = if needs_helper {
-                PATIENCE_WITH_SIDE_CHANNEL
-            } else {
-                PATIENCE
+            let patience = match needs_helper {
+                true => PATIENCE_WITH_SIDE_CHANNEL,
+                false => PATIENCE,
             };
             if !is_stuck || states.contains(&Release::Moving) {
                 last_progress = Instant::now();
             } else if last_progress.elapsed() > patience {
                 abort(&format!("{report}. The wait cannot be released"));
             }
-            std::thread::park_timeout(if last_wait.elapsed() < QUIET {
-                BUSY_TICK
-            } else {
-                TICK
-            });
+            let is_busy = last_wait.elapsed() < QUIET;
+            std::thread::park_timeout(if is_busy { BUSY_TICK } else { TICK });
         }
+    }
+
+    /// Whether ranks on other hosts may know nothing of the failure, and can still be told.
+    fn has_peers_to_tell(&self) -> bool {
+        !self.has_told_other_hosts.load(SeqCst)
+            && self.monitors().iter().any(|it| it.has_peers_to_tell())
     }
 
     pub(super) fn await_other_hosts_told(&self) {
         let start = Instant::now();
-        let is_secret = || {
-            self.monitors()
-                .iter()
-                .any(|monitor| monitor.has_peers_to_tell())
-        };
-        while !self.has_told_other_hosts.load(SeqCst)
-            && is_secret()
-            && start.elapsed() < PATIENCE_WITH_SIDE_CHANNEL
-        {
+        while self.has_peers_to_tell() && start.elapsed() < PATIENCE_WITH_SIDE_CHANNEL {
             std::thread::sleep(BUSY_TICK);
         }
     }

@@ -7,14 +7,12 @@ use te_overlap_device::lock;
 
 use super::Window;
 use crate::signals::call_id::CallId;
-use crate::signals::page::Skipped;
 
 /// The calls that this rank has [skipped](Window::skip).
 #[derive(Default)]
 pub(super) struct SkippedCalls {
     since_latest_call: AtomicU64,
-    total: AtomicU64,
-    /// The capture of the latest captured call, and `total` at that call.
+    /// The capture of the latest captured call, and the total skipped at that call.
     at_latest_captured: Mutex<(Option<u64>, u64)>,
 }
 
@@ -25,14 +23,16 @@ impl Window {
     /// pass for the one that they are in. So the count is part of the next signature.
     pub fn skip(&self, calls: u64, reason: &str) {
         self.skipped.since_latest_call.fetch_add(calls, SeqCst);
-        let total = self.skipped.total.fetch_add(calls, SeqCst) + calls;
-        let number = self.monitor.calls.load(SeqCst) + 1;
-        (self.monitor.page).show_skipped(self.group.rank(), Skipped { number, total }, reason);
+        let (row, number) = (self.link.signals.row(), self.monitor.calls.load(SeqCst) + 1);
+        // A watchdog that sees the new total also sees the reason and the number.
+        row.skip_reason.write(reason);
+        row.latest_skipped.store(number, SeqCst);
+        row.total_skipped.fetch_add(calls, SeqCst);
     }
 
     /// How many calls this rank has [skipped](Self::skip) since set-up.
     pub fn total_skipped(&self) -> u64 {
-        self.skipped.total.load(SeqCst)
+        self.link.signals.row().total_skipped.load(SeqCst)
     }
 
     /// Counts a call. Ranks pass each other's waits only if they agree on the window, on the `terms`
@@ -49,21 +49,17 @@ impl Window {
             // A graph may run any number of times, or never. So it takes only what was skipped
             // between its own calls, and the rest is left to the next eager call.
             Some(_) => {
-                let (total, mut latest) =
-                    (self.total_skipped(), lock(&self.skipped.at_latest_captured));
-                let within = if latest.0 == capture {
-                    total - latest.1
-                } else {
-                    0
-                };
-                *latest = (capture, total);
+                let total = self.total_skipped();
+                let latest = &mut *lock(&self.skipped.at_latest_captured);
+                let (earlier, before) = std::mem::replace(latest, (capture, total));
+                let within = total - if earlier == capture { before } else { total };
                 let within = within.min(self.skipped.since_latest_call.load(SeqCst));
                 self.skipped.since_latest_call.fetch_sub(within, SeqCst);
                 within
             }
         };
         let terms = terms.iter().map(|&term| term as u64);
-        let call = CallId::new(number, terms.chain([self.link.mapped.id.into(), skipped]));
+        let call = CallId::new(number, terms.chain([self.link.id.into(), skipped]));
         self.monitor.remember(call.signature, || match skipped {
             0 => describe(),
             _ => format!("{}, after {skipped} refused or empty", describe()),

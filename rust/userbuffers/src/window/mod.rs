@@ -11,10 +11,9 @@ use te_overlap_device::{Address, Error, Result, lock};
 use te_overlap_plan::Hardware;
 
 use crate::group::Group;
-use crate::setup::Link;
 use crate::setup::bootstrap::Bootstrap;
-use crate::setup::path::Path;
-use crate::watchdog::monitor::{DeviceFlags, Monitor};
+use crate::setup::{self, link::Link, path::Path};
+use crate::watchdog::monitor::Monitor;
 use calls::SkippedCalls;
 
 /// A buffer on each rank of a group. Its owner must let all its work finish before dropping it.
@@ -39,10 +38,7 @@ impl Window {
         bytes: usize,
         terms: &[(&str, String)],
     ) -> Result<Self> {
-        Ok(Self::new(
-            group,
-            Link::connect(group, bootstrap, bytes, terms)?,
-        ))
+        setup::connect(group, bootstrap, bytes, terms).map(|link| Self::new(group, link))
     }
 
     /// A window with no peers, for benchmarks: each signal comes back as the matching one of a peer,
@@ -55,28 +51,19 @@ impl Window {
     }
 
     fn new(group: &Arc<Group>, link: Link) -> Self {
-        let signals = &link.mapped.signals;
-        let device_flags = signals.device_words.as_ref().map(|words| DeviceFlags {
-            own: signals.flags[group.rank()],
-            silent_alarms: words.alarms.clone(),
-        });
-        let (rank, object) = (group.rank(), group.next_object());
-        let (page, peers) = (signals.page.clone(), link.mapped.peers.clone());
-        let mut monitor = Monitor::new(page, rank, object, link.mapped.buffers[rank], peers);
-        (monitor.device_flags, monitor.communicator) =
-            (device_flags.into(), link.communicator.clone());
-        let monitor = Arc::new(monitor);
+        let (object, buffer) = (
+            group.objects.fetch_add(1, SeqCst),
+            link.buffers[group.rank()],
+        );
+        let mut monitor = Monitor::new(link.signals.clone(), object, buffer, link.peers.clone());
+        monitor.communicator = link.communicator.clone();
+        let (name, monitor) = (monitor.name(), Arc::new(monitor));
         group.watchdog.watch(&monitor);
         for (way, reason) in &link.path.declined {
-            log::info!("{}: no {way}: {reason}", monitor.name());
+            log::info!("{name}: no {way}: {reason}");
         }
-        log::info!(
-            "{}: {} bytes on {}; {}",
-            monitor.name(),
-            link.mapped.layout.bytes,
-            group.device().info().name,
-            link.path
-        );
+        let (bytes, device) = (link.layout.bytes, &group.device().info().name);
+        log::info!("{name}: {bytes} bytes on {device}; {}", link.path);
         Self {
             monitor,
             link,
@@ -98,12 +85,12 @@ impl Window {
 
     /// False for one rank, and for a [`mirrored`](Self::mirrored) window.
     pub fn has_real_peers(&self) -> bool {
-        self.link.mapped.contact.group_ids.len() > 1
+        self.link.group_ids.len() > 1
     }
 
     /// What all ranks plan for.
     pub fn hardware(&self) -> Hardware {
-        self.link.mapped.hardware
+        self.link.hardware
     }
 
     /// The rank and the object, as reports name them.
@@ -113,20 +100,21 @@ impl Window {
 
     /// The word on the page that is not 0 once the window has failed.
     pub fn alarm_word(&self) -> Address {
-        self.link.mapped.signals.alarm()
+        self.link.signals.page.alarm_word()
     }
 
     /// Proposes a value that is not 0, and returns the first that any rank has proposed for this
     /// window. It waits for nobody. `None` on all ranks if they share no page.
     pub fn first_proposal(&self, value: u64) -> Option<u64> {
-        let page = Some(&self.monitor.page).filter(|page| page.holds_flags)?;
-        let earlier = page.proposal().compare_exchange(0, value, SeqCst, SeqCst);
+        let signals = Some(&self.link.signals).filter(|signals| signals.are_on_page)?;
+        let proposal = &signals.page.row(0).proposal;
+        let earlier = proposal.compare_exchange(0, value, SeqCst, SeqCst);
         Some(earlier.err().unwrap_or(value))
     }
 
     /// Each rank's buffer. A peer's is there only if the path has a way of sharing.
     pub fn buffers(&self) -> &[Address] {
-        &self.link.mapped.buffers
+        &self.link.buffers
     }
 
     /// One of the [`buffers`](Self::buffers).
@@ -137,16 +125,14 @@ impl Window {
     /// A word on the page. If one of this rank's kernels sets it, the watchdog logs `text`, once.
     pub fn warning_word(&self, text: impl FnOnce() -> String) -> Address {
         self.monitor.warning.get_or_init(text);
-        let signals = &self.link.mapped.signals;
-        signals.pinned_page.address() + signals.page.warning_offset(signals.rank)
+        let signals = &self.link.signals;
+        signals.page.address_of(&signals.row().warning)
     }
 
     /// As [`Group::check`], and it sees a peer's alarm before the watchdog does.
     pub fn check(&self) -> Result<()> {
         self.group.check()?;
-        self.monitor
-            .relayed()
-            .map_or(Ok(()), |report| Err(self.fail(report)))
+        (self.monitor.relayed()).map_or(Ok(()), |report| Err(self.fail(report)))
     }
 
     /// Fails the group on all ranks, and returns the error for the caller.
@@ -157,7 +143,7 @@ impl Window {
 
 impl Drop for Window {
     fn drop(&mut self) {
-        lock(&self.monitor.device_flags).take();
-        self.monitor.page.closed(self.group.rank()).store(1, SeqCst);
+        lock(&self.monitor.silent_alarms).take();
+        self.link.signals.row().closed.store(1, SeqCst);
     }
 }

@@ -8,9 +8,9 @@ use te_overlap_plan::{Peers, Phase};
 
 use super::Window;
 use crate::config::OnFailure;
-use crate::nccl::{Message, SendReceive};
+use crate::nccl::Exchange;
 use crate::signals::call_id::CallId;
-use crate::signals::flags::{FLAG_BYTES, flag_offset};
+use crate::signals::flags::FLAG_BYTES;
 use crate::signals::stream_ops::queue;
 use crate::signals::wait_word::Wait;
 
@@ -30,7 +30,7 @@ impl Window {
             phase,
             distances,
         };
-        let (signals, device) = (&self.link.mapped.signals, &**self.group.device());
+        let (signals, device) = (&self.link.signals, &**self.group.device());
         // A call's first wait may be on a rank that has failed, and says so only in device memory.
         if signals.device_words.is_some()
             && self.latest_signalled.swap(call.number, SeqCst) != call.number
@@ -67,28 +67,14 @@ impl Window {
         let (rank, ranks) = (self.group.rank(), self.group.ranks());
         let ring = Peers { rank, ranks };
         let (to, from) = (phase.receiver(ring, distance), phase.sender(ring, distance));
-        let pair = |send: Range<Address>, receive: Range<Address>| {
-            let message = |peer, range: Range<Address>| Message {
-                peer,
-                address: range.start,
-                bytes: range.len(),
-            };
-            SendReceive {
-                send: message(to, send),
-                receive: message(from, receive),
-            }
-        };
         // No peer raises the flags in the allocation, so two of them hold the signatures.
-        let flags = self.buffer(rank) + self.link.mapped.layout.flags;
-        let sent_signature = flags + flag_offset(ranks, Phase::Open, distance);
-        let received_signature = flags + flag_offset(ranks, phase, distance);
+        let signals = &self.link.signals;
+        let [sent_signature, received_signature] =
+            [Phase::Open, phase].map(|phase| signals.flag(rank, phase, distance));
         let word_at = |address: Address| address..address + FLAG_BYTES;
-        let pairs = [
-            pair(word_at(sent_signature), word_at(received_signature)),
-            pair(send, receive),
-        ];
-        let signals = &self.link.mapped.signals;
-        let flag = signals.flag_in_page(phase, distance);
+        let signatures = (word_at(sent_signature), word_at(received_signature));
+        let ranges = [signatures, (send, receive)];
+        let flag = (signals.page).address_of(signals.page.flag(rank, phase, distance));
         let wait = Wait {
             call,
             phase,
@@ -107,14 +93,13 @@ impl Window {
         ];
         let monitor = self.monitor.clone();
         let alarm = move |error| {
-            monitor
-                .page
-                .sound_alarm(&format!("{}: {error}", monitor.name()))
+            let report = format!("{}: {error}", monitor.name());
+            monitor.signals.page.sound_alarm(&report)
         };
         // SAFETY: the words are the window's own, and the caller vouches for the ranges.
         unsafe {
             queue(&**device, &before, stream)?;
-            communicator.exchange(&**device, pairs, stream, alarm)?;
+            communicator.exchange(&**device, Exchange { to, from, ranges }, stream, alarm)?;
             device.copy(flag, received_signature, FLAG_BYTES, stream)?;
             queue(&**device, &after, stream)
         }
@@ -123,15 +108,15 @@ impl Window {
     /// Queues what turns a call's result into NaN if the group has failed by then. Where a failure
     /// aborts the process, no wait is ever released and there is nothing to do.
     pub unsafe fn poison_if_failed(&self, result: Range<Address>, stream: Stream) -> Result<()> {
-        if self.group.config().on_failure == OnFailure::Abort || result.is_empty() {
+        if self.group.config.on_failure == OnFailure::Abort || result.is_empty() {
             return Ok(());
         }
-        let (signals, device) = (&self.link.mapped.signals, self.group.device());
+        let (signals, device) = (&self.link.signals, self.group.device());
         let (at, bytes) = (result.start, result.len());
         let poison = |alarm| Poison { alarm, at, bytes };
         // SAFETY: the words are the window's own, and the caller vouches for the range.
         unsafe {
-            device.launch(&poison(signals.alarm()), stream)?;
+            device.launch(&poison(signals.page.alarm_word()), stream)?;
             let Some(words) = &signals.device_words else {
                 return Ok(());
             };
@@ -143,17 +128,14 @@ impl Window {
 
     /// Queues a copy of the alarm in device memory, if one can sound, to where the CPU can read it.
     fn show_far_alarm(&self, stream: Stream) -> Result<()> {
-        let signals = &self.link.mapped.signals;
-        let can_sound = self.group.config().on_failure != OnFailure::Abort;
+        let signals = &self.link.signals;
+        let can_sound = self.group.config.on_failure != OnFailure::Abort;
         let Some(words) = signals.device_words.as_ref().filter(|_| can_sound) else {
             return Ok(());
         };
-        let on_page = signals.pinned_page.address() + signals.page.far_alarm_offset(signals.rank);
+        let on_page = signals.page.address_of(&signals.row().far_alarm);
+        let (device, alarm) = (self.group.device(), words.alarms[signals.rank]);
         // SAFETY: both words are the window's own.
-        unsafe {
-            self.group
-                .device()
-                .copy(on_page, words.alarms[signals.rank], FLAG_BYTES, stream)
-        }
+        unsafe { device.copy(on_page, alarm, FLAG_BYTES, stream) }
     }
 }

@@ -1,5 +1,7 @@
 //! Records the verdict of the first-contact check on a window's path.
 
+use std::sync::atomic::Ordering::SeqCst;
+
 use te_overlap_device::Result;
 use te_overlap_plan::Transport;
 
@@ -15,12 +17,12 @@ impl Window {
 
     /// An error if a peer has exited, or is about to. It takes seconds, so it is for explaining a failure.
     pub fn all_survive(&self) -> Result<()> {
-        all_survive(&self.link.mapped.peers)
+        all_survive(&self.link.peers)
     }
 
     /// Spares the group's later windows the check.
     pub fn trust_path(&self) {
-        self.group.trust().proven = Some(self.link.mapped.contact.clone());
+        self.group.trust().proven = Some((self.link.group_ids.clone(), self.path().sharing));
     }
 
     /// Has the group's later windows do without the least safe part of this one's path, and names
@@ -33,7 +35,8 @@ impl Window {
             Transport::Messages => return None,
         };
         self.group.trust().distrusted.push((feature, fault.into()));
-        self.group.take_back_object();
+        // The caller never gets this window, so the next takes its number.
+        self.group.objects.fetch_sub(1, SeqCst);
         Some(feature.name())
     }
 }

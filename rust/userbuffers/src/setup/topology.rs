@@ -1,12 +1,12 @@
 //! What the ranks tell each other of their GPUs and links, and what all conclude from it.
 
 use serde::{Deserialize, Serialize};
-use te_overlap_device::{DeviceKind, Error};
+use te_overlap_device::{DeviceKind, Error, Result};
 use te_overlap_plan::{GpuLinks, Hardware, Topology};
 
+use crate::config::MIN_RATE;
 use crate::group::Group;
 use crate::hardware::gpu_links;
-use crate::signals::flags::FlagPlace;
 
 /// One rank's GPU and links. JSON of over 2000 bytes may cost set-up a further all-gather.
 #[derive(Serialize, Deserialize)]
@@ -23,9 +23,9 @@ impl Description {
         let gpu = info.gpu.as_ref().filter(|_| info.kind == DeviceKind::Cuda);
         let unknown = |cause: &Error| log::info!("the GPU's links are unknown: {cause}");
         Self {
-            hardware: group.config().hardware,
+            hardware: group.config.hardware,
             links: gpu.and_then(|gpu| gpu_links(gpu).inspect_err(unknown).ok()),
-            link_gbps: group.config().link_gbps,
+            link_gbps: group.config.link_gbps,
         }
     }
 }
@@ -34,19 +34,27 @@ fn topology(ranks: &[Description]) -> Topology {
     Topology::of(&Vec::from_iter(ranks.iter().map(|rank| rank.links.clone())))
 }
 
-/// What all ranks plan for: rank 0's GPU on the group's links.
-pub(super) fn hardware(group: &Group, ranks: &[Description], flags: FlagPlace) -> Hardware {
+/// What all ranks plan for: rank 0's GPU on the group's links. It refuses rates with which the cost
+/// model could not plan.
+pub(super) fn hardware(
+    group: &Group,
+    ranks: &[Description],
+    copies_signals: bool,
+) -> Result<Hardware> {
     let (first, topology) = (&ranks[0], topology(ranks));
-    let found = first.hardware.on(&topology, group.config().all_gather);
-    let hardware = first
-        .link_gbps
-        .map_or(found, |gbps| found.with_link_gbps(gbps));
+    let found = first.hardware.on(&topology, group.config.all_gather);
+    let hardware = (first.link_gbps).map_or(found, |gbps| found.with_link_gbps(gbps));
     if group.rank() == 0 {
         log::info!("{topology}; plans assume {}", hardware.describe_link());
     }
-    match flags {
-        FlagPlace::Page => hardware,
-        FlagPlace::Device => hardware.signalling_by_copies(),
+    let rates @ [sm, memory, link] = [hardware.sm_gflops, hardware.memory_gbps, hardware.link_gbps];
+    match rates.iter().all(|&rate| rate >= MIN_RATE) {
+        true if copies_signals => Ok(hardware.signalling_by_copies()),
+        true => Ok(hardware),
+        false => Err(Error::Setup(format!(
+            "the group's rank 0 has {sm:?} GFLOP/s an SM, memory of {memory:?} GB/s and a link of \
+             {link:?} GB/s; each must be at least {MIN_RATE}"
+        ))),
     }
 }
 
@@ -74,7 +82,7 @@ mod tests {
         serde_json::from_str(&sent).unwrap()
     }
 
-    fn planned_for(ranks: &[Description], all_gather: AllGather, flags: FlagPlace) -> Hardware {
+    fn planned_for(ranks: &[Description], all_gather: AllGather, copies_signals: bool) -> Hardware {
         let config = Config {
             backend: Backend::Auto,
             sharing: SharingChoice::Auto,
@@ -91,14 +99,15 @@ mod tests {
         hardware(
             &Group::new(open_host(1), config, 5, 8, false).unwrap(),
             ranks,
-            flags,
+            copies_signals,
         )
+        .unwrap()
     }
 
     #[test]
     fn the_links_choose_the_ring_unless_the_user_says_otherwise() {
         let mut ranks = described(Machine::PcieTwoSockets);
-        let ring = |ranks: &[_], choice| planned_for(ranks, choice, FlagPlace::Page).ring_gbps;
+        let ring = |ranks: &[_], choice| planned_for(ranks, choice, false).ring_gbps;
         assert_eq!(ring(&ranks, AllGather::Auto), Some(24.0));
         assert_eq!(ring(&ranks, AllGather::Direct), None);
         (ranks[0].link_gbps, ranks[5].link_gbps) = (Some(19.0), Some(3.0));
@@ -107,12 +116,9 @@ mod tests {
 
     #[test]
     fn an_h100_on_nvswitch_differs_only_by_where_its_flags_are() {
-        let with = |flags| planned_for(&described(Machine::H100Sxm), AllGather::Auto, flags);
-        assert_eq!(with(FlagPlace::Page), Hardware::H100);
-        assert_eq!(
-            with(FlagPlace::Device),
-            Hardware::H100.signalling_by_copies()
-        );
+        let with = |copies| planned_for(&described(Machine::H100Sxm), AllGather::Auto, copies);
+        assert_eq!(with(false), Hardware::H100);
+        assert_eq!(with(true), Hardware::H100.signalling_by_copies());
     }
 
     #[test]
