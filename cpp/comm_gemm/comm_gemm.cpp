@@ -24,9 +24,11 @@ const CommGemm &half_of(const char *function, const NVTECommGemmCtx *ctx) {
 
 void run(const char *function, const NVTECommGemmCtx *ctx, const Distribution &distribution,
          const GemmCall &call, cudaStream_t stream) {
-  TeGemm(call).run(half_of(function, ctx), function, [&](auto &half, const auto &...gemm) {
+  const CommGemm &half = half_of(function, ctx);
+  const auto work = [&](const auto &...gemm) {
     half.run(gemm..., distribution, to_integer(stream));
-  });
+  };
+  TeGemm(call).run(half, function, work);
 }
 
 }  // namespace

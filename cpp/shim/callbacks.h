@@ -15,7 +15,7 @@
 
 namespace te_overlap {
 
-struct Piece;
+struct GemmArguments;
 
 // A text that need not be UTF-8.
 inline rust::Slice<const uint8_t> bytes_of(const char *text) {
@@ -55,9 +55,7 @@ class Callback {
  public:
   Callback() = default;
   Callback(const Callback &) = delete;
-  Callback(Callback &&) = delete;
   Callback &operator=(const Callback &) = delete;
-  Callback &operator=(Callback &&) = delete;
   virtual ~Callback() = default;
 
   [[nodiscard]] const std::exception_ptr &caught() const { return caught_; }
@@ -90,10 +88,9 @@ class AllGatherCallback : public Callback {
 
 class GemmCallback : public Callback {
  public:
-  // Queues one of a call's GEMMs.
-  [[nodiscard]] virtual rust::String multiply(const Piece &piece) const = 0;
-  // Whether the call asks for FP8 products to be added up in fp32.
-  [[nodiscard]] virtual bool splits_accumulator() const = 0;
+  // Queues one of a call's GEMMs on at most `sms` SMs.
+  [[nodiscard]] virtual rust::String multiply(const GemmArguments &gemm, size_t sms,
+                                              size_t stream) const = 0;
 };
 
 }  // namespace te_overlap

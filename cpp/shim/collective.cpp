@@ -1,12 +1,9 @@
 // CommOverlapBase: pipelined reduce-scatter, and collectives beside an unrelated GEMM.
-#include "gemm.h"
 #include "objects.h"
 
 namespace transformer_engine {
 
-using te_overlap::describe;
-using te_overlap::rust_half;
-using te_overlap::TeGemm;
+using te_overlap::Operation;
 using te_overlap::to_integer;
 using te_overlap::to_pointer;
 
@@ -24,22 +21,13 @@ CommOverlapBase::CommOverlapBase(const std::vector<size_t> &buffer_shape, DType 
       _rs_kernel_type(0),
       _rs_overlap_first_gemm(rs_overlap_first_gemm) {
   // NOLINTEND(performance-unnecessary-value-param)
-  te_overlap::Construction arguments{te_overlap::Class::Collective,
-                                     {},
-                                     static_cast<int>(buffer_dtype),
-                                     myrank,
-                                     numranks,
-                                     mylocal,
-                                     numlocal,
-                                     tp_size,
-                                     num_splits,
-                                     num_max_streams,
-                                     comm_cga_size,
-                                     gemm_priority,
-                                     comm_priority,
-                                     num_comm_sm,
-                                     atomic_gemm,
-                                     false};
+  const auto kind = te_overlap::Class::Collective;
+  const auto dtype = static_cast<int>(buffer_dtype);
+  const bool aggregate = false;
+  te_overlap::Construction arguments{
+      kind,          dtype,         myrank,      numranks,        mylocal,
+      numlocal,      tp_size,       num_splits,  num_max_streams, comm_cga_size,
+      gemm_priority, comm_priority, num_comm_sm, atomic_gemm,     aggregate};
   const auto members = te_overlap::attach(this, arguments, buffer_shape, allgather_handle);
   _rank = arguments.myrank;
   _tp_id = _rank % tp_size;
@@ -58,18 +46,14 @@ void CommOverlapBase::bulk_overlap(const TensorWrapper &A, bool transa, const Te
                                    bool accumulate, bool use_split_accumulator,
                                    CommOverlapType comm_type, TensorWrapper &rs_output,
                                    cudaStream_t stream_main) {
-  const TeGemm gemm({A.data(), transa, B.data(), transb, D.data(), bias.data(), pre_gelu_out.data(),
-                     workspace.data(), grad, accumulate, use_split_accumulator});
-  if (comm_type == CommOverlapType::AG) {
-    return gemm.run(rust_half(this), "bulk_overlap (all-gather)",
-                    [&](auto &half, const auto &...call) {
-                      half.bulk_gather(call..., to_integer(stream_main));
-                    });
-  }
-  const float *scale_inv = _ubuf_scale_inv_initialized ? _ubuf_scale_inv : _ubuf.scale_inv();
-  gemm.run(rust_half(this), "bulk_overlap (reduce-scatter)", [&](auto &half, const auto &...call) {
-    half.bulk_scatter(call..., describe(rs_output), to_integer(scale_inv), to_integer(stream_main));
-  });
+  const bool sums = comm_type != CommOverlapType::AG;
+  const float *scale_inv = nullptr;
+  if (sums) scale_inv = _ubuf_scale_inv_initialized ? _ubuf_scale_inv : _ubuf.scale_inv();
+  te_overlap::overlap(
+      this, sums ? Operation::BulkScatter : Operation::BulkGather,
+      {A.data(), transa, B.data(), transb, D.data(), bias.data(), pre_gelu_out.data(),
+       workspace.data(), grad, accumulate, use_split_accumulator},
+      sums ? rs_output.data() : nullptr, stream_main, scale_inv);
 }
 
 void CommOverlapBase::split_overlap_rs(const TensorWrapper &A, bool transa, const TensorWrapper &B,
@@ -77,11 +61,11 @@ void CommOverlapBase::split_overlap_rs(const TensorWrapper &A, bool transa, cons
                                        TensorWrapper &pre_gelu_out, TensorWrapper &workspace,
                                        bool grad, bool accumulate, bool use_split_accumulator,
                                        TensorWrapper &rs_output, cudaStream_t stream_main) {
-  te_overlap::gemm_scatter(
-      this,
+  te_overlap::overlap(
+      this, Operation::GemmScatter,
       {A.data(), transa, B.data(), transb, D.data(), bias.data(), pre_gelu_out.data(),
        workspace.data(), grad, accumulate, use_split_accumulator},
-      rs_output, stream_main);
+      rs_output.data(), stream_main);
 }
 
 void CommOverlapBase::atomic_gemm_overlap_rs(const TensorWrapper &A, bool transa,
@@ -98,8 +82,8 @@ void CommOverlapBase::bulk_overlap_external_ag(cudaStream_t send_stream, cudaStr
                                                cudaStream_t stream_main) {
   const te_overlap::Range range("bulk_overlap_external_ag");
   te_overlap::call_rust("bulk_overlap_external_ag", [&] {
-    rust_half(this).external_gather(to_integer(send_stream), to_integer(recv_stream),
-                                    to_integer(stream_main));
+    te_overlap::rust_half(this).external_gather(to_integer(send_stream), to_integer(recv_stream),
+                                                to_integer(stream_main));
   });
 }
 

@@ -49,7 +49,7 @@ CommOverlapCore::~CommOverlapCore() {
 TensorWrapper CommOverlapCore::get_tensor_chunk(const TensorWrapper &source, size_t offset,
                                                 const std::vector<size_t> &shape) {
   const auto size = te_overlap::flatten(shape.data(), shape.size());
-  const auto cut = [&] { return tensor_chunk(describe(source), offset, size.first, size.second); };
+  const auto cut = [&] { return tensor_chunk(describe(source), offset, size); };
   return view(call_rust("get_tensor_chunk", cut), shape);
 }
 
@@ -57,9 +57,7 @@ TensorWrapper CommOverlapCore::get_buffer_chunk_like(const TensorWrapper &source
                                                      const std::vector<size_t> &shape) {
   const auto size = te_overlap::flatten(shape.data(), shape.size());
   const auto &half = te_overlap::rust_half(this);
-  const auto cut = [&] {
-    return half.buffer_chunk(describe(source), offset, size.first, size.second);
-  };
+  const auto cut = [&] { return half.buffer_chunk(describe(source), offset, size); };
   return view(call_rust("get_buffer_chunk_like", cut), shape);
 }
 

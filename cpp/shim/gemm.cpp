@@ -2,49 +2,36 @@
 
 #include <transformer_engine/gemm.h>
 
+#include <array>
 #include <optional>
 
 namespace te_overlap {
-namespace {
-
-enum class Form : bool { kMatrix, kVector };
-
-// What TE is given for one operand: the caller's own tensor, or a view that lives as long as this.
-class Handle {
- public:
-  Handle(const Operand &operand, NVTETensor callers, Form form) : callers_(callers) {
-    if (operand.is_callers) return;
-    const Matrix &matrix = operand.matrix;
-    view_.emplace(form == Form::kMatrix ? view(matrix) : view(matrix, {matrix.rows * matrix.cols}));
-  }
-
-  [[nodiscard]] NVTETensor get() const { return view_ ? view_->data() : callers_; }
-
- private:
-  NVTETensor callers_;
-  std::optional<TensorWrapper> view_;
-};
-
-}  // namespace
 
 GemmArguments TeGemm::arguments() const {
-  return {describe(call_.a),    describe(call_.b),         describe(call_.d), describe(call_.bias),
-          describe(call_.gelu), describe(call_.workspace), call_.transa,      call_.transb,
-          call_.grad,           call_.accumulate};
+  return {describe(call_.a),    describe(call_.b),      describe(call_.d),
+          describe(call_.bias), describe(call_.gelu),   describe(call_.workspace),
+          call_.transa,         call_.transb,           call_.grad,
+          call_.accumulate,     call_.split_accumulator};
 }
 
 // A call's GEMMs run one after another, so each may have the whole workspace.
-rust::String TeGemm::multiply(const Piece &piece) const {
+rust::String TeGemm::multiply(const GemmArguments &gemm, size_t sms, size_t stream) const {
   return catching([&] {
-    const Handle a(piece.a, call_.a, Form::kMatrix);
-    const Handle b(piece.b, call_.b, Form::kMatrix);
-    const Handle d(piece.d, call_.d, Form::kMatrix);
-    const Handle bias(piece.bias, call_.bias, Form::kVector);
-    const Handle gelu(piece.gelu, call_.gelu, Form::kMatrix);
-    const Handle workspace(piece.workspace, call_.workspace, Form::kVector);
-    nvte_cublas_gemm(a.get(), b.get(), d.get(), bias.get(), gelu.get(), piece.transa, piece.transb,
-                     piece.grad, workspace.get(), piece.accumulate, call_.split_accumulator,
-                     static_cast<int>(piece.sms), to_pointer<cudaStream_t>(piece.stream));
+    // For each operand TE gets the caller's own tensor, or a view that lives in `views`.
+    std::array<std::optional<TensorWrapper>, 6> views;
+    size_t used = 0;
+    const auto handle = [&](const Matrix &matrix, NVTETensor callers, bool is_vector = false) {
+      if (matrix.is_callers) return callers;
+      auto &made = views[used++];
+      return made.emplace(is_vector ? view(matrix, {matrix.rows * matrix.cols}) : view(matrix))
+          .data();
+    };
+    nvte_cublas_gemm(handle(gemm.a, call_.a), handle(gemm.b, call_.b), handle(gemm.d, call_.d),
+                     handle(gemm.bias, call_.bias, /*is_vector=*/true),
+                     handle(gemm.gelu, call_.gelu), gemm.transa, gemm.transb, gemm.grad,
+                     handle(gemm.workspace, call_.workspace, /*is_vector=*/true), gemm.accumulate,
+                     gemm.split_accumulator, static_cast<int>(sms),
+                     to_pointer<cudaStream_t>(stream));
   });
 }
 

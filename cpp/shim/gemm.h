@@ -26,14 +26,14 @@ class TeGemm final : public GemmCallback {
  public:
   explicit TeGemm(const GemmCall &call) : call_(call) {}
 
-  [[nodiscard]] rust::String multiply(const Piece &piece) const override;
-  [[nodiscard]] bool splits_accumulator() const override { return call_.split_accumulator; }
+  [[nodiscard]] rust::String multiply(const GemmArguments &gemm, size_t sms,
+                                      size_t stream) const override;
 
-  // Runs `work(half, *this, arguments)`, a call into Rust, as the operation `name`.
+  // Runs `work(*this, arguments)`, a call into `half`, as the operation `name`.
   template <typename Half, typename Work>
   void run(const Half &half, const char *name, Work &&work) const {
     const Range range(name);
-    const auto call = [&] { work(half, *this, arguments()); };
+    const auto call = [&] { work(*this, arguments()); };
     call_together(half, name, call, caught());
   }
 

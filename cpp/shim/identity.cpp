@@ -15,16 +15,18 @@ constexpr bool kWithMpi = true;
 constexpr bool kWithMpi = false;
 #endif
 
-#ifndef TE_OVERLAP_INSIDE_TE
 #ifdef TE_OVERLAP_LAYOUT_B
-constexpr bool kLayoutB = true;
+[[maybe_unused]] constexpr bool kLayoutB = true;
 #else
-constexpr bool kLayoutB = false;
+[[maybe_unused]] constexpr bool kLayoutB = false;
 #endif
+
+}  // namespace
 
 // Both layouts give their members the same names, so the wrong library would link and then corrupt
 // memory. What else TE's library exports tells them apart.
-const char *find_mismatch() {
+const char *nvte_overlap_mismatch() {
+#ifndef TE_OVERLAP_INSIDE_TE
   using te_overlap::symbol_in_te;
   const auto has = [](const char *symbol) { return symbol_in_te(symbol) != nullptr; };
   if (!has("nvte_create_tensor")) return nullptr;
@@ -46,18 +48,8 @@ const char *find_mismatch() {
     return "the TE in the process was built with NVTE_UB_WITH_MPI. Rebuild te-overlap with "
            "-DTE_OVERLAP_MPI=ON";
   }
-  return nullptr;
-}
 #endif
-
-}  // namespace
-
-const char *nvte_overlap_mismatch() {
-#ifdef TE_OVERLAP_INSIDE_TE
   return nullptr;
-#else
-  return find_mismatch();
-#endif
 }
 
 void *te_overlap::symbol_in_te(const char *name) {

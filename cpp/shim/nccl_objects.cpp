@@ -43,7 +43,7 @@ bool te_has_cublasmp() {
 
 bool is_on_communicator(const CommOverlapCore *self) { return self->*Protected::kOnCommunicator; }
 
-void call_comm_gemm(const CommOverlapCore *self, Pattern pattern, const GemmCall &call,
+void call_comm_gemm(const CommOverlapCore *self, Operation operation, const GemmCall &call,
                     cudaStream_t stream) {
   const Matrix a = describe(call.a);
   const Matrix b = describe(call.b);
@@ -53,7 +53,7 @@ void call_comm_gemm(const CommOverlapCore *self, Pattern pattern, const GemmCall
   const int64_t ranks = self->*Protected::kRanks;
   // Called by name: taking a function's address would bind it when the library is loaded.
   const auto with = [&](const auto &...rest) {
-    if (pattern == Pattern::AllGather) {
+    if (operation == Operation::GatherGemm) {
       nvte_all_gather_gemm(self->*Protected::kContext, m * ranks, n * ranks, k, rest...);
     } else {
       nvte_gemm_reduce_scatter(self->*Protected::kContext, m, n, k * ranks, rest...);
@@ -87,28 +87,14 @@ bool nvte_built_with_cublasmp() {
 transformer_engine::CommOverlapCore::CommOverlapCore(ncclComm_t nccl_comm_ptr, int tp_rank,
                                                      int tp_size, int num_comm_sm, bool is_p2p,
                                                      bool atomic_gemm)
-    // Under the wrong layout no later member may be written.
-    : _rank((te_overlap::require_fit(), tp_rank)),
-      _tp_id(tp_rank),
-      _tp_size(tp_size),
-      _num_splits(1),
-      _math_sms(0),
-      _num_comm_sm(num_comm_sm),
-      _cga_size(1),
-      _use_ce(0),
-      _ub_reg(0),
-      _gemm_priority(0),
-      _comm_priority(0),
-      _atomic_gemm(atomic_gemm),
-      _is_p2p(is_p2p),
-      _with_cublasmp(true),
-      _cublasmp_ctx(nvte_comm_gemm_ctx_create(nccl_comm_ptr, tp_size, tp_rank)),
-      _ubuf_scale_inv(nullptr),
-      _start_compute(nullptr),
-      _stop_compute(nullptr),
-      _start_comm(nullptr),
-      _stop_comm(nullptr),
-      _comm_launch_event(nullptr) {
+    : CommOverlapCore(tp_rank, tp_size, tp_rank, tp_size, /*mynode=*/0, /*numnodes=*/1, tp_size,
+                      /*allgather_handle=*/{}, /*barrier_handle=*/{}, /*num_splits=*/1,
+                      /*num_max_streams=*/1, /*comm_cga_size=*/1,
+                      /*gemm_priority=*/0, /*comm_priority=*/0, num_comm_sm,
+                      /*set_sm_margin=*/false, /*use_ce=*/false, atomic_gemm) {
+  _is_p2p = is_p2p;
+  _cublasmp_ctx = nvte_comm_gemm_ctx_create(nccl_comm_ptr, tp_size, tp_rank);
+  _with_cublasmp = true;
   te_overlap::watch_for_exit();
 }
 

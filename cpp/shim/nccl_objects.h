@@ -10,12 +10,12 @@ namespace te_overlap {
 #ifdef TE_OVERLAP_LAYOUT_B
 bool is_on_communicator(const CommOverlapCore *self);
 // B is this rank's part, and the result goes to D.
-void call_comm_gemm(const CommOverlapCore *self, Pattern pattern, const GemmCall &call,
+void call_comm_gemm(const CommOverlapCore *self, Operation operation, const GemmCall &call,
                     cudaStream_t stream);
 void destroy_context(const CommOverlapCore *self) noexcept;
 #else
 inline bool is_on_communicator(const CommOverlapCore * /*self*/) { return false; }
-inline void call_comm_gemm(const CommOverlapCore * /*self*/, Pattern /*pattern*/,
+inline void call_comm_gemm(const CommOverlapCore * /*self*/, Operation /*operation*/,
                            const GemmCall & /*call*/, cudaStream_t /*stream*/) {}
 inline void destroy_context(const CommOverlapCore * /*self*/) noexcept {}
 #endif

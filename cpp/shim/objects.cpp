@@ -4,7 +4,6 @@
 #include <array>
 #include <atomic>
 #include <cstdlib>
-#include <iterator>
 #include <mutex>
 #include <new>
 #include <stdexcept>
@@ -48,10 +47,6 @@ class Gatherer final : public AllGatherCallback {
     check(MPI_Comm_rank(group_, &arguments.mylocal));
     check(MPI_Comm_size(group_, &arguments.numlocal));
   }
-  Gatherer(const Gatherer &) = delete;
-  Gatherer(Gatherer &&) = delete;
-  Gatherer &operator=(const Gatherer &) = delete;
-  Gatherer &operator=(Gatherer &&) = delete;
   ~Gatherer() override { MPI_Comm_free(&group_); }
 
   rust::String all_gather(rust::Slice<uint8_t> mine, rust::Slice<uint8_t> all,
@@ -96,9 +91,10 @@ Members attach(CommOverlapCore *self, Construction &arguments,
   const Range range("constructor");
   watch_for_exit();
   call_rust("the Python layer", install_layer);
-  std::copy(buffer_shape.begin(), buffer_shape.end(), std::back_inserter(arguments.buffer_shape));
   Gatherer gatherer(arguments, all_gather);
-  const auto build = [&] { return construct(arguments, gatherer); };
+  const auto build = [&] {
+    return construct(arguments, {buffer_shape.data(), buffer_shape.size()}, gatherer);
+  };
   rust::Box<Object> half = call_rust("constructor", build, gatherer.caught());
   const Members members = half->members();
   const std::lock_guard lock(table().mutex);
@@ -128,19 +124,16 @@ Halves owner_of(const void *buffer) {
   return entry == table().owners.end() ? Halves{} : entry->second;
 }
 
-void gather_gemm(const CommOverlapCore *self, const GemmCall &call, const TensorWrapper &copy,
-                 cudaStream_t stream) {
-  if (is_on_communicator(self)) return call_comm_gemm(self, Pattern::AllGather, call, stream);
-  TeGemm(call).run(rust_half(self), "split_overlap_ag", [&](auto &half, const auto &...gemm) {
-    half.gather_gemm(gemm..., describe(copy), to_integer(stream));
-  });
-}
-
-void gemm_scatter(const CommOverlapCore *self, const GemmCall &call, const TensorWrapper &output,
-                  cudaStream_t stream) {
-  if (is_on_communicator(self)) return call_comm_gemm(self, Pattern::ReduceScatter, call, stream);
-  TeGemm(call).run(rust_half(self), "split_overlap_rs", [&](auto &half, const auto &...gemm) {
-    half.gemm_scatter(gemm..., describe(output), to_integer(stream));
+void overlap(const CommOverlapCore *self, Operation operation, const GemmCall &call,
+             NVTETensor extra, cudaStream_t stream, const float *scale_inv) {
+  // In the order of Operation.
+  static constexpr std::array kNames{"split_overlap_ag", "split_overlap_rs",
+                                     "bulk_overlap (all-gather)", "bulk_overlap (reduce-scatter)"};
+  const bool is_split = operation == Operation::GatherGemm || operation == Operation::GemmScatter;
+  if (is_split && is_on_communicator(self)) return call_comm_gemm(self, operation, call, stream);
+  const Object &half = rust_half(self);
+  TeGemm(call).run(half, kNames[static_cast<size_t>(operation)], [&](const auto &...gemm) {
+    half.overlap(gemm..., operation, describe(extra), to_integer(scale_inv), to_integer(stream));
   });
 }
 

@@ -41,11 +41,9 @@ void abandon_if_exiting(TensorWrapper &tensor) noexcept;
 // For constructors, so that the above can know.
 void watch_for_exit();
 
-// The two operations in which the GEMM and the collective depend on each other.
-void gather_gemm(const CommOverlapCore *self, const GemmCall &call, const TensorWrapper &copy,
-                 cudaStream_t stream);
-void gemm_scatter(const CommOverlapCore *self, const GemmCall &call, const TensorWrapper &output,
-                  cudaStream_t stream);
+// Any operation with a GEMM. `extra` is B_copy or rs_output, and `scale_inv` that of an FP8 buffer.
+void overlap(const CommOverlapCore *self, Operation operation, const GemmCall &call,
+             NVTETensor extra, cudaStream_t stream, const float *scale_inv = nullptr);
 
 // TE's own definition, whatever is loaded ahead of it. Null if there is none.
 void *symbol_in_te(const char *name);

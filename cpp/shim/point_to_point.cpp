@@ -1,5 +1,4 @@
 // CommOverlapP2PBase: a GEMM behind an all-gather or ahead of a reduce-scatter.
-#include "gemm.h"
 #include "nccl_objects.h"
 #include "objects.h"
 
@@ -7,6 +6,7 @@ namespace transformer_engine {
 
 using te_overlap::call_rust;
 using te_overlap::describe;
+using te_overlap::Operation;
 using te_overlap::rust_half;
 using te_overlap::to_integer;
 using te_overlap::to_pointer;
@@ -31,23 +31,13 @@ CommOverlapP2PBase::CommOverlapP2PBase(const std::vector<size_t> &buffer_shape, 
       _stop_recv(nullptr) {
   // NOLINTEND(performance-unnecessary-value-param)
   using te_overlap::Class;
+  const auto kind = _is_reduce_scatter ? Class::RingReduceScatter : Class::RingAllGather;
+  const auto dtype = static_cast<int>(buffer_dtype);
+  const int num_splits = 1;
   te_overlap::Construction arguments{
-      _is_reduce_scatter ? Class::RingReduceScatter : Class::RingAllGather,
-      {},
-      static_cast<int>(buffer_dtype),
-      myrank,
-      numranks,
-      mylocal,
-      numlocal,
-      tp_size,
-      1,
-      num_max_streams,
-      comm_cga_size,
-      gemm_priority,
-      comm_priority,
-      num_comm_sm,
-      atomic_gemm,
-      aggregate};
+      kind,          dtype,         myrank,      numranks,        mylocal,
+      numlocal,      tp_size,       num_splits,  num_max_streams, comm_cga_size,
+      gemm_priority, comm_priority, num_comm_sm, atomic_gemm,     aggregate};
   const auto members = te_overlap::attach(this, arguments, buffer_shape, allgather_handle);
   _is_p2p = true;
   _rank = arguments.myrank;
@@ -58,12 +48,8 @@ CommOverlapP2PBase::CommOverlapP2PBase(const std::vector<size_t> &buffer_shape, 
   _math_sms = static_cast<int>(members.gemm_sms);
   _stream_send = {to_pointer<cudaStream_t>(members.copy_stream)};
   _stream_recv = to_pointer<cudaStream_t>(members.signal_stream);
-  _ubuf = te_overlap::view(members.buffer);
-  te_overlap::Matrix slot = members.buffer;
-  slot.rows /= static_cast<size_t>(tp_size);
-  for (int rank = 0; rank < tp_size; rank++, slot.rowwise.data += members.slot_bytes) {
-    _ubufs.push_back(te_overlap::view(slot));
-  }
+  _ubufs.resize(static_cast<size_t>(tp_size));
+  te_overlap::show_shape({this, &rust_half(this)});
 }
 
 CommOverlapP2PBase::~CommOverlapP2PBase() {
@@ -76,7 +62,7 @@ void CommOverlapP2PBase::copy_into_buffer(cudaStream_t stream, const TensorWrapp
   if (te_overlap::is_on_communicator(this)) return;
   const auto &half = rust_half(this);
   te_overlap::call_together(half, "copy_into_buffer", [&] {
-    half.copy_into_buffer(describe(source), local_chunk, rowwise, to_integer(stream));
+    half.copy_in(describe(source), local_chunk, rowwise, to_integer(stream));
   });
   te_overlap::show_shape({this, &half});
 }
@@ -93,11 +79,11 @@ void CommOverlapP2PBase::split_overlap_ag(const TensorWrapper &A, bool transa,
                                           TensorWrapper &workspace, bool grad, bool accumulate,
                                           bool use_split_accumulator, TensorWrapper &B_copy,
                                           cudaStream_t stream_main) {
-  te_overlap::gather_gemm(
-      this,
+  te_overlap::overlap(
+      this, Operation::GatherGemm,
       {A.data(), transa, B.data(), transb, D.data(), bias.data(), pre_gelu_out.data(),
        workspace.data(), grad, accumulate, use_split_accumulator},
-      B_copy, stream_main);
+      B_copy.data(), stream_main);
 }
 
 void CommOverlapP2PBase::split_overlap_rs(const TensorWrapper &A, bool transa,
@@ -106,11 +92,11 @@ void CommOverlapP2PBase::split_overlap_rs(const TensorWrapper &A, bool transa,
                                           TensorWrapper &workspace, bool grad, bool accumulate,
                                           bool use_split_accumulator, TensorWrapper &rs_output,
                                           cudaStream_t stream_main) {
-  te_overlap::gemm_scatter(
-      this,
+  te_overlap::overlap(
+      this, Operation::GemmScatter,
       {A.data(), transa, B.data(), transb, D.data(), bias.data(), pre_gelu_out.data(),
        workspace.data(), grad, accumulate, use_split_accumulator},
-      rs_output, stream_main);
+      rs_output.data(), stream_main);
 }
 
 // The atomic methods keep the rows in natural order, and take the local shard from the rank's slot.

@@ -21,9 +21,7 @@ class Range {
     nvtxDomainRangePushEx(domain(), &attributes);
   }
   Range(const Range &) = delete;
-  Range(Range &&) = delete;
   Range &operator=(const Range &) = delete;
-  Range &operator=(Range &&) = delete;
   ~Range() { nvtxDomainRangePop(domain()); }
 
  private:

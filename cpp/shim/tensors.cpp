@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <functional>
 #include <numeric>
-#include <tuple>
 
 namespace te_overlap {
 namespace {
@@ -55,7 +54,7 @@ Usage usage_of(NVTETensor tensor, NVTETensorParam data, NVTETensorParam scale_in
 
 }  // namespace
 
-std::pair<size_t, size_t> flatten(const size_t *shape, size_t dimensions) {
+std::array<size_t, 2> flatten(const size_t *shape, size_t dimensions) {
   if (dimensions == 0) return {1, 1};
   const size_t *last = shape + dimensions - 1;
   return {std::accumulate(shape, last, size_t{1}, std::multiplies<>()), *last};
@@ -63,9 +62,12 @@ std::pair<size_t, size_t> flatten(const size_t *shape, size_t dimensions) {
 
 Matrix describe(NVTETensor tensor) {
   Matrix matrix{};
+  matrix.is_callers = true;
   if (tensor == nullptr) return matrix;
   const NVTEShape shape = nvte_tensor_shape(tensor);
-  std::tie(matrix.rows, matrix.cols) = flatten(&shape.data[0], shape.ndim);
+  const auto [rows, cols] = flatten(&shape.data[0], shape.ndim);
+  matrix.rows = rows;
+  matrix.cols = cols;
   matrix.dtype = nvte_tensor_type(tensor);
   matrix.scaling = nvte_tensor_scaling_mode(tensor);
   matrix.swizzled = matrix.scaling == NVTE_MXFP8_1D_SCALING && is_swizzled(tensor);

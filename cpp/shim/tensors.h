@@ -4,8 +4,8 @@
 
 #include <transformer_engine/transformer_engine.h>
 
+#include <array>
 #include <cstddef>
-#include <utility>
 #include <vector>
 
 #include "te_overlap_bridge.h"
@@ -23,7 +23,7 @@ Pointer to_pointer(size_t integer) {
 }
 
 // The product of all dimensions but the last, and the last.
-std::pair<size_t, size_t> flatten(const size_t *shape, size_t dimensions);
+std::array<size_t, 2> flatten(const size_t *shape, size_t dimensions);
 
 Matrix describe(NVTETensor tensor);
 inline Matrix describe(const TensorWrapper &tensor) { return describe(tensor.data()); }

@@ -56,41 +56,27 @@ impl<'a> Callbacks<'a> {
     /// Both frameworks make "intra" the tensor-parallel group, and JAX has no other. "world" is for
     /// a group that reaches beyond the caller's node.
     pub fn new(arguments: &Construction, callback: Pin<&'a mut AllGatherCallback>) -> Result<Self> {
-        let Construction {
-            myrank,
-            numranks,
-            mylocal,
-            numlocal,
-            tp_size,
-            ..
-        } = *arguments;
-        let divides = |ranks: i32| tp_size > 0 && ranks % tp_size == 0;
-        let world = !divides(numlocal) && divides(numranks);
-        let (names, rank, ranks) = match world {
-            true => (("myrank", "numranks"), myrank, numranks),
-            false => (("mylocal", "numlocal"), mylocal, numlocal),
+        let divides = |ranks: i32| arguments.tp_size > 0 && ranks % arguments.tp_size == 0;
+        let world = !divides(arguments.numlocal) && divides(arguments.numranks);
+        let (rank_name, rank, ranks_name, ranks) = match world {
+            true => ("myrank", arguments.myrank, "numranks", arguments.numranks),
+            false => ("mylocal", arguments.mylocal, "numlocal", arguments.numlocal),
         };
         ensure!(
             (0..ranks).contains(&rank),
-            "{} is {rank}, and {} is {ranks}",
-            names.0,
-            names.1
+            "{rank_name} is {rank}, and {ranks_name} is {ranks}"
         );
-        let (rank, ranks) = (rank.unsigned_abs() as usize, ranks.unsigned_abs() as usize);
+        let size = |value: i32| value.unsigned_abs() as usize;
         ensure!(
-            ranks <= MAX_BOOTSTRAP_RANKS,
-            "{} is {ranks}, and the limit is {MAX_BOOTSTRAP_RANKS}",
-            names.1
+            size(ranks) <= MAX_BOOTSTRAP_RANKS,
+            "{ranks_name} is {ranks}, and the limit is {MAX_BOOTSTRAP_RANKS}"
         );
         Ok(Self {
             callback,
             world,
-            rank,
-            ranks,
-            identity: Identity::in_job(
-                myrank.unsigned_abs() as usize,
-                numranks.unsigned_abs() as usize,
-            ),
+            rank: size(rank),
+            ranks: size(ranks),
+            identity: Identity::in_job(size(arguments.myrank), size(arguments.numranks)),
             device: None,
             buffer: None,
         })
@@ -124,19 +110,14 @@ impl Bootstrap for Callbacks<'_> {
         let bytes = mine.len() + all.len();
         let HostBuffer { mapping, .. } = match &self.buffer {
             Some(buffer) if buffer.mapping.bytes() >= bytes => buffer,
-            _ => self
-                .buffer
-                .insert(HostBuffer::new(self.device.as_deref(), bytes)?),
+            _ => (self.buffer).insert(HostBuffer::new(self.device.as_deref(), bytes)?),
         };
         // SAFETY: the mapping is this long, and nothing else refers to it.
         let buffer = unsafe { std::slice::from_raw_parts_mut(mapping.address() as *mut u8, bytes) };
         let (sent, received) = buffer.split_at_mut(mine.len());
         sent.copy_from_slice(mine);
         received.fill(0);
-        let error = self
-            .callback
-            .as_mut()
-            .all_gather(sent, received, self.world);
+        let error = (self.callback.as_mut()).all_gather(sent, received, self.world);
         all.copy_from_slice(received);
         callback_result(error)
     }

@@ -2,10 +2,10 @@
 
 use te_overlap::comm_gemm::{Call, Context, Pattern};
 use te_overlap::process::{self, CurrentDevice, ProcessOwned, guarded};
-use te_overlap::{Array, Backend, DType, Error, Operands, Result, Shape};
+use te_overlap::{Array, Backend, DType, Error, Gemm, Operands, Result, Shape};
 use te_overlap_gemm::WORKSPACE_BYTES;
 
-use crate::ffi::{self, Distribution, GemmArguments, GemmCallback, Operand};
+use crate::ffi::{self, Distribution, GemmArguments, GemmCallback};
 use crate::gemm::GemmBackend;
 use crate::matrix;
 
@@ -25,9 +25,7 @@ struct Parts {
     workspace: Option<Array>,
 }
 
-pub(crate) struct CommGemm {
-    parts: ProcessOwned<Parts>,
-}
+pub(crate) struct CommGemm(ProcessOwned<Parts>);
 
 fn size(name: &str, value: impl Into<i64>) -> Result<usize> {
     let value = value.into();
@@ -50,11 +48,8 @@ pub(crate) fn create_comm_gemm(
             place = (size("rank", rank)?, size("nranks", ranks)?);
             if backend != 0 {
                 let unknown = || Error::Invalid(format!("there is no back end number {backend}"));
-                settings.backend = BACKENDS
-                    .iter()
-                    .find(|it| it.0 == backend)
-                    .ok_or_else(unknown)?
-                    .1;
+                let known = BACKENDS.iter().find(|it| it.0 == backend);
+                settings.backend = known.ok_or_else(unknown)?.1;
             }
             gemm = GemmBackend::choose(&*device, &settings);
             if !matches!(gemm, GemmBackend::Cpu) && settings.backend != Backend::CublasMp {
@@ -65,34 +60,30 @@ pub(crate) fn create_comm_gemm(
         // SAFETY: TE's callers keep the communicator for as long as they use the context.
         let context =
             unsafe { Context::new(device.clone(), settings, communicator, place.0, place.1)? };
-        Ok(Box::new(CommGemm {
-            parts: ProcessOwned::new(Parts {
-                context,
-                current,
-                gemm,
-                workspace,
-            }),
-        }))
+        Ok(Box::new(CommGemm(ProcessOwned::new(Parts {
+            context,
+            current,
+            gemm,
+            workspace,
+        }))))
     })
 }
 
 impl CommGemm {
     pub fn backend(&self) -> i32 {
-        let backend = self.parts.context.backend();
-        BACKENDS
-            .iter()
-            .find(|it| it.1 == backend)
-            .map_or(0, |it| it.0)
+        let backend = self.0.context.backend();
+        let known = BACKENDS.iter().find(|it| it.1 == backend);
+        known.map_or(0, |it| it.0)
     }
 
     /// For a call that has ended in C++, before it came here.
     pub fn count_refused(&self, reason: &[u8]) {
         let refusal = Error::Invalid(String::from_utf8_lossy(reason).into());
-        let _ = guarded(|| self.parts.context.guard(|| Err::<(), _>(refusal)));
+        let _ = guarded(|| self.0.context.guard(|| Err::<(), _>(refusal)));
     }
 
     pub fn share(&self, global: i64) -> Result<i64> {
-        let share = self.parts.context.share(size("global_size", global)?);
+        let share = self.0.context.share(size("global_size", global)?);
         Ok(i64::try_from(share).unwrap_or(global))
     }
 
@@ -103,29 +94,21 @@ impl CommGemm {
         distribution: &Distribution,
         main: usize,
     ) -> Result<()> {
-        let Parts {
-            context,
-            current,
-            gemm,
-            workspace,
-        } = &*self.parts;
-        let queue = || {
-            let (call, stream) = (
-                distribution.call(arguments.operands()?)?,
-                matrix::stream(main),
-            );
-            let workspace = Operand::view(workspace.as_ref().map(Array::tensor).into());
-            // This interface takes a null handle for an absent tensor, which TE's GEMM does not. So TE
-            // is never given the caller's own tensors.
-            gemm.run(&current.device, (callback, None, workspace), |gemm| {
-                context.run(gemm, &call, stream)
-            })?;
+        let (parts, stream) = (&*self.0, matrix::stream(main));
+        let queue = |gemm: &dyn Gemm, operands: &Operands| {
+            let call = distribution.call(*operands)?;
+            parts.context.run(gemm, &call, stream)?;
             match call.is_empty() {
                 true => Ok(()),
-                false => current.count_call(None, stream),
+                false => parts.current.count_call(None, stream),
             }
         };
-        guarded(|| context.guard(queue))
+        // This interface takes a null handle for an absent tensor, which TE's GEMM does not. So TE
+        // is never given the caller's own tensors.
+        let workspace = Some(parts.workspace.as_ref().map(Array::tensor).into());
+        let device = &parts.current.device;
+        let run = || (parts.gemm).run(device, callback, arguments, workspace, queue);
+        guarded(|| parts.context.guard(run))
     }
 }
 

@@ -2,18 +2,20 @@
 
 use std::pin::Pin;
 
-use te_overlap::process::{self, CurrentDevice, guarded};
+use te_overlap::process::{self, CurrentDevice, ProcessOwned, Tally, guarded};
 use te_overlap::{Collective, Direction, Options, PointToPoint, Result};
 use te_overlap_device::ensure;
 use te_overlap_userbuffers::refuse;
 
 use crate::bootstrap::Callbacks;
 use crate::ffi::{AllGatherCallback, Class, Construction};
+use crate::gemm::GemmBackend;
 use crate::matrix;
 use crate::object::{Object, Overlap};
 
 pub(crate) fn construct(
     arguments: &Construction,
+    buffer_shape: &[usize],
     callback: Pin<&mut AllGatherCallback>,
 ) -> Result<Box<Object>> {
     guarded(|| {
@@ -23,7 +25,8 @@ pub(crate) fn construct(
         // A rank's group may have failed without the others knowing. Then all take new ones.
         loop {
             let prepare = || {
-                let (options, (rank, ranks)) = (arguments.options()?, arguments.place()?);
+                let (options, [rank, ranks]) =
+                    (arguments.options(buffer_shape)?, arguments.place()?);
                 let (current, settings) = (current.clone()?, process::settings()?);
                 let group = process::group(current, settings, rank, ranks)?;
                 Ok((group.device().create_event()?, group, options))
@@ -36,7 +39,13 @@ pub(crate) fn construct(
                 _ => Collective::new(&group, bootstrap, &options).map(Overlap::Collective),
             };
             if overlap.is_ok() || !group.is_retired() {
-                return Ok(Box::new(Object::new(overlap?, event, current?)));
+                return Ok(Box::new(Object {
+                    overlap: ProcessOwned::new(overlap?),
+                    spare_event: ProcessOwned::new(event),
+                    backend: GemmBackend::choose(&**group.device(), group.settings()),
+                    current: current?,
+                    calls: Tally::new(),
+                }));
             }
         }
     })
@@ -44,13 +53,8 @@ pub(crate) fn construct(
 
 impl Construction {
     /// The rank in the job, and the size of its group.
-    fn place(&self) -> Result<(usize, usize)> {
-        let Self {
-            myrank,
-            numranks,
-            tp_size,
-            ..
-        } = *self;
+    fn place(&self) -> Result<[usize; 2]> {
+        let (myrank, numranks, tp_size) = (self.myrank, self.numranks, self.tp_size);
         ensure!(
             tp_size > 0 && numranks % tp_size == 0,
             "tp_size is {tp_size}, which does not divide numranks, {numranks}"
@@ -59,14 +63,10 @@ impl Construction {
             (0..numranks).contains(&myrank),
             "myrank is {myrank}, and numranks is {numranks}"
         );
-        Ok((
-            myrank.unsigned_abs() as usize,
-            tp_size.unsigned_abs() as usize,
-        ))
+        Ok([myrank, tp_size].map(|it| it.unsigned_abs() as usize))
     }
 
-    fn options(&self) -> Result<Options> {
-        let shape = &self.buffer_shape;
+    fn options(&self, shape: &[usize]) -> Result<Options> {
         ensure!(
             shape.len() >= 2,
             "buffer_shape is {shape:?}, and needs two dimensions or more"

@@ -14,10 +14,9 @@ use crate::object::Object;
 
 /// A C++ callback returns the text of its error, or nothing.
 pub(crate) fn callback_result(error: String) -> te_overlap::Result<()> {
-    if error.is_empty() {
-        Ok(())
-    } else {
-        Err(te_overlap::Error::System(error))
+    match error.is_empty() {
+        true => Ok(()),
+        false => Err(te_overlap::Error::System(error)),
     }
 }
 
@@ -35,6 +34,8 @@ mod bridge {
     /// A `TensorWrapper`, flattened to two dimensions, with TE's numbers for types and formats.
     #[derive(Clone, Copy, Default)]
     struct Matrix {
+        /// It stands for the caller's own tensor, which TE gets in place of one made from this.
+        is_callers: bool,
         rows: usize,
         cols: usize,
         dtype: i32,
@@ -46,7 +47,7 @@ mod bridge {
         amax: usize,
     }
 
-    /// A call's GEMM, as the caller gave it.
+    /// A call's GEMM as the caller gave it, or one of the GEMMs into which it is cut.
     struct GemmArguments {
         a: Matrix,
         b: Matrix,
@@ -58,30 +59,14 @@ mod bridge {
         transb: bool,
         grad: bool,
         accumulate: bool,
+        split_accumulator: bool,
     }
 
-    /// One tensor of a `Piece`.
-    #[derive(Clone, Copy)]
-    struct Operand {
-        /// TE is to get the caller's own tensor, and not one made from `matrix`.
-        is_callers: bool,
-        matrix: Matrix,
-    }
-
-    /// One of the GEMMs into which a call is cut.
-    struct Piece {
-        a: Operand,
-        b: Operand,
-        d: Operand,
-        bias: Operand,
-        gelu: Operand,
-        workspace: Operand,
-        transa: bool,
-        transb: bool,
-        grad: bool,
-        accumulate: bool,
-        sms: usize,
-        stream: usize,
+    enum Operation {
+        GatherGemm,
+        GemmScatter,
+        BulkGather,
+        BulkScatter,
     }
 
     enum Class {
@@ -93,7 +78,6 @@ mod bridge {
     /// A constructor's arguments, under TE's names.
     struct Construction {
         kind: Class,
-        buffer_shape: Vec<usize>,
         buffer_dtype: i32,
         myrank: i32,
         numranks: i32,
@@ -150,8 +134,7 @@ mod bridge {
         ) -> String;
 
         type GemmCallback;
-        fn multiply(self: &GemmCallback, piece: &Piece) -> String;
-        fn splits_accumulator(self: &GemmCallback) -> bool;
+        fn multiply(self: &GemmCallback, gemm: &GemmArguments, sms: usize, on: usize) -> String;
     }
 
     extern "Rust" {
@@ -159,6 +142,7 @@ mod bridge {
 
         fn construct(
             arguments: &Construction,
+            buffer_shape: &[usize],
             callback: Pin<&mut AllGatherCallback>,
         ) -> Result<Box<Object>>;
         fn members(self: &Object) -> Members;
@@ -170,57 +154,35 @@ mod bridge {
             rows: usize,
             cols: usize,
             dtype: i32,
-            scale_bytes: usize,
+            scales: usize,
         ) -> Result<()>;
 
-        fn gather_gemm(
+        fn overlap(
             self: &Object,
             gemm: &GemmCallback,
             arguments: &GemmArguments,
-            copy: &Matrix,
-            stream: usize,
-        ) -> Result<()>;
-        fn gemm_scatter(
-            self: &Object,
-            gemm: &GemmCallback,
-            arguments: &GemmArguments,
-            output: &Matrix,
-            stream: usize,
-        ) -> Result<()>;
-        fn bulk_gather(
-            self: &Object,
-            gemm: &GemmCallback,
-            arguments: &GemmArguments,
-            stream: usize,
-        ) -> Result<()>;
-        fn bulk_scatter(
-            self: &Object,
-            gemm: &GemmCallback,
-            arguments: &GemmArguments,
-            output: &Matrix,
+            operation: Operation,
+            extra: &Matrix,
             scale_inv: usize,
             stream: usize,
         ) -> Result<()>;
-        fn external_gather(self: &Object, send: usize, receive: usize, stream: usize)
-        -> Result<()>;
-        fn copy_into_buffer(
+        fn external_gather(self: &Object, send: usize, receive: usize, main: usize) -> Result<()>;
+        fn copy_in(
             self: &Object,
             source: &Matrix,
             local: bool,
             rowwise: bool,
-            stream: usize,
+            on: usize,
         ) -> Result<()>;
 
-        fn tensor_chunk(source: &Matrix, offset: usize, rows: usize, cols: usize)
-        -> Result<Matrix>;
+        fn tensor_chunk(source: &Matrix, offset: usize, size: [usize; 2]) -> Result<Matrix>;
         fn buffer_chunk(
             self: &Object,
-            source: &Matrix,
-            offset: usize,
-            rows: usize,
-            cols: usize,
+            like: &Matrix,
+            at: usize,
+            size: [usize; 2],
         ) -> Result<Matrix>;
-        fn slot_chunk(self: &Object, source: &Matrix, slot: usize) -> Result<Matrix>;
+        fn slot_chunk(self: &Object, like: &Matrix, slot: usize) -> Result<Matrix>;
 
         fn name_buffer(address: usize, name: &[u8]);
         fn install_layer() -> Result<()>;

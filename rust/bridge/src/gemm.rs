@@ -8,15 +8,12 @@ use te_overlap::{
 use te_overlap::{Settings, Stream, Tensor, process};
 use te_overlap_gemm::{CublasLtRunner, RawOperands, RawTensor};
 
-use crate::ffi::{GemmArguments, GemmCallback, Matrix, Operand, Piece, callback_result};
+use crate::ffi::{GemmArguments, GemmCallback, Matrix, callback_result};
 
 impl GemmArguments {
-    pub(crate) fn operands(&self) -> Result<Operands<'_>> {
-        let mut operands = Operands::new(
-            self.a.tensor("A")?,
-            self.b.tensor("B")?,
-            self.d.tensor("D")?,
-        );
+    fn operands(&self) -> Result<Operands<'_>> {
+        let (a, b) = (self.a.tensor("A")?, self.b.tensor("B")?);
+        let mut operands = Operands::new(a, b, self.d.tensor("D")?);
         (operands.transa, operands.transb) = (self.transa, self.transb);
         (operands.grad, operands.accumulate) = (self.grad, self.accumulate);
         operands.bias = self.bias.optional("bias")?;
@@ -45,22 +42,28 @@ impl GemmBackend {
         }
     }
 
-    /// Runs `call` with this back end's GEMM. The other arguments are the fields of [`TeGemm`].
+    /// Runs `call` with this back end's GEMM and the caller's operands. With `own_workspace` TE gets
+    /// none of the caller's own tensors, only views.
     pub fn run(
         self,
         device: &Arc<dyn Device>,
-        (callback, callers, workspace): (&GemmCallback, Option<&Operands>, Operand),
-        call: impl FnOnce(&dyn Gemm) -> Result<()>,
+        callback: &GemmCallback,
+        arguments: &GemmArguments,
+        own_workspace: Option<Matrix>,
+        call: impl FnOnce(&dyn Gemm, &Operands) -> Result<()>,
     ) -> Result<()> {
+        let operands = &arguments.operands()?;
+        let through_te = TeGemm {
+            backend: self,
+            device: &**device,
+            callback,
+            callers: own_workspace.is_none().then_some(operands),
+            workspace: own_workspace.unwrap_or(arguments.workspace),
+            split_accumulator: arguments.split_accumulator,
+        };
         match self {
-            Self::Cpu => call(&CpuGemm::new(device)?),
-            backend => call(&TeGemm {
-                backend,
-                device: &**device,
-                callback,
-                callers,
-                workspace,
-            }),
+            Self::Cpu => call(&CpuGemm::new(device)?, operands),
+            _ => call(&through_te, operands),
         }
     }
 }
@@ -72,7 +75,8 @@ struct TeGemm<'a> {
     callback: &'a GemmCallback,
     /// What the caller's tensors hold, if TE may be given them.
     callers: Option<&'a Operands<'a>>,
-    workspace: Operand,
+    workspace: Matrix,
+    split_accumulator: bool,
 }
 
 /// Whether TE adds nothing to a GEMM: it is in bf16 or fp16 throughout, and has no epilogue.
@@ -87,45 +91,34 @@ fn is_plain(gemm: &RawOperands) -> bool {
         && gemm.gelu.is_none()
 }
 
+/// Picks one operand of a GEMM.
+type Part = for<'t> fn(&Operands<'t>) -> Option<Tensor<'t>>;
+
 impl TeGemm<'_> {
     /// Queues a plain GEMM if cuBLASLt takes it. Any other GEMM, and any error, is left to TE.
-    fn try_plain(
-        &self,
-        runner: &CublasLtRunner,
-        operands: &Operands,
-        sms: usize,
-        stream: Stream,
-    ) -> bool {
-        let (
-            gemm,
-            Matrix {
-                rows,
-                cols,
-                rowwise,
-                ..
-            },
-        ) = (operands.map(|tensor| *tensor), self.workspace.matrix);
-        let workspace = rowwise.data..rowwise.data.saturating_add(rows.saturating_mul(cols));
+    fn try_plain(&self, gemm: &Operands, sms: usize, stream: Stream) -> bool {
+        let GemmBackend::Te(Some(runner)) = self.backend else {
+            return false;
+        };
+        let (gemm, start) = (gemm.map(|tensor| *tensor), self.workspace.rowwise.data);
+        let end = start.saturating_add(self.workspace.rows.saturating_mul(self.workspace.cols));
         // SAFETY: the request has checked the operands, and a call's GEMMs run one after another in the
         // workspace that it was given.
         is_plain(&gemm)
-            && rowwise.data != 0
-            && unsafe { runner.queue(&gemm, sms, workspace, stream) }.is_ok()
+            && start != 0
+            && unsafe { runner.queue(&gemm, sms, start..end, stream) }.is_ok()
     }
 
-    /// `part` picks one operand. Where a GEMM has it just as the caller gave it, TE gets the caller's
-    /// own tensor: that saves making one, and its format may be one that a `Matrix` cannot describe.
-    fn operand(
-        &self,
-        operands: &Operands,
-        part: impl for<'t> Fn(&Operands<'t>) -> Option<Tensor<'t>>,
-    ) -> Operand {
-        let wanted = part(operands);
+    /// Where a GEMM has an operand just as the caller gave it, TE gets the caller's own tensor.
+    /// That saves making one, and its format may be one that a `Matrix` cannot describe.
+    fn operand(&self, gemm: &Operands, part: Part) -> Matrix {
+        let wanted = part(gemm);
         match self.callers {
-            Some(callers) if part(callers).as_deref() == wanted.as_deref() => {
-                Operand::callers(Matrix::default())
-            }
-            _ => Operand::view(wanted.into()),
+            Some(callers) if part(callers).as_deref() == wanted.as_deref() => Matrix {
+                is_callers: true,
+                ..Matrix::default()
+            },
+            _ => wanted.into(),
         }
     }
 }
@@ -134,7 +127,7 @@ impl Gemm for TeGemm<'_> {
     fn fused_accumulation(&self) -> Option<Accumulation> {
         match self.backend {
             GemmBackend::StandInForTe => None,
-            _ if self.callback.splits_accumulator() => Some(Accumulation::Split),
+            _ if self.split_accumulator => Some(Accumulation::Split),
             _ => Some(Accumulation::Fast),
         }
     }
@@ -143,12 +136,10 @@ impl Gemm for TeGemm<'_> {
         match self.backend {
             // C++ cannot queue work on a stream of the host device, so each GEMM waits for its stream.
             GemmBackend::StandInForTe => self.device.finish_stream(stream)?,
-            GemmBackend::Te(Some(runner)) if self.try_plain(runner, operands, sms, stream) => {
-                return Ok(());
-            }
+            _ if self.try_plain(operands, sms, stream) => return Ok(()),
             _ => {}
         }
-        let piece = Piece {
+        let piece = GemmArguments {
             a: self.operand(operands, |gemm| Some(gemm.a)),
             b: self.operand(operands, |gemm| Some(gemm.b)),
             d: self.operand(operands, |gemm| Some(gemm.d)),
@@ -159,26 +150,9 @@ impl Gemm for TeGemm<'_> {
             transb: operands.transb,
             grad: operands.grad,
             accumulate: operands.accumulate,
-            sms,
-            stream: stream.raw(),
+            split_accumulator: self.split_accumulator,
         };
-        callback_result(self.callback.multiply(&piece))
-    }
-}
-
-impl Operand {
-    pub(crate) fn callers(matrix: Matrix) -> Self {
-        Self {
-            is_callers: true,
-            matrix,
-        }
-    }
-
-    pub(crate) fn view(matrix: Matrix) -> Self {
-        Self {
-            is_callers: false,
-            matrix,
-        }
+        callback_result(self.callback.multiply(&piece, sms, stream.raw()))
     }
 }
 

@@ -73,6 +73,11 @@ impl Matrix {
         let given = self.rowwise.data != 0 && self.rows != 0 && self.cols != 0;
         given.then(|| self.tensor(name)).transpose()
     }
+
+    /// The part that starts at element `offset`. It may reach past the end.
+    pub(crate) fn chunk(&self, offset: usize, [rows, cols]: [usize; 2]) -> Result<RawTensor> {
+        self.tensor("the tensor")?.chunk(offset, rows, cols)
+    }
 }
 
 /// For the formats that can be cut.
@@ -87,13 +92,12 @@ impl From<RawTensor> for Matrix {
                 scale_cols,
             }
         };
+        let known = TYPES.iter().find(|it| it.1 == raw.dtype);
         Self {
+            is_callers: false,
             rows: raw.rows,
             cols: raw.cols,
-            dtype: TYPES
-                .iter()
-                .find(|it| it.1 == raw.dtype)
-                .map_or(0, |it| it.0),
+            dtype: known.map_or(0, |it| it.0),
             scaling: match raw.scaling {
                 Scaling::Mxfp8 { .. } => MXFP8,
                 Scaling::Block1d => BLOCK_1D,
@@ -118,25 +122,17 @@ impl From<Option<Tensor<'_>>> for Matrix {
 
 /// Checks that `whole` has room for `chunk` at element `offset`.
 pub(crate) fn check_inside(whole: &RawTensor, chunk: &RawTensor, offset: usize) -> Result<()> {
-    let fits = chunk.count() > 0 && offset.saturating_add(chunk.count()) <= whole.count();
+    let (rows, cols) = (chunk.rows, chunk.cols);
     ensure!(
-        fits,
-        "{whole} has no chunk [{}, {}] at element {offset}",
-        chunk.rows,
-        chunk.cols
+        chunk.count() > 0 && offset.saturating_add(chunk.count()) <= whole.count(),
+        "{whole} has no chunk [{rows}, {cols}] at element {offset}"
     );
     Ok(())
 }
 
-pub(crate) fn tensor_chunk(
-    source: &Matrix,
-    offset: usize,
-    rows: usize,
-    cols: usize,
-) -> Result<Matrix> {
+pub(crate) fn tensor_chunk(source: &Matrix, offset: usize, size: [usize; 2]) -> Result<Matrix> {
     guarded(|| {
-        let source = source.tensor("the tensor")?;
-        let chunk = source.chunk(offset, rows, cols)?;
-        check_inside(&source, &chunk, offset).map(|()| chunk.into())
+        let chunk = source.chunk(offset, size)?;
+        check_inside(&*source.tensor("the tensor")?, &chunk, offset).map(|()| chunk.into())
     })
 }
