@@ -17,13 +17,7 @@ struct Protected : CommOverlapP2PBase {
   static constexpr auto kSlots = &Protected::_ubufs;
 };
 
-NVTEShape shape_of(size_t rows, size_t cols) {
-  NVTEShape shape{};
-  shape.data[0] = rows;
-  shape.data[1] = cols;
-  shape.ndim = 2;
-  return shape;
-}
+NVTEShape shape_of(size_t rows, size_t cols) { return {{rows, cols}, 2}; }
 
 }  // namespace
 

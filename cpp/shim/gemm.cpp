@@ -4,6 +4,7 @@
 
 #include <array>
 #include <optional>
+#include <utility>
 
 namespace te_overlap {
 
@@ -22,9 +23,8 @@ rust::String TeGemm::multiply(const GemmArguments &gemm, size_t sms, size_t stre
     size_t used = 0;
     const auto handle = [&](const Matrix &matrix, NVTETensor callers, bool is_vector = false) {
       if (matrix.is_callers) return callers;
-      auto &made = views[used++];
-      return made.emplace(is_vector ? view(matrix, {matrix.rows * matrix.cols}) : view(matrix))
-          .data();
+      TensorWrapper made = is_vector ? view(matrix, {matrix.rows * matrix.cols}) : view(matrix);
+      return views[used++].emplace(std::move(made)).data();
     };
     nvte_cublas_gemm(handle(gemm.a, call_.a), handle(gemm.b, call_.b), handle(gemm.d, call_.d),
                      handle(gemm.bias, call_.bias, /*is_vector=*/true),

@@ -25,8 +25,8 @@ pub(crate) fn construct(
         // A rank's group may have failed without the others knowing. Then all take new ones.
         loop {
             let prepare = || {
-                let (options, [rank, ranks]) =
-                    (arguments.options(buffer_shape)?, arguments.place()?);
+                let options = arguments.options(buffer_shape)?;
+                let [rank, ranks] = arguments.place()?;
                 let (current, settings) = (current.clone()?, process::settings()?);
                 let group = process::group(current, settings, rank, ranks)?;
                 Ok((group.device().create_event()?, group, options))

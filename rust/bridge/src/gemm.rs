@@ -2,10 +2,8 @@
 
 use std::sync::Arc;
 
-use te_overlap::{
-    Accumulation, CpuGemm, DType, Device, DeviceKind, Gemm, Operands, Result, Scaling,
-};
-use te_overlap::{Settings, Stream, Tensor, process};
+use te_overlap::{Accumulation, CpuGemm, DType, Device, DeviceKind, Gemm, Operands, Result};
+use te_overlap::{Scaling, Settings, Stream, Tensor, process};
 use te_overlap_gemm::{CublasLtRunner, RawOperands, RawTensor};
 
 use crate::ffi::{GemmArguments, GemmCallback, Matrix, callback_result};

@@ -19,29 +19,25 @@ use crate::window::Window;
 /// CUDA maps memory in multiples of this.
 const GRANULE: usize = 2 << 20;
 
-/// A buffer on each rank, or private memory as the only entry.
-struct Block {
-    bytes: usize,
-    addresses: Arc<[Address]>,
-}
-
 /// One area that grows.
 #[derive(Default)]
 struct Area {
-    /// In order of size. An area that grows in place has one.
-    blocks: Vec<Block>,
+    /// Each buffer's size, in rising order, with its address on each rank. Private memory has one
+    /// address, and an area that grows in place has one buffer.
+    buffers: Vec<(usize, Arc<[Address]>)>,
     memory: Vec<Memory>,
-    /// One for each of a block's addresses, if it grows in place.
+    /// One for each of a buffer's addresses, if it grows in place.
     ranges: Vec<Arc<dyn AddressRange>>,
 }
 
 impl Area {
     fn bytes(&self) -> usize {
-        self.blocks.last().map_or(0, |block| block.bytes)
+        self.buffers.last().map_or(0, |(size, _)| *size)
     }
 
-    fn block(&self, bytes: usize) -> Option<&Block> {
-        self.blocks.iter().find(|block| block.bytes >= bytes)
+    /// Where the smallest buffer that holds `bytes` lies.
+    fn find(&self, bytes: usize) -> Option<&Arc<[Address]>> {
+        Some(&self.buffers.iter().find(|(size, _)| *size >= bytes)?.1)
     }
 
     /// The size to grow to for a call of `bytes`, or `None` if that fits. Some slack keeps calls of
@@ -72,12 +68,9 @@ impl Area {
 
     fn add(&mut self, size: usize, addresses: Vec<Address>, memory: Vec<Memory>) {
         self.memory.extend(memory);
-        match self.blocks.last_mut().filter(|_| !self.ranges.is_empty()) {
-            Some(block) => block.bytes = size,
-            None => self.blocks.push(Block {
-                bytes: size,
-                addresses: addresses.into(),
-            }),
+        match self.buffers.last_mut().filter(|_| !self.ranges.is_empty()) {
+            Some(grown_in_place) => grown_in_place.0 = size,
+            None => self.buffers.push((size, addresses.into())),
         }
     }
 }
@@ -119,9 +112,9 @@ impl<const N: usize> GrowingMemory<N> {
     ) -> Option<(Arc<[Address]>, [Address; N])> {
         let mut private = [0; N];
         for index in (0..N).filter(|&index| private_bytes[index] > 0) {
-            private[index] = self.private[index].block(private_bytes[index])?.addresses[0];
+            private[index] = self.private[index].find(private_bytes[index])?[0];
         }
-        Some((self.shared.block(shared_bytes)?.addresses.clone(), private))
+        Some((self.shared.find(shared_bytes)?.clone(), private))
     }
 
     /// Makes room for a call. If the shared buffer lacks it, all ranks do this together, and if one
@@ -203,10 +196,10 @@ mod tests {
                     let (memory, _) = area.allocate(&*device, 0, size, None).unwrap();
                     area.add(size, vec![memory.address()], vec![memory]);
                 }
-                let of_shortest = area.block(1).unwrap().addresses[0];
+                let of_shortest = area.find(1).unwrap()[0];
                 assert_eq!(*first_address.get_or_insert(of_shortest), of_shortest);
             }
-            let held: usize = area.blocks.iter().map(|block| block.bytes).sum();
+            let held: usize = area.buffers.iter().map(|(size, _)| size).sum();
             assert!((LONGEST..=limit).contains(&held), "{held}");
         }
     }

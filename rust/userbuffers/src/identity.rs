@@ -53,15 +53,10 @@ impl Identity {
 
     /// Such as `host n7, GPU 3 at 0000:5d:00.0`.
     pub(crate) fn place(&self) -> String {
-        let launchers_rank = self.launchers_rank.iter().cloned();
-        let gpu = self
-            .gpu
-            .iter()
-            .map(|gpu| format!("GPU {} at {}", gpu.ordinal, gpu.bus_id));
-        let parts = launchers_rank
-            .chain([format!("host {}", self.host)])
-            .chain(gpu);
-        parts.collect::<Vec<_>>().join(", ")
+        let gpu = |gpu: &GpuIdentity| format!("GPU {} at {}", gpu.ordinal, gpu.bus_id);
+        let (host, gpu) = (format!("host {}", self.host), self.gpu.as_ref().map(gpu));
+        let parts = [self.launchers_rank.clone(), Some(host), gpu];
+        Vec::from_iter(parts.into_iter().flatten()).join(", ")
     }
 
     /// A sentence about the rank, such as `rank 3 has exited (host n7, ...)`.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use te_overlap_device::{Address, Mapping, Memory, Multicast, Result, Sharing};
-use te_overlap_plan::{Hardware, Phase, Transport};
+use te_overlap_plan::{Hardware, Transport};
 
 use super::layout::Layout;
 use super::path::Path;
@@ -50,6 +50,8 @@ impl Link {
         let mut buffers = vec![peers; ranks];
         buffers[rank] = memory.address();
         let peer = |rank| Peer::new(Identity::in_job(rank, ranks).on(&**device));
+        let mut signals = Signals::on_page(page, rank);
+        signals.flags = vec![signals.flags[rank]; ranks];
         Ok(Self {
             multicast: None,
             communicator: None,
@@ -62,10 +64,7 @@ impl Link {
             needs_check: false,
             layout,
             buffers,
-            signals: Signals {
-                flags: vec![page.address_of(page.flag(rank, Phase::ALL[0], 0)); ranks],
-                ..Signals::on_page(page, rank)
-            },
+            signals,
             peers: (0..ranks).map(peer).collect(),
             group_ids: Vec::new(),
             id: 0,

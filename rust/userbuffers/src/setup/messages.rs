@@ -52,9 +52,8 @@ pub(super) fn connect(
         // A kernel that waits for a peer would hold up the freeing of memory.
         communicator.abort();
     }
-    rendezvous
-        .confirm("greeting its peers over NCCL", greeted)
-        .inspect_err(|_| *latest = None)?;
+    let greeted = rendezvous.confirm("greeting its peers over NCCL", greeted);
+    greeted.inspect_err(|_| *latest = None)?;
 
     if is_first_time && rank == 0 && group.config.backend != Backend::Nccl {
         let first = &link.peers[0].identity;

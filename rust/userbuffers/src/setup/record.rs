@@ -88,8 +88,7 @@ fn unreadable(position: usize) -> Error {
 }
 
 pub(super) fn any_is_too_long(all: &[u8]) -> bool {
-    all.chunks(RECORD_BYTES)
-        .any(|bytes| bytes.starts_with(TOO_LONG))
+    all.chunks(RECORD_BYTES).any(|it| it.starts_with(TOO_LONG))
 }
 
 /// Reads all ranks' records, each of `size`. It is an error if any has failed, or else if their terms differ.

@@ -63,12 +63,8 @@ pub(super) fn map_buffers(
         };
         let probe = Probe::start(group, layout, memory.address(), mark)?;
         let make_page = || Ok::<_, Error>(Mapping::shared(Page::bytes(ranks))?.1);
-        Ok((
-            memory,
-            handle,
-            probe,
-            (rank == 0).then(make_page).transpose()?,
-        ))
+        let page = (rank == 0).then(make_page).transpose()?;
+        Ok((memory, handle, probe, page))
     };
     let offer = |(_, handle, ..): &(_, _, _, _)| {
         let offer = Offer {

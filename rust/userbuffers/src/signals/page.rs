@@ -37,7 +37,8 @@ pub(crate) struct Row {
     pub wait_word: AtomicU64,
     /// Not 0 once it has finished its work and destroyed its window.
     pub closed: AtomicU32,
-    /// Each call copies the alarm in the rank's device memory to here.
+    /// Ranks that share no page sound an alarm in each other's device memory. Each call copies this
+    /// rank's to here, where the CPU can read it.
     pub far_alarm: AtomicU32,
     /// Set-up tries stream writes and waits on it.
     pub probe: AtomicU64,

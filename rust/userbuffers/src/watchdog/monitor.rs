@@ -73,7 +73,7 @@ pub(crate) enum Release {
     NoWait,
     /// The wait has been released, or is new since the last attempt.
     Moving,
-    /// The flag is in device memory.
+    /// The flag is in device memory, which only a second CUDA context can write while streams wait.
     NeedsSideChannel,
     Impossible,
 }
@@ -274,11 +274,8 @@ impl Monitor {
 
     /// The flag, if it can be read. One that NCCL carries may be on its way while it is still 0.
     fn flag(&self, rank: usize, wait: &Wait, distance: usize) -> Option<u32> {
-        let flag = self
-            .signals
-            .page
-            .flag(rank, wait.phase, distance)
-            .load(SeqCst);
+        let page = &self.signals.page;
+        let flag = page.flag(rank, wait.phase, distance).load(SeqCst);
         (self.signals.are_on_page || flag != 0).then_some(flag)
     }
 
@@ -315,7 +312,7 @@ impl Monitor {
         (!ends.is_empty()).then(|| format!("{cause}. {advice}"))
     }
 
-    /// That `peer` has skipped the call in which this rank waits, if it has. Its next call may be on
+    /// Why `peer` has skipped the call in which this rank waits, if it has. Its next call may be on
     /// another object, where it would raise no flag that shows the difference.
     fn skipped_by(&self, peer: usize, wait: &Wait) -> Option<String> {
         let (theirs, ours) = (self.row(peer), self.signals.row());
@@ -325,7 +322,7 @@ impl Monitor {
         has_skipped.then(|| format!(". Its cause: {}", theirs.skip_reason.read()))
     }
 
-    /// The report for a `peer` whose `flag` is another call's, once it has had time to describe that call.
+    /// The report for a `peer` whose `flag` is another call's, once it has had time to describe it.
     fn other_call(&self, peer: usize, flag: u32, wait: &Wait, waited: Duration) -> Option<String> {
         let theirs = match self.row(peer).described.load(SeqCst) == flag {
             true => format!(": {}", self.row(peer).description.read()),
