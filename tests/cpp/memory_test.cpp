@@ -94,8 +94,8 @@ TEST(Memory, OneRankRunsOutInSetUpAndAllLearnTheSize) {
   launch({.ranks = 2}, [](Rank &rank) {
     std::vector<Memory> hoard;
     const size_t bytes = starve_one_rank(rank, hoard);
-    // The size in the report includes a little room for signals.
-    const std::string leading_digits = " " + std::to_string(bytes + bytes / 32).substr(0, 3);
+    // The size in the report includes room for block scales, to pack them, and for signals.
+    const std::string leading_digits = " " + std::to_string(bytes + bytes / 32 + kMiB).substr(0, 3);
     rank.barrier();
     EXPECT_TRUE(refused(
         [&] {
