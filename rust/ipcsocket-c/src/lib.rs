@@ -83,12 +83,8 @@ pub extern "C" fn te_overlap_mailbox_open(rank: c_int, group: u64, socket: &mut 
 /// Closes a mailbox, and the descriptors in it that were not taken.
 #[unsafe(no_mangle)]
 pub extern "C" fn te_overlap_mailbox_close(socket: RawFd) -> Status {
-    report(|| {
-        lock(&OPEN)
-            .remove(&socket)
-            .map(drop)
-            .ok_or_else(|| not_open(socket))
-    })
+    let close = || lock(&OPEN).remove(&socket).map(drop);
+    report(|| close().ok_or_else(|| not_open(socket)))
 }
 
 /// Leaves `descriptor` in the mailbox of `peer`.

@@ -10,22 +10,11 @@ pub enum Error {
     #[error("{0}")]
     Invalid(String),
 
-    /// A system call failed, with no peer involved.
+    /// A system call failed.
     #[error("cannot {action}: {source}")]
     Os {
-        /// What was being done.
-        action: &'static str,
-        /// The system's answer.
-        source: io::Error,
-    },
-
-    /// A system call failed on the connection to a peer.
-    #[error("cannot {action} rank {peer}: {source}")]
-    Peer {
-        /// The peer's rank.
-        peer: usize,
-        /// What was being done.
-        action: &'static str,
+        /// What was being done, and with which peer.
+        action: String,
         /// The system's answer.
         source: io::Error,
     },
@@ -79,7 +68,8 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn os(action: &'static str) -> impl FnOnce(io::Error) -> Self {
+    pub(crate) fn os(action: &str) -> impl FnOnce(io::Error) -> Self {
+        let action = action.to_owned();
         move |source| Self::Os { action, source }
     }
 
@@ -91,11 +81,7 @@ impl Error {
                 peers: vec![peer],
                 source,
             },
-            _ => Self::Peer {
-                peer,
-                action,
-                source,
-            },
+            _ => Self::os(&format!("{action} rank {peer}"))(source),
         }
     }
 }

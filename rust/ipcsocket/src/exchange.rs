@@ -86,17 +86,12 @@ impl<'a> Exchange<'a> {
             if Instant::now() >= deadline {
                 // Peers that have not been asked yet are named only if no other is to blame.
                 let silent = self.peers_where(Peer::is_silent);
-                let peers = if silent.is_empty() {
-                    unfinished
-                } else {
-                    silent
-                };
+                let peers = Some(silent).filter(|silent| !silent.is_empty());
+                let peers = peers.unwrap_or(unfinished);
                 return Err(Error::Late { peers });
             }
-            let links = unfinished
-                .iter()
-                .filter_map(|&peer| self.peers[peer].link.as_ref());
-            let sockets = server.lobby.sockets().chain(links.map(AsFd::as_fd));
+            let link = |&peer: &usize| Some(self.peers[peer].link.as_ref()?.fd.as_fd());
+            let sockets = (server.lobby.sockets()).chain(unfinished.iter().filter_map(link));
             socket::wait(sockets).map_err(Error::os("wait for the peers"))?;
         }
     }
@@ -121,9 +116,8 @@ impl<'a> Exchange<'a> {
         let (own, ticket) = (&self.tickets[self.rank], &self.tickets[peer]);
         let unanswered = self.peers.iter().filter(|peer| peer.is_silent()).count();
         let may_ask = unanswered < (MAX_REQUESTS / self.peers.len()).max(1);
-        let (state, failed) = (&mut self.peers[peer], |action| {
-            Error::with_peer(peer, action)
-        });
+        let state = &mut self.peers[peer];
+        let failed = |action| Error::with_peer(peer, action);
         if state.link.is_none() {
             state.link = Connection::to_same_user(&ticket.address(), peer)?;
         }

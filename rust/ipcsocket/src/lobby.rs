@@ -1,26 +1,24 @@
 //! Accepted connections that have sent nothing yet. They are polled, so none holds up another.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use crate::socket::{Connection, Listener, Packet};
+use crate::socket::{self, Connection, Packet};
 
 /// How many silent connections are kept, besides one for each expected process.
 const MAX_STRANGERS: usize = 64;
 
 #[derive(Debug)]
 pub(crate) struct Lobby {
-    listener: Listener,
+    pub(crate) listener: OwnedFd,
     /// Oldest first.
     silent: Vec<Connection>,
 }
 
 impl Lobby {
     pub(crate) fn open(address: &str) -> io::Result<Self> {
-        Ok(Self {
-            listener: Listener::bind(address)?,
-            silent: Vec::new(),
-        })
+        let (listener, silent) = (socket::listen(address)?, Vec::new());
+        Ok(Self { listener, silent })
     }
 
     /// The connections whose first packet has come since the last call, in the order in which they
@@ -29,7 +27,7 @@ impl Lobby {
     pub(crate) fn callers(&mut self, expected: &[i32]) -> io::Result<Vec<(Connection, Packet)>> {
         // Bounded, so that a flood of callers cannot keep the deadline from being looked at.
         for _ in 0..MAX_STRANGERS {
-            match self.listener.accept()? {
+            match socket::accept(&self.listener)? {
                 Some(connection) if connection.same_user => self.silent.push(connection),
                 Some(_) => {}
                 None => break,
@@ -52,13 +50,9 @@ impl Lobby {
         Ok(callers)
     }
 
-    pub(crate) fn listener(&self) -> BorrowedFd<'_> {
-        self.listener.as_fd()
-    }
-
     /// What to wait on for the next caller.
     pub(crate) fn sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let silent = self.silent.iter().map(AsFd::as_fd);
-        silent.chain([self.listener()])
+        let silent = self.silent.iter().map(|it| it.fd.as_fd());
+        silent.chain([self.listener.as_fd()])
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Instant;
 
 use crate::Error;
@@ -35,15 +35,13 @@ impl Mailbox {
             io::ErrorKind::AddrInUse => Error::Taken { rank },
             _ => Error::os("listen on a Unix socket")(error),
         })?;
-        Ok(Self {
-            lobby,
-            delivered: VecDeque::new(),
-        })
+        let delivered = VecDeque::new();
+        Ok(Self { lobby, delivered })
     }
 
     /// The listening socket.
     pub fn socket(&self) -> BorrowedFd<'_> {
-        self.lobby.listener()
+        self.lobby.listener.as_fd()
     }
 
     /// Leaves `descriptor` in the open mailbox of `peer`, without waiting for it to be taken.
@@ -54,27 +52,21 @@ impl Mailbox {
         deadline: Instant,
         aborted: impl Fn() -> bool,
     ) -> Result<(), Error> {
-        let pause = || {
-            if aborted() {
-                return Err(Error::Aborted);
+        let mut link = None;
+        loop {
+            if link.is_none() {
+                link = Connection::to_same_user(&address(peer, group), peer)?;
             }
-            if Instant::now() >= deadline {
+            let sent = (link.as_ref()).map_or(Ok(false), |it| it.send(DELIVERY, &[descriptor]));
+            if sent.map_err(Error::with_peer(peer, "send a descriptor to"))? {
+                return Ok(());
+            } else if aborted() {
+                return Err(Error::Aborted);
+            } else if Instant::now() >= deadline {
                 return Err(Error::Late { peers: vec![peer] });
             }
             std::thread::sleep(TICK);
-            Ok(())
-        };
-        let link = loop {
-            match Connection::to_same_user(&address(peer, group), peer)? {
-                Some(link) => break link,
-                None => pause()?,
-            }
-        };
-        let send = || link.send(DELIVERY, &[descriptor]);
-        while !send().map_err(Error::with_peer(peer, "send a descriptor to"))? {
-            pause()?;
         }
-        Ok(())
     }
 
     /// Takes the descriptor that came first, waiting for one until `deadline` or until `aborted`.
@@ -92,11 +84,9 @@ impl Mailbox {
             }
             if let Some(descriptor) = self.delivered.pop_front() {
                 return Ok(descriptor);
-            }
-            if aborted() {
+            } else if aborted() {
                 return Err(Error::Aborted);
-            }
-            if Instant::now() >= deadline {
+            } else if Instant::now() >= deadline {
                 return Err(Error::Empty);
             }
             socket::wait(self.lobby.sockets()).map_err(Error::os("wait for a descriptor"))?;

@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -48,31 +48,20 @@ pub(crate) fn wait<'a>(sockets: impl Iterator<Item = BorrowedFd<'a>>) -> io::Res
     unless_busy(poll(&mut set, limit)).map(drop)
 }
 
-#[derive(Debug)]
-pub(crate) struct Listener(OwnedFd);
-
-impl Listener {
-    pub(crate) fn bind(address: &str) -> io::Result<Self> {
-        let (fd, address) = open(address)?;
-        socket::bind(fd.as_raw_fd(), &address)?;
-        socket::listen(&fd, Backlog::MAXCONN)?;
-        Ok(Self(fd))
-    }
-
-    /// The next caller, if one is waiting.
-    pub(crate) fn accept(&self) -> io::Result<Option<Connection>> {
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        match rustix::net::accept_with(&self.0, flags).map_err(from_rustix) {
-            // The caller has left, which is no fault of the listener.
-            Err(Errno::ECONNABORTED) => Ok(None),
-            other => unless_busy(other)?.map(Connection::new).transpose(),
-        }
-    }
+pub(crate) fn listen(address: &str) -> io::Result<OwnedFd> {
+    let (fd, address) = open(address)?;
+    socket::bind(fd.as_raw_fd(), &address)?;
+    socket::listen(&fd, Backlog::MAXCONN)?;
+    Ok(fd)
 }
 
-impl AsFd for Listener {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+/// The next caller, if one is waiting.
+pub(crate) fn accept(listener: &OwnedFd) -> io::Result<Option<Connection>> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    match rustix::net::accept_with(listener, flags).map_err(from_rustix) {
+        // The caller has left, which is no fault of the listener.
+        Err(Errno::ECONNABORTED) => Ok(None),
+        other => unless_busy(other)?.map(Connection::new).transpose(),
     }
 }
 
@@ -84,7 +73,7 @@ pub(crate) struct Packet {
 
 #[derive(Debug)]
 pub(crate) struct Connection {
-    fd: OwnedFd,
+    pub(crate) fd: OwnedFd,
     /// The process at the other end, as the kernel numbers it in this process's namespace.
     pub(crate) pid: i32,
     pub(crate) same_user: bool,
@@ -120,13 +109,8 @@ impl Connection {
     pub(crate) fn send(&self, packet: &[u8], fds: &[BorrowedFd]) -> io::Result<bool> {
         let raw: Vec<RawFd> = fds.iter().map(AsRawFd::as_raw_fd).collect();
         let rights = (!raw.is_empty()).then_some(ControlMessage::ScmRights(&raw));
-        let sent = socket::sendmsg::<()>(
-            self.fd.as_raw_fd(),
-            &[IoSlice::new(packet)],
-            rights.as_slice(),
-            MsgFlags::MSG_NOSIGNAL,
-            None,
-        );
+        let (fd, data) = (self.fd.as_raw_fd(), &[IoSlice::new(packet)]);
+        let sent = socket::sendmsg::<()>(fd, data, rights.as_slice(), MsgFlags::MSG_NOSIGNAL, None);
         Ok(unless_busy(sent)?.is_some())
     }
 
@@ -164,11 +148,5 @@ impl Connection {
         }
         bytes.truncate(received.bytes);
         Ok(Some(Packet { bytes, descriptors }))
-    }
-}
-
-impl AsFd for Connection {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.fd.as_fd()
     }
 }
