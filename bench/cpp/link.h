@@ -44,7 +44,7 @@ class Link {
   [[nodiscard]] bool is_shared() const { return model_.shared; }
 
  private:
-  // `LinkModel::words` in bench/src/conditions.rs has the values.
+  // `Link::request` in bench/src/conditions.rs has the values.
   struct Model {
     double gbps = 0;
     double copy_us = 0;     // added to each copy

@@ -1,13 +1,13 @@
 //! The command's options.
 
-use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use clap::value_parser;
+use itertools::iproduct;
 
 use crate::case::{Dtype, Suite};
 use crate::conditions::{Conditions, Link, LinkModel, Load, Mode};
-use crate::rows::{Linear, Model, Set, distinct, or_own, pairs};
+use crate::rows::{Linear, Model, Set, distinct, or_own};
 
 const ROWS: &str = "Rows";
 const METHOD: &str = "Method";
@@ -107,7 +107,7 @@ pub struct Args {
     /// Speeds of the modelled link, in GB/s a direction
     #[arg(long, value_name = "GBPS", value_delimiter = ',', default_value = "370",
           default_value_if("whole_layers", "true", None),
-          value_parser = within(1.0..=10_000.0), help_heading = METHOD)]
+          value_parser = within(1.0, 10_000.0), help_heading = METHOD)]
     pub(crate) link_gbps: Vec<f64>,
 
     /// What else the modelled link does
@@ -141,12 +141,12 @@ pub struct Args {
     pub(crate) samples: u32,
 
     /// The GPU's rest before each sample, as a multiple of the row's time with no communication
-    #[arg(long, default_value_t = 1.0, value_parser = within(0.0..=100.0), help_heading = METHOD)]
+    #[arg(long, default_value_t = 1.0, value_parser = within(0.0, 100.0), help_heading = METHOD)]
     pub(crate) rest: f64,
 
     /// How long a worker may take over a request; starting and loading may take six times as long
     #[arg(long, value_name = "SECONDS", default_value_t = 20.0,
-          value_parser = within(0.1..=86_400.0), help_heading = METHOD)]
+          value_parser = within(0.1, 86_400.0), help_heading = METHOD)]
     pub(crate) timeout: f64,
 
     /// Where CMake put the worker and the libraries [default: beside this program, then ./build]
@@ -233,48 +233,35 @@ impl Args {
 
     /// The conditions to measure under, each with a modelled link.
     pub(crate) fn conditions(&self) -> Vec<Conditions> {
-        use Load::{Rested, Sustained};
-        use Mode::{Eager, Graph};
+        use {LinkModel::Plain, Load::Rested, Load::Sustained, Mode::Eager, Mode::Graph};
 
-        let conditions = |((link_gbps, link_model), ((mode, load), connections))| Conditions {
-            link: Link::Modelled {
-                link_gbps,
-                link_model,
-            },
+        let conditions = |(gbps, model, mode, load, connections)| Conditions {
+            link: Link::Modelled { gbps, model },
             connections,
             mode,
             load: Some(load),
         };
         // Only --whole-layers takes the defaults away.
-        let given = [
-            self.link_gbps.len(),
-            self.link_model.len(),
-            self.mode.len(),
-            self.load.len(),
-            self.connections.len(),
-        ];
-        if given == [0; 5] {
-            let (fast, slow) = (
-                (NVLINK_GBPS, LinkModel::Plain),
-                (SLOW_GBPS, LinkModel::Plain),
-            );
+        let no_link = self.link_gbps.is_empty() && self.link_model.is_empty();
+        if no_link && self.mode.is_empty() && self.load.is_empty() && self.connections.is_empty() {
             let usual = [
-                (fast, ((Eager, Sustained), 1)),
-                (fast, ((Graph, Sustained), 1)),
-                (fast, ((Eager, Rested), 1)),
-                (fast, ((Eager, Rested), 8)),
-                (slow, ((Eager, Sustained), 1)),
+                (NVLINK_GBPS, Plain, Eager, Sustained, 1),
+                (NVLINK_GBPS, Plain, Graph, Sustained, 1),
+                (NVLINK_GBPS, Plain, Eager, Rested, 1),
+                (NVLINK_GBPS, Plain, Eager, Rested, 8),
+                (SLOW_GBPS, Plain, Eager, Sustained, 1),
             ];
             return usual.map(conditions).into();
         }
-        let links = pairs(
-            &or_own(&self.link_gbps, NVLINK_GBPS),
-            &or_own(&self.link_model, LinkModel::Plain),
-        );
         let load = if self.whole_layers { Sustained } else { Rested };
-        let launches = pairs(&or_own(&self.mode, Eager), &or_own(&self.load, load));
-        let launches = pairs(&launches, &or_own(&self.connections, 1));
-        distinct(pairs(&links, &launches).into_iter().map(conditions))
+        let all = iproduct!(
+            or_own(&self.link_gbps, NVLINK_GBPS),
+            or_own(&self.link_model, Plain),
+            or_own(&self.mode, Eager),
+            or_own(&self.load, load),
+            or_own(&self.connections, 1),
+        );
+        distinct(all.map(conditions))
     }
 
     /// Whether `--only` lets a layer of this name through.
@@ -284,15 +271,9 @@ impl Args {
     }
 }
 
-fn within(range: RangeInclusive<f64>) -> impl Fn(&str) -> Result<f64, String> + Clone {
+fn within(least: f64, most: f64) -> impl Fn(&str) -> Result<f64, String> + Clone {
     move |text| {
-        let number = text.parse().ok().filter(|number| range.contains(number));
-        number.ok_or_else(|| {
-            format!(
-                "expected a number from {} to {}",
-                range.start(),
-                range.end()
-            )
-        })
+        let number = text.parse().ok().filter(|it| (least..=most).contains(it));
+        number.ok_or_else(|| format!("expected a number from {least} to {most}"))
     }
 }

@@ -150,9 +150,9 @@ impl Case {
 
     /// The request that has a worker make a single call's operands.
     pub fn shape_request(&self) -> String {
-        let (op, m, k) = (self.op.zip(self.m).zip(self.k))
-            .map(|((op, m), k)| (op, m, k))
-            .expect("a single call has an operation and a weight");
+        let (Some(op), Some(m), Some(k)) = (self.op, self.m, self.k) else {
+            unreachable!("a single call has an operation and a weight");
+        };
         let work = match (self.work, self.returns_a) {
             (Some(work), _) => work.to_string(),
             (None, Some(true)) => "returns-a".to_owned(),

@@ -2,13 +2,14 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::path::Path;
 use std::process::ExitCode;
 
-use indicatif::{ProgressBar, ProgressStyle};
+use anyhow::{Context, Result};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::args::Args;
 use crate::case::Suite;
-use crate::error::Error;
 use crate::measure::Sweep;
 use crate::record::Record;
 use crate::report::{Style, chart, text};
@@ -21,12 +22,11 @@ use crate::saved;
 /// # Errors
 ///
 /// An option is invalid, a file cannot be read or written, or no worker can start.
-pub fn run(args: Args) -> Result<ExitCode, Box<dyn std::error::Error>> {
-    let print_line = |record: &Record| -> Result<(), Error> {
-        if args.json {
-            writeln!(io::stdout(), "{}", record.to_line()).map_err(Error::Stdout)?;
-        }
-        Ok(())
+pub fn run(args: Args) -> Result<ExitCode> {
+    let print = |text: String| write!(io::stdout(), "{text}").context("cannot print the results");
+    let print_line = |record: &Record| match args.json {
+        true => print(record.to_line()),
+        false => Ok(()),
     };
     let records = if let Some(path) = &args.from {
         let records = saved::load(path)?;
@@ -35,46 +35,41 @@ pub fn run(args: Args) -> Result<ExitCode, Box<dyn std::error::Error>> {
     } else {
         measure(&args, print_line)?
     };
-
-    if !args.json && !args.quiet {
-        let style = if args.markdown {
-            Style::Markdown
-        } else {
-            Style::Plain
-        };
-        write!(io::stdout(), "{}", text::render(&records, style)).map_err(Error::Stdout)?;
+    if args.markdown {
+        print(text::render(&records, Style::Markdown))?;
+    } else if !args.json && !args.quiet {
+        print(text::render(&records, Style::Plain))?;
     }
     if let Some(path) = &args.svg {
-        fs::write(path, chart::render(&records)).map_err(Error::file("write", path))?;
+        fs::write(path, chart::render(&records)).context(cannot_write(path))?;
     }
     let complete = records.iter().all(|record| record.errors().is_empty());
     Ok(ExitCode::from(u8::from(!complete)))
 }
 
-/// Each record goes out as soon as it exists, so a run that is cut short keeps what it has.
-fn measure(
-    args: &Args,
-    print_line: impl Fn(&Record) -> Result<(), Error>,
-) -> Result<Vec<Record>, Error> {
-    let parts = args.parts();
-    let sweeps: Vec<Sweep> = parts.iter().map(Sweep::new).collect::<Result<_, _>>()?;
-    let mut saved = match &args.save {
-        Some(path) => Some((
-            File::create(path).map_err(Error::file("write", path))?,
-            path,
-        )),
-        None => None,
-    };
-    // It draws only on a terminal.
+fn cannot_write(path: &Path) -> String {
+    format!("cannot write {}", path.display())
+}
+
+/// A bar that shows only on a terminal, and vanishes when dropped. All subcommands use it.
+pub fn progress(message: &'static str, steps: usize) -> ProgressBar {
     let style = ProgressStyle::with_template("{bar:24} {pos}/{len} {elapsed} {wide_msg}");
-    let progress = ProgressBar::new(sweeps.iter().map(Sweep::rows).sum::<usize>() as u64)
-        .with_style(style.expect("the template is valid"))
-        .with_message("starting workers");
-    progress.tick();
+    let bar = ProgressBar::new(steps as u64).with_style(style.expect("the template is valid"));
+    bar.set_message(message);
+    bar.with_finish(ProgressFinish::AndClear)
+}
+
+/// Each record goes out as soon as it exists, so a run that is cut short keeps what it has.
+fn measure(args: &Args, print_line: impl Fn(&Record) -> Result<()>) -> Result<Vec<Record>> {
+    let parts = args.parts();
+    let sweeps: Vec<Sweep> = parts.iter().map(Sweep::new).collect::<Result<_>>()?;
+    let create = |path| File::create(path).context(cannot_write(path));
+    let mut saved = args.save.as_deref().map(create).transpose()?;
+    let progress = progress("starting workers", sweeps.iter().map(Sweep::rows).sum());
     let mut records = Vec::new();
     let mut keep = |record: Record| {
-        if let Some((file, path)) = &mut saved {
-            writeln!(file, "{}", record.to_line()).map_err(Error::file("write", path))?;
+        if let (Some(file), Some(path)) = (&mut saved, &args.save) {
+            write!(file, "{}", record.to_line()).context(cannot_write(path))?;
         }
         progress.suspend(|| print_line(&record))?;
         if let Record::Row(row) = &record {
@@ -84,8 +79,6 @@ fn measure(
         records.push(record);
         Ok(())
     };
-    let result = sweeps.iter().try_for_each(|sweep| sweep.run(&mut keep));
-    progress.finish_and_clear();
-    result?;
+    sweeps.iter().try_for_each(|sweep| sweep.run(&mut keep))?;
     Ok(records)
 }

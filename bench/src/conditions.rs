@@ -36,28 +36,15 @@ pub enum LinkModel {
     Shared,
 }
 
-impl LinkModel {
-    /// The end of a `model-link` request; `bench/cpp/link.h` has the fields, and `docs/benchmarks.md`
-    /// the reasons for the values. The harsh link's traffic takes three more launches for each copy.
-    pub fn words(self, may_have_traffic: bool) -> String {
-        let (copy_us, batched_us, skew_us) = match self {
-            Self::Harsh => (0.35, 1.1, 20.0),
-            Self::Plain | Self::Shared => (0.0, 0.0, 0.0),
-        };
-        let traffic = u8::from(self == Self::Harsh && may_have_traffic);
-        let shared = u8::from(self == Self::Shared);
-        format!("{copy_us} {batched_us} {skew_us} {traffic} {shared}")
-    }
-}
-
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "link", rename_all = "kebab-case")]
 pub enum Link {
     /// One rank runs, and its peers mirror it.
     Modelled {
-        link_gbps: f64,
-        #[serde(default)]
-        link_model: LinkModel,
+        #[serde(rename = "link_gbps")]
+        gbps: f64,
+        #[serde(rename = "link_model", default)]
+        model: LinkModel,
     },
     /// Each rank has a GPU.
     Real,
@@ -66,17 +53,24 @@ pub enum Link {
 }
 
 impl Link {
-    pub const fn plain(link_gbps: f64) -> Self {
-        Self::Modelled {
-            link_gbps,
-            link_model: LinkModel::Plain,
-        }
+    /// The request that has a worker make it. `bench/cpp/link.h` has the fields, and `docs/benchmarks.md`
+    /// the reasons for the values. The harsh link's traffic takes three more launches for each copy.
+    pub fn request(self, may_have_traffic: bool) -> String {
+        let Self::Modelled { gbps, model } = self else {
+            return "real-link".to_owned();
+        };
+        let (copy_us, batched_us, skew_us, traffic) = match model {
+            LinkModel::Harsh => (0.35, 1.1, 20.0, u8::from(may_have_traffic)),
+            LinkModel::Plain | LinkModel::Shared => (0.0, 0.0, 0.0, 0),
+        };
+        let shared = u8::from(model == LinkModel::Shared);
+        format!("model-link {gbps} {copy_us} {batched_us} {skew_us} {traffic} {shared}")
     }
 
     /// The speed of a modelled link.
     pub fn gbps(self) -> Option<f64> {
         match self {
-            Self::Modelled { link_gbps, .. } => Some(link_gbps),
+            Self::Modelled { gbps, .. } => Some(gbps),
             Self::Real | Self::SharedGpu => None,
         }
     }
@@ -85,14 +79,10 @@ impl Link {
 impl fmt::Display for Link {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Modelled {
-                link_gbps,
-                link_model: LinkModel::Plain,
-            } => write!(f, "one GPU, link modelled at {link_gbps} GB/s"),
-            Self::Modelled {
-                link_gbps,
-                link_model,
-            } => write!(f, "one GPU, {link_model} link modelled at {link_gbps} GB/s"),
+            Self::Modelled { gbps, model } => match model {
+                LinkModel::Plain => write!(f, "one GPU, link modelled at {gbps} GB/s"),
+                _ => write!(f, "one GPU, {model} link modelled at {gbps} GB/s"),
+            },
             Self::Real => write!(f, "a GPU a rank, real links"),
             Self::SharedGpu => write!(f, "ranks share a GPU, so calls' times mean nothing"),
         }
@@ -112,11 +102,9 @@ pub struct Conditions {
 impl Conditions {
     /// Such as "sustained, eager, 8 connections".
     pub fn launch(&self) -> String {
+        let (mode, count) = (self.mode, self.connections);
         let load = self.load.map_or(String::new(), |load| format!("{load}, "));
-        let plural = if self.connections == 1 { "" } else { "s" };
-        format!(
-            "{load}{}, {} connection{plural}",
-            self.mode, self.connections
-        )
+        let plural = if count == 1 { "" } else { "s" };
+        format!("{load}{mode}, {count} connection{plural}")
     }
 }

@@ -21,8 +21,6 @@ mod command;
 #[cfg(feature = "command")]
 mod conditions;
 #[cfg(feature = "command")]
-mod error;
-#[cfg(feature = "command")]
 mod fit;
 #[cfg(feature = "command")]
 mod measure;
@@ -46,4 +44,4 @@ mod workers;
 #[cfg(feature = "bridge")]
 use te_overlap_bridge as _;
 #[cfg(feature = "command")]
-pub use {args::Args, command::run, report::Svg};
+pub use {args::Args, command::progress, command::run, report::Svg};

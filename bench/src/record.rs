@@ -132,13 +132,15 @@ impl Row {
         (it.no_overlap_us).or_else(|| Some(it.gemm_us? + it.link_us?).filter(|_| is_older))
     }
 
-    /// Whether this is an older line in which the link held only te-overlap back. TE's pipeline and
-    /// bulk kernels were not paced then.
+    /// Whether it was saved before the modelled link paced TE's pipeline and bulk kernels.
+    pub fn is_unpaced(&self) -> bool {
+        (self.conditions).is_some_and(|it| it.load.is_none() && it.link.gbps().is_some())
+    }
+
+    /// Whether the link held only te-overlap back.
     pub fn flatters_te(&self) -> bool {
-        let is_unpaced = |it: Conditions| it.load.is_none() && it.link.gbps().is_some();
-        self.conditions.is_some_and(is_unpaced)
-            && matches!(self.case.suite, Suite::Pipeline | Suite::Bulk)
-            && self.figures.link_us > self.figures.gemm_us
+        let has_kernels = matches!(self.case.suite, Suite::Pipeline | Suite::Bulk);
+        self.is_unpaced() && has_kernels && self.figures.link_us > self.figures.gemm_us
     }
 
     /// Default TE's time, where it can be compared.
@@ -174,7 +176,7 @@ impl Record {
     }
 
     pub fn to_line(&self) -> String {
-        serde_json::to_string(self).expect("all keys of a record are strings")
+        serde_json::to_string(self).expect("all keys of a record are strings") + "\n"
     }
 
     pub fn from_json(value: &Value) -> serde_json::Result<Self> {

@@ -2,38 +2,30 @@
 
 use std::path::Path;
 
+use anyhow::{Context, Result, ensure};
 use serde_json::{Deserializer, Value};
 
-use crate::error::Error;
 use crate::record::Record;
 
 /// The file may have been through an editor, PowerShell or `jq`: a byte-order mark selects its
 /// encoding, and any white space may lie between and within the records.
-pub fn load(path: &Path) -> Result<Vec<Record>, Error> {
-    let bytes = std::fs::read(path).map_err(Error::file("read", path))?;
-    parse(&bytes).map_err(|cause| Error::Saved {
-        path: path.to_owned(),
-        cause,
-    })
+pub fn load(path: &Path) -> Result<Vec<Record>> {
+    let name = path.display();
+    let bytes = std::fs::read(path).context(format!("cannot read {name}"))?;
+    parse(&bytes).context(format!("{name} is not a saved benchmark run"))
 }
 
-fn parse(bytes: &[u8]) -> Result<Vec<Record>, String> {
+fn parse(bytes: &[u8]) -> Result<Vec<Record>> {
     let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
-    if malformed || text.contains('\0') {
-        return Err("it is not UTF-8 text; save it as UTF-8".to_owned());
-    }
+    let is_text = !malformed && !text.contains('\0');
+    ensure!(is_text, "it is not UTF-8 text; save it as UTF-8");
     let mut values = Deserializer::from_str(&text).into_iter::<Value>();
     let mut records = Vec::new();
-    while let Some(value) = values.next() {
-        // An error of syntax names its own line.
-        let value = value.map_err(|cause| cause.to_string())?;
-        records.push(Record::from_json(&value).map_err(|cause| {
-            let line = text[..values.byte_offset()].lines().count();
-            format!("line {line}: {cause}")
-        })?);
+    // An error of syntax names its own line.
+    while let Some(value) = values.next().transpose()? {
+        let line = || format!("line {}", text[..values.byte_offset()].lines().count());
+        records.push(Record::from_json(&value).with_context(line)?);
     }
-    if records.is_empty() {
-        return Err("it is empty".to_owned());
-    }
+    ensure!(!records.is_empty(), "it is empty");
     Ok(records)
 }

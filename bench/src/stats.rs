@@ -16,6 +16,11 @@ pub fn geometric_mean(values: impl Iterator<Item = f64>) -> Option<f64> {
     mean(values.map(f64::ln)).map(f64::exp)
 }
 
+/// The mean of |predicted / measured - 1|.
+pub fn mean_error(ratios: impl IntoIterator<Item = f64>) -> Option<f64> {
+    mean(ratios.into_iter().map(|ratio| (ratio - 1.0).abs()))
+}
+
 /// `above / below`, if both are known and positive.
 pub fn ratio(above: Option<f64>, below: Option<f64>) -> Option<f64> {
     Some(above? / below?).filter(|ratio| ratio.is_finite() && *ratio > 0.0)

@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use itertools::iproduct;
 use serde::{Deserialize, Serialize};
 
 use crate::case::{Case, Layout, Op, Suite};
+use crate::rows::distinct;
 
 /// `initialize_ub`'s `ub_cfgs`: the options for each of a layer's calls.
 pub type UbCfgs = BTreeMap<String, TeOptions>;
@@ -35,76 +37,56 @@ const BULK_SMS: [u32; 6] = [2, 4, 8, 16, 24, 32];
 const PIPELINE_SMS: [u32; 4] = [8, 16, 24, 32];
 
 impl TeOptions {
-    pub const RING: Self = Self {
-        method: Method::RingExchange,
-        num_sm: 1,
-        cga_size: 1,
-        set_sm_margin: false,
-        num_splits: 4,
-        aggregate: false,
-    };
-    const PIPELINE: Self = Self {
-        method: Method::Pipeline,
-        num_sm: 16,
-        cga_size: 2,
-        set_sm_margin: true,
-        ..Self::RING
-    };
-    const BULK: Self = Self {
-        method: Method::Bulk,
-        ..Self::PIPELINE
-    };
+    fn ring(aggregate: bool, set_sm_margin: bool) -> Self {
+        Self {
+            method: Method::RingExchange,
+            num_sm: 1,
+            cga_size: 1,
+            set_sm_margin,
+            num_splits: 4,
+            aggregate,
+        }
+    }
+
+    /// For the pipeline and bulk methods, which communicate with a kernel.
+    fn on_sms(method: Method, num_sm: u32, num_splits: u32, set_sm_margin: bool) -> Self {
+        Self {
+            method,
+            num_sm,
+            cga_size: 2,
+            set_sm_margin,
+            num_splits,
+            aggregate: false,
+        }
+    }
 
     /// What `initialize_ub` gives a suite's objects by default.
     pub fn default_of(suite: Suite) -> Self {
         match suite {
-            Suite::Pipeline => Self::PIPELINE,
-            Suite::Bulk => Self::BULK,
-            _ => Self::RING,
-        }
-    }
-
-    fn with_sms(self, num_sm: u32) -> Self {
-        Self { num_sm, ..self }
-    }
-
-    fn with_margin(self, set_sm_margin: bool) -> Self {
-        Self {
-            set_sm_margin,
-            ..self
+            Suite::Pipeline => Self::on_sms(Method::Pipeline, 16, 4, true),
+            Suite::Bulk => Self::on_sms(Method::Bulk, 16, 4, true),
+            _ => Self::ring(false, false),
         }
     }
 
     /// All that is tried for a row that stock TE can run, with the default first.
     pub fn candidates(case: &Case) -> Vec<Self> {
-        let rings = [Self::RING, Self::RING.with_margin(true)];
-        let mut all = Vec::new();
-        match (case.suite, case.op) {
-            (Suite::Bulk, _) => {
-                let sized = BULK_SMS.map(|sms| Self::BULK.with_sms(sms));
-                all.extend(sized);
-                all.extend(sized.map(|bulk| bulk.with_margin(false)));
-            }
-            (_, Some(Op::Gather)) => {
-                let aggregate = true;
-                all.extend(rings);
-                all.extend(rings.map(|ring| Self { aggregate, ..ring }));
-            }
-            _ => {
-                all.extend(rings);
-                for sized in PIPELINE_SMS.map(|sms| Self::PIPELINE.with_sms(sms)) {
-                    all.extend([2, 4, 8].map(|num_splits| Self {
-                        num_splits,
-                        ..sized
-                    }));
-                    all.push(sized.with_margin(false));
-                }
-            }
+        let bulk = |(margin, sms)| Self::on_sms(Method::Bulk, sms, 4, margin);
+        let pipeline =
+            |(sms, (splits, margin))| Self::on_sms(Method::Pipeline, sms, splits, margin);
+        let rings = |aggregate| [false, true].map(|margin| Self::ring(aggregate, margin));
+        let mut all = vec![Self::default_of(case.suite)];
+        if case.suite == Suite::Bulk {
+            all.extend(iproduct!([true, false], BULK_SMS).map(bulk));
+        } else if case.op == Some(Op::Gather) {
+            all.extend([rings(false), rings(true)].concat());
+        } else {
+            let splits_and_margins = [(2, true), (4, true), (8, true), (4, false)];
+            all.extend(rings(false));
+            all.extend(iproduct!(PIPELINE_SMS, splits_and_margins).map(pipeline));
         }
-        let default = Self::default_of(case.suite);
-        all.retain(|options| *options != default && options.suit(case));
-        all.insert(0, default);
-        all
+        let is_tried = |options: &&Self| **options == all[0] || options.suit(case);
+        distinct(all.iter().filter(is_tried).copied())
     }
 
     /// Whether TE computes `case` rightly with these options.
@@ -113,11 +95,9 @@ impl TeOptions {
             Method::RingExchange => !self.aggregate || case.ranks.is_multiple_of(2),
             // It cuts A as if that were transposed, into pieces whose rows are multiples of 16 bytes.
             Method::Pipeline => {
-                case.layout == Layout::TN
-                    && [2, 4, 8, 16, 32].contains(&case.ranks)
-                    && case
-                        .m
-                        .is_some_and(|m| m.is_multiple_of(16 * self.num_splits))
+                let can_split = |m: u32| m.is_multiple_of(16 * self.num_splits);
+                let has_kernel = [2, 4, 8, 16, 32].contains(&case.ranks);
+                case.layout == Layout::TN && has_kernel && case.m.is_some_and(can_split)
             }
             Method::Bulk => true,
         }
@@ -130,14 +110,9 @@ impl TeOptions {
             Method::Pipeline => Suite::Pipeline,
             Method::Bulk => Suite::Bulk,
         };
-        format!(
-            "open {rank} {method} {} {} {} {} {}",
-            self.num_sm,
-            self.cga_size,
-            u8::from(self.set_sm_margin),
-            self.num_splits,
-            u8::from(self.aggregate)
-        )
+        let (sms, cga, splits) = (self.num_sm, self.cga_size, self.num_splits);
+        let (margin, aggregate) = (u8::from(self.set_sm_margin), u8::from(self.aggregate));
+        format!("open {rank} {method} {sms} {cga} {margin} {splits} {aggregate}")
     }
 }
 

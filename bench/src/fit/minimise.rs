@@ -2,23 +2,21 @@
 
 use std::ops::RangeInclusive;
 
+use te_overlap_plan::Fit;
+
 /// The search ends when no step of this size, as a logarithm, helps.
 const MIN_STEP: f64 = 0.002;
 /// A gain of less than this share of the cost is noise.
 const MIN_GAIN: f64 = 1e-4;
 
-/// A positive number within a `Model`.
-pub struct Unknown<Model> {
-    pub field: fn(&mut Model) -> &mut f64,
+/// A positive constant of the cost model.
+pub struct Unknown {
+    pub field: fn(&mut Fit) -> &mut f64,
     pub range: RangeInclusive<f64>,
 }
 
 /// `model` with the values of `unknowns` that cost least, to three digits.
-pub fn minimise<Model: Copy>(
-    model: Model,
-    unknowns: &[Unknown<Model>],
-    cost_of: impl Fn(&Model) -> f64,
-) -> Model {
+pub fn minimise(model: Fit, unknowns: &[Unknown], cost_of: impl Fn(&Fit) -> f64) -> Fit {
     let model_at = |logarithms: &[f64]| {
         let mut model = model;
         for (Unknown { field, range }, logarithm) in unknowns.iter().zip(logarithms) {
@@ -39,15 +37,13 @@ pub fn minimise<Model: Copy>(
                 moved[axis] = (moved[axis].clamp(least, most) + step).clamp(least, most);
                 Some(at(moved)).filter(|moved| moved.cost < point.cost)
             };
-            point = neighbour(step)
-                .or_else(|| neighbour(-step))
-                .unwrap_or(point);
+            let better = [step, -step].into_iter().find_map(neighbour);
+            point = better.unwrap_or(point);
         }
         point
     };
 
-    let middle =
-        |unknown: &Unknown<Model>| (unknown.range.start() * unknown.range.end()).ln() / 2.0;
+    let middle = |unknown: &Unknown| (unknown.range.start() * unknown.range.end()).ln() / 2.0;
     let (mut best, mut step) = (at(unknowns.iter().map(middle).collect()), 0.5);
     while step >= MIN_STEP {
         let mut next = explore(best.clone(), step);

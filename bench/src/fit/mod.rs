@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use te_overlap_plan::{Fit, Hardware, Operation, Plan, Problem, Schedule, Timeline};
 
 use crate::case::{Dtype, Op};
-use crate::stats::mean;
+use crate::stats::mean_error;
 use minimise::{Unknown, minimise};
 
 /// What `--fit` measures.
@@ -56,7 +56,7 @@ pub struct Errors {
 }
 
 #[rustfmt::skip]
-const OF_GEMMS: [Unknown<Fit>; 7] = [
+const OF_GEMMS: [Unknown; 7] = [
     Unknown { field: |fit| &mut fit.sm_gflops, range: 300.0..=40_000.0 },
     Unknown { field: |fit| &mut fit.memory_gbps, range: 200.0..=20_000.0 },
     Unknown { field: |fit| &mut fit.overheads.tile_bytes, range: 10.0..=3000.0 },
@@ -67,7 +67,7 @@ const OF_GEMMS: [Unknown<Fit>; 7] = [
 ];
 
 #[rustfmt::skip]
-const OF_CALLS: [Unknown<Fit>; 6] = [
+const OF_CALLS: [Unknown; 6] = [
     Unknown { field: |fit| &mut fit.overheads.copy_us, range: 0.5..=15.0 },
     Unknown { field: |fit| &mut fit.overheads.batched_us, range: 0.1..=10.0 },
     Unknown { field: |fit| &mut fit.overheads.hop_us, range: 0.1..=10.0 },
@@ -108,10 +108,9 @@ impl Timings {
     }
 
     pub fn errors_of(&self, fit: &Fit) -> Errors {
-        let error = |ratios: Vec<f64>| mean(ratios.iter().map(|ratio| (ratio - 1.0).abs()));
         Errors {
-            gemms: error(self.gemm_ratios(fit)).unwrap_or(0.0),
-            calls: error(self.call_ratios(fit)).unwrap_or(0.0),
+            gemms: mean_error(self.gemm_ratios(fit)).unwrap_or(0.0),
+            calls: mean_error(self.call_ratios(fit)).unwrap_or(0.0),
         }
     }
 
@@ -143,10 +142,8 @@ impl Timings {
 /// cuBLASLt picks a kernel that is a fifth slower, and squares would bend the model towards those.
 fn loss(ratios: &[f64]) -> f64 {
     const NOISE: f64 = 0.01;
-    ratios
-        .iter()
-        .map(|ratio| ratio.ln().hypot(NOISE) - NOISE)
-        .sum()
+    let of_one = |ratio: &f64| ratio.ln().hypot(NOISE) - NOISE;
+    ratios.iter().map(of_one).sum()
 }
 
 impl CallTiming {

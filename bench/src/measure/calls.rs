@@ -6,6 +6,7 @@ use crate::args::Args;
 use crate::case::{Case, Suite};
 use crate::conditions::{Conditions, Link};
 use crate::record::{Figures, Timing, Trial, Tuning};
+use crate::rows::group_by;
 use crate::te_options::TeOptions;
 use crate::workers::{self, Contender, Role};
 
@@ -17,11 +18,8 @@ pub fn measure(
     args: &Args,
 ) -> Figures {
     let Conditions { link, mode, .. } = conditions;
-    let mut figures = Figures::default();
-    figures
-        .notes
-        .extend(beyond_stock(case, link).map(str::to_owned));
-    let playing = contenders.len() - figures.notes.len();
+    let left_out = beyond_stock(case, link).map(str::to_owned);
+    let playing = contenders.len() - usize::from(left_out.is_some());
     let contenders = &mut contenders[..playing];
 
     workers::enter(contenders, case.suite, link);
@@ -30,6 +28,7 @@ pub fn measure(
     let opened = workers::ask_all(contenders, |_, one| {
         options[0].open_request(one.rank(case.ranks))
     });
+    let mut figures = Figures::default();
     if args.real {
         check::against_stock(contenders, &mut figures);
     }
@@ -42,10 +41,8 @@ pub fn measure(
     }
     turns::prepare(contenders, &mut series, mode);
     // These are the same on any worker.
-    let any = contenders
-        .iter()
-        .position(|one| !one.has_failed())
-        .unwrap_or(0);
+    let any = contenders.iter().position(|one| !one.has_failed());
+    let any = any.unwrap_or(0);
     let mut plain = [Way::Gemm, Way::Link, Way::Serial].map(|way| Series::new(any, way));
     turns::prepare(contenders, &mut plain, mode);
     let rest_us = args.rest * turns::rough_us(contenders, any, Way::Gemm).unwrap_or(0.0);
@@ -101,9 +98,8 @@ pub fn measure(
     }
     figures.samples = (rounds * SAMPLES_A_TURN) as usize;
     figures.copy_gbps = contenders.iter().find_map(|one| one.copy_gbps);
-    figures
-        .notes
-        .extend(turns::link_note(contenders, link, transfers));
+    let note = turns::link_note(contenders, link, transfers);
+    figures.notes = left_out.into_iter().chain(note).collect();
     figures.errors.extend(workers::errors(contenders));
     figures
 }
@@ -185,16 +181,10 @@ fn fill_in_ours(
         figures.ours_us = Some(slower.measured_us);
         (figures.schedule, figures.predicted_us) = (slower.schedule, slower.predicted_us);
     }
-    figures.ours_cpu_us = planned
-        .iter()
-        .filter_map(|one| one.cpu_us())
-        .reduce(f64::max);
-    let fastest = planned.iter().filter_map(|rank| {
-        let own = finalists
-            .iter()
-            .filter(|one| one.contender == rank.contender);
-        timing(turns::fastest(own.copied())?)
-    });
+    let cpu_times = planned.iter().filter_map(|one| one.cpu_us());
+    figures.ours_cpu_us = cpu_times.reduce(f64::max);
+    let ranks = group_by(finalists, |one| one.contender).into_iter();
+    let fastest = ranks.filter_map(|(_, own)| timing(turns::fastest(own)?));
     if let Some(best) = fastest.max_by(by_time).filter(|_| has_searched) {
         (figures.best_us, figures.best_schedule) = (Some(best.measured_us), best.schedule);
     }

@@ -1,9 +1,10 @@
 //! Takes the timings to which the cost model is fitted.
 
+use anyhow::Result;
+
 use super::turns::{self, Series, Turn, Way};
 use crate::case::{Case, Suite};
-use crate::conditions::{Link, Mode};
-use crate::error::Error;
+use crate::conditions::{Link, LinkModel, Mode};
 use crate::fit::{CallTiming, GemmTiming, Timings, shapes};
 use crate::te_options::TeOptions;
 use crate::workers::{self, Contender, Program, Programs, Role};
@@ -12,10 +13,11 @@ const SAMPLES: u32 = 5;
 /// How many of a call's candidate schedules are timed, spread over all of them.
 const SCHEDULES: u32 = 6;
 
-pub fn measure(programs: &Programs, link_gbps: f64) -> Result<Timings, Error> {
+pub fn measure(programs: &Programs, link_gbps: f64) -> Result<Timings> {
     let ours = &mut [Contender::new(Role::Ours, Program::Calls, 1, programs)];
     ours[0].library_gemms = true;
-    workers::enter(ours, Suite::Ring, Link::plain(link_gbps));
+    let (gbps, model) = (link_gbps, LinkModel::Plain);
+    workers::enter(ours, Suite::Ring, Link::Modelled { gbps, model });
     let card = workers::card(ours)?;
     let gemms = shapes::gemms().into_iter();
     let gemms = gemms.map_while(|case| time_gemm(ours, &case)).collect();
@@ -35,10 +37,7 @@ pub fn measure(programs: &Programs, link_gbps: f64) -> Result<Timings, Error> {
 fn begin(ours: &mut [Contender], case: &Case) -> Option<Turn> {
     ours[0].ask(&case.shape_request())?;
     turns::prepare(ours, &mut [Series::new(0, Way::Gemm)], Mode::Eager);
-    Some(Turn::Rested {
-        count: SAMPLES,
-        rest_us: turns::rough_us(ours, 0, Way::Gemm)?,
-    })
+    Some(Turn::Rested(SAMPLES, turns::rough_us(ours, 0, Way::Gemm)?))
 }
 
 fn time(ours: &mut [Contender], way: Way, turn: Turn) -> Series {
@@ -62,7 +61,7 @@ fn time_gemm(ours: &mut [Contender], case: &Case) -> Option<GemmTiming> {
 
 fn time_calls(ours: &mut [Contender], case: &Case) -> Option<Vec<CallTiming>> {
     let turn = begin(ours, case)?;
-    ours[0].ask(&TeOptions::RING.open_request(0))?;
+    ours[0].ask(&TeOptions::default_of(Suite::Ring).open_request(0))?;
     let candidates = time(ours, Way::Call(0), turn).prepared.plan?.candidates;
     let mut timings = Vec::new();
     for index in (0..candidates).step_by(candidates.div_ceil(SCHEDULES).max(1) as usize) {

@@ -1,14 +1,16 @@
 //! Times whole transformer layers, forward and backward.
 
+use anyhow::Result;
+use itertools::iproduct;
+
 use super::calls::{open_all, options_of};
 use super::turns::{self, Series, Turn, Way};
 use super::{Sink, row};
 use crate::args::Args;
 use crate::case::{Case, Suite};
-use crate::conditions::{Conditions, Link, Load, Mode};
-use crate::error::Error;
+use crate::conditions::{Conditions, Link, LinkModel, Load, Mode};
 use crate::record::{Figures, Tuning};
-use crate::rows::{Layer, distinct};
+use crate::rows::{Layer, distinct, group_by};
 use crate::te_options::{TeOptions, UbCfgs};
 use crate::workers::{self, Contender, Program, Programs, Role};
 
@@ -37,173 +39,142 @@ const SERIES: [(usize, Way); 6] = [
 /// So many teams build their layers side by side. More might not fit into an H100's memory.
 const TEAMS_AT_ONCE: usize = 2;
 
-/// Stock TE's fastest options for a layer at a link's speed, or why the search has failed.
-struct Tuned<'a> {
-    layer: &'a Layer,
-    gbps: f64,
-    options: Result<UbCfgs, String>,
-}
+/// Stock TE's fastest options for a layer, or why the search has failed.
+type Searched = Result<UbCfgs, String>;
+/// Those for each speed of the link.
+type Tuned = Vec<(f64, Searched)>;
 
-struct Run<'a> {
-    args: &'a Args,
-    /// The teams, one after another.
-    contenders: Vec<Contender<'a>>,
-    /// Each team's number of connections.
-    connections: &'a [u32],
-    conditions: Vec<Conditions>,
-}
-
-pub fn run(
-    args: &Args,
-    programs: &Programs,
-    layers: &[Layer],
-    sink: &mut Sink,
-) -> Result<(), Error> {
+pub fn run(args: &Args, programs: &Programs, layers: &[Layer], sink: &mut Sink) -> Result<()> {
     let all = args.conditions();
-    let mut tuned = Vec::new();
+    let mut tuned = None;
     for connections in distinct(all.iter().map(|it| it.connections)).chunks(TEAMS_AT_ONCE) {
-        let team = |&connections: &u32| {
-            TEAM.map(|(role, name)| {
-                Contender::new(role, Program::Layers, connections, programs).named(name)
-            })
-        };
-        let conditions = all
-            .iter()
-            .filter(|it| connections.contains(&it.connections));
-        let mut run = Run {
-            args,
-            contenders: connections.iter().flat_map(team).collect(),
-            connections,
-            conditions: conditions.copied().collect(),
-        };
-        // The search fits into the time that the teams take to import Megatron.
-        workers::start(&mut run.contenders, Suite::Layer);
-        if tuned.is_empty() {
-            tuned = tune_all(programs, layers, &all);
+        let mut teams = Vec::new();
+        for (&connections, (role, name)) in iproduct!(connections, TEAM) {
+            let mut contender = Contender::new(role, Program::LAYERS, connections, programs);
+            contender.name = name;
+            contender.begin(Suite::Layer);
+            teams.push(contender);
         }
-        let result = (layers.iter()).try_for_each(|layer| run.measure(layer, &tuned, sink));
-        run.contenders.iter_mut().for_each(Contender::dismiss);
-        result?;
+        // The search fits into the time that the teams take to import Megatron.
+        let tuned = tuned.get_or_insert_with(|| tune_all(programs, layers, &all));
+        let mut own = all.clone();
+        own.retain(|it| connections.contains(&it.connections));
+        for (layer, tuned) in layers.iter().zip(tuned) {
+            measure(&mut teams, layer, tuned, &own, args, sink)?;
+        }
+        teams.iter_mut().for_each(Contender::dismiss);
     }
     Ok(())
 }
 
-impl<'a> Run<'a> {
-    /// Each worker builds the layer once, for all conditions.
-    fn measure(&mut self, layer: &Layer, tuned: &[Tuned], sink: &mut Sink) -> Result<(), Error> {
-        let links = distinct(self.conditions.iter().map(|it| it.link));
-        workers::enter(&mut self.contenders, Suite::Layer, links[0]);
-        let card = workers::card(&self.contenders)?;
-        workers::ask_all(&mut self.contenders, |index, one| {
-            let overlap = index % TEAM.len() != PLAIN;
-            layer.request(one.rank(layer.ranks), overlap, one.role == Role::Stock)
-        });
-        for link in links {
-            let mut tuned = tuned.iter();
-            let tuned = tuned.find(|it| (it.layer, Some(it.gbps)) == (layer, link.gbps()));
-            let tuned = &tuned
-                .expect("each layer has been tuned for each speed")
-                .options;
-            let on_link =
-                Vec::from_iter(self.conditions.iter().copied().filter(|it| it.link == link));
-            for team in self.teams_of(&on_link) {
-                make_buffers(self.team(team), layer, link, tuned);
-            }
-            for mode in distinct(on_link.iter().map(|it| it.mode)) {
-                let in_mode = Vec::from_iter(on_link.iter().copied().filter(|it| it.mode == mode));
-                let teams = self.teams_of(&in_mode);
-                let mut series = Vec::from_iter(teams.iter().flat_map(|&team| series_of(team)));
-                turns::prepare(&mut self.contenders, &mut series, mode);
-                for (&team, series) in teams.iter().zip(series.chunks_mut(SERIES.len())) {
-                    let connections = self.connections[team];
-                    for &conditions in in_mode.iter().filter(|it| it.connections == connections) {
-                        let mut figures = self.compare(series, conditions, layer, tuned);
-                        figures.errors.extend(workers::errors(self.team(team)));
-                        sink(row(layer.case(), &card, conditions, figures))?;
-                    }
+/// Each worker builds the layer once, for `all` conditions. `teams` has one team after another.
+fn measure(
+    teams: &mut [Contender],
+    layer: &Layer,
+    tuned: &Tuned,
+    all: &[Conditions],
+    args: &Args,
+    sink: &mut Sink,
+) -> Result<()> {
+    workers::enter(teams, Suite::Layer, all[0].link);
+    let card = workers::card(teams)?;
+    workers::ask_all(teams, |index, one| {
+        let overlap = index % TEAM.len() != PLAIN;
+        layer.request(one.rank(layer.case.ranks), overlap, one.role == Role::Stock)
+    });
+    for (link, on_link) in group_by(all, |it| it.link) {
+        let tuned = tuned.iter().find(|(gbps, _)| Some(*gbps) == link.gbps());
+        let (_, searched) = tuned.expect("each layer has been tuned for each speed");
+        for first in playing(teams, &on_link) {
+            make_buffers(&mut teams[first..][..TEAM.len()], layer, link, searched);
+        }
+        for (mode, in_mode) in group_by(&on_link, |it| it.mode) {
+            let firsts = playing(teams, &in_mode).into_iter();
+            let mut series = Vec::from_iter(firsts.flat_map(series_of));
+            turns::prepare(teams, &mut series, mode);
+            for series in series.chunks_mut(SERIES.len()) {
+                let connections = teams[series[0].contender].connections;
+                for &conditions in in_mode.iter().filter(|it| it.connections == connections) {
+                    let figures = compare(teams, series, conditions, layer, searched, args);
+                    sink(row(layer.case.clone(), &card, conditions, figures))?;
                 }
             }
         }
-        workers::ask_all(&mut self.contenders, |_, _| "close".to_owned());
-        Ok(())
     }
+    workers::ask_all(teams, |_, _| "close".to_owned());
+    Ok(())
+}
 
-    fn team(&mut self, team: usize) -> &mut [Contender<'a>] {
-        &mut self.contenders[team * TEAM.len()..][..TEAM.len()]
-    }
+/// The first member of each team that has the connections of one of `conditions`.
+fn playing(teams: &[Contender], conditions: &[Conditions]) -> Vec<usize> {
+    let asked = Vec::from_iter(conditions.iter().map(|it| it.connections));
+    let plays = |&first: &usize| asked.contains(&teams[first].connections);
+    (0..teams.len()).step_by(TEAM.len()).filter(plays).collect()
+}
 
-    fn teams_of(&self, conditions: &[Conditions]) -> Vec<usize> {
-        let plays = |&team: &usize| {
-            conditions
-                .iter()
-                .any(|it| it.connections == self.connections[team])
-        };
-        (0..self.connections.len()).filter(plays).collect()
-    }
-
-    fn compare(
-        &mut self,
-        series: &mut [Series],
-        conditions: Conditions,
-        layer: &Layer,
-        searched: &Result<UbCfgs, String>,
-    ) -> Figures {
-        let contenders = &mut self.contenders[..];
-        let (steps, transfers) = series.split_at_mut(SERIES.len() - 1);
-        let turn = match conditions.load {
-            Some(Load::Sustained) => Turn::Sustained,
-            _ => {
-                let step_us = turns::rough_us(contenders, transfers[0].contender, Way::Gemm);
-                Turn::rested(self.args.rest * step_us.unwrap_or(0.0))
-            }
-        };
-        // A turn is long and steady, so few do.
-        turns::take_turns(contenders, steps, turn, self.args.samples.div_ceil(8));
-        turns::take_turns(contenders, transfers, Turn::rested(0.0), 1);
-
-        let [ours, tuned, default, serial, floor, transfers] = &*series else {
-            unreachable!("a team has six series");
-        };
-        // The options that are fastest for each call alone may cost a layer more CPU time.
-        let best = tuned.us().and(turns::fastest([tuned, default]));
-        let best_options = match best.map(|best| best.contender == tuned.contender) {
-            Some(true) => searched.clone().ok(),
-            Some(false) => Some(default_options(layer)),
-            None => None,
-        };
-        let bytes = |one: &Series| one.us().map(|_| one.prepared.used_bytes);
-        let team = &contenders[ours.contender..][..TEAM.len()];
-        Figures {
-            link_us: transfers.us(),
-            floor_us: floor.us(),
-            no_overlap_us: serial.us(),
-            te_us: default.us(),
-            te_best_us: best.and_then(Series::us),
-            ours_us: ours.us(),
-            floor_cpu_us: floor.cpu_us(),
-            no_overlap_cpu_us: serial.cpu_us(),
-            te_cpu_us: default.cpu_us(),
-            te_best_cpu_us: best.and_then(Series::cpu_us),
-            ours_cpu_us: ours.cpu_us(),
-            te_best_linears_cpu_us: best.and_then(Series::linears_us),
-            ours_linears_cpu_us: ours.linears_us(),
-            no_overlap_bytes: bytes(serial),
-            te_bytes: bytes(default),
-            te_best_bytes: best.and_then(bytes),
-            ours_bytes: bytes(ours),
-            amax_reductions: default.us().map(|_| default.prepared.amax_reductions),
-            samples: ours.samples(),
-            copy_gbps: team[OURS].copy_gbps,
-            te_best_options: best_options.map(Tuning::Layer),
-            notes: Vec::from_iter(turns::link_note(team, conditions.link, transfers)),
-            ..Figures::default()
+fn compare(
+    contenders: &mut [Contender],
+    series: &mut [Series],
+    conditions: Conditions,
+    layer: &Layer,
+    searched: &Searched,
+    args: &Args,
+) -> Figures {
+    let (steps, transfers) = series.split_at_mut(SERIES.len() - 1);
+    let turn = match conditions.load {
+        Some(Load::Sustained) => Turn::Sustained,
+        _ => {
+            let step_us = turns::rough_us(contenders, transfers[0].contender, Way::Gemm);
+            Turn::rested(args.rest * step_us.unwrap_or(0.0))
         }
+    };
+    // A turn is long and steady, so few do.
+    turns::take_turns(contenders, steps, turn, args.samples.div_ceil(8));
+    turns::take_turns(contenders, transfers, Turn::rested(0.0), 1);
+
+    let [ours, tuned, default, serial, floor, transfers] = &*series else {
+        unreachable!("a team has six series");
+    };
+    // The options that are fastest for each call alone may cost a layer more CPU time.
+    let best = tuned.us().and(turns::fastest([tuned, default]));
+    let best_options = match best.map(|best| best.contender == tuned.contender) {
+        Some(true) => searched.clone().ok(),
+        Some(false) => Some(default_options(layer)),
+        None => None,
+    };
+    let bytes = |one: &Series| one.us().map(|_| one.prepared.used_bytes);
+    let team = &contenders[ours.contender..][..TEAM.len()];
+    Figures {
+        link_us: transfers.us(),
+        floor_us: floor.us(),
+        no_overlap_us: serial.us(),
+        te_us: default.us(),
+        te_best_us: best.and_then(Series::us),
+        ours_us: ours.us(),
+        floor_cpu_us: floor.cpu_us(),
+        no_overlap_cpu_us: serial.cpu_us(),
+        te_cpu_us: default.cpu_us(),
+        te_best_cpu_us: best.and_then(Series::cpu_us),
+        ours_cpu_us: ours.cpu_us(),
+        te_best_linears_cpu_us: best.and_then(Series::linears_us),
+        ours_linears_cpu_us: ours.linears_us(),
+        no_overlap_bytes: bytes(serial),
+        te_bytes: bytes(default),
+        te_best_bytes: best.and_then(bytes),
+        ours_bytes: bytes(ours),
+        amax_reductions: default.us().map(|_| default.prepared.amax_reductions),
+        samples: ours.samples(),
+        copy_gbps: team[OURS].copy_gbps,
+        te_best_options: best_options.map(Tuning::Layer),
+        notes: Vec::from_iter(turns::link_note(team, conditions.link, transfers)),
+        errors: workers::errors(team),
+        ..Figures::default()
     }
 }
 
-fn series_of(team: usize) -> [Series; SERIES.len()] {
+fn series_of(first: usize) -> [Series; SERIES.len()] {
     SERIES.map(|(member, way)| {
-        let mut series = Series::new(team * TEAM.len() + member, way);
+        let mut series = Series::new(first + member, way);
         series.is_minor = member > TUNED;
         series
     })
@@ -215,7 +186,7 @@ fn default_options(layer: &Layer) -> UbCfgs {
 }
 
 /// Plans and options depend on the link. The workers go one at a time, as each measures the memory.
-fn make_buffers(team: &mut [Contender], layer: &Layer, link: Link, tuned: &Result<UbCfgs, String>) {
+fn make_buffers(team: &mut [Contender], layer: &Layer, link: Link, tuned: &Searched) {
     let request = |options: &UbCfgs| format!("buffers {}", serde_json::json!(options));
     workers::use_link(team, link);
     team[OURS].ask(&request(&UbCfgs::new()));
@@ -226,20 +197,18 @@ fn make_buffers(team: &mut [Contender], layer: &Layer, link: Link, tuned: &Resul
     }
 }
 
-fn tune_all<'a>(programs: &Programs, layers: &'a [Layer], all: &[Conditions]) -> Vec<Tuned<'a>> {
+fn tune_all(programs: &Programs, layers: &[Layer], all: &[Conditions]) -> Vec<Tuned> {
     let stock = Contender::new(Role::Stock, Program::Calls, all[0].connections, programs);
-    let stock = &mut [stock.named("the search for its options")];
-    let mut tuned = Vec::new();
+    let stock = &mut [stock];
+    stock[0].name = "the search for its options";
+    let mut tuned = vec![Tuned::new(); layers.len()];
     for gbps in distinct(all.iter().filter_map(|it| it.link.gbps())) {
-        for layer in layers {
-            workers::enter(stock, Suite::Layer, Link::plain(gbps));
+        for (layer, tuned) in layers.iter().zip(&mut tuned) {
+            let model = LinkModel::Plain;
+            workers::enter(stock, Suite::Layer, Link::Modelled { gbps, model });
             let best = |call: Case| Some((call.name.clone(), tune(stock, &call)?));
             let options: Option<UbCfgs> = layer.calls().into_iter().map(best).collect();
-            tuned.push(Tuned {
-                layer,
-                gbps,
-                options: options.ok_or_else(|| workers::errors(stock).concat()),
-            });
+            tuned.push((gbps, options.ok_or_else(|| workers::errors(stock).concat())));
         }
     }
     tuned

@@ -24,13 +24,9 @@ pub fn measure(contenders: &mut [Contender], ranks: u32, link: Link) -> (Case, F
     workers::enter(contenders, Suite::Memory, link);
     let mut of = |role| {
         let contender = contenders.iter_mut().find(|one| one.role == role);
-        let (us, bytes) = contender
-            .and_then(|one| construct(one, ranks, tokens))
-            .unzip();
-        (
-            us.filter(|_| link.gbps().is_none()),
-            bytes.filter(|_| link != Link::SharedGpu),
-        )
+        let cost = contender.and_then(|one| construct(one, ranks, tokens));
+        let us = cost.filter(|_| link.gbps().is_none()).map(|it| it.0);
+        (us, cost.filter(|_| link != Link::SharedGpu).map(|it| it.1))
     };
     let mut figures = Figures::default();
     (figures.te_us, figures.te_bytes) = of(Role::Stock);
@@ -53,15 +49,13 @@ fn construct(contender: &mut Contender, ranks: u32, tokens: u32) -> Option<(f64,
     let (mut us, mut before) = (0.0, None);
     for (suite, op, count) in OBJECTS {
         // The first shape allocates the operands, and the others fit in them.
-        contender
-            .ask(&Case::call(suite, op, ranks, Dtype::Bf16, tokens, [SIDE; 2]).shape_request())?;
+        let case = Case::call(suite, op, ranks, Dtype::Bf16, tokens, [SIDE; 2]);
+        contender.ask(&case.shape_request())?;
         before = before.or_else(|| used(contender));
         for _ in 0..count {
             let replies = contender.ask(&TeOptions::default_of(suite).open_request(0))?;
-            us += replies
-                .into_iter()
-                .flat_map(|rank| rank.cpu_us)
-                .fold(0.0, f64::max);
+            let times = replies.into_iter().flat_map(|rank| rank.cpu_us);
+            us += times.fold(0.0, f64::max);
         }
     }
     let after = used(contender)?;

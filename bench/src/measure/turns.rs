@@ -3,7 +3,8 @@
 //! A GPU that has just worked hard runs slower, so whoever goes first has an advantage. Everything
 //! that is compared therefore takes turns, in an order that changes each round.
 
-use std::fmt;
+use std::collections::HashSet;
+use std::{fmt, slice};
 
 use crate::conditions::{Link, Mode};
 use crate::stats::{mean, median};
@@ -55,18 +56,14 @@ impl fmt::Display for Way {
 /// What one turn is.
 #[derive(Clone, Copy)]
 pub enum Turn {
-    /// So many samples, each queued beforehand and started after a rest.
-    Rested {
-        count: u32,
-        rest_us: f64,
-    },
+    /// So many samples, each queued beforehand and started after a rest of so many microseconds.
+    Rested(u32, f64),
     Sustained,
 }
 
 impl Turn {
     pub fn rested(rest_us: f64) -> Self {
-        let count = SAMPLES_A_TURN;
-        Self::Rested { count, rest_us }
+        Self::Rested(SAMPLES_A_TURN, rest_us)
     }
 }
 
@@ -115,33 +112,22 @@ impl Series {
     }
 
     /// Adds a turn's samples. Each is that of the slowest rank.
-    fn take_turn(&mut self, contender: &mut Contender, turn: Turn, is_first: bool) {
+    fn take_turn(&mut self, contender: &mut Contender, turn: Turn, warm_up_us: u32) {
         self.is_sustained = matches!(turn, Turn::Sustained);
-        let (way, warm_up_us) = (
-            self.way,
-            if is_first {
-                FIRST_WARM_UP_US
-            } else {
-                WARM_UP_US
-            },
-        );
+        let way = self.way;
         let (request, least) = match turn {
-            Turn::Rested { count, rest_us } => {
-                (format!("rested {way} {count} {rest_us:.0}"), count)
-            }
+            Turn::Rested(count, rest_us) => (format!("rested {way} {count} {rest_us:.0}"), count),
             Turn::Sustained => (format!("sustained {way} {warm_up_us} {SUSTAINED_US}"), 1),
         };
-        let Some(ranks) = contender.ask(&request) else {
+        let Some(ranks) = &contender.ask(&request) else {
             return;
         };
         if ranks.iter().any(|rank| rank.gpu_us.len() < least as usize) {
             return contender.fail(&format!("`{request}`: samples are missing"));
         }
         let slowest = |of: fn(&Reply) -> &Vec<f64>| {
-            let at = |index| ranks.iter().filter_map(move |rank| of(rank).get(index));
-            let samples =
-                (0..of(&ranks[0]).len()).map(|index| at(index).fold(0.0, |a, b| b.max(a)));
-            Vec::from_iter(samples)
+            let at = move |index| ranks.iter().filter_map(move |rank| of(rank).get(index));
+            (0..of(&ranks[0]).len()).map(move |index| at(index).fold(0.0, |a, b| b.max(a)))
         };
         self.taken.gpu_us.extend(slowest(|rank| &rank.gpu_us));
         self.taken.cpu_us.extend(slowest(|rank| &rank.cpu_us));
@@ -151,16 +137,14 @@ impl Series {
     /// Measures the CPU's time anew, in one long turn. A process that has just woken can take several
     /// times as long over its first few calls, which then cannot be the median.
     pub fn retime_cpu(&mut self, contenders: &mut [Contender]) {
-        let (count, rest_us) = (15, 0.0);
-        let mut again = [Self::new(self.contender, self.way)];
-        take_turns(contenders, &mut again, Turn::Rested { count, rest_us }, 1);
-        self.taken.cpu_us = std::mem::take(&mut again[0].taken.cpu_us);
+        let again = once(contenders, self.contender, self.way, Turn::Rested(15, 0.0));
+        self.taken.cpu_us = again.taken.cpu_us;
     }
 
     /// Why the untimed run was not what this way is meant to be.
     fn doubt(&self, contender: &Contender, reply: &Reply) -> Option<&'static str> {
         let (is_stock, is_modelled) = (contender.role == Role::Stock, contender.is_modelled());
-        let is_pytorch = matches!(contender.program, Program::Products | Program::Layers);
+        let is_pytorch = matches!(contender.program, Program::PyTorch(_));
         match self.way {
             Way::Serial if is_pytorch && reply.collectives == 0 => {
                 Some("its collectives went past the modelled link")
@@ -182,20 +166,12 @@ impl Series {
 pub fn prepare(contenders: &mut [Contender], series: &mut [Series], mode: Mode) {
     let mut waiting = Vec::from_iter(series);
     while !waiting.is_empty() {
-        let mut asked: Vec<&mut Series> = Vec::new();
-        for one in std::mem::take(&mut waiting) {
-            match asked.iter().any(|other| other.contender == one.contender) {
-                true => waiting.push(one),
-                false => asked.push(one),
-            }
-        }
-        for one in &asked {
-            let mode = if one.way == Way::Link {
-                Mode::Eager
-            } else {
-                mode
-            };
-            contenders[one.contender].send(format!("prepare {} {mode}", one.way));
+        let mut busy = HashSet::new();
+        let is_idle = |one: &mut &mut Series| busy.insert(one.contender);
+        let asked = Vec::from_iter(waiting.extract_if(.., is_idle));
+        for Series { contender, way, .. } in &asked {
+            let mode = if *way == Way::Link { Mode::Eager } else { mode };
+            contenders[*contender].send(format!("prepare {way} {mode}"));
         }
         for one in asked {
             let contender = &mut contenders[one.contender];
@@ -211,17 +187,16 @@ pub fn prepare(contenders: &mut [Contender], series: &mut [Series], mode: Mode) 
 
 /// Gives prepared series new samples. Those of a contender that fails are left with none.
 pub fn take_turns(contenders: &mut [Contender], series: &mut [Series], turn: Turn, rounds: u32) {
-    let count = series.len();
-    series
-        .iter_mut()
-        .for_each(|one| one.taken = Reply::default());
-    let mut is_first = true;
+    for one in &mut *series {
+        one.taken = Reply::default();
+    }
+    let mut warm_up_us = FIRST_WARM_UP_US;
     for round in 0..rounds as usize {
-        for index in order(round, count) {
+        for index in order(round, series.len()) {
             let one = &mut series[index];
             if !one.is_minor || round.is_multiple_of(2) {
-                one.take_turn(&mut contenders[one.contender], turn, is_first);
-                is_first = false;
+                one.take_turn(&mut contenders[one.contender], turn, warm_up_us);
+                warm_up_us = WARM_UP_US;
             }
         }
     }
@@ -239,18 +214,20 @@ pub fn drop_failed(contenders: &[Contender], series: &mut [Series]) {
 
 /// The order of `count` turns: each round starts one further on, and every other one runs backwards.
 fn order(round: usize, count: usize) -> impl Iterator<Item = usize> {
-    let step = match round.is_multiple_of(2) {
-        true => 1,
-        false => count.saturating_sub(1),
-    };
+    let step = [1, count.saturating_sub(1)][round % 2];
     (0..count).map(move |turn| (round + turn * step) % count)
 }
 
-/// One turn of one prepared way, with no rest.
+/// One turn of one prepared way.
+fn once(contenders: &mut [Contender], contender: usize, way: Way, turn: Turn) -> Series {
+    let mut series = Series::new(contender, way);
+    take_turns(contenders, slice::from_mut(&mut series), turn, 1);
+    series
+}
+
+/// The time of such a turn with no rest.
 pub fn rough_us(contenders: &mut [Contender], contender: usize, way: Way) -> Option<f64> {
-    let mut series = [Series::new(contender, way)];
-    take_turns(contenders, &mut series, Turn::rested(0.0), 1);
-    series[0].us()
+    once(contenders, contender, way, Turn::rested(0.0)).us()
 }
 
 /// Gives each of a contender's first `count` kinds of call one turn. The fastest of many noisy figures

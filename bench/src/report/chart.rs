@@ -1,9 +1,10 @@
 //! The results as an SVG chart: each row's times as multiples of its floor, a panel for each set of
 //! conditions. Whole layers, TE's classes and the other interfaces each have a section, with its own axis.
 
-use super::{Figure, OURS, Svg, group_by, mean_ratio, rows};
+use super::{Figure, OURS, Svg, mean_ratio, ratios, rows};
 use crate::case::Suite;
 use crate::record::{Record, Row};
+use crate::rows::group_by;
 use crate::stats::ratio;
 
 const MARGIN: f64 = 16.0;
@@ -17,6 +18,8 @@ const LINE: f64 = 16.0;
 
 const GRID: &str = "#e6e9ec";
 const BOLD: &str = r#"font-weight="bold""#;
+const TITLE: &str = r#"font-weight="bold" font-size="14""#;
+const CENTRED: &str = r#"text-anchor="middle""#;
 const FAINT: &str = r##"fill="#6e7781""##;
 const VERDICT: &str = r##"font-weight="bold" fill="#0b69c7""##;
 
@@ -55,138 +58,109 @@ impl Axis {
     }
 }
 
-/// What has been drawn, and how far it reaches.
-#[derive(Default)]
-struct Chart {
-    svg: Svg,
-    right: f64,
-    bottom: f64,
-}
-
 pub fn render(records: &[Record]) -> String {
     let mut rows = rows(records);
     rows.retain(|row| row.floor_us().is_some());
-    let mut chart = Chart::default();
+    // The drawing, and how far it reaches.
+    let (mut svg, mut abreast, mut bottom) = (Svg::default(), 1, 0.0);
     let section_of = |suite: Suite| (suite == Suite::Layer, suite.is_of_classes());
     for ((is_layer, _), rows) in group_by(&rows, |row| section_of(row.case.suite)) {
         let title = match is_layer {
             true => "A whole layer's time over its time with no communication; lower is better",
             false => "A call's time over its floor, the longer of GEMM and link; lower is better",
         };
-        chart.section(title, &rows);
+        svg.text(MARGIN, bottom + 20.0, TITLE, title);
+        bottom += 44.0;
+        legend(&mut svg, bottom, &rows);
+        let panels = group_by(&rows, |row| (&row.card, row.conditions));
+        let panels = Vec::from_iter(panels.into_iter().map(|(_, rows)| rows));
+        for panels in panels.chunks(PANELS_ABREAST) {
+            bottom = band(&mut svg, bottom, panels, &rows);
+            abreast = abreast.max(panels.len());
+        }
     }
-    let width = chart.right.max(LABELS + PANEL) + MARGIN;
-    chart.svg.finish(width, chart.bottom + MARGIN)
+    svg.finish(left_of(abreast - 1) + PANEL + MARGIN, bottom + MARGIN)
 }
 
-impl Chart {
-    fn section(&mut self, title: &str, rows: &[&Row]) {
-        self.svg.text(
-            MARGIN,
-            self.bottom + 20.0,
-            &format!("{BOLD} font-size=\"14\""),
-            title,
-        );
-        self.bottom += 44.0;
-        let mut x = MARGIN + 6.0;
-        for (name, time, symbol) in MARKS.into_iter().rev() {
-            if rows.iter().any(|row| time(row).is_some()) {
-                self.svg.path(x, self.bottom, symbol);
-                self.svg.text(x + 10.0, self.bottom, "", name);
-                x += 96.0;
-            }
-        }
-        let over_floor = |row: &&Row| MARKS.map(|(_, time, _)| ratio(time(row), row.floor_us()));
-        let values = || rows.iter().flat_map(over_floor).flatten();
-        let (least, most) = (values().fold(1.0, f64::min), values().fold(1.1, f64::max));
-        let axis = Axis {
-            left: MARGIN + LABELS,
-            least: least - 0.04 * (most - least),
-            most: most + 0.04 * (most - least),
-        };
-        let panels = group_by(rows, |row| (&row.card, row.conditions));
-        let panels = Vec::from_iter(panels.into_iter().map(|(_, rows)| rows));
-        for band in panels.chunks(PANELS_ABREAST) {
-            self.band(band, axis);
+fn left_of(panel: usize) -> f64 {
+    MARGIN + LABELS + panel as f64 * (PANEL + GAP)
+}
+
+fn legend(svg: &mut Svg, y: f64, rows: &[&Row]) {
+    let mut x = MARGIN + 6.0;
+    for (name, time, symbol) in MARKS.into_iter().rev() {
+        if rows.iter().any(|row| time(row).is_some()) {
+            svg.path(x, y, symbol);
+            svg.text(x + 10.0, y, "", name);
+            x += 96.0;
         }
     }
+}
 
-    /// Panels side by side, which share their labels.
-    fn band(&mut self, panels: &[Vec<&Row>], first: Axis) {
-        let axes = (0_u32..).map(|index| Axis {
-            left: first.left + f64::from(index) * (PANEL + GAP),
-            ..first
-        });
-        let panels = Vec::from_iter(panels.iter().zip(axes));
-        let mut y = self.bottom + 1.5 * LINE;
-        for (rows, axis) in &panels {
-            if let (Some(card), Some(conditions)) = (&rows[0].card, rows[0].conditions) {
-                self.svg.text(axis.left, y, BOLD, &conditions.launch());
-                self.svg.text(axis.left, y + LINE, FAINT, card);
-                self.svg.text(
-                    axis.left,
-                    y + 2.0 * LINE,
-                    FAINT,
-                    &conditions.link.to_string(),
-                );
-            }
-            self.right = self.right.max(axis.left + PANEL);
+/// Draws panels side by side, which share their labels, and returns where they end. Their axes cover
+/// the whole `section`.
+fn band(svg: &mut Svg, top: f64, panels: &[Vec<&Row>], section: &[&Row]) -> f64 {
+    let values = || (MARKS.iter()).flat_map(|it| ratios(section, it.1, Row::floor_us));
+    let (least, most) = (values().fold(1.0, f64::min), values().fold(1.1, f64::max));
+    let axes = (0..).map(|index| Axis {
+        left: left_of(index),
+        least: least - 0.04 * (most - least),
+        most: most + 0.04 * (most - least),
+    });
+    let (all, panels) = (panels.concat(), panels.iter().zip(axes));
+    let mut y = top + 1.5 * LINE;
+    for (rows, axis) in panels.clone() {
+        if let (Some(card), Some(conditions)) = (&rows[0].card, rows[0].conditions) {
+            svg.text(axis.left, y, BOLD, conditions.launch());
+            svg.text(axis.left, y + LINE, FAINT, card);
+            svg.text(axis.left, y + 2.0 * LINE, FAINT, conditions.link);
         }
-        y += 2.0 * LINE;
-        let all = Vec::from_iter(panels.iter().flat_map(|(rows, _)| rows.iter().copied()));
-        for (group, members) in group_by(&all, |row| row.case.group()) {
-            y += 1.25 * LINE;
-            self.svg.text(MARGIN, y, BOLD, &group);
-            for (rows, axis) in &panels {
-                let own = rows.iter().copied().filter(|row| row.case.group() == group);
-                self.verdict(axis.left, y, &Vec::from_iter(own));
-            }
-            for (case, _) in group_by(&members, |row| &row.case) {
-                y += LINE;
-                self.svg.text(MARGIN, y, "", &case.to_string());
-                for (rows, axis) in &panels {
-                    self.row(*axis, y, rows.iter().copied().find(|row| row.case == *case));
-                }
+    }
+    y += 2.0 * LINE;
+    for (group, members) in group_by(&all, |row| row.case.group()) {
+        y += 1.25 * LINE;
+        svg.text(MARGIN, y, BOLD, &group);
+        for (rows, axis) in panels.clone() {
+            let own = rows.iter().copied().filter(|row| row.case.group() == group);
+            if let Some(verdict) = verdict(&Vec::from_iter(own)) {
+                svg.text(axis.left, y, VERDICT, verdict);
             }
         }
-        self.bottom = y + 1.25 * LINE;
-        for (_, axis) in &panels {
-            for tick in axis.ticks() {
-                let label = format!("{tick}\u{d7}");
-                self.svg
-                    .text(axis.x(tick), self.bottom, r#"text-anchor="middle""#, &label);
+        for (case, _) in group_by(&members, |row| &row.case) {
+            y += LINE;
+            svg.text(MARGIN, y, "", case);
+            for (rows, axis) in panels.clone() {
+                line(svg, axis, y, rows.iter().find(|row| row.case == *case));
             }
         }
     }
-
-    /// The mean against the strongest contender that the rows have.
-    fn verdict(&mut self, x: f64, y: f64, rows: &[&Row]) {
-        let mut others = MARKS.into_iter().rev().skip(1);
-        let mean = others.find_map(|(name, time, _)| Some((name, mean_ratio(rows, time, OURS)?)));
-        if let Some((name, mean)) = mean {
-            self.svg.text(
-                x,
-                y,
-                VERDICT,
-                &format!("{mean:.2}\u{d7} {name}'s speed (geometric mean)"),
-            );
+    y += 1.25 * LINE;
+    for (_, axis) in panels {
+        for tick in axis.ticks() {
+            svg.text(axis.x(tick), y, CENTRED, format!("{tick}\u{d7}"));
         }
     }
+    y
+}
 
-    /// A row's part of the grid, in which the floor is darker, and its symbols.
-    fn row(&mut self, axis: Axis, y: f64, row: Option<&Row>) {
-        for (index, tick) in axis.ticks().enumerate() {
-            let colour = if index == 0 { Svg::INK } else { GRID };
-            self.svg.path(
-                axis.x(tick),
-                y - LINE / 2.0,
-                &format!("v{LINE}\" stroke=\"{colour}\""),
-            );
-        }
-        for (_, time, symbol) in MARKS {
-            if let Some(value) = row.and_then(|row| ratio(time(row), row.floor_us())) {
-                self.svg.path(axis.x(value), y, symbol);
-            }
+/// The mean against the strongest contender that the rows have.
+fn verdict(rows: &[&Row]) -> Option<String> {
+    MARKS.into_iter().rev().skip(1).find_map(|(name, time, _)| {
+        let mean = mean_ratio(rows, time, OURS)?;
+        Some(format!("{mean:.2}\u{d7} {name}'s speed (geometric mean)"))
+    })
+}
+
+/// A row's part of the grid, in which the floor is darker, and its symbols.
+fn line(svg: &mut Svg, axis: Axis, y: f64, row: Option<&&Row>) {
+    for (index, tick) in axis.ticks().enumerate() {
+        let colour = if index == 0 { Svg::INK } else { GRID };
+        let stroke = format!("v{LINE}\" stroke=\"{colour}\"");
+        svg.path(axis.x(tick), y - LINE / 2.0, &stroke);
+    }
+    for (_, time, symbol) in MARKS {
+        if let Some(value) = row.and_then(|row| ratio(time(row), row.floor_us())) {
+            svg.path(axis.x(value), y, symbol);
         }
     }
 }

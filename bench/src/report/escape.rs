@@ -16,9 +16,7 @@ pub fn for_xml(text: &str) -> String {
 
 /// For text within a line. A table escapes its own `|`.
 pub fn for_markdown(text: &str) -> String {
-    let escape = |letter: char| match "\\`*_[<&~$".contains(letter) {
-        true => format!("\\{letter}"),
-        false => letter.to_string(),
-    };
-    printable(text).chars().map(escape).collect()
+    // The backslash goes first, as the others bring their own.
+    let escape = |text: String, mark| text.replace(mark, &format!("\\{mark}"));
+    "\\`*_[<&~$".chars().fold(printable(text), escape)
 }

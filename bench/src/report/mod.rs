@@ -20,22 +20,6 @@ fn rows(records: &[Record]) -> Vec<&Row> {
     rows.collect()
 }
 
-/// The rows of each key, with keys in the order of their first appearance.
-fn group_by<'a, Key: PartialEq>(
-    rows: &[&'a Row],
-    key_of: impl Fn(&'a Row) -> Key,
-) -> Vec<(Key, Vec<&'a Row>)> {
-    let mut groups: Vec<(Key, Vec<&Row>)> = Vec::new();
-    for &row in rows {
-        let key = key_of(row);
-        match groups.iter_mut().find(|(other, _)| *other == key) {
-            Some((_, members)) => members.push(row),
-            None => groups.push((key, vec![row])),
-        }
-    }
-    groups
-}
-
 /// One of a row's times.
 type Figure = fn(&Row) -> Option<f64>;
 

@@ -11,8 +11,8 @@ impl Svg {
     pub const INK: &str = "#24292f";
 
     /// A line of text whose middle is at height `y`, with the attributes in `style`.
-    pub fn text(&mut self, x: f64, y: f64, style: &str, text: &str) {
-        let (y, text) = (y + 4.0, escape::for_xml(text));
+    pub fn text(&mut self, x: f64, y: f64, style: &str, text: impl ToString) {
+        let (y, text) = (y + 4.0, escape::for_xml(&text.to_string()));
         self.0 += &format!("<text x=\"{x:.1}\" y=\"{y:.1}\" {style}>{text}</text>\n");
     }
 

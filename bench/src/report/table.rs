@@ -1,12 +1,8 @@
 //! Lays out headings and tables for a terminal or as Markdown.
 
-use super::escape;
+use itertools::chain;
 
-#[derive(Clone, Copy)]
-enum Align {
-    Left,
-    Right,
-}
+use super::escape;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Style {
@@ -14,17 +10,13 @@ pub enum Style {
     Markdown,
 }
 
-/// A cell with no value is shown as a dash, and a column with no values not at all.
-pub struct Column {
-    title: &'static str,
-    align: Align,
-    cells: Vec<Option<String>>,
-}
-
-/// A table with a line for each of `items`.
+/// A table with a line for each of `items`. A cell with no value is shown as a dash, and a column with
+/// no values not at all.
 pub struct Table<'a, Item> {
     items: &'a [Item],
-    columns: Vec<Column>,
+    style: Style,
+    /// The titles, a rule and the items' lines, with the columns added so far.
+    lines: Vec<String>,
 }
 
 impl Style {
@@ -45,78 +37,54 @@ impl Style {
 }
 
 impl<'a, Item> Table<'a, Item> {
-    pub fn of(items: &'a [Item]) -> Self {
+    pub fn of(items: &'a [Item], style: Style) -> Self {
+        let lines = vec![String::new(); 2 + items.len()];
         Self {
             items,
-            columns: Vec::new(),
+            style,
+            lines,
         }
     }
 
-    fn column(
-        mut self,
-        title: &'static str,
-        align: Align,
-        cell: impl Fn(&Item) -> Option<String>,
-    ) -> Self {
-        let cells: Vec<_> = self.items.iter().map(cell).collect();
-        if cells.iter().any(Option::is_some) {
-            self.columns.push(Column {
-                title,
-                align,
-                cells,
-            });
+    fn column(&mut self, title: &str, to_right: bool, cell: impl Fn(&Item) -> Option<String>) {
+        let cells = Vec::from_iter(self.items.iter().map(cell));
+        let Some(widest) = cells.iter().flatten().map(|it| it.chars().count()).max() else {
+            return;
+        };
+        let width = widest.max(title.chars().count());
+        let rule = match self.style {
+            Style::Plain => &"-".repeat(width),
+            Style::Markdown if to_right => "--:",
+            Style::Markdown => "---",
+        };
+        let cells = cells.iter().map(|cell| cell.as_deref().unwrap_or("-"));
+        for (line, text) in self.lines.iter_mut().zip(chain([title, rule], cells)) {
+            *line += &match self.style {
+                Style::Plain if to_right => format!("{text:>width$}  "),
+                Style::Plain => format!("{text:width$}  "),
+                // It is not padded, which keeps its diffs small.
+                Style::Markdown => format!("| {} ", text.replace('|', "\\|")),
+            };
         }
-        self
     }
 
-    pub fn left(self, title: &'static str, cell: impl Fn(&Item) -> Option<String>) -> Self {
-        self.column(title, Align::Left, cell)
+    pub fn left(&mut self, title: &str, cell: impl Fn(&Item) -> Option<String>) {
+        self.column(title, false, cell);
     }
 
-    pub fn right(self, title: &'static str, cell: impl Fn(&Item) -> Option<String>) -> Self {
-        self.column(title, Align::Right, cell)
+    pub fn right(&mut self, title: &str, cell: impl Fn(&Item) -> Option<String>) {
+        self.column(title, true, cell);
     }
 
-    pub fn number(
-        self,
-        title: &'static str,
-        decimals: usize,
-        value: impl Fn(&Item) -> Option<f64>,
-    ) -> Self {
-        self.right(title, |item| Some(format!("{:.decimals$}", value(item)?)))
+    pub fn number(&mut self, title: &str, decimals: usize, value: impl Fn(&Item) -> Option<f64>) {
+        self.right(title, |item| Some(format!("{:.decimals$}", value(item)?)));
     }
 
-    pub fn render(&self, style: Style) -> String {
-        let columns: Vec<Vec<String>> = self.columns.iter().map(|c| c.lines(style)).collect();
-        let line = |index: usize| {
-            let cells: Vec<&str> = columns.iter().map(|lines| lines[index].as_str()).collect();
-            match style {
-                Style::Plain => format!("{}\n", cells.join("  ").trim_end()),
-                Style::Markdown => format!("| {} |\n", cells.join(" | ")),
-            }
+    pub fn render(self) -> String {
+        let end = |line: &String| match self.style {
+            Style::Plain => format!("{}\n", line.trim_end()),
+            Style::Markdown => format!("{line}|\n"),
         };
-        (0..self.items.len() + 2).map(line).collect()
-    }
-}
-
-impl Column {
-    /// The title, a rule and the cells. Markdown is not padded, which keeps its diffs small.
-    fn lines(&self, style: Style) -> Vec<String> {
-        let cells = self.cells.iter().map(|cell| cell.as_deref().unwrap_or("-"));
-        let texts: Vec<&str> = [self.title].into_iter().chain(cells).collect();
-        let width = texts.iter().map(|t| t.chars().count()).max().unwrap_or(0);
-        let show = |text: &str| match (style, self.align) {
-            (Style::Markdown, _) => text.replace('|', "\\|"),
-            (Style::Plain, Align::Right) => format!("{text:>width$}"),
-            (Style::Plain, Align::Left) => format!("{text:width$}"),
-        };
-        let mut lines: Vec<String> = texts.into_iter().map(show).collect();
-        let rule = match (style, self.align) {
-            (Style::Markdown, Align::Right) => "--:".to_owned(),
-            (Style::Markdown, Align::Left) => "---".to_owned(),
-            (Style::Plain, _) => "-".repeat(width),
-        };
-        lines.insert(1, rule);
-        lines
+        self.lines.iter().map(end).collect()
     }
 }

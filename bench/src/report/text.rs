@@ -3,12 +3,12 @@
 use te_overlap_plan::Fit;
 
 use super::table::{Style, Table};
-use super::{Figure, OURS, group_by, mean_ratio, ratios, rows};
+use super::{Figure, OURS, mean_ratio, ratios, rows};
 use crate::case::{Layout, Suite};
 use crate::fit::Timings;
 use crate::record::{Record, Row, Tuning};
-use crate::rows::distinct;
-use crate::stats::{mean, ratio};
+use crate::rows::{distinct, group_by};
+use crate::stats::{mean_error, ratio};
 
 /// Rows whose GEMM takes longer than this have a mean of their own.
 const LARGE_GEMM_US: f64 = 500.0;
@@ -16,17 +16,29 @@ const LARGE_GEMM_US: f64 = 500.0;
 const UNPACED: &str = "This run was saved when the link did not pace TE's pipeline and bulk kernels, \
     which flatters TE. Its times in brackets are not compared.\n";
 
+/// The contenders whose times are divided by te-overlap's.
+const OTHERS: [(&str, Figure); 4] = [
+    ("no overlap / ours", Row::no_overlap_us),
+    ("TE / ours", Row::te_us),
+    ("tuned TE / ours", Row::te_best_us),
+    ("async-TP / ours", Row::async_tp_us),
+];
+
+/// Rows with their title.
+type Titled<'a> = (String, Vec<&'a Row>);
+
 pub fn render(records: &[Record], style: Style) -> String {
     let mut blocks = Vec::new();
     let mut failures = String::new();
+    let mut note_failures = |place: &str, causes: &[String]| {
+        failures.extend((causes.iter()).map(|it| format!("- {place}: {}\n", style.literal(it))));
+    };
     for (place, rows) in group_by(&rows(records), |row| place(row, style)) {
         let tables = group_by(&rows, title);
         for (title, rows) in &tables {
-            let in_ms = matches!(rows[0].case.suite, Suite::Layer | Suite::Memory);
-            let unit = if in_ms {
-                "Milliseconds"
-            } else {
-                "Microseconds"
+            let (unit, in_ms) = match rows[0].case.suite {
+                Suite::Layer | Suite::Memory => ("Milliseconds", true),
+                _ => ("Microseconds", false),
             };
             blocks.extend([style.heading(title), format!("{unit}. {place}\n")]);
             blocks.push(times(rows, in_ms, style));
@@ -35,9 +47,7 @@ pub fn render(records: &[Record], style: Style) -> String {
             blocks.extend(notes.iter().map(note));
             for row in rows {
                 let case = style.literal(&row.case.to_string());
-                let failure =
-                    |cause: &String| format!("- {title}; {case}: {}\n", style.literal(cause));
-                failures.extend(row.figures.errors.iter().map(failure));
+                note_failures(&format!("{title}; {case}"), &row.figures.errors);
             }
         }
         let lines = lines_of_means(&tables);
@@ -46,19 +56,13 @@ pub fn render(records: &[Record], style: Style) -> String {
             blocks.push(means(&lines, style));
             blocks.extend(search_error(&rows));
         }
-        let is_unpaced = |row: &&Row| {
-            let is_older = row
-                .conditions
-                .is_some_and(|it| it.load.is_none() && it.link.gbps().is_some());
-            is_older && row.figures.te_us.is_some()
-        };
+        let is_unpaced = |row: &&Row| row.is_unpaced() && row.figures.te_us.is_some();
         blocks.extend(rows.iter().any(is_unpaced).then(|| UNPACED.to_owned()));
     }
     for record in records {
         if let Record::Fit(timings) = record {
             blocks.extend(fit(timings, style));
-            let failure = |cause: &String| format!("- fit: {}\n", style.literal(cause));
-            failures.extend(timings.errors.iter().map(failure));
+            note_failures("fit", &timings.errors);
         }
     }
     if !failures.is_empty() {
@@ -84,145 +88,97 @@ fn title(row: &Row) -> String {
 
 /// A column without values is left out, so one table serves all suites.
 fn times(rows: &[&Row], in_ms: bool, style: Style) -> String {
-    let show = |us: Option<f64>| match in_ms {
-        true => Some(format!("{:.2}", us? / 1e3)),
-        false => Some(format!("{:.0}", us?)),
-    };
+    let (us_a_unit, decimals) = if in_ms { (1e3, 2) } else { (1.0, 0) };
+    let show = |us: Option<f64>| Some(format!("{:.decimals$}", us? / us_a_unit));
     let of_te = |row: &Row, us| match row.flatters_te() {
         true => Some(format!("({})", show(us)?)),
         false => show(us),
     };
-    let over_ours = |above: Figure| move |row: &&Row| ratio(above(row), OURS(row));
+    let text = |text: &Option<String>| Some(style.literal(text.as_ref()?));
     let mebibytes = |bytes: Option<u64>| Some(bytes?.div_ceil(1 << 20).to_string());
     let is_layer = rows[0].case.suite == Suite::Layer;
-    let any_backward = rows.iter().any(|row| row.case.layout != Layout::TN);
-    Table::of(rows)
-        .left("layer", |row| Some(style.literal(&row.case.name)))
-        .left(if is_layer { "recipe" } else { "op" }, |row| {
-            row.case.kind()
-        })
-        .left("layout", |row| {
-            any_backward.then(|| row.case.layout.to_string())
-        })
-        .number("P", 0, |row| Some(row.case.ranks.into()))
-        .left("type", |row| Some(row.case.dtype.to_string()))
-        .number("tokens", 0, |row| Some(row.case.tokens.into()))
-        .right("GEMM", |row| show(row.figures.gemm_us))
-        .right("link", |row| {
-            show(row.figures.link_us).filter(|_| !is_layer)
-        })
-        .right("floor", |row| show(row.floor_us()))
-        .right("no overlap", |row| show(row.no_overlap_us()))
-        .right("TE", |row| of_te(row, row.figures.te_us))
-        .right("tuned TE", |row| of_te(row, row.figures.te_best_us))
-        .right("async-TP", |row| show(row.figures.pipeline_us))
-        .right("native", |row| show(row.figures.native_us))
-        .right("ours", |row| show(OURS(row)))
-        .number("no overlap / ours", 2, over_ours(Row::no_overlap_us))
-        .number("TE / ours", 2, over_ours(Row::te_us))
-        .number("tuned TE / ours", 2, over_ours(Row::te_best_us))
-        .number("async-TP / ours", 2, over_ours(Row::async_tp_us))
-        .number("ours / floor", 2, |row| ratio(OURS(row), row.floor_us()))
-        .right("no overlap CPU", |row| show(row.figures.no_overlap_cpu_us))
-        .right("TE CPU", |row| show(row.figures.te_cpu_us))
-        .right("tuned TE CPU", |row| show(row.figures.te_best_cpu_us))
-        .right("our CPU", |row| show(row.figures.ours_cpu_us))
-        .right("TE, MiB", |row| mebibytes(row.figures.te_bytes))
-        .right("ours, MiB", |row| mebibytes(row.figures.ours_bytes))
-        .left("result", |row| {
-            Some(
-                if row.figures.agrees? {
-                    "agrees"
-                } else {
-                    "DIFFERS"
-                }
-                .to_owned(),
-            )
-        })
-        .left("TE's options", |row| match row.figures.te_best_options {
-            Some(Tuning::Call(options)) => Some(options.to_string()),
-            _ => None,
-        })
-        .right("model", |row| show(row.figures.predicted_us))
-        .left("schedule", |row| {
-            Some(style.literal(row.figures.schedule.as_ref()?))
-        })
-        .right("best", |row| show(row.figures.best_us))
-        .left("best schedule", |row| {
-            Some(style.literal(row.figures.best_schedule.as_ref()?))
-        })
-        .render(style)
+    let mut table = Table::of(rows, style);
+    table.left("layer", |it| Some(style.literal(&it.case.name)));
+    table.left(if is_layer { "recipe" } else { "op" }, |it| it.case.kind());
+    if rows.iter().any(|it| it.case.layout != Layout::TN) {
+        table.left("layout", |it| Some(it.case.layout.to_string()));
+    }
+    table.number("P", 0, |it| Some(it.case.ranks.into()));
+    table.left("type", |it| Some(it.case.dtype.to_string()));
+    table.number("tokens", 0, |it| Some(it.case.tokens.into()));
+    table.right("GEMM", |it| show(it.figures.gemm_us));
+    table.right("link", |it| show(it.figures.link_us).filter(|_| !is_layer));
+    table.right("floor", |it| show(it.floor_us()));
+    table.right("no overlap", |it| show(it.no_overlap_us()));
+    table.right("TE", |it| of_te(it, it.figures.te_us));
+    table.right("tuned TE", |it| of_te(it, it.figures.te_best_us));
+    table.right("async-TP", |it| show(it.figures.pipeline_us));
+    table.right("native", |it| show(it.figures.native_us));
+    table.right("ours", |it| show(OURS(it)));
+    for (title, other) in OTHERS {
+        table.number(title, 2, |it| ratio(other(it), OURS(it)));
+    }
+    table.number("ours / floor", 2, |it| ratio(OURS(it), it.floor_us()));
+    table.right("no overlap CPU", |it| show(it.figures.no_overlap_cpu_us));
+    table.right("TE CPU", |it| show(it.figures.te_cpu_us));
+    table.right("tuned TE CPU", |it| show(it.figures.te_best_cpu_us));
+    table.right("our CPU", |it| show(it.figures.ours_cpu_us));
+    table.right("TE, MiB", |it| mebibytes(it.figures.te_bytes));
+    table.right("ours, MiB", |it| mebibytes(it.figures.ours_bytes));
+    let verdict = |agrees| if agrees { "agrees" } else { "DIFFERS" }.to_owned();
+    table.left("result", |it| it.figures.agrees.map(verdict));
+    table.left("TE's options", |it| match it.figures.te_best_options {
+        Some(Tuning::Call(options)) => Some(options.to_string()),
+        _ => None,
+    });
+    table.right("model", |it| show(it.figures.predicted_us));
+    table.left("schedule", |it| text(&it.figures.schedule));
+    table.right("best", |it| show(it.figures.best_us));
+    table.left("best schedule", |it| text(&it.figures.best_schedule));
+    table.render()
 }
 
 /// Each table of times, and where only some of its rows wait for the CPU, also both parts.
-fn lines_of_means<'a>(tables: &[(String, Vec<&'a Row>)]) -> Vec<(String, Vec<&'a Row>)> {
+fn lines_of_means<'a>(tables: &[Titled<'a>]) -> Vec<Titled<'a>> {
     let mut lines = Vec::new();
-    for (title, rows) in tables
-        .iter()
-        .filter(|it| it.1[0].case.suite != Suite::Memory)
-    {
+    let is_timed = |(_, rows): &&Titled| rows[0].case.suite != Suite::Memory;
+    for (title, rows) in tables.iter().filter(is_timed) {
         lines.push((title.clone(), rows.clone()));
-        let parts = group_by(rows, Row::is_cpu_bound);
-        for (is_cpu_bound, rows) in parts.iter().filter(|_| parts.len() > 1) {
-            let name = is_cpu_bound.map(|it| {
-                if it {
-                    "waits for the CPU"
-                } else {
-                    "keeps the GPU busy"
-                }
-            });
-            lines.extend(name.map(|name| (format!("... where tuned TE {name}"), rows.clone())));
+        for (is_cpu_bound, part) in group_by(rows, Row::is_cpu_bound) {
+            let name = match is_cpu_bound.filter(|_| part.len() < rows.len()) {
+                Some(true) => "waits for the CPU",
+                Some(false) => "keeps the GPU busy",
+                None => continue,
+            };
+            lines.push((format!("... where tuned TE {name}"), part));
         }
     }
     lines
 }
 
-fn means(lines: &[(String, Vec<&Row>)], style: Style) -> String {
-    type Line<'a> = (String, Vec<&'a Row>);
-    let of = |above: Figure, below: Figure| move |line: &Line| mean_ratio(&line.1, above, below);
-    let worst = |above: Figure| move |line: &Line| ratios(&line.1, above, OURS).reduce(f64::min);
-    let floor_if_large: Figure = |row| {
-        row.floor_us()
-            .filter(|_| row.figures.gemm_us > Some(LARGE_GEMM_US))
-    };
-    let (our_cpu, our_linears): (Figure, Figure) = (
-        |row| row.figures.ours_cpu_us,
-        |row| row.figures.ours_linears_cpu_us,
-    );
-    Table::of(lines)
-        .left("suite", |line| Some(line.0.clone()))
-        .right("rows", |line| Some(line.1.len().to_string()))
-        .number("no overlap / ours", 3, of(Row::no_overlap_us, OURS))
-        .number("worst", 3, worst(Row::no_overlap_us))
-        .number("TE / ours", 3, of(Row::te_us, OURS))
-        .number("worst", 3, worst(Row::te_us))
-        .number("tuned TE / ours", 3, of(Row::te_best_us, OURS))
-        .number("worst", 3, worst(Row::te_best_us))
-        .number("async-TP / ours", 3, of(Row::async_tp_us, OURS))
-        .number("worst", 3, worst(Row::async_tp_us))
-        .number("tuned TE / floor", 3, of(Row::te_best_us, Row::floor_us))
-        .number("ours / floor", 3, of(OURS, Row::floor_us))
-        .number("the same, GEMM over 500", 3, of(OURS, floor_if_large))
-        .number(
-            "our CPU / TE's",
-            2,
-            of(our_cpu, |row| row.figures.te_cpu_us),
-        )
-        .number(
-            "in linears, / tuned TE's",
-            2,
-            of(our_linears, |row| row.figures.te_best_linears_cpu_us),
-        )
-        .number("ours / best", 3, of(OURS, |row| row.figures.best_us))
-        .right("model error", |line| {
-            mean_error(ratios(&line.1, |row| row.figures.predicted_us, OURS))
-        })
-        .render(style)
-}
-
-/// The mean of |predicted / measured - 1|.
-fn mean_error(ratios: impl Iterator<Item = f64>) -> Option<String> {
-    mean(ratios.map(|ratio| (ratio - 1.0).abs())).map(percent)
+fn means(lines: &[Titled], style: Style) -> String {
+    let of = |above: Figure, below: Figure| move |line: &Titled| mean_ratio(&line.1, above, below);
+    let mut table = Table::of(lines, style);
+    table.left("suite", |line| Some(line.0.clone()));
+    table.right("rows", |line| Some(line.1.len().to_string()));
+    for (title, other) in OTHERS {
+        table.number(title, 3, of(other, OURS));
+        table.number("worst", 3, |it| ratios(&it.1, other, OURS).reduce(f64::min));
+    }
+    table.number("tuned TE / floor", 3, of(Row::te_best_us, Row::floor_us));
+    table.number("ours / floor", 3, of(OURS, Row::floor_us));
+    let if_large: Figure = |it| OURS(it).filter(|_| it.figures.gemm_us > Some(LARGE_GEMM_US));
+    table.number("the same, GEMM over 500", 3, of(if_large, Row::floor_us));
+    let cpu = of(|it| it.figures.ours_cpu_us, |it| it.figures.te_cpu_us);
+    table.number("our CPU / TE's", 2, cpu);
+    let our_linears: Figure = |it| it.figures.ours_linears_cpu_us;
+    let linears = of(our_linears, |it| it.figures.te_best_linears_cpu_us);
+    table.number("in linears, / tuned TE's", 2, linears);
+    table.number("ours / best", 3, of(OURS, |it| it.figures.best_us));
+    table.right("model error", |line| {
+        mean_error(ratios(&line.1, |it| it.figures.predicted_us, OURS)).map(percent)
+    });
+    table.render()
 }
 
 fn percent(fraction: f64) -> String {
@@ -234,7 +190,7 @@ fn search_error(rows: &[&Row]) -> Option<String> {
     let candidates = rows.iter().flat_map(|row| &row.figures.candidates);
     let ratios =
         candidates.filter_map(|timing| ratio(timing.predicted_us, Some(timing.measured_us)));
-    let (count, error) = (ratios.clone().count(), mean_error(ratios)?);
+    let (count, error) = (ratios.clone().count(), percent(mean_error(ratios)?));
     Some(format!(
         "Over the {count} candidates timed, the model's mean error is {error}.\n"
     ))
@@ -249,21 +205,17 @@ fn fit(timings: &Timings, style: Style) -> Vec<String> {
     let fit = timings.fit();
     let fits = [("these", fit), ("built in, for an H100", Fit::H100)];
     let errors = fits.map(|(name, fit)| (name, timings.errors_of(&fit)));
-    vec![
-        heading,
-        format!(
-            "{}; {} GEMMs and {} calls. To plan with it, give every rank:\n",
-            style.literal(&timings.card),
-            timings.gemms.len(),
-            timings.calls.len()
-        ),
-        format!("    export TE_OVERLAP_COST_MODEL={fit}\n"),
-        Table::of(&errors)
-            .left("constants", |(name, _)| Some((*name).to_owned()))
-            .right("error on GEMMs", |(_, errors)| Some(percent(errors.gemms)))
-            .right("error on calls", |(_, errors)| Some(percent(errors.calls)))
-            .render(style),
-    ]
+    let mut table = Table::of(&errors, style);
+    table.left("constants", |(name, _)| Some((*name).to_owned()));
+    table.right("error on GEMMs", |(_, errors)| Some(percent(errors.gemms)));
+    table.right("error on calls", |(_, errors)| Some(percent(errors.calls)));
+    let (card, gemms, calls) = (&timings.card, timings.gemms.len(), timings.calls.len());
+    let text = format!(
+        "{}; {gemms} GEMMs and {calls} calls. To plan with it, give every rank:\n\n    \
+         export TE_OVERLAP_COST_MODEL={fit}\n",
+        style.literal(card)
+    );
+    vec![heading, text, table.render()]
 }
 
 #[cfg(test)]

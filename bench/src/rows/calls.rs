@@ -2,16 +2,17 @@
 
 use std::str::FromStr;
 
+use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
+use itertools::iproduct;
 use serde::{Deserialize, Serialize};
 
-use super::{distinct, or_own, pairs, size};
+use super::{distinct, or_own, size};
 use crate::args::Args;
 use crate::case::Dtype::{self, Bf16, Fp8, Fp8Block};
 use crate::case::Layout::{self, NN, NT, TN};
 use crate::case::Op::{self, Gather, Reduce, Scatter};
 use crate::case::{Case, Suite, Work};
-use crate::error::Error;
 use Methods::{All, BulkOnly, RingOnly};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
@@ -35,11 +36,6 @@ pub struct Linear {
     op: Op,
     hidden: u32,
     width: u32,
-    ranks: u32,
-    dtype: Dtype,
-    tokens: u32,
-    methods: Methods,
-    layout: Layout,
 }
 
 /// Which of TE's methods are timed on a layer.
@@ -52,8 +48,8 @@ enum Methods {
     BulkOnly,
 }
 
-/// The fields of a [`Linear`]: name, op, hidden, width, ranks, type, tokens, methods and layout.
-type Entry = (&'static str, Op, u32, u32, u32, Dtype, u32, Methods, Layout);
+/// A [`Linear`]'s name, op, hidden size and width, and then its ranks, type, tokens, methods and layout.
+type Entry<'a> = (&'a str, Op, u32, u32, u32, Dtype, u32, Methods, Layout);
 
 #[rustfmt::skip]
 const STANDARD: &[Entry] = &[
@@ -126,59 +122,52 @@ const INTERFACES: &[Entry] = &[
 ];
 
 /// The rows that the options ask for, suite by suite, each once. `ranks` stands for `--ranks`.
-pub fn select(args: &Args, ranks: &[u32]) -> Result<Vec<Case>, Error> {
+pub fn select(args: &Args, ranks: &[u32]) -> Result<Vec<Case>> {
     let mut cases = Vec::new();
     for &suite in &args.suite {
-        for (set, linear) in linears(args, suite) {
-            if !args.wants(&linear.name) {
-                continue;
-            }
-            let (ranks, tokens) = (
-                or_own(ranks, linear.ranks),
-                or_own(&args.tokens, linear.tokens),
-            );
-            let mut dtypes = or_own(&args.dtype, linear.dtype);
+        for (set, entry) in entries(args, suite).filter(|(_, entry)| args.wants(entry.0)) {
+            let (name, op, _, _, own_ranks, dtype, tokens, methods, layout) = entry;
+            let (ranks, tokens) = (or_own(ranks, own_ranks), or_own(&args.tokens, tokens));
+            let mut dtypes = or_own(&args.dtype, dtype);
             dtypes.retain(|&dtype| dtype != Fp8Block || suite == Suite::CommGemm);
-            let kinds = pairs(&dtypes, &linear.ops(suite));
-            for ((ranks, tokens), (dtype, op)) in pairs(&pairs(&ranks, &tokens), &kinds) {
-                let weight = linear.shard(ranks, tokens, dtype)?;
+            let ops = collectives(suite, op, methods, layout);
+            for (ranks, tokens, dtype, op) in iproduct!(ranks, tokens, dtypes, ops) {
+                let weight = shard(entry, ranks, tokens, dtype)?;
                 cases.extend(variants(Case {
                     set,
-                    name: linear.name.clone(),
-                    layout: linear.layout,
+                    name: name.to_owned(),
+                    layout,
                     ..Case::call(suite, op, ranks, dtype, tokens, weight)
                 }));
             }
         }
     }
-    if cases.is_empty() {
-        return Err(Error::Options(
-            "no layer matches: pipeline takes RS layers, bulk AG layers and only comm-gemm \
-             fp8-block, and --only matches names such as `70B fc1`"
-                .to_owned(),
-        ));
-    }
+    ensure!(
+        !cases.is_empty(),
+        "no layer matches: pipeline takes RS layers, bulk AG layers and only comm-gemm fp8-block, \
+         and --only matches names such as `70B fc1`"
+    );
     Ok(distinct(cases))
 }
 
-fn linears(args: &Args, suite: Suite) -> Vec<(Option<Set>, Linear)> {
-    if !args.layer.is_empty() {
-        return args.layer.iter().map(|own| (None, own.clone())).collect();
-    }
+fn entries(args: &Args, suite: Suite) -> impl Iterator<Item = (Option<Set>, Entry<'_>)> {
+    let own = (args.layer.iter()).map(|it| {
+        (
+            &*it.name, it.op, it.hidden, it.width, 8, Bf16, 8192, All, TN,
+        )
+    });
     let table = |&set: &Set| match set {
-        Set::Standard => (None, STANDARD),
-        Set::HeldOut => (Some(set), HELD_OUT),
-        Set::Backward => (Some(set), BACKWARD),
-        Set::LinkBound => (Some(set), LINK_BOUND),
+        Set::Standard => (None, STANDARD.to_vec()),
+        Set::HeldOut => (Some(set), HELD_OUT.to_vec()),
+        Set::Backward => (Some(set), BACKWARD.to_vec()),
+        Set::LinkBound => (Some(set), LINK_BOUND.to_vec()),
     };
     let tables = match suite {
-        Suite::CommGemm | Suite::C | Suite::Torch => vec![(None, INTERFACES)],
+        _ if !args.layer.is_empty() => vec![(None, own.collect())],
+        Suite::CommGemm | Suite::C | Suite::Torch => vec![(None, INTERFACES.to_vec())],
         _ => args.set.iter().map(table).collect(),
     };
-    let named = |(set, entries): (_, &'static [Entry])| {
-        entries.iter().map(move |&entry| (set, Linear::from(entry)))
-    };
-    tables.into_iter().flat_map(named).collect()
+    (tables.into_iter()).flat_map(|(set, entries)| iproduct!([set], entries))
 }
 
 /// The kinds of call that PyTorch has for a case.
@@ -204,22 +193,6 @@ fn variants(case: Case) -> Vec<Case> {
     kinds.into_iter().map(variant).collect()
 }
 
-impl From<Entry> for Linear {
-    fn from((name, op, hidden, width, ranks, dtype, tokens, methods, layout): Entry) -> Self {
-        Self {
-            name: name.to_owned(),
-            op,
-            hidden,
-            width,
-            ranks,
-            dtype,
-            tokens,
-            methods,
-            layout,
-        }
-    }
-}
-
 impl FromStr for Linear {
     type Err = String;
 
@@ -234,50 +207,47 @@ impl FromStr for Linear {
         };
         Ok(Self {
             name: name.to_owned(),
-            ..("", op, size(hidden)?, size(width)?, 8, Bf16, 8192, All, TN).into()
+            op,
+            hidden: size(hidden)?,
+            width: size(width)?,
         })
     }
 }
 
-impl Linear {
-    /// The collectives that `suite` runs beside this layer's GEMM.
-    fn ops(&self, suite: Suite) -> Vec<Op> {
-        match (suite, self.op, self.methods, self.layout) {
-            (Suite::Bulk, _, BulkOnly, NN) => vec![Gather],
-            (Suite::Bulk, _, BulkOnly, NT) => vec![Scatter],
-            (Suite::Bulk, Gather, All | BulkOnly, TN) => vec![Gather, Scatter],
-            (Suite::Pipeline, Scatter, All, _) => vec![Scatter],
-            (Suite::Bulk | Suite::Pipeline, ..) | (_, _, BulkOnly, _) => vec![],
-            (Suite::CommGemm | Suite::C | Suite::Torch, Scatter, ..) => vec![Scatter, Reduce],
-            (_, op, ..) => vec![op],
-        }
+/// The collectives that `suite` runs beside a layer's GEMM.
+fn collectives(suite: Suite, op: Op, methods: Methods, layout: Layout) -> Vec<Op> {
+    match (suite, op, methods, layout) {
+        (Suite::Bulk, _, BulkOnly, NN) => vec![Gather],
+        (Suite::Bulk, _, BulkOnly, NT) => vec![Scatter],
+        (Suite::Bulk, Gather, All | BulkOnly, TN) => vec![Gather, Scatter],
+        (Suite::Pipeline, Scatter, All, _) => vec![Scatter],
+        (Suite::Bulk | Suite::Pipeline, ..) | (_, _, BulkOnly, _) => vec![],
+        (Suite::CommGemm | Suite::C | Suite::Torch, Scatter, ..) => vec![Scatter, Reduce],
+        _ => vec![op],
     }
+}
 
-    /// One rank's part of the weight, as `[m, k]`.
-    fn shard(&self, ranks: u32, tokens: u32, dtype: Dtype) -> Result<[u32; 2], Error> {
-        let Self { hidden, width, .. } = *self;
-        // A GEMM's rows must be multiples of 16 bytes, or of a block.
-        let (unit, token_unit) = match dtype {
-            Fp8Block => (128, 8),
-            Fp8 => (16, 1),
-            _ => (8, 1),
-        };
-        let problem = if !tokens.is_multiple_of(ranks) {
-            format!("{tokens} tokens do not divide among {ranks} ranks")
-        } else if !tokens.is_multiple_of(token_unit * ranks) {
-            format!("{dtype} needs a multiple of {token_unit} tokens on each rank")
-        } else if !hidden.is_multiple_of(unit) {
-            format!("{dtype} needs a hidden size that is a multiple of {unit}, not {hidden}")
-        } else if !width.is_multiple_of(unit * ranks) {
-            format!("the width {width} does not divide among {ranks} ranks in multiples of {unit}")
-        } else if self.op == Gather {
-            return Ok([width / ranks, hidden]);
-        } else {
-            return Ok([hidden, width / ranks]);
-        };
-        Err(Error::Options(format!(
-            "{}: {problem}; change --ranks, --tokens, --only or --layer",
-            self.name
-        )))
-    }
+/// One rank's part of a layer's weight, as `[m, k]`.
+fn shard(entry: Entry, ranks: u32, tokens: u32, dtype: Dtype) -> Result<[u32; 2]> {
+    let (name, op, hidden, width, ..) = entry;
+    // A GEMM's rows must be multiples of 16 bytes, or of a block.
+    let (unit, token_unit) = match dtype {
+        Fp8Block => (128, 8),
+        Fp8 => (16, 1),
+        _ => (8, 1),
+    };
+    let problem = if !tokens.is_multiple_of(ranks) {
+        format!("{tokens} tokens do not divide among {ranks} ranks")
+    } else if !tokens.is_multiple_of(token_unit * ranks) {
+        format!("{dtype} needs a multiple of {token_unit} tokens on each rank")
+    } else if !hidden.is_multiple_of(unit) {
+        format!("{dtype} needs a hidden size that is a multiple of {unit}, not {hidden}")
+    } else if !width.is_multiple_of(unit * ranks) {
+        format!("the width {width} does not divide among {ranks} ranks in multiples of {unit}")
+    } else if op == Gather {
+        return Ok([width / ranks, hidden]);
+    } else {
+        return Ok([hidden, width / ranks]);
+    };
+    bail!("{name}: {problem}; change --ranks, --tokens, --only or --layer")
 }

@@ -2,13 +2,14 @@
 
 use std::str::FromStr;
 
+use anyhow::{Result, bail, ensure};
+use itertools::iproduct;
 use serde::{Deserialize, Serialize};
 
-use super::{distinct, or_own, pairs, size};
+use super::{distinct, or_own, size};
 use crate::args::Args;
 use crate::case::Dtype::{self, Bf16, Fp8};
 use crate::case::{Case, Layout, Op, Suite};
-use crate::error::Error;
 
 /// The sizes of a layer of Llama's kind: grouped-query attention and a SwiGLU MLP.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -39,10 +40,7 @@ pub enum Recipe {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Layer {
     model: Model,
-    recipe: Recipe,
-    pub ranks: u32,
-    dtype: Dtype,
-    tokens: u32,
+    pub case: Case,
 }
 
 const LLAMA_70B: &str = "Llama-3 70B:8192:28672:64:8";
@@ -81,97 +79,80 @@ impl FromStr for Model {
 }
 
 /// The layers that the options ask for, each once.
-pub fn select(args: &Args) -> Result<Vec<Layer>, Error> {
+pub fn select(args: &Args) -> Result<Vec<Layer>> {
     let built_in = BUILT_IN.map(|(model, recipe, ranks, dtype, tokens)| {
         let model = model.parse().expect("the built-in models are valid");
         (model, recipe, ranks, dtype, tokens)
     });
     let own = |model: &Model| [Bf16, Fp8].map(|it| (model.clone(), Recipe::Pretrain, 8, it, 8192));
-    let entries = match &args.model[..] {
+    let mut entries = match &args.model[..] {
         [] => built_in.into(),
         models => Vec::from_iter(models.iter().flat_map(own)),
     };
+    entries.retain(|(model, recipe, ..)| args.wants(&format!("{} {recipe}", model.name)));
+    ensure!(
+        !entries.is_empty(),
+        "no layer matches --only: the whole layers are named such as `70B pretrain`, `405B`, \
+         `sft`, `lora` and `megatron-lm`. Give other sizes with --model"
+    );
     let mut layers = Vec::new();
     for (model, recipe, ranks, dtype, tokens) in entries {
-        if !args.wants(&format!("{} {recipe}", model.name)) {
-            continue;
-        }
-        let sizes = pairs(&or_own(&args.ranks, ranks), &or_own(&args.tokens, tokens));
-        for ((ranks, tokens), dtype) in pairs(&sizes, &or_own(&args.dtype, dtype)) {
-            let layer = Layer {
-                model: model.clone(),
-                recipe,
+        let (ranks, tokens) = (or_own(&args.ranks, ranks), or_own(&args.tokens, tokens));
+        for (ranks, tokens, dtype) in iproduct!(ranks, tokens, or_own(&args.dtype, dtype)) {
+            model.check(ranks, tokens, dtype)?;
+            let case = Case {
+                suite: Suite::Layer,
+                name: model.name.clone(),
+                recipe: Some(recipe),
                 ranks,
                 dtype,
                 tokens,
+                hidden: Some(model.hidden),
+                ..Case::default()
             };
-            layer.check()?;
-            layers.push(layer);
+            let model = model.clone();
+            layers.push(Layer { model, case });
         }
-    }
-    if layers.is_empty() {
-        return Err(Error::Options(
-            "no layer matches --only: the whole layers are named such as `70B pretrain`, `405B`, \
-             `sft`, `lora` and `megatron-lm`. Give other sizes with --model"
-                .to_owned(),
-        ));
     }
     Ok(distinct(layers))
 }
 
-impl Layer {
-    fn check(&self) -> Result<(), Error> {
-        let (model, ranks) = (&self.model, self.ranks);
-        let (heads, kv_heads) = (model.heads, model.kv_heads);
+impl Model {
+    fn check(&self, ranks: u32, tokens: u32, dtype: Dtype) -> Result<()> {
+        let (hidden, ffn, heads, kv_heads) = (self.hidden, self.ffn, self.heads, self.kv_heads);
         let problem = if !kv_heads.is_multiple_of(ranks) {
             format!("{kv_heads} key heads do not divide among {ranks} ranks")
         } else if ![2, 4, 8].contains(&ranks) {
             "stock TE's layer needs 2, 4 or 8 ranks on a modelled link".to_owned()
         } else if !heads.is_multiple_of(kv_heads) {
             format!("{heads} heads do not divide among {kv_heads} key heads")
-        } else if !model
-            .hidden
-            .is_multiple_of(heads.saturating_mul(16).max(64))
-        {
+        } else if !hidden.is_multiple_of(heads.saturating_mul(16).max(64)) {
             format!("the hidden size must be a multiple of 64, and of 16 for each of {heads} heads")
-        } else if !model.ffn.is_multiple_of(16 * ranks) {
+        } else if !ffn.is_multiple_of(16 * ranks) {
             format!("the FFN's size must be a multiple of {}", 16 * ranks)
-        } else if model.hidden.max(model.ffn) > 1 << 20 {
+        } else if hidden.max(ffn) > 1 << 20 {
             "a size must be 1048576 at most".to_owned()
-        } else if !self.tokens.is_multiple_of(16 * ranks) {
+        } else if !tokens.is_multiple_of(16 * ranks) {
             format!("--tokens must be a multiple of {}", 16 * ranks)
-        } else if ![Bf16, Fp8].contains(&self.dtype) {
+        } else if ![Bf16, Fp8].contains(&dtype) {
             "whole layers are timed in bf16 and fp8".to_owned()
         } else {
             return Ok(());
         };
-        Err(Error::Options(format!("{}: {problem}", model.name)))
+        bail!("{}: {problem}", self.name)
     }
+}
 
-    pub fn case(&self) -> Case {
-        Case {
-            suite: Suite::Layer,
-            name: self.model.name.clone(),
-            recipe: Some(self.recipe),
-            ranks: self.ranks,
-            dtype: self.dtype,
-            tokens: self.tokens,
-            hidden: Some(self.model.hidden),
-            ..Case::default()
-        }
-    }
-
+impl Layer {
     /// The request that has a worker build it. `Request` in `bench/python/layer.py` has the keys.
     pub fn request(&self, rank: u32, overlap: bool, is_stock: bool) -> String {
-        let (is_default, frozen) = (
-            self.recipe == Recipe::MegatronLm,
-            self.recipe == Recipe::Lora,
-        );
+        let is = |recipe| self.case.recipe == Some(recipe);
+        let (case, is_default, frozen) = (&self.case, is(Recipe::MegatronLm), is(Recipe::Lora));
         let scaling = if is_default { "delayed" } else { "tensorwise" };
         let request = serde_json::json!({
-            "model": self.model, "tokens": self.tokens, "rank": rank, "ranks": self.ranks,
-            "fp8": (self.dtype == Fp8).then_some(scaling), "fp32_gradients": is_default,
-            "packed": frozen || self.recipe == Recipe::Sft, "frozen": frozen, "overlap": overlap,
+            "model": self.model, "tokens": case.tokens, "rank": rank, "ranks": case.ranks,
+            "fp8": (case.dtype == Fp8).then_some(scaling), "fp32_gradients": is_default,
+            "packed": frozen || is(Recipe::Sft), "frozen": frozen, "overlap": overlap,
             // With no wgrad, stock TE's bulk overlap would leave the dgrad unsummed.
             "scatter_with_dgrad": frozen && overlap && is_stock,
         });
@@ -184,7 +165,7 @@ impl Layer {
         use Op::{Gather, Scatter};
         use Suite::{Bulk, Pipeline, Ring};
 
-        let (model, ranks) = (&self.model, self.ranks);
+        let (model, ranks) = (&self.model, self.case.ranks);
         let (hidden, ffn) = (model.hidden, model.ffn);
         let qkv = hidden + 2 * model.kv_heads * (hidden / model.heads);
         let call = |name: String, suite, op, layout, width: u32| {
@@ -192,12 +173,9 @@ impl Layer {
                 true => [hidden, width / ranks],
                 false => [width / ranks, hidden],
             };
-            let case = Case::call(suite, op, ranks, self.dtype, self.tokens, weight);
-            Case {
-                name,
-                layout,
-                ..case
-            }
+            let mut call = Case::call(suite, op, ranks, self.case.dtype, self.case.tokens, weight);
+            (call.name, call.layout) = (name, layout);
+            call
         };
         let mut calls = Vec::new();
         for (name, width) in [("proj", hidden), ("fc2", ffn)] {
@@ -206,7 +184,7 @@ impl Layer {
         }
         for (name, width) in [("qkv", qkv), ("fc1", 2 * ffn)] {
             calls.push(call(format!("{name}_fprop"), Ring, Gather, TN, width));
-            if self.recipe == Recipe::Lora {
+            if self.case.recipe == Some(Recipe::Lora) {
                 calls.push(call(format!("{name}_dgrad"), Ring, Scatter, NN, width));
             } else {
                 calls.push(call(format!("{name}_dgrad"), Bulk, Gather, NN, width));

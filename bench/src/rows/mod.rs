@@ -14,10 +14,14 @@ pub fn or_own<T: Copy>(asked: &[T], own: T) -> Vec<T> {
     }
 }
 
-/// Every pair of one from each list.
-pub fn pairs<A: Copy, B: Copy>(a: &[A], b: &[B]) -> Vec<(A, B)> {
-    let with = |&a: &A| b.iter().map(move |&b| (a, b));
-    a.iter().flat_map(with).collect()
+/// The values of each key, with keys in the order of their first appearance.
+pub fn group_by<T: Copy, Key: PartialEq>(all: &[T], key: impl Fn(T) -> Key) -> Vec<(Key, Vec<T>)> {
+    let group = |own| {
+        let members = all.iter().filter(|&&it| key(it) == own).copied().collect();
+        (own, members)
+    };
+    let keys = distinct(all.iter().map(|&it| key(it)));
+    keys.into_iter().map(group).collect()
 }
 
 /// The first of each value, in order.

@@ -3,13 +3,13 @@
 use std::env;
 use std::ffi::OsString;
 use std::process::Command;
-use std::time::Duration;
+
+use anyhow::{Context, Result};
 
 use super::programs::Programs;
-use super::team::{Failure, Reply, Team};
+use super::team::{Reply, Team};
 use crate::case::Suite;
 use crate::conditions::Link;
-use crate::error::Error;
 
 /// After this many failed rows running, a contender sits the rest of the suite out.
 const FAILURES_RUNNING: u32 = 3;
@@ -34,9 +34,14 @@ pub enum Program {
     Calls,
     /// The same on so many ranks.
     RealCalls(u32),
+    /// The Python worker, with its argument.
+    PyTorch(&'static str),
+}
+
+impl Program {
     /// Single calls from PyTorch.
-    Products,
-    Layers,
+    pub const PRODUCTS: Self = Self::PyTorch("products");
+    pub const LAYERS: Self = Self::PyTorch("layers");
 }
 
 pub struct Contender<'a> {
@@ -47,9 +52,10 @@ pub struct Contender<'a> {
     pub copy_gbps: Option<f64>,
     /// Keeps te-overlap from its fused GEMM.
     pub library_gemms: bool,
-    name: &'static str,
+    /// What failures call it.
+    pub name: &'static str,
+    pub connections: u32,
     programs: &'a Programs,
-    connections: u32,
     team: Option<Team>,
     /// The request that awaits its replies.
     asked: Option<String>,
@@ -72,9 +78,9 @@ impl<'a> Contender<'a> {
             copy_gbps: None,
             library_gemms: false,
             name: match (role, program) {
-                (Role::Stock, Program::Products) => "async-TP",
+                (Role::Stock, Program::PRODUCTS) => "async-TP",
                 (Role::Stock, _) => "stock TE",
-                (Role::Ours, _) | (_, Program::Layers) => "te-overlap",
+                (Role::Ours, _) => "te-overlap",
                 (Role::OursWrapped, _) => "te-overlap as rank P/2+1",
             },
             programs,
@@ -87,11 +93,6 @@ impl<'a> Contender<'a> {
             start_failed: false,
             dropped_out: None,
         }
-    }
-
-    /// Gives it another name in failures.
-    pub fn named(self, name: &'static str) -> Self {
-        Self { name, ..self }
     }
 
     pub fn rank(&self, ranks: u32) -> u32 {
@@ -118,12 +119,8 @@ impl<'a> Contender<'a> {
             (_, false) => vec![programs.library.clone().into()],
         };
         let mut command = Command::new(&programs.worker);
-        if let Program::Products | Program::Layers = self.program {
+        if let Program::PyTorch(kind) = self.program {
             command = Command::new(&programs.python);
-            let kind = match self.program {
-                Program::Layers => "layers",
-                _ => "products",
-            };
             command.arg(&programs.python_worker).arg(kind);
             preloads.push(programs.peers.clone().into());
         }
@@ -151,8 +148,8 @@ impl<'a> Contender<'a> {
         (self.team, self.asked) = (None, None);
     }
 
-    /// Begins a row, and starts workers if it has none.
-    fn begin(&mut self, suite: Suite) {
+    /// Begins a row. If it has no workers it starts them, and does not wait for them.
+    pub fn begin(&mut self, suite: Suite) {
         if self.start_failed {
             return;
         }
@@ -163,9 +160,8 @@ impl<'a> Contender<'a> {
             false => 0,
         };
         if self.failures_running >= FAILURES_RUNNING {
-            return self.fail(&format!(
-                "left out after {FAILURES_RUNNING} failures running"
-            ));
+            let cause = format!("left out after {FAILURES_RUNNING} failures running");
+            return self.fail(&cause);
         }
         if self.team.is_some() {
             return;
@@ -175,9 +171,9 @@ impl<'a> Contender<'a> {
             _ => 1,
         };
         (self.asked, self.link) = (Some("start".to_owned()), None);
-        match Team::start((0..size).map(|_| self.command()), self.programs.output) {
+        match Team::start((0..size).map(|_| self.command()), self.programs.verbose) {
             Ok(team) => self.team = Some(team),
-            Err(Failure(cause)) => self.fail(&cause),
+            Err(cause) => self.fail(&cause),
         }
         self.start_failed = self.has_failed();
     }
@@ -206,7 +202,7 @@ impl<'a> Contender<'a> {
     /// Sends a request, and does not wait for the replies.
     pub fn send(&mut self, request: String) {
         if let Some(team) = &mut self.team {
-            team.send(&request);
+            team.workers.send_to_all(&request);
             self.asked = Some(request);
         }
     }
@@ -214,22 +210,18 @@ impl<'a> Contender<'a> {
     /// Each rank's reply to the request that was sent, or `None` once the contender has left the row.
     pub fn receive(&mut self) -> Option<Vec<Reply>> {
         let asked = self.asked.take()?;
-        let replies = self
-            .team
-            .as_mut()?
-            .replies(Self::patience(self.programs, &asked));
+        let patience = match asked.split(' ').next() {
+            // A first call may load and compile as much as a start does.
+            Some("start" | "layer" | "buffers" | "open" | "prepare") => {
+                self.programs.start_patience()
+            }
+            _ => self.programs.patience,
+        };
+        let replies = self.team.as_mut()?.replies(patience);
         // A layer's description would bury the cause.
         let asked = asked.split(" {").next().unwrap_or_default();
-        let failed = |Failure(cause)| self.fail(&format!("`{asked}`: {cause}"));
+        let failed = |cause| self.fail(&format!("`{asked}`: {cause}"));
         replies.map_err(failed).ok()
-    }
-
-    /// A first call may load and compile as much as a start does.
-    fn patience(programs: &Programs, request: &str) -> Duration {
-        match request.split(' ').next() {
-            Some("start" | "layer" | "buffers" | "open" | "prepare") => programs.start_patience(),
-            _ => programs.patience,
-        }
     }
 
     pub fn ask(&mut self, request: &str) -> Option<Vec<Reply>> {
@@ -239,35 +231,22 @@ impl<'a> Contender<'a> {
 
     fn make_link(&mut self, link: Link) {
         // A whole layer's CPU time counts, and would be the model's.
-        let may_have_traffic = self.program != Program::Layers;
-        let replies = self.ask(&match link {
-            Link::Modelled {
-                link_gbps,
-                link_model,
-            } => format!(
-                "model-link {link_gbps} {}",
-                link_model.words(may_have_traffic)
-            ),
-            Link::Real | Link::SharedGpu => "real-link".to_owned(),
-        });
+        let may_have_traffic = self.program != Program::LAYERS;
+        let replies = self.ask(&link.request(may_have_traffic));
         self.link = Some(link);
         self.copy_gbps = replies.and_then(|replies| replies[0].copy_gbps);
     }
 
-    /// Starts to end its workers, so that several contenders can end at once.
+    /// Starts to end its workers, so that several contenders can end at once. They hold nothing that
+    /// needs an orderly exit.
     pub fn dismiss(&mut self) {
-        self.team.iter_mut().for_each(Team::kill);
+        self.team.iter_mut().for_each(|team| team.workers.kill());
     }
-}
-
-/// Begins a row of `suite`. Contenders without workers start theirs, and are not waited for.
-pub fn start(contenders: &mut [Contender], suite: Suite) {
-    contenders.iter_mut().for_each(|one| one.begin(suite));
 }
 
 /// Begins a row of `suite`, with workers that are ready and have `link`.
 pub fn enter(contenders: &mut [Contender], suite: Suite, link: Link) {
-    start(contenders, suite);
+    contenders.iter_mut().for_each(|one| one.begin(suite));
     contenders.iter_mut().for_each(Contender::finish_start);
     use_link(contenders, link);
 }
@@ -310,8 +289,13 @@ pub fn errors(contenders: &[Contender]) -> Vec<String> {
 }
 
 /// The GPU's name, or why no contender could start.
-pub fn card(contenders: &[Contender]) -> Result<String, Error> {
+pub fn card(contenders: &[Contender]) -> Result<String> {
     let about = contenders.iter().find_map(|one| one.about.as_ref());
-    let card = about.map(|about| about.card.clone());
-    card.ok_or_else(|| Error::Start(errors(contenders).join("; ")))
+    let failure = || {
+        format!(
+            "the benchmark cannot start: {}",
+            errors(contenders).join("; ")
+        )
+    };
+    Ok(about.with_context(failure)?.card.clone())
 }

@@ -4,6 +4,6 @@ mod contender;
 mod programs;
 mod team;
 
-pub use contender::{Contender, Program, Role, ask_all, card, enter, errors, start, use_link};
+pub use contender::{Contender, Program, Role, ask_all, card, enter, errors, use_link};
 pub use programs::Programs;
 pub use team::Reply;

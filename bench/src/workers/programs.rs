@@ -5,9 +5,11 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use super::team::{Failure, Team, WorkerOutput};
+use anyhow::{Context, Result, anyhow};
+use itertools::{Itertools, chain};
+
+use super::team::Team;
 use crate::args::Args;
-use crate::error::Error;
 
 /// What is needed to run workers.
 pub struct Programs {
@@ -21,11 +23,12 @@ pub struct Programs {
     pub peers: PathBuf,
     /// How long a worker may take over a request.
     pub patience: Duration,
-    pub output: WorkerOutput,
+    /// Whether the lines that workers print are shown.
+    pub verbose: bool,
 }
 
 impl Programs {
-    pub fn find(args: &Args) -> Result<Self, Error> {
+    pub fn find(args: &Args) -> Result<Self> {
         Ok(Self {
             worker: find("te-overlap-bench-worker", args)?,
             mirror: find("libte_overlap_mirror.so", args)?,
@@ -34,10 +37,7 @@ impl Programs {
             python_worker: find("te-overlap-bench-pytorch/__main__.py", args)?,
             peers: find("libte_overlap_bench_peers.so", args)?,
             patience: Duration::from_secs_f64(args.timeout),
-            output: match args.verbose {
-                true => WorkerOutput::Shown,
-                false => WorkerOutput::Hidden,
-            },
+            verbose: args.verbose,
         })
     }
 
@@ -47,29 +47,23 @@ impl Programs {
     }
 
     /// Asks a worker, as only workers load CUDA.
-    pub fn count_gpus(&self) -> Result<u32, Error> {
-        let replies = Team::start([Command::new(&self.worker)], self.output)
+    pub fn count_gpus(&self) -> Result<u32> {
+        let replies = Team::start([Command::new(&self.worker)], self.verbose)
             .and_then(|mut team| team.replies(self.start_patience()));
-        Ok(replies.map_err(|Failure(cause)| Error::Start(cause))?[0].gpus)
+        Ok(replies.map_err(|cause| anyhow!("the benchmark cannot start: {cause}"))?[0].gpus)
     }
 }
 
-fn find(name: &'static str, args: &Args) -> Result<PathBuf, Error> {
-    let places: Vec<PathBuf> = match &args.build_dir {
-        Some(directory) => vec![directory.clone()],
-        None => {
-            let program = env::current_exe().ok();
-            let beside = program.as_deref().and_then(Path::parent);
-            let places = beside.into_iter().chain([Path::new("build")]);
-            places.map(Path::to_owned).collect()
-        }
+fn find(name: &str, args: &Args) -> Result<PathBuf> {
+    let program = env::current_exe().unwrap_or_default();
+    let places = match &args.build_dir {
+        Some(directory) => vec![directory.as_path()],
+        None => chain(program.parent(), [Path::new("build")]).collect(),
     };
     let mut paths = places.iter().map(|place| place.join(name));
-    paths.find(|path| path.is_file()).ok_or_else(|| {
-        let places: Vec<_> = places.iter().map(|p| p.display().to_string()).collect();
-        Error::NotBuilt {
-            name,
-            places: places.join(" or "),
-        }
-    })
+    paths.find(|path| path.is_file()).context(format!(
+        "{name} is not in {}: build it with CMake against a TE that has its library \
+         (docs/benchmarks.md), or name its directory with --build-dir",
+        places.iter().map(|place| place.display()).join(" or ")
+    ))
 }

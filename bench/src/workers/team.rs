@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use itertools::Itertools;
 use serde::Deserialize;
 use te_overlap_launcher::{Event, Outputs, Ranks};
 
@@ -15,18 +16,6 @@ const LAST_WORDS: usize = 4;
 
 /// How long a worker gets to finish exiting. One that is stuck in the driver is then left behind.
 const EXIT_PATIENCE: Duration = Duration::from_secs(2);
-
-/// Why a team is of no more use.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Failure(pub String);
-
-/// What becomes of the lines that workers print. The last few always go into a failure.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum WorkerOutput {
-    Shown,
-    Hidden,
-}
 
 /// Any reply. Each request fills its own fields.
 #[derive(Debug, Default, Deserialize)]
@@ -75,56 +64,46 @@ pub struct Plan {
     pub candidates: u32,
 }
 
+/// After an error it is of no more use.
 pub struct Team {
-    workers: Ranks,
-    output: WorkerOutput,
+    pub workers: Ranks,
+    verbose: bool,
     /// The last lines printed since the last complete reply.
     printed: VecDeque<String>,
 }
 
 impl Team {
     /// Starts a worker for each command, and sends each its first request.
-    pub fn start(
-        commands: impl IntoIterator<Item = Command>,
-        output: WorkerOutput,
-    ) -> Result<Self, Failure> {
-        let workers = Ranks::start(commands, Outputs::Captured, EXIT_PATIENCE)
-            .map_err(|cause| Failure(cause.to_string()))?;
+    pub fn start(each: impl IntoIterator<Item = Command>, verbose: bool) -> Result<Self, String> {
+        let workers = Ranks::start(each, Outputs::Captured, EXIT_PATIENCE);
+        let (workers, printed) = (workers.map_err(|it| it.to_string())?, VecDeque::new());
         for rank in 0..workers.count() {
             workers.send(rank, &format!("start {rank} {}", workers.count()));
         }
         Ok(Self {
             workers,
-            output,
-            printed: VecDeque::new(),
+            verbose,
+            printed,
         })
-    }
-
-    /// Sends every worker `request`, without waiting for replies.
-    pub fn send(&self, request: &str) {
-        (0..self.workers.count()).for_each(|rank| self.workers.send(rank, request));
     }
 
     /// The replies to the last request, in rank order.
-    pub fn replies(&mut self, patience: Duration) -> Result<Vec<Reply>, Failure> {
+    pub fn replies(&mut self, patience: Duration) -> Result<Vec<Reply>, String> {
         let replies = self.collect(Instant::now() + patience);
-        let printed = Vec::from_iter(self.printed.drain(..)).join(" / ");
-        replies.map_err(|cause| match printed.is_empty() {
-            true => Failure(cause),
-            false => Failure(format!("{cause} (last printed: {printed})")),
-        })
+        match self.printed.drain(..).join(" / ") {
+            printed if printed.is_empty() => replies,
+            printed => replies.map_err(|cause| format!("{cause} (last printed: {printed})")),
+        }
     }
 
     fn collect(&mut self, deadline: Instant) -> Result<Vec<Reply>, String> {
         let mut replies: Vec<Option<Reply>> = (0..self.workers.count()).map(|_| None).collect();
         while replies.iter().any(Option::is_none) {
             let awaited = |&rank: &usize| replies[rank].is_none() && self.workers.is_working(rank);
-            let Some(late) = (0..replies.len()).find(awaited) else {
-                return Err("only some ranks joined an all-gather".to_owned());
-            };
-            let Some((rank, event)) = self.next_event(deadline) else {
-                return Err(format!("worker {late} did not answer within --timeout"));
-            };
+            let late = (0..replies.len()).find(awaited);
+            let late = late.ok_or("only some ranks joined an all-gather")?;
+            let timed_out = || format!("worker {late} did not answer within --timeout");
+            let (rank, event) = self.next_event(deadline).ok_or_else(timed_out)?;
             match event {
                 Event::Sent(line) => {
                     let reply = serde_json::from_str(&line)
@@ -136,11 +115,11 @@ impl Team {
                     let cause = cause.trim().replace('\n', " ");
                     return Err(format!("worker {rank}: {cause}"));
                 }
-                Event::Ended(exit) => {
+                Event::Ended { how, .. } => {
                     // Its last words come through another pipe, and may still be on their way.
                     let soon = Instant::now() + Duration::from_millis(100);
                     while self.next_event(soon).is_some() {}
-                    return Err(format!("worker {rank} ended ({exit})"));
+                    return Err(format!("worker {rank} ended ({how})"));
                 }
             }
         }
@@ -152,7 +131,7 @@ impl Team {
         deadline.checked_duration_since(Instant::now())?;
         let (rank, event) = self.workers.next_event(deadline)?;
         if let Event::Printed(line) = &event {
-            if self.output == WorkerOutput::Shown {
+            if self.verbose {
                 eprintln!("worker {rank}: {line}");
             }
             if self.printed.len() == LAST_WORDS {
@@ -161,10 +140,5 @@ impl Team {
             self.printed.push_back(line.clone());
         }
         Some((rank, event))
-    }
-
-    /// Starts to end the workers. They hold nothing that needs an orderly exit.
-    pub fn kill(&mut self) {
-        self.workers.kill();
     }
 }

@@ -72,7 +72,7 @@ fn command(options: &str) -> Result<ExitCode, String> {
         .into_iter()
         .chain(options.split_whitespace());
     let cli = Cli::try_parse_from(words).map_err(|error| error.to_string())?;
-    te_overlap_bench::run(cli.args).map_err(|error| error.to_string())
+    te_overlap_bench::run(cli.args).map_err(|error| format!("{error:#}"))
 }
 
 fn succeed(options: &str) -> Vec<Value> {

@@ -53,7 +53,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::run(args),
     };
     outcome.unwrap_or_else(|error| {
-        eprintln!("te-overlap: {error}");
+        eprintln!("te-overlap: {error:#}");
         ExitCode::FAILURE
     })
 }

@@ -1,5 +1,6 @@
 //! What the options of several subcommands share.
 
+use anyhow::{Result, bail};
 use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
 use te_overlap::DType;
@@ -10,30 +11,22 @@ pub fn positive() -> RangedU64ValueParser<usize> {
 }
 
 /// One rank's part of the option `name`, or `default` if that was not given.
-pub fn share_out(
-    name: &str,
-    given: Option<usize>,
-    default: usize,
-    ranks: usize,
-) -> Result<usize, String> {
+pub fn share_out(name: &str, given: Option<usize>, default: usize, ranks: usize) -> Result<usize> {
     match given {
         None => Ok(default),
         Some(total) if total % ranks == 0 => Ok(total / ranks),
-        Some(total) => Err(format!(
-            "{name} is {total}, which {ranks} ranks cannot share equally"
-        )),
+        Some(total) => bail!("{name} is {total}, which {ranks} ranks cannot share equally"),
     }
 }
 
 /// A value as its option spells it.
 pub fn name_of(value: &impl ValueEnum) -> String {
-    value
-        .to_possible_value()
-        .map_or(String::new(), |value| value.get_name().into())
+    let value = value.to_possible_value();
+    value.map_or(String::new(), |value| value.get_name().into())
 }
 
 /// An element type, as options name it.
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ValueEnum)]
 pub enum Type {
     Bf16,
     Fp16,
@@ -55,7 +48,7 @@ impl From<Type> for DType {
 }
 
 /// Where GEMMs are cut.
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ValueEnum)]
 pub enum Cuts {
     /// Where the cost model chooses
     Auto,

@@ -3,10 +3,10 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+pub use te_overlap_bench::progress;
 
 /// A subcommand's exit status, or the error that stopped it.
-pub type Outcome = Result<ExitCode, Box<dyn std::error::Error>>;
+pub type Outcome = anyhow::Result<ExitCode>;
 
 /// A line of a [`table`], from anything that can be displayed.
 macro_rules! row {
@@ -52,15 +52,4 @@ pub fn verdict(passed: bool, detail: &str) -> Outcome {
     let word = if passed { "Passed" } else { "FAILED" };
     print(&format!("\n{word}{detail}.\n"))?;
     Ok(ExitCode::from(u8::from(!passed)))
-}
-
-/// A bar that shows only on a terminal, and vanishes when dropped.
-pub fn progress(name: &'static str, steps: usize) -> ProgressBar {
-    let style = ProgressStyle::with_template("{msg} [{bar:40}] {pos}/{len} {elapsed}");
-    let bar = ProgressBar::new(steps as u64)
-        .with_style(style.expect("the template is valid").progress_chars("=> "))
-        .with_message(name)
-        .with_finish(ProgressFinish::AndClear);
-    bar.tick();
-    bar
 }

@@ -69,9 +69,7 @@ impl Rig {
         let mut tally = batch.compare(first)?;
         self.groups.iter().try_for_each(|group| group.check())?;
         let rank = self.groups[0].rank();
-        tally.first_wrong = tally
-            .first_wrong
-            .map(|wrong| format!("on rank {rank}, {wrong}"));
+        tally.first_wrong = tally.first_wrong.map(|it| format!("on rank {rank}, {it}"));
         Ok(tally)
     }
 }

@@ -4,7 +4,6 @@ pub mod library;
 pub mod search;
 
 use std::env;
-use std::error::Error;
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::iter;
@@ -13,8 +12,8 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
-use te_overlap::LevelFilter;
-use te_overlap::Settings;
+use anyhow::{Result, ensure};
+use te_overlap::{LevelFilter, Settings};
 
 /// The runtimes of sanitizers, which refuse to start unless they are loaded first.
 const SANITIZERS: [&str; 6] = [
@@ -58,17 +57,14 @@ pub struct Args {
 
 /// The library that TE_OVERLAP_LIBRARY names.
 pub fn named_library() -> Option<PathBuf> {
-    env::var_os("TE_OVERLAP_LIBRARY")
-        .filter(|path| !path.is_empty())
-        .map(PathBuf::from)
+    let path = env::var_os("TE_OVERLAP_LIBRARY")?;
+    (!path.is_empty()).then(|| path.into())
 }
 
 /// Replaces this process with the command, so that signals and the exit status are the command's.
-pub fn run(args: Args) -> Result<ExitCode, Box<dyn Error>> {
-    let te = match args.te {
-        Some(directory) => Some(directory),
-        None => search::installed_te(args.command.first().map(Path::new)),
-    };
+pub fn run(args: Args) -> Result<ExitCode> {
+    let program = args.command.first().map(Path::new);
+    let te = args.te.or_else(|| search::installed_te(program));
     let is_named_here = args.library.is_some();
     let named = args.library.or_else(named_library);
     let library = library::choose(te.as_deref(), named)?;
@@ -114,11 +110,8 @@ fn announce(library: &Path) {
     let rank = RANK_VARIABLES.into_iter().find_map(value);
     let is_quiet = Settings::log_from_env().is_ok_and(|level| level < LevelFilter::Warn);
     if rank.is_none_or(|rank| rank.trim() == "0") && !is_quiet {
-        let version = env!("CARGO_PKG_VERSION");
-        eprintln!(
-            "te-overlap: version {version} is on, from {}",
-            library.display()
-        );
+        let (version, library) = (env!("CARGO_PKG_VERSION"), library.display());
+        eprintln!("te-overlap: version {version} is on, from {library}");
     }
 }
 
@@ -128,40 +121,27 @@ fn python_path() -> Option<OsString> {
     // te_overlap/bin/te-overlap
     let program = env::current_exe().ok()?;
     let startup = program.ancestors().nth(2)?.join("_startup");
-    if !startup.is_dir() {
-        return None;
-    }
     let others = env::var_os("PYTHONPATH").filter(|others| !others.is_empty());
     let others = others.iter().flat_map(env::split_paths);
-    env::join_paths(iter::once(startup).chain(others)).ok()
+    let joined = env::join_paths(iter::once(startup.clone()).chain(others));
+    joined.ok().filter(|_| startup.is_dir())
 }
 
 /// LD_PRELOAD with `library` ahead of all but sanitizers, because the first definition of a symbol wins.
-fn preload(library: &Path, others: Option<OsString>) -> Result<OsString, String> {
-    let (ours, is_separator) = (library.as_os_str().as_bytes(), |byte: &u8| {
-        b" :".contains(byte)
-    });
-    if ours.iter().any(is_separator) {
-        return Err(format!(
-            "LD_PRELOAD cannot hold a path with a space or a colon: {}. Copy the library \
-             elsewhere and pass --library, or call te_overlap.enable() in Python.",
-            library.display()
-        ));
-    }
-    let others = others.unwrap_or_default();
-    let others = others
-        .as_bytes()
-        .split(is_separator)
-        .filter(|entry| !entry.is_empty());
-    let mut list = Vec::from_iter(iter::once(ours).chain(others));
+fn preload(library: &Path, others: Option<OsString>) -> Result<OsString> {
+    let is_separator = |byte: &u8| b" :".contains(byte);
+    let (ours, others) = (library.as_os_str().as_bytes(), others.unwrap_or_default());
+    ensure!(
+        !ours.iter().any(is_separator),
+        "LD_PRELOAD cannot hold a path with a space or a colon: {}. Copy the library elsewhere and \
+         pass --library, or call te_overlap.enable() in Python.",
+        library.display()
+    );
+    let mut list = Vec::from_iter(iter::once(ours).chain(others.as_bytes().split(is_separator)));
+    list.retain(|entry| !entry.is_empty());
     list.sort_by_key(|entry| {
-        let file = entry
-            .rsplit(|&byte| byte == b'/')
-            .next()
-            .unwrap_or_default();
-        !SANITIZERS
-            .iter()
-            .any(|name| file.starts_with(name.as_bytes()))
+        let file = entry.rsplit(|&it| it == b'/').next().unwrap_or(entry);
+        !SANITIZERS.iter().any(|it| file.starts_with(it.as_bytes()))
     });
     Ok(OsString::from_vec(list.join(&b':')))
 }

@@ -8,13 +8,18 @@
 //! | `{"gather":"HEX"}` | Its share of an all-gather. Once all have sent theirs, each reads a line with all shares in rank order. |
 //! | `{"error":"TEXT"}` | Why it is about to exit. |
 //! | any other line | A message for whoever started it. |
-//!
-//! [`Ranks`] is the parent's side, and [`Parent`] that of a rank written in Rust.
 #![forbid(unsafe_code)]
 
-mod parent;
-mod protocol;
 mod ranks;
 
-pub use parent::Parent;
-pub use ranks::{Event, Exit, Outputs, Ranks};
+pub use ranks::{Event, Outputs, Ranks};
+
+/// The lines that the launcher itself understands.
+#[derive(serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Control {
+    /// A rank's share of an all-gather, in hexadecimal.
+    Gather(String),
+    /// Why the rank is about to exit.
+    Error(String),
+}

@@ -3,18 +3,18 @@
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{Receiver, Sender, channel};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{fmt, thread};
 
-use crate::protocol::Control;
+use crate::Control;
 
 /// What a rank's standard output and error are. Its standard input is always the socket.
 #[derive(Clone, Copy)]
 pub enum Outputs {
     /// Both go to this process's standard error, so that nothing a library prints mixes with the
-    /// results. The rank writes to the socket through its standard input, as [`crate::Parent`] does.
+    /// results. The rank writes to the socket through its standard input.
     ToStderr,
     /// Standard output is the socket too, and standard error becomes [`Event::Printed`].
     Captured,
@@ -32,40 +32,16 @@ pub enum Event {
     /// It has written this line to a captured standard error.
     Printed(String),
     /// It has closed its socket, which it does by exiting. Only printed lines can follow.
-    Ended(Exit),
+    Ended {
+        /// Whether it exited with status 0.
+        success: bool,
+        /// Its status, in words.
+        how: String,
+    },
 }
 
-/// How a rank ended.
-#[derive(Debug, PartialEq, Eq)]
-pub enum Exit {
-    /// Its process has gone.
-    Status(ExitStatus),
-    /// Its process did not go in time, as happens to one that is stuck in the GPU's driver.
-    Lingers,
-}
-
-impl Exit {
-    /// Whether the rank exited with status 0.
-    pub fn success(&self) -> bool {
-        matches!(self, Self::Status(status) if status.success())
-    }
-}
-
-impl fmt::Display for Exit {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Status(status) => status.fmt(f),
-            Self::Lingers => f.write_str("a process that lingers"),
-        }
-    }
-}
-
-/// What a thread that reads from a rank passes on.
-enum Input {
-    Line(String),
-    Printed(String),
-    Closed,
-}
+/// A rank's number and the line that it has sent or printed, or `None` once its socket has closed.
+type Input = (usize, Option<Event>);
 
 struct Rank {
     process: Child,
@@ -78,7 +54,7 @@ struct Rank {
 /// Processes, a rank each. Dropping this kills them.
 pub struct Ranks {
     ranks: Vec<Rank>,
-    inputs: Receiver<(usize, Input)>,
+    inputs: Receiver<Input>,
     patience: Duration,
 }
 
@@ -110,11 +86,11 @@ impl Ranks {
         &mut self,
         mut command: Command,
         outputs: Outputs,
-        sender: &Sender<(usize, Input)>,
+        to: &Sender<Input>,
     ) -> io::Result<()> {
         let (socket, theirs) = UnixStream::pair()?;
         socket.set_write_timeout(Some(self.patience))?;
-        let lines = lines_of(socket.try_clone()?).map(Input::Line);
+        let lines = lines_of(socket.try_clone()?).map(Event::Sent).map(Some);
         command.stdin(OwnedFd::from(theirs.try_clone()?));
         match outputs {
             Outputs::ToStderr => command.stdout(io::stderr()),
@@ -130,9 +106,9 @@ impl Ranks {
             ended: false,
         });
         if let Some(printed) = printed {
-            pass_on(lines_of(printed).map(Input::Printed), rank, sender)?;
+            pass_on(lines_of(printed).map(Event::Printed).map(Some), rank, to)?;
         }
-        pass_on(lines.chain([Input::Closed]), rank, sender)
+        pass_on(lines.chain([None]), rank, to)
     }
 
     /// How many ranks were started.
@@ -155,13 +131,18 @@ impl Ranks {
         let _ = (&self.ranks[rank].socket).write_all(format!("{line}\n").as_bytes());
     }
 
+    /// Sends every rank the same line.
+    pub fn send_to_all(&self, line: &str) {
+        (0..self.count()).for_each(|rank| self.send(rank, line));
+    }
+
     /// The next event and its rank, if one comes before `deadline`. All-gathers are served only
     /// during this call.
     pub fn next_event(&mut self, deadline: Instant) -> Option<(usize, Event)> {
         let left = deadline.saturating_duration_since(Instant::now());
         let (rank, input) = self.inputs.recv_timeout(left).ok()?;
         let event = match input {
-            Input::Line(line) => match serde_json::from_str(&line) {
+            Some(Event::Sent(line)) => match serde_json::from_str(&line) {
                 Ok(Control::Gather(share)) => {
                     self.gather(rank, share);
                     Event::Gathering
@@ -169,12 +150,8 @@ impl Ranks {
                 Ok(Control::Error(cause)) => Event::Failed(cause),
                 Err(_) => Event::Sent(line),
             },
-            Input::Printed(line) => Event::Printed(line),
-            Input::Closed => {
-                let closed = &mut self.ranks[rank];
-                closed.ended = true;
-                Event::Ended(reap(&mut closed.process, Instant::now() + self.patience))
-            }
+            Some(printed) => printed,
+            None => self.ranks[rank].reap(self.patience),
         };
         Some((rank, event))
     }
@@ -184,7 +161,7 @@ impl Ranks {
         if self.ranks.iter().all(|rank| rank.share.is_some()) {
             let shares = self.ranks.iter_mut().filter_map(|rank| rank.share.take());
             let all: String = shares.collect();
-            (0..self.count()).for_each(|rank| self.send(rank, &all));
+            self.send_to_all(&all);
         }
     }
 
@@ -200,18 +177,24 @@ impl Drop for Ranks {
     fn drop(&mut self) {
         self.kill();
         for rank in &mut self.ranks {
-            reap(&mut rank.process, Instant::now() + self.patience);
+            rank.reap(self.patience);
         }
     }
 }
 
-fn reap(process: &mut Child, deadline: Instant) -> Exit {
-    loop {
-        match process.try_wait() {
-            Ok(Some(status)) => return Exit::Status(status),
-            Ok(None) if Instant::now() < deadline => thread::sleep(Duration::from_millis(2)),
-            Ok(None) | Err(_) => return Exit::Lingers,
-        }
+impl Rank {
+    /// Waits for the process. One that is stuck in the GPU's driver may not go in time.
+    fn reap(&mut self, patience: Duration) -> Event {
+        self.ended = true;
+        let start = Instant::now();
+        let (success, how) = loop {
+            match self.process.try_wait() {
+                Ok(Some(status)) => break (status.success(), status.to_string()),
+                Ok(None) if start.elapsed() < patience => thread::sleep(Duration::from_millis(2)),
+                Ok(None) | Err(_) => break (false, "a process that lingers".to_owned()),
+            }
+        };
+        Event::Ended { success, how }
     }
 }
 
@@ -222,9 +205,9 @@ fn lines_of(source: impl Read) -> impl Iterator<Item = String> {
 
 /// Reads `inputs` on a thread, which ends when they do or when nobody listens.
 fn pass_on(
-    mut inputs: impl Iterator<Item = Input> + Send + 'static,
+    mut inputs: impl Iterator<Item = Option<Event>> + Send + 'static,
     rank: usize,
-    sender: &Sender<(usize, Input)>,
+    sender: &Sender<Input>,
 ) -> io::Result<()> {
     let sender = sender.clone();
     let read = move || inputs.all(|input| sender.send((rank, input)).is_ok());
@@ -278,11 +261,8 @@ mod tests {
         let events = &events(start(&[script]))[0];
         assert!(events.contains(&Event::Printed("oops".into())));
         assert!(events.contains(&Event::Failed("no GPU".into())));
-        let status = |event: &Event| match event {
-            Event::Ended(Exit::Status(status)) => status.code(),
-            _ => None,
-        };
-        assert_eq!(events.iter().find_map(status), Some(3));
+        let (success, how) = (false, "exit status: 3".into());
+        assert!(events.contains(&Event::Ended { success, how }));
     }
 
     #[test]

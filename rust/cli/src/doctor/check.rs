@@ -25,16 +25,11 @@ pub type Verdict = Result<String, String>;
 impl Check {
     /// The status is `otherwise` if the verdict is an error.
     pub fn new(name: &str, verdict: Verdict, otherwise: Status, remedy: &str) -> Self {
-        let (status, remedy) = match verdict {
-            Ok(_) => (Status::Ok, None),
-            Err(_) => (otherwise, Some(remedy.into())),
-        };
-        let (name, detail) = (name.into(), verdict.unwrap_or_else(|reason| reason));
         Self {
-            name,
-            status,
-            detail,
-            remedy,
+            name: name.into(),
+            status: verdict.as_ref().map_or(otherwise, |_| Status::Ok),
+            remedy: verdict.is_err().then(|| remedy.into()),
+            detail: verdict.unwrap_or_else(|reason| reason),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The GPUs' links, and what groups on them would plan for.
 
+use itertools::Itertools;
 use te_overlap::{Result, Settings};
 use te_overlap_plan::{GpuLinks, Hardware};
 
@@ -18,16 +19,11 @@ pub fn checks(reports: &[Result<GpuLinks>], ranks: usize, settings: &Settings) -
         Ok(gpus) => gpus,
         Err::<_, te_overlap::Error>(cause) => return vec![check("links", Err(cause.to_string()))],
     };
-    let each_gpu = (0..)
-        .zip(&gpus)
-        .map(|(index, gpu)| format!("GPU {index}: {gpu}"));
-    let mut sizes = vec![ranks];
-    sizes.extend(Some(gpus.len()).filter(|&all| all > ranks));
-    let each_group = sizes.iter().map(|&size| group(&gpus, size, settings));
-    vec![
-        check("links", Ok(Vec::from_iter(each_gpu).join("\n"))),
-        check("topology", Ok(Vec::from_iter(each_group).join("\n"))),
-    ]
+    let describe = |(index, gpu)| format!("GPU {index}: {gpu}");
+    let each_gpu = gpus.iter().enumerate().map(describe).join("\n");
+    let sizes = [ranks, ranks.max(gpus.len())].into_iter().dedup();
+    let groups = sizes.map(|size| group(&gpus, size, settings)).join("\n");
+    vec![check("links", Ok(each_gpu)), check("topology", Ok(groups))]
 }
 
 fn group(gpus: &[GpuLinks], ranks: usize, settings: &Settings) -> String {
@@ -37,9 +33,7 @@ fn group(gpus: &[GpuLinks], ranks: usize, settings: &Settings) -> String {
     }
     // Only the link is shown, so any GPU will do.
     let found = Hardware::H100.on(&topology, settings.all_gather);
-    let hardware = settings
-        .link_gbps
-        .map_or(found, |gbps| found.with_link_gbps(gbps));
+    let hardware = (settings.link_gbps).map_or(found, |gbps| found.with_link_gbps(gbps));
     let refusal = topology.no_peer_access().map(|cause| format!(". {cause}"));
     let (speeds, refusal) = (hardware.describe_link(), refusal.unwrap_or_default());
     format!("{ranks} ranks: {topology}. Plans assume {speeds}{refusal}")

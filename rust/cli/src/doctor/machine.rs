@@ -11,29 +11,24 @@ use crate::run::library::{self, NoLibrary};
 use crate::run::{named_library, search};
 
 pub fn gpus(gpus: &[Gpu]) -> Vec<Check> {
-    let describe = |(index, gpu): (usize, &Gpu)| {
+    let (mut checks, mut gaps) = (Vec::new(), Vec::new());
+    for (index, gpu) in gpus.iter().enumerate() {
         let text = format!(
             "{}, compute capability {}, {} SMs, {} MiB",
             gpu.name, gpu.compute_capability, gpu.sms, gpu.memory_mib
         );
-        let verdict = match gpu.shareable {
-            true => Ok(text),
-            false => Err(format!(
-                "{text}; its compute mode admits one process and one context at most"
-            )),
-        };
+        let exclusive =
+            format!("{text}; its compute mode admits one process and one context at most");
+        let verdict = gpu.shareable.then_some(text).ok_or(exclusive);
         let remedy = "Give each rank a GPU of its own, or ask for the default compute mode. \
                       Without that, a group that spans hosts aborts on a failure, even in `nan` or \
                       `restart` mode.";
-        Check::new(&format!("GPU {index}"), verdict, Status::Absent, remedy)
-    };
-    let mut checks: Vec<_> = gpus.iter().enumerate().map(describe).collect();
-    let unreached = |(index, gpu): (usize, &Gpu)| {
+        let name = format!("GPU {index}");
+        checks.push(Check::new(&name, verdict, Status::Absent, remedy));
         let others = (0..gpus.len()).filter(|it| *it != index && !gpu.peers.contains(it));
-        let others: Vec<_> = others.collect();
-        (!others.is_empty()).then(|| format!("GPU {index} cannot reach {others:?}"))
-    };
-    let gaps: Vec<_> = gpus.iter().enumerate().filter_map(unreached).collect();
+        let others = Vec::from_iter(others);
+        gaps.extend((!others.is_empty()).then(|| format!("{name} cannot reach {others:?}")));
+    }
     let verdict = match gpus.len() {
         0 => return checks,
         1 => Ok("one GPU is visible, so the ranks below share it".into()),
@@ -66,25 +61,18 @@ pub fn libraries() -> [Check; 2] {
 pub fn transformer_engine(named: Option<PathBuf>) -> Vec<Check> {
     let directory = named.or_else(|| search::installed_te(None));
     let found = directory.as_ref().map(|it| it.display().to_string());
-    let mut checks = vec![Check::new(
-        "TE",
-        found.ok_or("python3 does not find transformer_engine".into()),
-        Status::Absent,
-        "Activate the environment that has Transformer Engine, or pass --te DIR.",
-    )];
+    let found = found.ok_or("python3 does not find transformer_engine".into());
+    let remedy = "Activate the environment that has Transformer Engine, or pass --te DIR.";
+    let mut checks = vec![Check::new("TE", found, Status::Absent, remedy)];
     if let Some(directory) = directory {
         let (verdict, remedy) = match library::choose(Some(&directory), named_library()) {
             Ok(Some(library)) => (Ok(format!("{} fits", library.display())), None),
             Ok(None) => (Ok("te-overlap is built into this TE".into()), None),
-            Err(NoLibrary { cause, remedy }) => (Err(cause), remedy),
+            Err(NoLibrary(cause, remedy)) => (Err(cause), remedy),
         };
-        let remedy = remedy.unwrap_or("Check --te and TE_OVERLAP_LIBRARY.".into());
-        checks.push(Check::new(
-            "library for TE",
-            verdict,
-            Status::Problem,
-            &remedy,
-        ));
+        let remedy = &remedy.unwrap_or("Check --te and TE_OVERLAP_LIBRARY.".into());
+        let check = Check::new("library for TE", verdict, Status::Problem, remedy);
+        checks.push(check);
     }
     checks
 }

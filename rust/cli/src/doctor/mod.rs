@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use anyhow::bail;
 use serde::Serialize;
 use te_overlap::{DeviceKind, Settings};
 use te_overlap_device::{Driver, Gpu};
@@ -44,9 +45,7 @@ struct Report {
 
 fn examine(args: &Args) -> Report {
     let settings = args.launcher.settings();
-    let wants_host = settings
-        .as_ref()
-        .is_ok_and(|it| it.device == Some(DeviceKind::Host));
+    let wants_host = matches!(&settings, Ok(it) if it.device == Some(DeviceKind::Host));
     let found = Driver::load().and_then(|it| Ok((it.version()?, it.gpus()?)));
     let (driver, gpus) = match found {
         Ok((version, gpus)) => (Ok(format!("CUDA {version}")), gpus),
@@ -105,7 +104,7 @@ fn render(report: &Report) -> String {
 
 pub fn run(args: &Args) -> Outcome {
     if args.launcher.ranks < 2 {
-        return Err("--ranks must be at least 2, as one rank shares nothing".into());
+        bail!("--ranks must be at least 2, as one rank shares nothing");
     }
     let report = examine(args);
     output::print(&match args.json {

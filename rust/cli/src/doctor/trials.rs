@@ -34,28 +34,18 @@ fn trial(
     variables: &[(&str, &str)],
     judge: impl FnOnce(Finding) -> Verdict,
 ) -> Check {
-    let ranks = launcher.ranks;
-    let line = format!(
-        "selftest --op external-ag --calls 3 --ranks {ranks} --tokens {}",
-        64 * ranks
-    );
+    let (ranks, tokens) = (launcher.ranks, 64 * launcher.ranks);
+    let line = format!("selftest --op external-ag --calls 3 --ranks {ranks} --tokens {tokens}");
     let arguments = Vec::from_iter(line.split(' ').map(Into::into));
-    let variables = [
-        variables,
-        &[("UB_TIMEOUT", "20"), ("TE_OVERLAP_LOG", "off")],
-    ]
-    .concat();
+    let mut variables = variables.to_vec();
+    variables.extend([("UB_TIMEOUT", "20"), ("TE_OVERLAP_LOG", "off")]);
     let mut findings: Vec<Finding> = Vec::new();
     let outcome = launcher.run(&arguments, &variables, |_, finding| findings.push(finding));
 
     if let Some(wrong) = findings.iter().find_map(|it| it.tally.first_wrong.as_ref()) {
         let remedy = "Do not train on this path, and report it with this output.";
-        return Check::new(
-            name,
-            Err(format!("wrong data arrived {wrong}")),
-            Status::Problem,
-            remedy,
-        );
+        let verdict = Err(format!("wrong data arrived {wrong}"));
+        return Check::new(name, verdict, Status::Problem, remedy);
     }
     let verdict = outcome
         .map_err(|error| error.to_string())
@@ -75,11 +65,8 @@ pub fn run(launcher: &Launcher, settings: &Settings, on_cuda: bool) -> Vec<Check
         checks.push(check);
         bar.inc(1);
     };
-    let works = |way| {
-        move |finding| {
-            took(way, &finding).map(|()| format!("works between {} ranks", launcher.ranks))
-        }
-    };
+    let success = &format!("works between {} ranks", launcher.ranks);
+    let works = |way| move |finding| took(way, &finding).map(|()| success.clone());
     let mapped = |sharing, multicast| {
         [
             ("TE_OVERLAP_BACKEND", "userbuffers"),
@@ -106,11 +93,9 @@ pub fn run(launcher: &Launcher, settings: &Settings, on_cuda: bool) -> Vec<Check
 
     if on_cuda && Nccl::load().is_ok() {
         let remedy = "Run again with NCCL_DEBUG=WARN to see NCCL's own reason.";
-        let (check, variable) = (
-            ("NCCL", Status::Absent, remedy),
-            ("TE_OVERLAP_BACKEND", "nccl"),
-        );
-        add(trial(launcher, check, &[variable], works("nccl")));
+        let check = ("NCCL", Status::Absent, remedy);
+        let variables = [("TE_OVERLAP_BACKEND", "nccl")];
+        add(trial(launcher, check, &variables, works("nccl")));
     }
 
     let remedy = "Make one of the ways above work, and check that TE_OVERLAP_DEVICE, \

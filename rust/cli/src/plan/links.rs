@@ -1,5 +1,6 @@
 //! The links that `plan` and `verify` assume.
 
+use anyhow::{Context, Result};
 use clap::ValueEnum;
 use te_overlap_device::Driver;
 use te_overlap_plan::{AllGather, GpuLinks, Hardware, Machine, Topology};
@@ -53,10 +54,10 @@ fn speed(text: &str) -> Result<f64, &'static str> {
 
 impl Links {
     /// An H100 among `ranks` on these links.
-    pub fn hardware(&self, ranks: usize) -> Result<Hardware, String> {
+    pub fn hardware(&self, ranks: usize) -> Result<Hardware> {
         let topology = match self.machine {
             None => Topology::ALONE,
-            Some(MachineName::This) => this_host(ranks)?,
+            Some(MachineName::This) => this_host(ranks).context("--machine this")?,
             Some(MachineName::H100Sxm) => Machine::H100Sxm.topology(ranks),
             Some(MachineName::H800) => Machine::H800.topology(ranks),
             Some(MachineName::PcieTwoSockets) => Machine::PcieTwoSockets.topology(ranks),
@@ -68,17 +69,15 @@ impl Links {
             AllGatherName::Direct => AllGather::Direct,
             AllGatherName::Ring => AllGather::Ring,
         };
-        Ok(Hardware::H100
-            .with_link_gbps(self.link_gbps)
-            .on(&topology, all_gather))
+        let hardware = Hardware::H100.with_link_gbps(self.link_gbps);
+        Ok(hardware.on(&topology, all_gather))
     }
 }
 
-fn this_host(ranks: usize) -> Result<Topology, String> {
-    let gpus =
-        Driver::load().and_then(|driver| driver.identities()?.iter().map(gpu_links).collect());
-    let gpus: Vec<_> = gpus.map_err(|cause| format!("--machine this: {cause}"))?;
-    Ok(topology_of(&gpus, ranks))
+fn this_host(ranks: usize) -> Result<Topology> {
+    let gpus = Driver::load()?.identities()?;
+    let gpus: Result<Vec<_>, _> = gpus.iter().map(gpu_links).collect();
+    Ok(topology_of(&gpus?, ranks))
 }
 
 /// That of `ranks` that take the GPUs in turn, as the command's own ranks do.

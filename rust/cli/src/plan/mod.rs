@@ -7,15 +7,15 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
+use itertools::Itertools;
 use te_overlap::DType;
 use te_overlap_fused::{Form, SM90};
-use te_overlap_plan::{
-    Fusable, Hardware, LocalWork, Operation, Plan, Problem, Scales, Schedule, Timeline, Transport,
-};
+use te_overlap_plan::{Fusable, Hardware, Operation, Plan, Problem, Schedule, Timeline, Transport};
 
 use crate::options::{Cuts, Type, name_of, positive, share_out};
-use crate::output::{self, Outcome};
+use crate::output::{self, Outcome, row};
 use crate::ranks::rank_count;
 use links::Links;
 pub use links::topology_of;
@@ -88,7 +88,7 @@ enum GemmKind {
     Fused,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Op {
     RingAg,
     RingRs,
@@ -111,12 +111,12 @@ pub enum Way {
 }
 
 impl Model {
-    pub fn hardware(&self) -> Result<Hardware, String> {
+    pub fn hardware(&self) -> Result<Hardware> {
         self.links.hardware(self.ranks)
     }
 
     /// Rank 0's problem.
-    pub fn problem(&self, op: Op, way: Way) -> Result<Problem, String> {
+    pub fn problem(&self, op: Op, way: Way) -> Result<Problem> {
         let operation = match op {
             Op::RingAg => Operation::GatherGemm,
             Op::RingRs | Op::PipelineRs => Operation::GemmScatter,
@@ -130,47 +130,27 @@ impl Model {
             true => (self.hidden, width),
             false => (width, self.hidden),
         };
-        let (plain, dtype) = (
-            Problem::bf16(operation, 0, self.ranks, rows, m, k),
-            DType::from(self.dtype),
-        );
-        // An all-reduce gives the type that travels, and no sum is FP8.
-        let fp8_travels = dtype.is_fp8() && operation != Operation::GemmAllReduce;
-        let travels = if dtype.is_fp8() && !fp8_travels {
-            DType::Bf16
-        } else {
-            dtype
-        };
-        let is_aligned = [k * dtype.size(), 2 * m]
-            .iter()
-            .all(|bytes| bytes.is_multiple_of(16));
+        let dtype = DType::from(self.dtype);
+        let mut problem = Problem::bf16(operation, 0, self.ranks, rows, m, k);
+        problem.transport =
+            [Transport::Copies, Transport::Multicast, Transport::Messages][way as usize];
+        problem.operand_bytes = dtype.size();
+        problem.row_bytes = self.hidden * dtype.size();
+        if dtype.is_fp8() && operation == Operation::GemmAllReduce {
+            // An all-reduce gives the type that travels, and no sum is FP8.
+            problem.row_bytes = self.hidden * DType::Bf16.size();
+        } else if dtype.is_fp8() {
+            (problem.scales, problem.local.in_place) = (operation.per_tensor_scales(), false);
+        }
+        problem.local.side_gemm_rows = if op == Op::ExternalAg { 0 } else { rows };
+        let is_aligned = (k * dtype.size()).is_multiple_of(16) && (2 * m).is_multiple_of(16);
         let may_fuse = self.gemm != GemmKind::Library && dtype != DType::F32 && is_aligned;
-        let fusable = may_fuse.then_some(Fusable {
+        problem.fusable = may_fuse.then_some(Fusable {
             kernel: (SM90.kernel)(Form::KMajor),
             result_bytes: 2,
             forced: self.gemm == GemmKind::Fused,
         });
-        Ok(Problem {
-            fusable,
-            transport: [Transport::Copies, Transport::Multicast, Transport::Messages][way as usize],
-            row_bytes: self.hidden * travels.size(),
-            operand_bytes: dtype.size(),
-            scales: if fp8_travels {
-                operation.per_tensor_scales()
-            } else {
-                Scales::None
-            },
-            local: LocalWork {
-                in_place: plain.local.in_place && !fp8_travels,
-                side_gemm_rows: if matches!(op, Op::ExternalAg) {
-                    0
-                } else {
-                    rows
-                },
-                ..plain.local
-            },
-            ..plain
-        })
+        Ok(problem)
     }
 }
 
@@ -182,78 +162,51 @@ pub fn plan_for(problem: &Problem, cuts: Cuts, hardware: &Hardware) -> Plan {
 }
 
 fn steps(plan: &Plan, timeline: &Timeline) -> String {
-    let titles = ["step", "lane", "start us", "  end us", "after", "action"].map(String::from);
-    let line = |(index, step): (usize, &te_overlap_plan::Step)| {
-        let after: Vec<_> = step.after.iter().map(usize::to_string).collect();
-        [
-            format!("{index:>4}"),
-            step.lane.to_string(),
-            format!("{:>8.1}", timeline.spans[index].start),
-            format!("{:>8.1}", timeline.spans[index].end),
-            after.join(","),
-            step.action.to_string(),
-        ]
-    };
-    output::table(
-        [titles]
-            .into_iter()
-            .chain(plan.steps.iter().enumerate().map(line)),
-    )
+    let titles = ["step", "lane", "start us", "  end us", "after", "action"];
+    let mut lines = vec![titles.map(String::from)];
+    for (index, (step, span)) in plan.steps.iter().zip(&timeline.spans).enumerate() {
+        let [start, end] = [span.start, span.end].map(|us| format!("{us:>8.1}"));
+        let (index, after) = (format!("{index:>4}"), step.after.iter().join(","));
+        lines.push(row![index, step.lane, start, end, after, step.action]);
+    }
+    output::table(lines)
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let (model, rank) = (&args.model, args.rank);
-    if rank >= model.ranks {
-        return Err(format!("there is no --rank {rank} among {} ranks", model.ranks).into());
-    }
-    let problem = Problem {
-        rank,
-        ..model.problem(args.op, args.transport)?
-    };
+    let (model, rank, ranks) = (&args.model, args.rank, args.model.ranks);
+    ensure!(
+        rank < ranks,
+        "there is no --rank {rank} among {ranks} ranks"
+    );
+    let mut problem = model.problem(args.op, args.transport)?;
+    problem.rank = rank;
     let hardware = model.hardware()?;
     let plan = plan_for(&problem, args.cuts, &hardware);
     let timeline = Timeline::of(&plan, &hardware);
 
-    let Problem {
-        operation,
-        ranks,
-        rows,
-        m,
-        k,
-        ..
-    } = problem;
+    let (operation, Problem { rows, m, k, .. }) = (problem.operation, problem);
     let sizes = match args.op {
         Op::ExternalAg => format!("[{rows}, {k}]"),
         _ => format!("[{rows}, {k}] x [{k}, {m}]"),
     };
+    let (dtype, link) = (name_of(&model.dtype), hardware.describe_link());
     let heading = [
-        format!(
-            "{operation}, rank {rank} of {ranks}: {sizes} in {}",
-            name_of(&model.dtype)
-        ),
-        format!(
-            "Predicted by the cost model for an H100 and {}; not measured",
-            hardware.describe_link()
-        ),
+        format!("{operation}, rank {rank} of {ranks}: {sizes} in {dtype}"),
+        format!("Predicted by the cost model for an H100 and {link}; not measured"),
     ];
     if let Some(path) = &args.svg {
         let written = fs::write(path, svg::render(&plan, &timeline, &heading));
-        written.map_err(|error| format!("cannot write {}: {error}", path.display()))?;
+        written.context(format!("cannot write {}", path.display()))?;
     }
 
-    let time =
-        |name: &str, us: f64, note: &str| [name.into(), format!("{us:>8.1} us"), note.into()];
+    let time = |name: &str, us: f64, note: &str| row![name, format!("{us:>8.1} us"), note];
     let (floor, total) = (timeline.floor_us(), timeline.total_us);
-    let ratio = if floor > 0.0 {
-        format!("{:.2} x the floor", total / floor)
-    } else {
-        String::new()
-    };
+    let ratio = (floor > 0.0).then(|| format!("{:.2} x the floor", total / floor));
     let totals = output::table([
         time("GEMM", timeline.gemm_us, "alone, in one piece"),
         time("link", timeline.link_us, "all transfers, back to back"),
         time("floor", floor, "the longer of those"),
-        time("total", total, &ratio),
+        time("total", total, &ratio.unwrap_or_default()),
     ]);
     let (heading, steps) = (heading.join("\n"), steps(&plan, &timeline));
     output::print(&format!("{heading}\n\n{steps}\n{totals}"))?;

@@ -4,6 +4,7 @@
     clippy::match_wildcard_for_single_variants
 )]
 
+use itertools::Itertools;
 use te_overlap_bench::Svg;
 use te_overlap_plan::{Action, Lane, Plan, Timeline};
 
@@ -23,29 +24,17 @@ const SIGNAL: &str = "#59636e";
 const PROGRESS: &str = "#1a7f37";
 const SUM: &str = "#8250df";
 
-/// How a step is drawn.
-struct Look {
-    colour: &'static str,
-    /// A long label and a short one. The first that fits in the bar is drawn.
-    labels: [String; 2],
-}
-
+/// A step's colour, and a long and a short label, of which the first that fits in the bar is drawn.
 /// `None` for a step that takes no time.
-fn look(action: &Action, plan: &Plan) -> Option<Look> {
-    let bar = |colour, label: &str, short_label: &str| Look {
-        colour,
-        labels: [label.into(), short_label.into()],
-    };
+fn look(action: &Action, plan: &Plan) -> Option<(&'static str, [String; 2])> {
+    let bar = |colour, label: &str, short: &str| (colour, [label, short].map(String::from));
     let way_and_peer = |from: usize, to: usize| match from == plan.problem.rank {
         true => ("to", to),
         false => ("from", from),
     };
     let transfer = |(way, peer): (&str, usize)| {
-        bar(
-            TRANSFER,
-            &format!("{way} rank {peer}"),
-            &format!("{way} {peer}"),
-        )
+        let labels = [format!("{way} rank {peer}"), format!("{way} {peer}")];
+        (TRANSFER, labels)
     };
     Some(match action {
         Action::Start | Action::Yield | Action::Finish => return None,
@@ -68,14 +57,10 @@ fn look(action: &Action, plan: &Plan) -> Option<Look> {
             transfer(way_and_peer(copies[0].from.rank, copies[0].to.rank))
         }
         Action::Copy { copies } => {
-            let ends = copies
-                .iter()
-                .map(|copy| way_and_peer(copy.from.rank, copy.to.rank));
-            let (ways, mut peers): (Vec<_>, Vec<_>) =
-                ends.map(|(way, peer)| (way, peer.to_string())).unzip();
-            peers.dedup();
-            let peers = peers.join(", ");
-            bar(TRANSFER, &format!("{} {peers}", ways.first()?), &peers)
+            let ends = (copies.iter()).map(|copy| way_and_peer(copy.from.rank, copy.to.rank));
+            let peers = ends.clone().map(|(_, peer)| peer).dedup().join(", ");
+            let (way, _) = ends.clone().next()?;
+            bar(TRANSFER, &format!("{way} {peers}"), &peers)
         }
         Action::Multicast { .. } => bar(TRANSFER, "to all ranks", "to all"),
         Action::Exchange { distance, .. } => {
@@ -87,11 +72,8 @@ fn look(action: &Action, plan: &Plan) -> Option<Look> {
 /// The least of 1, 2 and 5 times a power of ten that puts at most ten ticks in `span`.
 fn tick(span: f64) -> f64 {
     let power = 10_f64.powf((span / 10.0).log10().floor());
-    let steps = [1.0, 2.0, 5.0].map(|it| it * power);
-    steps
-        .into_iter()
-        .find(|it| span / it <= 10.0)
-        .unwrap_or(10.0 * power)
+    let mut steps = [1.0, 2.0, 5.0].into_iter().map(|it| it * power);
+    steps.find(|it| span / it <= 10.0).unwrap_or(10.0 * power)
 }
 
 pub fn render(plan: &Plan, timeline: &Timeline, [title, subtitle]: &[String; 2]) -> String {
@@ -109,16 +91,16 @@ pub fn render(plan: &Plan, timeline: &Timeline, [title, subtitle]: &[String; 2])
     let ticks = (0..=10).map(|index| f64::from(index) * tick(span));
     for us in ticks.take_while(|&us| us <= span) {
         svg.path(x(us), TOP, &format!(r##"V{bottom}" stroke="#e4e7eb""##));
-        svg.text(x(us), bottom + 10.0, &centred, &format!("{us:.0}"));
+        svg.text(x(us), bottom + 10.0, &centred, format!("{us:.0}"));
     }
     svg.text(x(span / 2.0), bottom + 28.0, &centred, "microseconds");
 
     for (row, lane) in lanes.iter().enumerate() {
         let middle = TOP + LANE * (row as f64 + 0.5);
-        svg.text(16.0, middle, "", &lane.to_string());
+        svg.text(16.0, middle, "", lane);
         let steps = plan.steps.iter().zip(&timeline.spans);
         for (step, time) in steps.filter(|(step, _)| step.lane == *lane) {
-            let Some(Look { colour, labels }) = look(&step.action, plan) else {
+            let Some((colour, labels)) = look(&step.action, plan) else {
                 continue;
             };
             // A gap of one pixel separates neighbouring bars.
@@ -149,7 +131,7 @@ pub fn render(plan: &Plan, timeline: &Timeline, [title, subtitle]: &[String; 2])
             false => ("end", x(us) - 5.0),
         };
         let style = format!(r#"fill="{colour}" text-anchor="{anchor}""#);
-        svg.text(left, top + 6.0, &style, &format!("{name} {us:.0} µs"));
+        svg.text(left, top + 6.0, &style, format!("{name} {us:.0} µs"));
     }
     svg.finish(WIDTH, bottom + 44.0)
 }

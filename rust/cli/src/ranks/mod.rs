@@ -6,12 +6,13 @@
 mod peers;
 
 use std::env;
-use std::error::Error;
 use std::ffi::OsString;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use anyhow::{Result, bail, ensure};
 use clap::builder::RangedU64ValueParser;
+use itertools::Itertools;
 use serde::de::DeserializeOwned;
 use te_overlap::{DeviceKind, Settings};
 use te_overlap_device::Driver;
@@ -19,10 +20,7 @@ use te_overlap_launcher::{Event, Outputs, Ranks};
 use te_overlap_userbuffers::MAX_RANKS;
 
 use crate::options::positive;
-use crate::output::Outcome;
-pub use peers::Peers;
-
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
+pub use peers::{Peers, serve};
 
 /// The first rank to fail may do so only because another has, so the others get this long to report.
 const GRACE: Duration = Duration::from_millis(300);
@@ -52,8 +50,9 @@ pub struct Launcher {
     #[arg(long, value_name = "SECONDS", default_value_t = 180, value_parser = positive())]
     pub timeout: usize,
 
+    /// Set in a rank, which must [`serve`] its parent
     #[arg(long, hide = true)]
-    as_rank: Option<usize>,
+    pub as_rank: Option<usize>,
 }
 
 /// This process's subcommand and options.
@@ -78,14 +77,6 @@ impl Launcher {
         Ok(settings)
     }
 
-    /// In a rank, does `work` and gives the exit status. In the parent it gives `None`.
-    pub fn work_if_rank(
-        &self,
-        work: impl FnOnce(&mut Peers) -> te_overlap::Result<()>,
-    ) -> Option<Outcome> {
-        Some(peers::serve(self.as_rank?, self.ranks, work))
-    }
-
     /// Starts ranks with `arguments`, of which the first is a subcommand, and with further environment
     /// `variables`. It passes on each rank's reports. No rank is left when it returns.
     pub fn run<Report: DeserializeOwned>(
@@ -103,9 +94,8 @@ impl Launcher {
         let commands = (0..self.ranks).map(|rank| {
             let mut command = Command::new(&program);
             command.arg(&arguments[0]).arg(format!("--as-rank={rank}"));
-            command
-                .args(&arguments[1..])
-                .env("TE_OVERLAP_DEVICE", &device);
+            command.args(&arguments[1..]);
+            command.env("TE_OVERLAP_DEVICE", &device);
             command.envs(variables.iter().copied());
             if on_shared_gpus {
                 // NCCL refuses two ranks on a GPU unless it takes them for different hosts.
@@ -113,69 +103,52 @@ impl Launcher {
             }
             command
         });
-        let mut ranks = Ranks::start(commands, Outputs::ToStderr, self.patience())?;
-        self.supervise(&mut ranks, on_report)
-    }
-
-    fn patience(&self) -> Duration {
-        Duration::from_secs(self.timeout as u64)
-    }
-
-    fn supervise<Report: DeserializeOwned>(
-        &self,
-        ranks: &mut Ranks,
-        mut on_report: impl FnMut(usize, Report),
-    ) -> Result<()> {
-        // Each distinct cause with its ranks, in the order of their reports.
-        let mut failures: Vec<(String, Vec<usize>)> = Vec::new();
-        let mut end_of_grace = None;
-        while !ranks.all_ended() {
-            let deadline = end_of_grace.unwrap_or_else(|| Instant::now() + self.patience());
-            let (rank, event) = match ranks.next_event(deadline) {
-                Some(event) => event,
-                None if failures.is_empty() => return Err(self.stalled(ranks).into()),
-                None => break,
-            };
-            let has_said_why = failures.iter().any(|(_, ranks)| ranks.contains(&rank));
-            let cause = match event {
-                Event::Sent(line) => {
-                    on_report(rank, serde_json::from_str(&line)?);
-                    continue;
-                }
-                Event::Failed(cause) => cause,
-                Event::Ended(exit) if !exit.success() && !has_said_why => {
-                    format!("it ended with {exit}")
-                }
-                _ => continue,
-            };
-            match failures.iter_mut().find(|(known, _)| *known == cause) {
-                Some((_, ranks)) => ranks.push(rank),
-                None => failures.push((cause, vec![rank])),
-            }
-            end_of_grace.get_or_insert_with(|| Instant::now() + GRACE);
-        }
-        if failures.is_empty() {
-            return Ok(());
-        }
-        let line = |(cause, ranks)| format!("{} failed: {cause}", named(ranks));
-        Err(Vec::from_iter(failures.into_iter().map(line))
-            .join("\n")
-            .into())
-    }
-
-    fn stalled(&self, ranks: &Ranks) -> String {
-        let behind = (0..self.ranks).filter(|&rank| ranks.is_working(rank));
-        format!(
-            "nothing has been heard from {} for {} s; pass a larger --timeout if the work takes longer",
-            named(behind.collect()),
-            self.timeout
-        )
+        let patience = Duration::from_secs(self.timeout as u64);
+        let ranks = Ranks::start(commands, Outputs::ToStderr, patience)?;
+        supervise(ranks, patience, on_report)
     }
 }
 
-fn named(mut ranks: Vec<usize>) -> String {
-    ranks.sort_unstable();
-    let numbers: Vec<_> = ranks.iter().map(usize::to_string).collect();
+fn supervise<Report: DeserializeOwned>(
+    mut ranks: Ranks,
+    patience: Duration,
+    mut on_report: impl FnMut(usize, Report),
+) -> Result<()> {
+    // Each rank that has failed and why, in the order of their reports.
+    let mut failures: Vec<(usize, String)> = Vec::new();
+    let mut end_of_grace = None;
+    while !ranks.all_ended() {
+        let deadline = end_of_grace.unwrap_or_else(|| Instant::now() + patience);
+        match ranks.next_event(deadline) {
+            Some((rank, Event::Sent(line))) => on_report(rank, serde_json::from_str(&line)?),
+            Some((rank, Event::Failed(cause))) => failures.push((rank, cause)),
+            Some((rank, Event::Ended { success, how })) if !success => {
+                failures.push((rank, format!("it ended with {how}")));
+            }
+            Some(_) => {}
+            None if failures.is_empty() => bail!(
+                "nothing has been heard from {} for {} s; pass a larger --timeout if the work takes longer",
+                named((0..ranks.count()).filter(|&rank| ranks.is_working(rank))),
+                patience.as_secs()
+            ),
+            None => break,
+        }
+        if !failures.is_empty() {
+            end_of_grace.get_or_insert_with(|| Instant::now() + GRACE);
+        }
+    }
+    // A rank that has said why it fails then ends, which is no further cause.
+    let failures = failures.iter().unique_by(|(rank, _)| rank);
+    let mut lines = failures.clone().map(|it| &it.1).unique().map(|cause| {
+        let ranks = failures.clone().filter(|it| it.1 == *cause).map(|it| it.0);
+        format!("{} failed: {cause}", named(ranks))
+    });
+    ensure!(end_of_grace.is_none(), "{}", lines.join("\n"));
+    Ok(())
+}
+
+fn named(ranks: impl Iterator<Item = usize>) -> String {
+    let mut ranks = ranks.sorted();
     let plural = if ranks.len() == 1 { "" } else { "s" };
-    format!("rank{plural} {}", numbers.join(", "))
+    format!("rank{plural} {}", ranks.join(", "))
 }

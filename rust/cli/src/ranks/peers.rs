@@ -1,28 +1,33 @@
 //! A rank's side.
 
-use std::io;
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
 
+use nix::sys::{prctl, signal::Signal};
 use serde::Serialize;
 use te_overlap::{Bootstrap, Error, Result};
-use te_overlap_launcher::Parent;
+use te_overlap_launcher::Control;
 
 use crate::output::Outcome;
 
 /// The other ranks, as reached through the parent.
 pub struct Peers {
-    parent: Parent,
+    parent: BufReader<UnixStream>,
     rank: usize,
     ranks: usize,
 }
 
-fn lost(error: io::Error) -> Error {
+fn lost(error: impl std::fmt::Display) -> Error {
     Error::System(format!("the parent process cannot be reached: {error}"))
 }
 
 impl Peers {
+    /// Sends the parent a line of JSON.
     pub fn report(&self, report: &impl Serialize) -> Result<()> {
-        self.parent.send(report).map_err(lost)
+        let line = serde_json::to_string(report).map_err(lost)? + "\n";
+        (self.parent.get_ref().write_all(line.as_bytes())).map_err(lost)
     }
 
     /// Waits for all ranks, and returns whether any of them passed `true`.
@@ -47,18 +52,18 @@ impl Bootstrap for Peers {
     }
 
     fn all_gather(&mut self, mine: &[u8], all: &mut [u8]) -> Result<()> {
-        let shares = self.parent.all_gather(mine).map_err(lost)?;
-        if shares.len() != all.len() {
-            return Err(Error::System("the ranks are out of step".into()));
-        }
-        all.copy_from_slice(&shares);
-        Ok(())
+        self.report(&Control::Gather(hex::encode(mine)))?;
+        let line = (&mut self.parent).lines().next();
+        let shares = line.ok_or(lost("it has gone"))?.map_err(lost)?;
+        hex::decode_to_slice(shares, all)
+            .map_err(|_| Error::System("the ranks are out of step".into()))
     }
 }
 
 /// Does `work` as one of `ranks`, and tells the parent if that fails.
 pub fn serve(rank: usize, ranks: usize, work: impl FnOnce(&mut Peers) -> Result<()>) -> Outcome {
-    let parent = Parent::connect()?;
+    prctl::set_pdeathsig(Signal::SIGKILL)?;
+    let parent = BufReader::new(io::stdin().as_fd().try_clone_to_owned()?.into());
     let mut peers = Peers {
         parent,
         rank,
@@ -69,6 +74,6 @@ pub fn serve(rank: usize, ranks: usize, work: impl FnOnce(&mut Peers) -> Result<
     let Err(error) = work(&mut peers) else {
         return Ok(ExitCode::SUCCESS);
     };
-    peers.parent.fail(error.to_string())?;
+    peers.report(&Control::Error(error.to_string()))?;
     Ok(ExitCode::FAILURE)
 }

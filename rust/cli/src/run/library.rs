@@ -9,6 +9,7 @@ use std::env;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
+use itertools::Itertools;
 use object::{Object, ObjectSymbol, ReadCache};
 
 /// The [`fingerprint`] of each known header and its directory in the wheel, newest first.
@@ -20,18 +21,14 @@ const HEADER: &str = "common/include/transformer_engine/comm_gemm_overlap.h";
 const CORE_CONSTRUCTOR: &str = "_ZN18transformer_engine15CommOverlapCoreC2E";
 const OUR_SYMBOL: &str = "nvte_overlap_calls";
 
-/// Why there is no library to preload.
+/// Why there is no library to preload, and the remedy if it is known.
 #[derive(Debug, thiserror::Error)]
-#[error("{cause}{}", remedy.as_ref().map_or(String::new(), |remedy| format!(". {remedy}")))]
-pub struct NoLibrary {
-    pub cause: String,
-    pub remedy: Option<String>,
-}
+#[error("{0}{remedy}", remedy = .1.as_ref().map_or(String::new(), |remedy| format!(". {remedy}")))]
+pub struct NoLibrary(pub String, pub Option<String>);
 
 impl From<String> for NoLibrary {
     fn from(cause: String) -> Self {
-        let remedy = None;
-        Self { cause, remedy }
+        Self(cause, None)
     }
 }
 
@@ -59,7 +56,7 @@ pub fn choose(te: Option<&Path>, named: Option<PathBuf>) -> Result<Option<PathBu
         };
         let (remedy, te) = (Some(remedy(te, theirs.uses_mpi())), te.display());
         let cause = format!("{name} does not fit the Transformer Engine in {te}: {difference}");
-        return Err(NoLibrary { cause, remedy });
+        return Err(NoLibrary(cause, remedy));
     }
     let absolute = std::path::absolute(&library).map_err(|error| unreadable(&library, error))?;
     Ok(Some(absolute))
@@ -81,55 +78,36 @@ fn unreadable(path: &Path, error: impl std::fmt::Display) -> String {
 
 /// Where wheels, source installs and editable installs keep TE's library.
 fn core_library(te: &Path) -> Result<PathBuf, String> {
-    ["wheel_lib", ".", ".."]
-        .map(|directory| te.join(directory).join("libtransformer_engine.so"))
-        .into_iter()
-        .find(|path| path.is_file())
-        .ok_or_else(|| {
-            format!(
-                "{} is not an installed Transformer Engine: it has no libtransformer_engine.so",
-                te.display()
-            )
-        })
+    let file = "libtransformer_engine.so";
+    let paths = ["wheel_lib", ".", ".."].map(|directory| te.join(directory).join(file));
+    let (found, te) = (paths.into_iter().find(|path| path.is_file()), te.display());
+    found.ok_or_else(|| format!("{te} is not an installed Transformer Engine: it has no {file}"))
 }
 
 /// The library installed with this program: the wheel's for this TE, or else CMake's.
 fn installed(te: Option<&Path>) -> Result<PathBuf, NoLibrary> {
-    let program =
-        env::current_exe().map_err(|error| format!("cannot find this program: {error}"))?;
+    let program = env::current_exe().map_err(|it| format!("cannot find this program: {it}"))?;
     let prefix = program.ancestors().nth(2).unwrap_or(Path::new("/"));
     let header = te.map(|te| fs::read_to_string(te.join(HEADER)).unwrap_or_default());
     let wanted = header.as_deref().map(fingerprint);
-    PREBUILT
+    let found = PREBUILT
         .iter()
         .filter(|(known, _)| wanted.is_none_or(|wanted| wanted == *known))
         .map(|(_, directory)| prefix.join("lib").join(directory))
         .chain(["lib", "lib64"].map(|directory| prefix.join(directory)))
         .map(|directory| directory.join("libte_overlap.so"))
-        .find(|library| library.is_file())
-        .ok_or_else(|| {
-            let prefix = prefix.display();
-            let (cause, remedy) = match te {
-                Some(te) => (
-                    format!(
-                        "no library under {prefix} fits the Transformer Engine in {}",
-                        te.display()
-                    ),
-                    format!(
-                        "The pip package has libraries for TE 2.9 to 2.21. {}",
-                        remedy(te, false)
-                    ),
-                ),
-                None => (
-                    format!("there is no libte_overlap.so under {prefix}"),
-                    "Install te-overlap with pip, or name a library in --library or \
-                     TE_OVERLAP_LIBRARY."
-                        .into(),
-                ),
-            };
-            let remedy = Some(remedy);
-            NoLibrary { cause, remedy }
-        })
+        .find(|library| library.is_file());
+    let prefix = prefix.display();
+    let Some(te) = te else {
+        let cause = format!("there is no libte_overlap.so under {prefix}");
+        let remedy =
+            "Install te-overlap with pip, or name a library in --library or TE_OVERLAP_LIBRARY.";
+        return found.ok_or(NoLibrary(cause, Some(remedy.into())));
+    };
+    let (build, te) = (remedy(te, false), te.display());
+    let cause = format!("no library under {prefix} fits the Transformer Engine in {te}");
+    let remedy = format!("The pip package has libraries for TE 2.9 to 2.21. {build}");
+    found.ok_or(NoLibrary(cause, Some(remedy)))
 }
 
 /// The FNV-1a hash of a header without its comments and white space.
@@ -163,19 +141,12 @@ impl Exports {
         // TE's library is hundreds of megabytes, and this reads only its tables.
         let file = ReadCache::new(File::open(library).map_err(|error| unreadable(library, error))?);
         let elf = object::File::parse(&file).map_err(|error| unreadable(library, error))?;
-        let names: Vec<_> = elf
-            .dynamic_symbols()
-            .filter(|symbol| !symbol.is_undefined())
-            .filter_map(|symbol| symbol.name().ok())
-            .collect();
+        let defined = elf.dynamic_symbols().filter(|it| !it.is_undefined());
+        let names = Vec::from_iter(defined.filter_map(|symbol| symbol.name().ok()));
+        let parameters = (names.iter()).filter_map(|it| it.strip_prefix(CORE_CONSTRUCTOR));
         Ok(Self {
-            constructors: names
-                .iter()
-                .filter_map(|name| name.strip_prefix(CORE_CONSTRUCTOR))
-                // Inline constructors are exported or not at the compiler's choice.
-                .filter(|parameters| *parameters != "v")
-                .map(str::to_owned)
-                .collect(),
+            // Inline constructors are exported or not at the compiler's choice.
+            constructors: parameters.filter(|it| *it != "v").map_into().collect(),
             has_te_overlap: names.contains(&OUR_SYMBOL),
         })
     }

@@ -34,21 +34,15 @@ fn ask(python: &Path) -> Option<PathBuf> {
     let answer = command.args(["-c", QUESTION]).stdin(Stdio::null()).output();
     let answer = answer.ok().filter(|answer| answer.status.success())?;
     // Start-up hooks may print lines of their own first.
-    let line = answer
-        .stdout
-        .trim_ascii_end()
-        .rsplit(|&byte| byte == b'\n')
-        .next()?;
-    let file = Path::new(OsStr::from_bytes(line));
+    let mut lines = answer.stdout.trim_ascii_end().rsplit(|&it| it == b'\n');
+    let file = Path::new(OsStr::from_bytes(lines.next()?));
     file.parent().filter(|_| file.is_file()).map(Path::to_owned)
 }
 
 /// `program` if it is Python, or the Python on its `#!` line, as torchrun has.
 fn python_of(program: &Path) -> Option<PathBuf> {
-    let is_python = |path: &Path| {
-        path.file_name()
-            .is_some_and(|name| name.as_bytes().starts_with(b"python"))
-    };
+    let is_python =
+        |path: &Path| (path.file_name()).is_some_and(|it| it.as_bytes().starts_with(b"python"));
     if is_python(program) {
         return Some(program.to_owned());
     }

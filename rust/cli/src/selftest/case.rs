@@ -1,13 +1,14 @@
 //! The operations that `selftest` runs, and what each needs.
 
 use te_overlap::check::{Exercise, Operation, Spec};
-use te_overlap::{Bootstrap, DType, Result};
+use te_overlap::{DType, Result};
 
 use crate::options::{Cuts, Type};
+use crate::ranks::Peers;
 use crate::rig::Rig;
 
 /// A value of `--op`.
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, clap::ValueEnum)]
 pub enum Op {
     All,
     /// Ring all-gather and GEMM, then GEMM and ring reduce-scatter
@@ -24,7 +25,7 @@ pub enum Op {
 }
 
 /// A line of the table.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Case {
     pub op: Op,
     pub dtype: Type,
@@ -45,12 +46,7 @@ impl Case {
     }
 
     /// Constructs its objects, together with the other ranks. `sizes` are those of [`Spec::new`].
-    pub fn exercise(
-        &self,
-        rig: &Rig,
-        peers: &mut dyn Bootstrap,
-        sizes: [usize; 3],
-    ) -> Result<Exercise> {
+    pub fn exercise(&self, rig: &Rig, peers: &mut Peers, sizes: [usize; 3]) -> Result<Exercise> {
         let operation = match self.op {
             Op::All => unreachable!("each operation has a case of its own"),
             Op::Mlp | Op::RingAg => Operation::RingAg,

@@ -2,10 +2,11 @@
 
 mod case;
 
-use std::collections::BTreeSet;
+use std::io;
 use std::time::Duration;
 
 use clap::ValueEnum;
+use itertools::{Itertools, iproduct};
 use serde::{Deserialize, Serialize};
 use te_overlap::check::{Batch, Key, Tally, pause};
 use te_overlap::{Bootstrap, DeviceKind, Result};
@@ -14,7 +15,7 @@ use te_overlap_plan::Transport;
 use crate::host_memory;
 use crate::options::{Cuts, Type, name_of, positive, share_out};
 use crate::output::{self, Outcome, row};
-use crate::ranks::{Launcher, Peers, own_arguments};
+use crate::ranks::{Launcher, Peers, own_arguments, serve};
 use crate::rig::Rig;
 use case::{Case, Op};
 
@@ -78,17 +79,9 @@ impl Args {
             Op::All => &Op::value_variants()[1..],
             _ => std::slice::from_ref(op),
         });
-        let mut cases = Vec::new();
-        for &dtype in &self.dtype {
-            for &op in ops.clone() {
-                for case in self.cuts.iter().map(|&cuts| Case::new(op, dtype, cuts)) {
-                    if !cases.contains(&case) {
-                        cases.push(case);
-                    }
-                }
-            }
-        }
-        cases
+        let all = iproduct!(&self.dtype, ops, &self.cuts);
+        let cases = all.map(|(&dtype, &op, &cuts)| Case::new(op, dtype, cuts));
+        cases.unique().collect()
     }
 
     /// A rank's part: makes and checks every case's calls, and reports after each batch.
@@ -129,36 +122,23 @@ impl Args {
     }
 
     /// Prints the table, and returns whether every call was made and right.
-    fn print(
-        &self,
-        [rows, cols, width]: [usize; 3],
-        findings: &[Finding],
-    ) -> std::io::Result<bool> {
+    fn print(&self, [rows, cols, width]: [usize; 3], findings: &[Finding]) -> io::Result<bool> {
         let ranks = self.launcher.ranks;
-        let distinct = |field: fn(&Finding) -> &str| {
-            Vec::from_iter(BTreeSet::from_iter(findings.iter().map(field))).join("; ")
-        };
+        let all =
+            |field: fn(&Finding) -> &str| findings.iter().map(field).sorted().dedup().join("; ");
+        let sizes = format!("{rows} tokens, hidden {cols}, ffn {}", width * ranks);
         let mut heading = vec![
-            row!["device", distinct(|finding| &finding.device)],
-            row!["path", distinct(|finding| &finding.path)],
+            row!["device", all(|finding| &finding.device)],
+            row!["path", all(|finding| &finding.path)],
             row!["ranks", ranks],
-            row![
-                "sizes",
-                format!("{rows} tokens, hidden {cols}, ffn {}", width * ranks)
-            ],
+            row!["sizes", sizes],
         ];
         for (way, why) in &findings[0].declined {
             heading.push(row![format!("no {way}"), why]);
         }
 
-        let mut lines = vec![row![
-            "operation",
-            "type",
-            "cuts",
-            "calls",
-            "elements",
-            "result"
-        ]];
+        let titles = ["operation", "type", "cuts", "calls", "elements", "result"];
+        let mut lines = vec![titles.map(String::from)];
         let mut passed = true;
         for (index, case) in self.cases().iter().enumerate() {
             let (mut tally, mut calls) = (Tally::default(), 0);
@@ -176,11 +156,7 @@ impl Args {
             let cuts = case.cuts.as_ref().map_or("-".into(), name_of);
             lines.push(row![op, dtype, cuts, calls / ranks, tally.elements, result]);
         }
-        output::print(&format!(
-            "{}\n{}",
-            output::table(heading),
-            output::table(lines)
-        ))?;
+        output::print(&(output::table(heading) + "\n" + &output::table(lines)))?;
         Ok(passed)
     }
 }
@@ -188,30 +164,23 @@ impl Args {
 pub fn run(args: &Args) -> Outcome {
     let (ranks, cases) = (args.launcher.ranks, args.cases());
     let share = |name, given| share_out(name, given, 128, ranks);
-    let sizes = [
-        ranks * share("--tokens", args.tokens)?,
-        args.hidden,
-        share("--ffn", args.ffn)?,
-    ];
-    if let Some(outcome) = args.launcher.work_if_rank(|peers| args.work(sizes, peers)) {
-        return outcome;
+    let (rows, width) = (share("--tokens", args.tokens)?, share("--ffn", args.ffn)?);
+    let sizes = [ranks * rows, args.hidden, width];
+    if let Some(rank) = args.launcher.as_rank {
+        return serve(rank, ranks, |peers| args.work(sizes, peers));
     }
     for case in &cases {
-        let bytes = case.min_host_bytes(sizes, ranks, args.calls.min(BATCH));
-        host_memory::check(
-            ranks as f64 * bytes,
-            "--tokens, --hidden, --ffn, --ranks or --calls",
-        )?;
+        let bytes = ranks as f64 * case.min_host_bytes(sizes, ranks, args.calls.min(BATCH));
+        host_memory::check(bytes, "--tokens, --hidden, --ffn, --ranks or --calls")?;
     }
 
     let bar = output::progress("selftest", cases.len() * args.calls * ranks);
     let mut findings = Vec::new();
-    let outcome = args
-        .launcher
-        .run(&own_arguments(), &[], |_, finding: Finding| {
-            bar.inc(finding.calls as u64);
-            findings.push(finding);
-        });
+    let keep = |_, finding: Finding| {
+        bar.inc(finding.calls as u64);
+        findings.push(finding);
+    };
+    let outcome = args.launcher.run(&own_arguments(), &[], keep);
     drop(bar);
     let passed = !findings.is_empty() && args.print(sizes, &findings)?;
     outcome?;

@@ -6,6 +6,7 @@ mod usage;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use anyhow::anyhow;
 use serde::{Deserialize, Serialize};
 use te_overlap::check::{Batch, Exercise, Key, Operation, Spec, Tally};
 use te_overlap::{Bootstrap, DType, Options, Result};
@@ -13,10 +14,10 @@ use te_overlap::{Bootstrap, DType, Options, Result};
 use crate::host_memory;
 use crate::options::{Cuts, positive};
 use crate::output::{self, Outcome, row};
-use crate::ranks::{Launcher, Peers, own_arguments};
+use crate::ranks::{Launcher, Peers, own_arguments, serve};
 use crate::rig::Rig;
 use jitter::Jitter;
-use usage::Gauge;
+use usage::Usage;
 
 /// Calls between two host synchronisations, at most.
 const BATCH: usize = 128;
@@ -54,25 +55,17 @@ enum Report {
     Ready(String),
     /// A number of calls.
     Checked(usize, Tally),
-    Usage(Vec<Gauge>),
+    Usage(Usage),
 }
 
 /// Constructs object `index` with sizes drawn from `key`, and returns all that can be done with it.
 fn draw_object(rig: &Rig, peers: &mut Peers, key: Key, index: usize) -> Result<Vec<Exercise>> {
+    use DType::{Bf16, E4M3, E5M2, F16, F32};
     use Operation::{BulkAg, BulkRs, ExternalAg, PipelineRs, RingAg, RingRs};
     // The three cycles have lengths with no common factor, so all combinations occur.
-    let dtype = [
-        DType::Bf16,
-        DType::E4M3,
-        DType::F16,
-        DType::E5M2,
-        DType::F32,
-    ][index % 5];
-    let operations = [
-        &[RingAg][..],
-        &[RingRs],
-        &[PipelineRs, BulkAg, BulkRs, ExternalAg],
-    ][index % 3];
+    let dtype = [Bf16, E4M3, F16, E5M2, F32][index % 5];
+    let collectives = [PipelineRs, BulkAg, BulkRs, ExternalAg];
+    let operations = [&[RingAg][..], &[RingRs], &collectives][index % 3];
     let cuts = [Cuts::Finest, Cuts::Auto][index / 3 % 2];
 
     // FP8 GEMMs need multiples of 16. The other types get odd sizes too.
@@ -87,14 +80,9 @@ fn draw_object(rig: &Rig, peers: &mut Peers, key: Key, index: usize) -> Result<V
     }
     let object = rig.object(peers, cuts, operations[0], &options)?;
     let exercise = |&operation| {
-        let key = key.and(4 + operation as usize);
-        Exercise::new(
-            &object,
-            Spec {
-                key,
-                ..Spec::new(operation, sizes, dtype)
-            },
-        )
+        let mut spec = Spec::new(operation, sizes, dtype);
+        spec.key = key.and(4 + operation as usize);
+        Exercise::new(&object, spec)
     };
     operations.iter().map(exercise).collect()
 }
@@ -158,59 +146,49 @@ fn work(args: &Args, peers: &mut Peers) -> Result<()> {
             warm = Some(measure(peers)?);
         }
     }
-    if let Some(mut gauges) = warm {
-        for (gauge, last) in gauges.iter_mut().zip(measure(peers)?) {
-            gauge.last = last.last;
-        }
-        peers.report(&Report::Usage(gauges))?;
+    if let Some(first) = warm {
+        let last = measure(peers)?;
+        peers.report(&Report::Usage([first, last]))?;
     }
     peers.barrier()
 }
 
 pub fn run(args: &Args) -> Outcome {
-    if let Some(outcome) = args.launcher.work_if_rank(|peers| work(args, peers)) {
-        return outcome;
-    }
     let (ranks, seed) = (args.launcher.ranks, args.seed);
+    if let Some(rank) = args.launcher.as_rank {
+        return serve(rank, ranks, |peers| work(args, peers));
+    }
     let bytes = (ranks * args.objects) as f64 * MIN_OBJECT_BYTES;
     host_memory::check(bytes, "--objects or --ranks")?;
 
     let bar = output::progress("soak", args.calls);
     let (mut device, mut start, mut calls) = (String::new(), Instant::now(), 0);
     let (mut took, mut tally, mut usages) = (Duration::ZERO, Tally::default(), Vec::new());
-    let outcome = args
-        .launcher
-        .run(&own_arguments(), &[], |rank, report| match report {
-            Report::Ready(text) => (device, start) = (text, Instant::now()),
-            Report::Checked(count, part) => {
-                calls += if rank == 0 { count } else { 0 };
-                took = start.elapsed();
-                bar.set_position(calls as u64);
-                tally.add(part);
-            }
-            Report::Usage(gauges) => usages.push(gauges),
-        });
+    let keep = |rank, report| match report {
+        Report::Ready(text) => (device, start) = (text, Instant::now()),
+        Report::Checked(count, part) => {
+            calls += if rank == 0 { count } else { 0 };
+            took = start.elapsed();
+            bar.set_position(calls as u64);
+            tally.add(part);
+        }
+        Report::Usage(gauges) => usages.push(gauges),
+    };
+    let outcome = args.launcher.run(&own_arguments(), &[], keep);
     drop(bar);
-    outcome.map_err(|error| format!("{error}\nThis was after {calls} calls with --seed {seed}"))?;
+    outcome.map_err(|error| anyhow!("{error}\nThis was after {calls} calls with --seed {seed}"))?;
 
-    let Tally {
-        elements,
-        wrong,
-        first_wrong,
-    } = tally;
-    let first_wrong = first_wrong.map_or(String::new(), |text| format!("; {text}"));
+    let mut elements = format!("{} checked, {} wrong", tally.elements, tally.wrong);
+    elements.extend(tally.first_wrong.map(|text| format!("; {text}")));
     let mut lines = vec![
         row!["device", device],
         row!["ranks", ranks],
         row!["objects", args.objects],
         row!["seed", seed],
         row!["calls", format!("{calls} of {} in {took:.1?}", args.calls)],
-        row![
-            "elements",
-            format!("{elements} checked, {wrong} wrong{first_wrong}")
-        ],
+        row!["elements", elements],
     ];
     let is_flat = usage::judge(&usages, &mut lines);
     output::print(&output::table(lines))?;
-    output::verdict(is_flat && wrong == 0, "")
+    output::verdict(is_flat && tally.wrong == 0, "")
 }
