@@ -2,7 +2,7 @@
 
 use te_overlap_device::{DType, DeviceId, Error, Result, ensure};
 
-use crate::{Form, Operands, RawOperands, RawTensor, Reading};
+use crate::{Form, Operands, RawOperands, RawTensor, Reading, swapped_if};
 
 /// What the caller's interface calls the tensors, for errors.
 pub struct Names {
@@ -40,11 +40,7 @@ impl RawOperands {
     /// An error unless A and B have the same contracted width.
     pub fn check_contraction(&self, names: &Names) -> Result<()> {
         let (Names { a, b, .. }, k) = (names, self.shape().k);
-        let b_k = if self.transb {
-            self.b.rows
-        } else {
-            self.b.cols
-        };
+        let (_, b_k) = swapped_if(self.transb, (self.b.rows, self.b.cols));
         ensure!(
             k == b_k,
             "{b} is {}, with a contracted width of {b_k}, and that of {a} is {k}, so they cannot be \
@@ -82,14 +78,13 @@ impl RawOperands {
     }
 
     fn check_formats_match(&self, Names { a, b, .. }: &Names) -> Result<()> {
-        let (a_format, b_format) = (self.a.format(), self.b.format());
-        let (a_type, b_type) = (a_format.dtype, b_format.dtype);
+        let (a_type, b_type) = (self.a.dtype, self.b.dtype);
         ensure!(
             a_type == b_type || (a_type.is_fp8() && b_type.is_fp8()),
             "{a} is {a_type} and {b} is {b_type}; they must have one type, or both be FP8"
         );
-        let fault = match (a_format.block_scales(), b_format.block_scales()) {
-            _ if a_format.is_opaque() || b_format.is_opaque() => return Ok(()),
+        let fault = match (self.a.block_scales(), self.b.block_scales()) {
+            _ if self.a.is_opaque() || self.b.is_opaque() => return Ok(()),
             (None, None) => return Ok(()),
             (Some(of_a), Some(of_b)) if of_a.go_with(of_b) => return Ok(()),
             (Some(of_a), Some(of_b)) => {
@@ -105,8 +100,8 @@ impl RawOperands {
 
 /// Checks an input of a GEMM. `k_last` says that the contracted dimension is the tensor's last.
 pub fn check_input(name: &str, tensor: &RawTensor, k_last: bool, names: &Names) -> Result<()> {
-    let (format, Reading { form, usage, .. }) = (tensor.format(), Reading::of(tensor, k_last));
-    if format.is_opaque() {
+    let Reading { form, usage, .. } = Reading::of(tensor, k_last);
+    if tensor.is_opaque() {
         return check_type(name, tensor);
     }
     check_elements(name, tensor, form)?;
@@ -120,19 +115,19 @@ pub fn check_input(name: &str, tensor: &RawTensor, k_last: bool, names: &Names) 
             "{name} is FP8, and the {scale} of its {form} data is null"
         );
         ensure!(
-            usage.scale_inv.is_multiple_of(format.scale_size()),
+            usage.scale_inv.is_multiple_of(tensor.scale_size()),
             "{name}'s {scale} is not aligned to its elements"
         );
     }
-    if let Some(scales) = format.block_scales() {
-        let (scale_rows, scale_cols) = format.scales_shape(tensor.rows, tensor.cols, form);
-        let needed = scale_rows * scale_cols;
+    if let Some(scales) = tensor.block_scales() {
+        let (outers, k) = swapped_if(!k_last, (tensor.rows, tensor.cols));
+        let needed = scales.count(outers, k);
         ensure!(
             tensor.dtype.is_fp8(),
             "{name} is {scales} with elements of {}",
             tensor.dtype
         );
-        format.check_scale_order(name)?;
+        tensor.check_scale_order(name)?;
         ensure!(
             usage.scales >= needed,
             "{name} has {} {scales} scales, and {tensor} needs {needed}",
@@ -148,9 +143,9 @@ pub fn check_plain(name: &str, tensor: &RawTensor, (rows, cols): (usize, usize))
         (tensor.rows, tensor.cols) == (rows, cols),
         "{name} is {tensor}, and must be [{rows}, {cols}]"
     );
-    tensor.format().check_cuttable(name)?;
+    tensor.check_cuttable(name)?;
     ensure!(
-        tensor.format().has_one_scale(),
+        tensor.has_one_scale(),
         "{name} is MXFP8 or block-scaled FP8, which a GEMM only reads"
     );
     check_elements(name, tensor, Form::Rowwise)
@@ -176,11 +171,12 @@ fn check_type(name: &str, tensor: &RawTensor) -> Result<()> {
 /// An empty tensor needs no memory.
 fn check_elements(name: &str, tensor: &RawTensor, form: Form) -> Result<()> {
     check_type(name, tensor)?;
-    let (data, size) = match form {
+    let data = match form {
         _ if tensor.count() == 0 => return Ok(()),
-        Form::Rowwise => (tensor.rowwise.data, tensor.dtype.size()),
-        Form::Columnwise => (tensor.columnwise.data, tensor.dtype.size()),
+        Form::Rowwise => tensor.rowwise.data,
+        Form::Columnwise => tensor.columnwise.data,
     };
+    let size = tensor.dtype.size();
     let has_any_data = tensor.rowwise.data != 0 || tensor.columnwise.data != 0;
     ensure!(has_any_data, "{name} has elements, and its data is null");
     ensure!(data != 0, "{name} has no {form} data");

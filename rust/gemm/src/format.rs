@@ -4,7 +4,9 @@
 //! A GEMM reads an input along its contracted dimension, of width `k`. The other dimension is the
 //! *outer* one, along which a GEMM is cut into pieces.
 
-use te_overlap_device::{DType, Error, Result, ensure};
+use te_overlap_device::{Error, Result, ensure};
+
+use crate::RawTensor;
 
 /// No format has more than one byte of scales for so many of elements, padding aside.
 pub const BYTES_PER_SCALE_BYTE: usize = 32;
@@ -31,9 +33,9 @@ pub enum Scaling {
 /// Which of a tensor's two stored forms is meant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
-    /// [`RawTensor::rowwise`](crate::RawTensor::rowwise).
+    /// [`RawTensor::rowwise`].
     Rowwise,
-    /// [`RawTensor::columnwise`](crate::RawTensor::columnwise).
+    /// [`RawTensor::columnwise`].
     Columnwise,
 }
 
@@ -130,33 +132,19 @@ impl BlockScales {
     }
 }
 
-/// An element type with its scaling.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Format {
-    /// The elements' type.
-    pub dtype: DType,
-    /// How they are scaled.
-    pub scaling: Scaling,
-}
-
-impl Format {
-    /// The bytes that `count` elements take, or `usize::MAX` if that overflows.
-    pub fn bytes(self, count: usize) -> usize {
-        count.saturating_mul(self.dtype.size())
-    }
-
+impl RawTensor {
     /// Whether the whole tensor has at most one scale.
-    pub fn has_one_scale(self) -> bool {
+    pub fn has_one_scale(&self) -> bool {
         self.scaling == Scaling::PerTensor
     }
 
     /// Whether only the caller's GEMM knows the layout.
-    pub fn is_opaque(self) -> bool {
+    pub fn is_opaque(&self) -> bool {
         matches!(self.scaling, Scaling::Other(_))
     }
 
     /// The layout of its scales, if it has one for each block and we know it.
-    pub fn block_scales(self) -> Option<BlockScales> {
+    pub fn block_scales(&self) -> Option<BlockScales> {
         match self.scaling {
             Scaling::Mxfp8 { .. } => Some(BlockScales::Mxfp8),
             Scaling::Block1d => Some(BlockScales::OneDimensional),
@@ -167,33 +155,28 @@ impl Format {
 
     /// Whether the column-wise form holds the transpose. MXFP8's holds the same rows, scaled down the
     /// columns.
-    pub fn columnwise_is_transposed(self) -> bool {
+    pub fn columnwise_is_transposed(&self) -> bool {
         self.dtype.is_fp8() && self.block_scales() != Some(BlockScales::Mxfp8)
     }
 
-    /// The shape of one form's scales for a `rows` x `cols` tensor, padded as cuBLAS wants them.
-    pub fn scales_shape(self, rows: usize, cols: usize, form: Form) -> (usize, usize) {
-        match (self.block_scales(), form) {
-            (None, _) => (1, 1),
-            (Some(scales), Form::Rowwise) => scales.shape(rows, cols),
-            (Some(scales), Form::Columnwise) => {
-                let (scale_rows, scale_cols) = scales.shape(cols, rows);
-                match self.columnwise_is_transposed() {
-                    true => (scale_rows, scale_cols),
-                    false => (scale_cols, scale_rows),
-                }
-            }
-        }
+    /// The shape of the row-wise or the column-wise scales, padded as cuBLAS wants them.
+    pub fn scales_shape(&self, columnwise: bool) -> (usize, usize) {
+        let Some(scales) = self.block_scales() else {
+            return (1, 1);
+        };
+        let (outers, k) = swapped_if(columnwise, (self.rows, self.cols));
+        let is_turned_back = columnwise && !self.columnwise_is_transposed();
+        swapped_if(is_turned_back, scales.shape(outers, k))
     }
 
     /// Bytes in a scale.
-    pub fn scale_size(self) -> usize {
+    pub fn scale_size(&self) -> usize {
         self.block_scales()
             .map_or(size_of::<f32>(), BlockScales::size)
     }
 
     /// The scales allow a cut at each multiple of this many outer indices.
-    pub fn cut_multiple(self) -> usize {
+    pub fn cut_multiple(&self) -> usize {
         match self.block_scales() {
             None => 1,
             // The scales would allow any. TE's GEMM takes no other count of rows.
@@ -203,31 +186,42 @@ impl Format {
     }
 
     /// Whether a piece's scales lie among the other pieces', and must be copied out for its GEMM.
-    pub fn interleaves_scales(self) -> bool {
+    pub fn interleaves_scales(&self) -> bool {
         self.block_scales() == Some(BlockScales::OneDimensional)
     }
 
     /// How many scales come before those of outer index `outer`, which is a place for a cut. Scales
     /// that would be interleaved must have been stored piece by piece.
-    pub fn scales_before(self, outer: usize, k: usize) -> usize {
+    pub fn scales_before(&self, outer: usize, k: usize) -> usize {
         self.block_scales()
             .map_or(0, |scales| scales.count(outer, k))
     }
 
-    /// How many scales come before those of element `offset`, if both dimensions are whole tiles.
-    /// Only MXFP8's follow the elements so.
-    pub fn scales_before_element(self, offset: usize) -> Result<usize> {
-        match self.block_scales() {
-            None => Ok(0),
-            Some(BlockScales::Mxfp8) => Ok(offset / MX_BLOCK),
-            Some(other) => Err(Error::Invalid(format!(
-                "the tensor is in {other}, which cannot be cut into chunks by their offsets"
-            ))),
-        }
+    /// The `rows` x `cols` matrix that starts `offset` elements in, in each usage.
+    pub fn chunk(&self, offset: usize, rows: usize, cols: usize) -> Result<Self> {
+        self.check_cuttable("the tensor")?;
+        self.check_scale_order("the tensor")?;
+        // Only MXFP8's scales follow the elements, and only if both dimensions are whole tiles.
+        let scales = match self.block_scales() {
+            None => 0,
+            Some(BlockScales::Mxfp8) => offset / MX_BLOCK,
+            Some(other) => {
+                return Err(Error::Invalid(format!(
+                    "the tensor is in {other}, which cannot be cut into chunks by their offsets"
+                )));
+            }
+        };
+        let (tile, sizes) = (self.cut_multiple(), [self.rows, self.cols, rows, cols]);
+        ensure!(
+            sizes.iter().all(|size| size.is_multiple_of(tile))
+                && offset.is_multiple_of(tile * tile),
+            "MXFP8 is cut only on multiples of {tile}, so {self} has no chunk [{rows}, {cols}] at element {offset}"
+        );
+        Ok(self.skip(offset, scales).with_shape(rows, cols))
     }
 
     /// Refuses the formats that cannot be cut at all. `name` is the tensor's.
-    pub fn check_cuttable(self, name: &str) -> Result<()> {
+    pub fn check_cuttable(&self, name: &str) -> Result<()> {
         match self.scaling {
             Scaling::Other(format) => Err(Error::Invalid(format!(
                 "{name} is in {format}, which cannot be cut into chunks; use per-tensor FP8, \
@@ -238,7 +232,7 @@ impl Format {
     }
 
     /// Refuses scales that are not in the order in which a GEMM reads them.
-    pub fn check_scale_order(self, name: &str) -> Result<()> {
+    pub fn check_scale_order(&self, name: &str) -> Result<()> {
         ensure!(
             self.scaling != Scaling::Mxfp8 { swizzled: false },
             "{name}'s MXFP8 scales are not swizzled for the GEMM"
@@ -247,14 +241,19 @@ impl Format {
     }
 }
 
+/// A matrix's shape, or that of its transpose.
+pub fn swapped_if(swap: bool, (rows, cols): (usize, usize)) -> (usize, usize) {
+    if swap { (cols, rows) } else { (rows, cols) }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    const MXFP8: Format = Format {
-        dtype: DType::E4M3,
-        scaling: Scaling::Mxfp8 { swizzled: true },
-    };
+    fn tensor(scaling: Scaling) -> RawTensor {
+        let plain = RawTensor::new(0, 130, 650, te_overlap_device::DType::E4M3);
+        RawTensor { scaling, ..plain }
+    }
 
     #[test]
     fn mxfp8_scales_lie_where_cublas_documents_them() {
@@ -266,8 +265,8 @@ mod tests {
 
     #[test]
     fn a_piece_finds_its_scales_where_the_whole_has_them() {
-        for scaling in [MXFP8.scaling, Scaling::Block2d] {
-            let format = Format { scaling, ..MXFP8 };
+        for scaling in [Scaling::Mxfp8 { swizzled: true }, Scaling::Block2d] {
+            let format = tensor(scaling);
             let (scales, cut) = (format.block_scales().unwrap(), 2 * format.cut_multiple());
             for k in [32, 128, 160, 640] {
                 for (outer, inner) in [(0, 0), (37, k / 2), (200, k - 1)] {
@@ -283,10 +282,10 @@ mod tests {
     /// As `Float8BlockQuantizer.get_scale_shape` gives them for a tensor of [130, 650].
     #[test]
     fn block_scaled_fp8_has_the_shapes_of_scales_that_te_gives_it() {
-        let shape = |scaling, form| Format { scaling, ..MXFP8 }.scales_shape(130, 650, form);
-        assert_eq!(shape(Scaling::Block1d, Form::Rowwise), (6, 132));
-        assert_eq!(shape(Scaling::Block1d, Form::Columnwise), (2, 652));
-        assert_eq!(shape(Scaling::Block2d, Form::Rowwise), (2, 8));
-        assert_eq!(shape(Scaling::Block2d, Form::Columnwise), (6, 4));
+        let shape = |scaling, columnwise| tensor(scaling).scales_shape(columnwise);
+        assert_eq!(shape(Scaling::Block1d, false), (6, 132));
+        assert_eq!(shape(Scaling::Block1d, true), (2, 652));
+        assert_eq!(shape(Scaling::Block2d, false), (2, 8));
+        assert_eq!(shape(Scaling::Block2d, true), (6, 4));
     }
 }

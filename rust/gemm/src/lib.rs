@@ -9,7 +9,7 @@
 mod array;
 mod check;
 mod cpu;
-pub mod cublas_types;
+pub mod cublas;
 mod cublaslt;
 mod format;
 mod operands;
@@ -21,9 +21,9 @@ pub use array::Array;
 pub use check::{Names, check_bias, check_input, check_plain};
 pub use cpu::CpuGemm;
 pub use cublaslt::{CublasLt, CublasLtRunner, WORKSPACE_BYTES};
-pub use format::{BYTES_PER_SCALE_BYTE, BlockScales, Form, Format, Scaling};
+pub use format::{BYTES_PER_SCALE_BYTE, BlockScales, Form, Scaling, swapped_if};
 pub use operands::{Operands, OperandsOf, RawOperands, Reading, Shape};
-pub use tensor::{Offset, RawTensor, Tensor, Usage, overlap, scalar_extent};
+pub use tensor::{RawTensor, Tensor, Usage, overlap, scalar_extent};
 
 /// Something that multiplies matrices: TE's GEMM, [`CublasLt`] or [`CpuGemm`].
 pub trait Gemm {

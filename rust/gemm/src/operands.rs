@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use te_overlap_device::{Address, DeviceId, Result};
 
-use crate::{Form, Names, RawTensor, Tensor, Usage, scalar_extent};
+use crate::{Form, Names, RawTensor, Tensor, Usage, scalar_extent, swapped_if};
 
 /// `D = op(B) x op(A)`, with the names and flags of TE's `nvte_cublas_gemm`.
 #[derive(Clone, Copy, Debug)]
@@ -64,9 +64,9 @@ impl Reading {
     /// `k_last` says that the contracted dimension is the tensor's last.
     pub fn of(tensor: &RawTensor, k_last: bool) -> Self {
         let has = |usage: Usage| usage.data != 0;
-        let transposes = tensor.format().columnwise_is_transposed();
+        let transposes = tensor.columnwise_is_transposed();
         // Block scales must run along k. FP8 GEMMs want k innermost, in whichever form has it so.
-        let columnwise = match tensor.format().block_scales() {
+        let columnwise = match tensor.block_scales() {
             Some(_) => !k_last,
             None => transposes && has(tensor.columnwise) && !(k_last && has(tensor.rowwise)),
         };
@@ -122,13 +122,11 @@ impl<T: Copy> OperandsOf<T> {
 impl Operands<'_> {
     /// The tensors' descriptions, or an error unless all are on `device`.
     pub fn raw_on(&self, device: DeviceId, names: &Names) -> Result<RawOperands> {
-        let matrices = [(names.a, self.a), (names.b, self.b), (names.d, self.d)];
-        let extras = [("bias", self.bias), ("pre_gelu_out", self.gelu)];
-        let extras = extras
-            .into_iter()
-            .filter_map(|(name, extra)| Some((name, extra?)));
-        for (name, tensor) in matrices.into_iter().chain(extras) {
-            tensor.raw_on(device, name)?;
+        self.a.raw_on(device, names.a)?;
+        self.b.raw_on(device, names.b)?;
+        self.d.raw_on(device, names.d)?;
+        for (name, extra) in [("bias", self.bias), ("pre_gelu_out", self.gelu)] {
+            extra.map(|extra| extra.raw_on(device, name)).transpose()?;
         }
         Ok(self.map(|tensor| *tensor))
     }
@@ -137,13 +135,8 @@ impl Operands<'_> {
 impl RawOperands {
     /// The sizes that A and B give. The contracted width is A's.
     pub fn shape(&self) -> Shape {
-        let (a, b) = (&self.a, &self.b);
-        let (m, k) = if self.transa {
-            (a.rows, a.cols)
-        } else {
-            (a.cols, a.rows)
-        };
-        let n = if self.transb { b.cols } else { b.rows };
+        let (m, k) = swapped_if(!self.transa, (self.a.rows, self.a.cols));
+        let (n, _) = swapped_if(self.transb, (self.b.rows, self.b.cols));
         Shape { m, n, k }
     }
 

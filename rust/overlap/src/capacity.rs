@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use te_overlap_device::{Address, DType, Error, Result, ensure};
+use te_overlap_device::{Address, DType, Result, ensure};
 use te_overlap_gemm::{BYTES_PER_SCALE_BYTE, RawTensor};
 
 /// What cuBLAS and the copy engines like best.
@@ -42,16 +42,15 @@ impl BufferShape {
     /// last ranks get fewer rows.
     pub(crate) fn bytes_to_hold(&self, ranks: usize) -> usize {
         let rows = self.rows.next_multiple_of(ranks);
-        let data = Self { rows, ..*self }.bytes().unwrap_or(usize::MAX);
-        data.max(
-            self.scale_bytes
-                .saturating_mul(ranks * BYTES_PER_SCALE_BYTE),
-        )
+        let data = Self { rows, ..*self }.bytes();
+        let scales = self.scale_bytes.saturating_mul(ranks);
+        data.max(scales.saturating_mul(BYTES_PER_SCALE_BYTE))
     }
 
-    fn bytes(&self) -> Option<usize> {
-        let count = self.rows.checked_mul(self.cols)?;
-        count.checked_mul(self.dtype.size())
+    /// `usize::MAX` if that overflows.
+    fn bytes(&self) -> usize {
+        let count = self.rows.saturating_mul(self.cols);
+        count.saturating_mul(self.dtype.size())
     }
 }
 
@@ -86,12 +85,11 @@ impl Capacity {
             rows.is_multiple_of(ranks) || rows < ranks,
             "buffer_shape [{rows}, {cols}] has rows that {ranks} ranks cannot share equally"
         );
-        let addressable = |bytes: &usize| isize::try_from(*bytes).is_ok();
-        let bytes = constructed.bytes().filter(addressable).ok_or_else(|| {
-            Error::Invalid(format!(
-                "buffer_shape [{rows}, {cols}] is too large to address"
-            ))
-        })?;
+        let bytes = constructed.bytes();
+        ensure!(
+            isize::try_from(bytes).is_ok(),
+            "buffer_shape [{rows}, {cols}] is too large to address"
+        );
         Ok(Self {
             constructed,
             ranks,
@@ -123,7 +121,7 @@ impl Capacity {
             "{name} is {shape}, whose rows {ranks} ranks cannot share equally"
         );
         ensure!(
-            shape.bytes().is_some_and(|bytes| bytes <= self.bytes),
+            shape.bytes() <= self.bytes,
             "{name} is {shape}, which does not fit the buffer's {} bytes. It was constructed as \
              {constructed}; construct a larger one",
             self.bytes

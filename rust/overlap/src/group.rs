@@ -139,10 +139,8 @@ impl Group {
         let (info, wanted) = (self.device().info(), self.settings.gemm);
         // The host twin is there for tests, and is no faster than the CPU's GEMM.
         let is_wanted = info.kind != DeviceKind::Host || wanted == GemmChoice::Fused;
-        match te_overlap_fused::Generation::of(info).is_some()
-            && is_wanted
-            && !self.distrusts_fused_gemm.load(Relaxed)
-        {
+        let is_there = te_overlap_fused::Generation::of(info).is_some();
+        match is_there && is_wanted && !self.distrusts_fused_gemm.load(Relaxed) {
             true => wanted,
             false => GemmChoice::Library,
         }

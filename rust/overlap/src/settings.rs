@@ -71,26 +71,7 @@ pub struct Settings {
 
 impl Default for Settings {
     fn default() -> Self {
-        Self {
-            device: None,
-            backend: Backend::Auto,
-            sharing: SharingChoice::Auto,
-            multicast: false,
-            on_failure: OnFailure::Abort,
-            first_contact: FirstContact::Auto,
-            timeout: Some(DEFAULT_TIMEOUT),
-            has_own_timeout: false,
-            tile_timeout: Duration::from_millis(10),
-            link_gbps: None,
-            cost_model: None,
-            all_gather: AllGather::Auto,
-            gemm: GemmChoice::Auto,
-            finest_cuts: false,
-            margin_sms: 0,
-            log: LevelFilter::Warn,
-            host_as_gpu: false,
-            separate_hosts: false,
-        }
+        Self::parse(&|_| None).expect("every variable has a default")
     }
 }
 
@@ -152,7 +133,7 @@ impl Settings {
 
     /// Reads `TE_OVERLAP_DEVICE` alone.
     pub fn device_from_env() -> Result<Option<DeviceKind>> {
-        device(&Variables(&environment))
+        Variables(&environment).choice("TE_OVERLAP_DEVICE", DEVICES, None)
     }
 
     /// Reads `TE_OVERLAP_LOG` alone.
@@ -161,45 +142,31 @@ impl Settings {
     }
 
     fn parse(lookup: &dyn Fn(&str) -> Option<String>) -> Result<Self> {
-        let (vars, default) = (Variables(lookup), Self::default());
-        let verbose = lookup("NVTE_UBDEBUG").map(|_| LevelFilter::Info);
-        let speed = |it: &str| {
-            it.parse()
-                .ok()
-                .filter(|it| (MIN_RATE..=1e6).contains(it))
-                .map(Some)
-        };
-        let (multicast, forbidden) = (
-            vars.switch("TE_OVERLAP_MULTICAST")?,
-            vars.switch("UB_SKIPMC")?,
-        );
+        let vars = Variables(lookup);
+        let level = lookup("NVTE_UBDEBUG").map_or(LevelFilter::Warn, |_| LevelFilter::Info);
+        let is_speed = |gbps: &f64| (MIN_RATE..=1e6).contains(gbps);
+        let speed = |it: &str| it.parse().ok().filter(is_speed).map(Some);
+        let count = |it: &str| it.parse().ok();
+        let multicast = vars.switch("TE_OVERLAP_MULTICAST")?;
+        let forbidden = vars.switch("UB_SKIPMC")?;
         let timeout = vars.timeout("UB_TIMEOUT")?;
         Ok(Self {
-            device: device(&vars)?,
-            backend: vars.choice("TE_OVERLAP_BACKEND", BACKENDS, default.backend)?,
-            sharing: vars.choice("TE_OVERLAP_SHARING", SHARINGS, default.sharing)?,
+            device: choice("TE_OVERLAP_DEVICE", DEVICES, &vars)?,
+            backend: choice("TE_OVERLAP_BACKEND", BACKENDS, &vars)?,
+            sharing: choice("TE_OVERLAP_SHARING", SHARINGS, &vars)?,
             multicast: multicast && !forbidden,
-            on_failure: vars.choice("TE_OVERLAP_ON_FAILURE", FAILURES, default.on_failure)?,
-            first_contact: vars.choice(
-                "TE_OVERLAP_FIRST_CONTACT",
-                FIRST_CONTACTS,
-                default.first_contact,
-            )?,
-            timeout: timeout.unwrap_or(default.timeout),
+            on_failure: choice("TE_OVERLAP_ON_FAILURE", FAILURES, &vars)?,
+            first_contact: choice("TE_OVERLAP_FIRST_CONTACT", FIRST_CONTACTS, &vars)?,
+            timeout: timeout.unwrap_or(Some(DEFAULT_TIMEOUT)),
             has_own_timeout: timeout.is_some(),
-            tile_timeout: default.tile_timeout,
+            tile_timeout: Duration::from_millis(10),
             link_gbps: vars.value("TE_OVERLAP_LINK_GBPS", "a speed in GB/s", speed, None)?,
             cost_model: cost_model(lookup("TE_OVERLAP_COST_MODEL"))?,
-            all_gather: vars.choice("TE_OVERLAP_ALL_GATHER", ALL_GATHERS, default.all_gather)?,
-            gemm: vars.choice("TE_OVERLAP_GEMM", GEMMS, default.gemm)?,
-            finest_cuts: vars.choice("TE_OVERLAP_CUTS", CUTS, default.finest_cuts)?,
-            margin_sms: vars.value(
-                "NVTE_EXT_MARGIN_SM",
-                "a number of SMs",
-                |it| it.parse().ok(),
-                0,
-            )?,
-            log: vars.choice("TE_OVERLAP_LOG", LEVELS, verbose.unwrap_or(default.log))?,
+            all_gather: choice("TE_OVERLAP_ALL_GATHER", ALL_GATHERS, &vars)?,
+            gemm: choice("TE_OVERLAP_GEMM", GEMMS, &vars)?,
+            finest_cuts: choice("TE_OVERLAP_CUTS", CUTS, &vars)?,
+            margin_sms: vars.value("NVTE_EXT_MARGIN_SM", "a number of SMs", count, 0)?,
+            log: vars.choice("TE_OVERLAP_LOG", LEVELS, level)?,
             host_as_gpu: vars.switch("TE_OVERLAP_TEST_HOST_AS_GPU")?,
             separate_hosts: vars.switch("TE_OVERLAP_TEST_SEPARATE_HOSTS")?,
         })
@@ -232,15 +199,11 @@ impl Settings {
             let entry = table.iter().find(|entry| entry.1 == value);
             entry.map_or("", |entry| entry.0).into()
         }
-        let cost_model = self
-            .cost_model
-            .map_or("by GPU".into(), |fit| fit.to_string());
-        let link = self
-            .link_gbps
-            .map_or("by the topology".into(), |gbps| gbps.to_string());
-        let timeout = self
-            .timeout
-            .map_or("0".into(), |time| format!("{}s", time.as_secs_f64()));
+        let cost_model = self.cost_model.map(|fit| fit.to_string());
+        let cost_model = cost_model.unwrap_or("by GPU".into());
+        let link = self.link_gbps.map(|gbps| gbps.to_string());
+        let link = link.unwrap_or("by the topology".into());
+        let timeout = self.timeout.map(|time| format!("{}s", time.as_secs_f64()));
         let first_contact = word(FIRST_CONTACTS, self.first_contact);
         [
             ("TE_OVERLAP_BACKEND", word(BACKENDS, self.backend)),
@@ -257,13 +220,14 @@ impl Settings {
             ("TE_OVERLAP_LINK_GBPS", link),
             ("TE_OVERLAP_LOG", word(LEVELS, self.log)),
             ("NVTE_EXT_MARGIN_SM", self.margin_sms.to_string()),
-            ("UB_TIMEOUT", timeout),
+            ("UB_TIMEOUT", timeout.unwrap_or("0".into())),
         ]
     }
 }
 
-fn device(vars: &Variables) -> Result<Option<DeviceKind>> {
-    vars.choice("TE_OVERLAP_DEVICE", DEVICES, None)
+/// The default is the first in `table`.
+fn choice<T: Copy>(name: &str, table: &[(&str, T)], vars: &Variables) -> Result<T> {
+    vars.choice(name, table, table[0].1)
 }
 
 fn cost_model(text: Option<String>) -> Result<Option<te_overlap_plan::Fit>> {

@@ -5,7 +5,7 @@
 
 use te_overlap_device::{Address, host_memory};
 
-use crate::{BlockScales, RawTensor, Reading, Usage};
+use crate::{BlockScales, RawTensor, Reading, Usage, swapped_if};
 
 unsafe fn read_bytes(from: Address, count: usize) -> Vec<u8> {
     let mut bytes = vec![0; count];
@@ -42,11 +42,7 @@ pub(super) struct Input {
 impl Input {
     pub unsafe fn load(tensor: &RawTensor, k_last: bool) -> Self {
         let Reading { usage, k_inner, .. } = Reading::of(tensor, k_last);
-        let (outers, k) = if k_last {
-            (tensor.rows, tensor.cols)
-        } else {
-            (tensor.cols, tensor.rows)
-        };
+        let (outers, k) = swapped_if(!k_last, (tensor.rows, tensor.cols));
         let (outer_stride, k_stride) = if k_inner { (k, 1) } else { (1, outers) };
         let mut input = Self {
             // SAFETY: the tensor is valid.
@@ -55,7 +51,7 @@ impl Input {
             k_stride,
             factor: 1.0,
         };
-        if let Some(layout) = tensor.format().block_scales() {
+        if let Some(layout) = tensor.block_scales() {
             // SAFETY: as are its scales.
             let scales = unsafe { read_bytes(usage.scale_inv, layout.bytes(outers, k)) };
             for (outer, inner) in (0..outers).flat_map(|outer| (0..k).map(move |it| (outer, it))) {

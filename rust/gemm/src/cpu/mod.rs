@@ -37,8 +37,8 @@ impl Gemm for CpuGemm {
 
     unsafe fn run_checked(&self, operands: &Operands, _sms: usize, stream: Stream) -> Result<()> {
         let operands = operands.raw_on(self.0.info().id, &Names::TE)?;
-        operands.a.format().check_cuttable("A")?;
-        operands.b.format().check_cuttable("B")?;
+        operands.a.check_cuttable("A")?;
+        operands.b.check_cuttable("B")?;
         let Shape { m, n, k } = operands.shape();
         ensure!(k > 0 || m * n == 0, "the contracted width is 0");
         // SAFETY: the operands have been checked, and tensors last until their work has run.

@@ -1,13 +1,10 @@
-//! The part of `cublasLt.h` that is used, and owners of its objects.
+//! The part of `cublasLt.h` that is used.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::ptr::{from_ref, null_mut};
 
 use te_overlap_device::{Address, DType, Error, Library, Result, functions};
 
-use crate::cublas_types::{COMPUTE_32F, cuda_type};
-
-type Raw = *mut c_void;
+use crate::cublas::{COMPUTE_32F, Object, Raw, cuda_type};
 
 pub(super) const EPILOGUE_BIAS: u32 = 4;
 
@@ -27,15 +24,13 @@ pub(super) mod operation {
 
 /// The `cublasLtReductionScheme_t` that keeps the parts of a split contraction in fp32. The others
 /// round each to the result's type.
-pub(super) const REDUCTION_IN_COMPUTE_TYPE: u32 = 2;
+const REDUCTION_IN_COMPUTE_TYPE: u32 = 2;
 
-/// `cublasLtMatmulPreferenceAttributes_t`.
-pub(super) mod preference {
-    pub const MAX_WORKSPACE_BYTES: i32 = 1;
-    pub const REDUCTION_SCHEME_MASK: i32 = 3;
-    /// For A, B, C and D.
-    pub const MIN_ALIGNMENT_BYTES: [i32; 4] = [5, 6, 7, 8];
-}
+// `cublasLtMatmulPreferenceAttributes_t`.
+const MAX_WORKSPACE_BYTES: i32 = 1;
+const REDUCTION_SCHEME_MASK: i32 = 3;
+/// For A, B, C and D.
+const MIN_ALIGNMENT_BYTES: [i32; 4] = [5, 6, 7, 8];
 
 /// `cublasLtMatmulHeuristicResult_t`.
 #[repr(C)]
@@ -73,25 +68,6 @@ functions! {
     }
 }
 
-/// An object of the library, which is destroyed when dropped.
-pub(super) struct Object {
-    pub raw: Raw,
-    destroy: unsafe extern "C" fn(Raw) -> c_int,
-}
-
-// SAFETY: a handle may be used from any thread, and a shared descriptor changes only under its
-// product's lock.
-unsafe impl Send for Object {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Object {}
-
-impl Drop for Object {
-    fn drop(&mut self) {
-        // SAFETY: it is the object's own destructor, and runs once.
-        unsafe { (self.destroy)(self.raw) };
-    }
-}
-
 impl Api {
     /// The cuBLASLt that TE uses, or else the process's own, or else the first of `files`.
     pub fn find(files: &[&str]) -> Result<Self> {
@@ -116,9 +92,9 @@ impl Api {
         create: impl FnOnce(*mut Raw) -> c_int,
         destroy: unsafe extern "C" fn(Raw) -> c_int,
     ) -> Result<Object> {
-        let mut raw = null_mut();
-        self.check("to create an object", create(&mut raw))?;
-        Ok(Object { raw, destroy })
+        let create = |it| self.check("to create an object", create(it));
+        // SAFETY: each caller gives a pair.
+        unsafe { Object::new(create, destroy) }
     }
 
     pub fn handle(&self) -> Result<Object> {
@@ -144,25 +120,29 @@ impl Api {
         self.create(create, self.cublasLtMatmulDescDestroy)
     }
 
-    pub fn preference(&self) -> Result<Object> {
+    /// Asks for a kernel that needs no more than this workspace and these alignments of A, B, C and D.
+    pub fn preference(&self, workspace_bytes: usize, alignments: [u32; 4]) -> Result<Object> {
         // SAFETY: the output is a pointer.
         let create = |it| unsafe { (self.cublasLtMatmulPreferenceCreate)(it) };
-        self.create(create, self.cublasLtMatmulPreferenceDestroy)
+        let wishes = self.create(create, self.cublasLtMatmulPreferenceDestroy)?;
+        self.prefer(&wishes, MAX_WORKSPACE_BYTES, workspace_bytes)?;
+        self.prefer(&wishes, REDUCTION_SCHEME_MASK, REDUCTION_IN_COMPUTE_TYPE)?;
+        for (attribute, alignment) in MIN_ALIGNMENT_BYTES.into_iter().zip(alignments) {
+            self.prefer(&wishes, attribute, alignment)?;
+        }
+        Ok(wishes)
     }
 
     /// Sets an attribute of what [`operation`](Self::operation) made.
     pub fn describe<T>(&self, of: &Object, attribute: i32, value: T) -> Result<()> {
-        let (set, value) = (self.cublasLtMatmulDescSetAttribute, from_ref(&value));
-        // SAFETY: the library checks the size, and copies the value.
-        let status = unsafe { set(of.raw, attribute, value.cast(), size_of::<T>()) };
+        // SAFETY: the library checks the size.
+        let status = unsafe { of.set(self.cublasLtMatmulDescSetAttribute, attribute, value) };
         self.check("to describe a GEMM", status)
     }
 
-    /// Sets an attribute of what [`preference`](Self::preference) made.
-    pub fn prefer<T>(&self, of: &Object, attribute: i32, value: T) -> Result<()> {
-        let (set, value) = (self.cublasLtMatmulPreferenceSetAttribute, from_ref(&value));
-        // SAFETY: the library checks the size, and copies the value.
-        let status = unsafe { set(of.raw, attribute, value.cast(), size_of::<T>()) };
+    fn prefer<T>(&self, of: &Object, attribute: i32, value: T) -> Result<()> {
+        // SAFETY: the library checks the size.
+        let status = unsafe { of.set(self.cublasLtMatmulPreferenceSetAttribute, attribute, value) };
         self.check("to set a preference", status)
     }
 }

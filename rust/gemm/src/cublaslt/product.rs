@@ -5,17 +5,15 @@ use std::sync::Mutex;
 
 use te_overlap_device::{Address, DType, Error, Result, Stream, lock};
 
-use super::api::{
-    Api, EPILOGUE_BIAS, Heuristic, Object, REDUCTION_IN_COMPUTE_TYPE, operation, preference,
-};
-use crate::cublas_types::cuda_type;
-use crate::{RawOperands, Reading, Shape};
+use super::api::{Api, EPILOGUE_BIAS, Heuristic, operation};
+use crate::cublas::{Object, cuda_type};
+use crate::{RawOperands, Shape};
 
 /// No kernel needs more.
 pub(super) const BEST_ALIGNMENT: usize = 256;
 
 /// All that the choice of a kernel depends on.
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Key {
     /// Of A, B and D.
     dtypes: [DType; 3],
@@ -38,7 +36,7 @@ impl Key {
             bias: operands.bias.map(|bias| bias.dtype),
             k_inner: operands.readings().map(|reading| reading.k_inner),
             sizes: [m, n, k],
-            alignments: alignments(operands),
+            alignments: addresses(operands).map(alignment),
             // No kernel loads more than 16 bytes of these at once.
             extra_alignments: extras(operands)
                 .map(|(_, address)| address.map(|address| alignment(address).min(16))),
@@ -62,11 +60,6 @@ fn addresses(operands: &RawOperands) -> [Address; 4] {
     let ([a, b], d) = (operands.readings(), operands.d.rowwise.data);
     let c = if operands.d.dtype.is_fp8() { 0 } else { d };
     [a.usage.data, b.usage.data, c, d]
-}
-
-/// Of A, B, C and D.
-fn alignments(operands: &RawOperands) -> [u32; 4] {
-    addresses(operands).map(alignment)
 }
 
 fn alignment(address: Address) -> u32 {
@@ -99,41 +92,25 @@ fn set_extras(api: &Api, operation: &Object, operands: &RawOperands) -> Result<(
 
 impl Product {
     /// [`Error::Unavailable`] if the library has no kernel for it.
-    pub fn new(
-        (api, handle): (&Api, &Object),
-        operands: &RawOperands,
-        sms: usize,
-        workspace_bytes: usize,
-    ) -> Result<Self> {
-        let (Shape { m, n, k }, [a, b], d) = (operands.shape(), operands.readings(), &operands.d);
-        let input = |dtype, reading: Reading, outer| match reading.k_inner {
+    pub fn new((api, handle): (&Api, &Object), operands: &RawOperands, key: Key) -> Result<Self> {
+        let ([m, n, k], [a_type, b_type, d_type]) = (key.sizes, key.dtypes);
+        let input = |dtype, k_inner, outer| match k_inner {
             true => api.layout(dtype, k, outer),
             false => api.layout(dtype, outer, k),
         };
         // C's type must be given even if there is no C, and then be the bias's.
-        let c_type = match d.dtype.is_fp8() {
-            true => operands.bias.map_or(DType::Bf16, |it| it.dtype),
-            false => d.dtype,
+        let c_type = match d_type.is_fp8() {
+            true => key.bias.unwrap_or(DType::Bf16),
+            false => d_type,
         };
         let layouts = [
-            input(operands.a.dtype, a, m)?,
-            input(operands.b.dtype, b, n)?,
+            input(a_type, key.k_inner[0], m)?,
+            input(b_type, key.k_inner[1], n)?,
             api.layout(c_type, m, n)?,
-            api.layout(d.dtype, m, n)?,
+            api.layout(d_type, m, n)?,
         ];
-        let (operation, wishes) = (describe(api, operands, [a, b], sms)?, api.preference()?);
-        api.prefer(&wishes, preference::MAX_WORKSPACE_BYTES, workspace_bytes)?;
-        api.prefer(
-            &wishes,
-            preference::REDUCTION_SCHEME_MASK,
-            REDUCTION_IN_COMPUTE_TYPE,
-        )?;
-        for (attribute, alignment) in preference::MIN_ALIGNMENT_BYTES
-            .into_iter()
-            .zip(alignments(operands))
-        {
-            api.prefer(&wishes, attribute, alignment)?;
-        }
+        let operation = describe(api, operands, &key)?;
+        let wishes = api.preference(key.workspace_bytes, key.alignments)?;
 
         let [a, b, c, d] = layouts.each_ref().map(|it| it.raw);
         let (mut best, mut found) = (Heuristic::default(), 0);
@@ -158,14 +135,12 @@ impl Product {
                 "cuBLASLt has no kernel (status {status})"
             )));
         }
+        let holds_addresses = key.extra_alignments.iter().any(Option::is_some);
         Ok(Self {
             operation,
             layouts,
             algorithm: best.algorithm,
-            in_use: (extras(operands)
-                .iter()
-                .any(|(_, address)| address.is_some()))
-            .then(Mutex::default),
+            in_use: holds_addresses.then(Mutex::default),
         })
     }
 
@@ -209,12 +184,12 @@ impl Product {
     }
 }
 
-fn describe(api: &Api, operands: &RawOperands, [a, b]: [Reading; 2], sms: usize) -> Result<Object> {
+fn describe(api: &Api, operands: &RawOperands, key: &Key) -> Result<Object> {
     let object = api.operation()?;
     // cuBLAS is column-major, so it computes D's transpose: op(A) is [m, k] and op(B) is [k, n].
-    api.describe(&object, operation::TRANSA, i32::from(a.k_inner))?;
-    api.describe(&object, operation::TRANSB, i32::from(!b.k_inner))?;
-    let sms = i32::try_from(sms).unwrap_or(0);
+    api.describe(&object, operation::TRANSA, i32::from(key.k_inner[0]))?;
+    api.describe(&object, operation::TRANSB, i32::from(!key.k_inner[1]))?;
+    let sms = i32::try_from(key.sms).unwrap_or(0);
     api.describe(&object, operation::SM_COUNT_TARGET, sms)?;
     set_extras(api, &object, operands)?;
     if let Some(bias) = &operands.bias {

@@ -8,9 +8,10 @@ use std::sync::{Arc, Mutex};
 use lru::LruCache;
 use te_overlap_device::{Address, Result, Stream, ensure, lock, thread_context};
 
-use super::api::{Api, Object};
+use super::api::Api;
 use super::product::{BEST_ALIGNMENT, Key, Product};
 use crate::RawOperands;
+use crate::cublas::Object;
 
 /// A caller whose shapes never repeat must not fill memory with descriptors.
 const MAX_PRODUCTS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
@@ -60,9 +61,9 @@ impl CublasLtRunner {
     ) -> Result<()> {
         self.check_context()?;
         let workspace = workspace.start.next_multiple_of(BEST_ALIGNMENT)..workspace.end;
-        let (library, bytes) = ((&self.api, &self.handle), workspace.len());
-        let key = Key::of(operands, sms, bytes);
-        let new = || Product::new(library, operands, sms, bytes).map(Arc::new);
+        let library = (&self.api, &self.handle);
+        let key = Key::of(operands, sms, workspace.len());
+        let new = || Product::new(library, operands, key).map(Arc::new);
         // A launch may wait for a peer that is a thread of this process, so it holds no shared lock.
         let product = lock(&self.products).try_get_or_insert(key, new)?.clone();
         // SAFETY: it was made for operands with this key, and the caller vouches for the rest.

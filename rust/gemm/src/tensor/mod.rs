@@ -10,7 +10,7 @@ use te_overlap_device::{
     Address, DType, Device, DeviceId, DeviceKind, Result, Stream, ensure, lock,
 };
 
-pub use raw::{Offset, RawTensor, Usage, overlap, scalar_extent};
+pub use raw::{RawTensor, Usage, overlap, scalar_extent};
 
 /// A matrix whose memory is there for `'a`, and until work queued on it by then has run.
 ///
@@ -50,16 +50,10 @@ impl<'a> Tensor<'a> {
     /// # Safety
     /// As `from_raw`.
     pub unsafe fn on_device(device: DeviceId, raw: RawTensor) -> Self {
-        Self {
-            raw,
-            device: Some(device),
-            memory: PhantomData,
-        }
-    }
-
-    /// Another view, which must lie within memory that lives as long.
-    fn with(self, raw: RawTensor) -> Self {
-        Self { raw, ..self }
+        // SAFETY: the caller's promise is passed on.
+        let mut tensor = unsafe { Self::from_raw(raw) };
+        tensor.device = Some(device);
+        tensor
     }
 
     /// Its description, or an error unless the tensor is on `device`. The tensor's owner waits for no
@@ -73,34 +67,37 @@ impl<'a> Tensor<'a> {
 
     /// Some of the rows of a row-wise tensor that has at most one scale.
     pub fn slice(self, rows: Range<usize>) -> Result<Self> {
-        let plain = self.format().has_one_scale() && self.columnwise.data == 0;
+        let plain = self.has_one_scale() && self.columnwise.data == 0;
         ensure!(
             plain && rows.start <= rows.end && rows.end <= self.rows,
             "{} has no rows {rows:?}",
             self.raw
         );
-        Ok(self.with(self.raw.some_rows(&rows)))
+        let raw = self.raw.some_rows(&rows);
+        Ok(Self { raw, ..self })
     }
 
     /// The same elements in another shape.
-    pub fn reshape(self, rows: usize, cols: usize) -> Result<Self> {
+    pub fn reshape(mut self, rows: usize, cols: usize) -> Result<Self> {
         let reshaped = self.raw.with_shape(rows, cols);
         ensure!(
             reshaped.count() == self.count(),
             "{} cannot be read as {reshaped}",
             self.raw
         );
-        Ok(self.with(reshaped))
+        self.raw = reshaped;
+        Ok(self)
     }
 
     /// The same bytes as another type of the same size.
-    pub fn reinterpret(self, dtype: DType) -> Result<Self> {
+    pub fn reinterpret(mut self, dtype: DType) -> Result<Self> {
         ensure!(
             dtype.size() == self.dtype.size(),
             "{} cannot be read as {dtype}",
             self.raw
         );
-        Ok(self.with(RawTensor { dtype, ..self.raw }))
+        self.raw.dtype = dtype;
+        Ok(self)
     }
 
     /// Gives an FP8 input the `f32` by which its elements are multiplied.
@@ -116,7 +113,7 @@ impl<'a> Tensor<'a> {
     }
 
     fn scalar(&self, scalar: Tensor) -> Result<Address> {
-        let fits = self.format().has_one_scale() && scalar.device == self.device;
+        let fits = self.has_one_scale() && scalar.device == self.device;
         ensure!(
             fits && (scalar.count(), scalar.dtype) == (1, DType::F32),
             "a scale is one fp32 on its tensor's device, not {}",

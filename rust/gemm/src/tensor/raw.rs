@@ -3,9 +3,9 @@
 use std::fmt;
 use std::ops::Range;
 
-use te_overlap_device::{Address, DType, Result, ensure};
+use te_overlap_device::{Address, DType};
 
-use crate::format::{Form, Format, Scaling};
+use crate::format::{Form, Scaling};
 
 /// One of the two forms in which a tensor may be stored. An address of 0 means "none".
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,15 +40,6 @@ pub struct RawTensor {
     pub amax: Address,
 }
 
-/// Where a part of a tensor starts.
-#[derive(Clone, Copy)]
-pub struct Offset {
-    /// The elements before it.
-    pub elements: usize,
-    /// The scales before it.
-    pub scales: usize,
-}
-
 impl RawTensor {
     /// A row-major matrix with no scales.
     pub fn new(data: Address, rows: usize, cols: usize, dtype: DType) -> Self {
@@ -72,14 +63,6 @@ impl RawTensor {
         self.rows.saturating_mul(self.cols)
     }
 
-    /// Its element type and scaling.
-    pub fn format(&self) -> Format {
-        Format {
-            dtype: self.dtype,
-            scaling: self.scaling,
-        }
-    }
-
     /// The same tensor with `usage` as its only form.
     pub fn only(&self, form: Form, usage: Usage) -> Self {
         let (rowwise, columnwise) = match form {
@@ -95,7 +78,7 @@ impl RawTensor {
 
     /// Bytes in a row.
     pub fn row_bytes(&self) -> usize {
-        self.format().bytes(self.cols)
+        self.cols.saturating_mul(self.dtype.size())
     }
 
     /// The same memory with another shape. Nothing is checked.
@@ -114,81 +97,33 @@ impl RawTensor {
 
     /// The addresses of one usage's elements; empty if it has none.
     pub fn extent(&self, usage: Usage) -> Range<Address> {
-        match usage.data {
-            0 => 0..0,
-            start => start..start.saturating_add(self.format().bytes(self.count())),
-        }
+        extent(usage.data, self.count(), self.dtype.size())
     }
 
     /// The addresses of one usage's scales; empty if it has none.
     pub fn scales_extent(&self, usage: Usage) -> Range<Address> {
-        let bytes = usage
-            .scales
-            .max(1)
-            .saturating_mul(self.format().scale_size());
-        match usage.scale_inv {
-            0 => 0..0,
-            start => start..start.saturating_add(bytes),
-        }
-    }
-
-    /// The shape of the row-wise or the column-wise scales, padded as cuBLAS wants them.
-    pub fn scales_shape(&self, columnwise: bool) -> (usize, usize) {
-        let form = if columnwise {
-            Form::Columnwise
-        } else {
-            Form::Rowwise
-        };
-        self.format().scales_shape(self.rows, self.cols, form)
-    }
-
-    /// The `rows` x `cols` matrix that starts `offset` elements in, in each usage.
-    pub fn chunk(&self, offset: usize, rows: usize, cols: usize) -> Result<Self> {
-        let format = self.format();
-        format.check_cuttable("the tensor")?;
-        format.check_scale_order("the tensor")?;
-        let scales = format.scales_before_element(offset)?;
-        let tile = format.cut_multiple();
-        let sizes = [self.rows, self.cols, rows, cols];
-        ensure!(
-            sizes.iter().all(|size| size.is_multiple_of(tile))
-                && offset.is_multiple_of(tile * tile),
-            "MXFP8 is cut only on multiples of {tile}, so {self} has no chunk [{rows}, {cols}] at element {offset}"
-        );
-        let start = Offset {
-            elements: offset,
-            scales,
-        };
-        Ok(self.part(start, rows, cols))
+        extent(usage.scale_inv, usage.scales.max(1), self.scale_size())
     }
 
     /// Rows of a row-major tensor that has at most one scale. The range is not checked.
     pub fn some_rows(&self, rows: &Range<usize>) -> Self {
-        let start = Offset {
-            elements: rows.start * self.cols,
-            scales: 0,
-        };
-        self.part(start, rows.len(), self.cols)
+        let rest = self.skip(rows.start * self.cols, 0);
+        rest.with_shape(rows.len(), self.cols)
     }
 
-    /// The `rows` x `cols` matrix at `start` in each usage. Nothing is checked.
-    pub fn part(&self, start: Offset, rows: usize, cols: usize) -> Self {
+    /// The tensor that starts so many `elements` and `scales` later in each usage. Nothing is checked.
+    pub fn skip(&self, elements: usize, scales: usize) -> Self {
         let moved = |address: Address, bytes: usize| match address {
             0 => 0,
             _ => address.wrapping_add(bytes),
         };
-        let part_of = |usage: Usage| Usage {
-            data: moved(usage.data, self.format().bytes(start.elements)),
-            scale_inv: moved(usage.scale_inv, start.scales * self.format().scale_size()),
-            scales: usage.scales.saturating_sub(start.scales),
-        };
-        Self {
-            rows,
-            cols,
-            rowwise: part_of(self.rowwise),
-            columnwise: part_of(self.columnwise),
-            ..*self
+        let mut rest = *self;
+        for usage in [&mut rest.rowwise, &mut rest.columnwise] {
+            usage.data = moved(usage.data, elements.saturating_mul(self.dtype.size()));
+            usage.scale_inv = moved(usage.scale_inv, scales * self.scale_size());
+            usage.scales = usage.scales.saturating_sub(scales);
         }
+        rest
     }
 }
 
@@ -205,8 +140,12 @@ pub fn overlap(a: &Range<Address>, b: &Range<Address>) -> bool {
 
 /// The addresses of an `f32`; empty for the address 0, which means "none".
 pub fn scalar_extent(address: Address) -> Range<Address> {
-    match address {
+    extent(address, 1, size_of::<f32>())
+}
+
+fn extent(start: Address, count: usize, size: usize) -> Range<Address> {
+    match start {
         0 => 0..0,
-        _ => address..address + size_of::<f32>(),
+        _ => start..start.saturating_add(count.saturating_mul(size)),
     }
 }

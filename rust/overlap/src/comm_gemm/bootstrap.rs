@@ -5,15 +5,14 @@ use std::sync::Arc;
 use te_overlap_device::{Address, Memory};
 use te_overlap_userbuffers::{Communicator, Identity};
 
-use crate::engine::GROWTH_STEP;
+use super::grow_only::GrowOnly;
 use crate::{Bootstrap, Device, OwnedStream, Result};
 
 pub(super) struct OverNccl {
     communicator: Arc<Communicator>,
     device: Arc<dyn Device>,
     stream: OwnedStream,
-    /// Each larger than the one before. Freeing one would wait for the device.
-    records: Vec<(Memory, usize)>,
+    records: GrowOnly<Memory>,
     rank: usize,
     ranks: usize,
 }
@@ -24,7 +23,7 @@ impl OverNccl {
         Ok(Self {
             communicator: Arc::new(communicator),
             stream: device.create_stream(0)?,
-            records: Vec::new(),
+            records: GrowOnly::new(),
             device,
             rank,
             ranks,
@@ -43,15 +42,8 @@ impl Bootstrap for OverNccl {
 
     fn all_gather(&mut self, mine: &[u8], all: &mut [u8]) -> Result<()> {
         let (device, stream) = (&*self.device, self.stream.stream());
-        if self
-            .records
-            .last()
-            .is_none_or(|(_, bytes)| *bytes < all.len())
-        {
-            let bytes = all.len().next_multiple_of(GROWTH_STEP);
-            self.records.push((device.allocate(bytes)?, bytes));
-        }
-        let start = self.records[self.records.len() - 1].0.address();
+        let allocate = |bytes| device.allocate(bytes);
+        let start = self.records.get(all.len(), false, allocate)?.address();
         let own = start + self.rank * mine.len();
         // SAFETY: `all` has a record for each rank, and so has the memory. Both slices outlive the
         // wait, which is reached after any error too.

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use te_overlap_device::ensure;
+use te_overlap_gemm::swapped_if;
 use te_overlap_plan::{Slots, TailBasis};
 
 use crate::engine::{GatherGemm, GemmSum, Label, Request, Work};
@@ -37,7 +38,7 @@ pub struct Call<'a> {
 }
 
 /// A rank and the size of its group.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub(super) struct Place {
     pub rank: usize,
     pub ranks: usize,
@@ -108,10 +109,9 @@ impl<'a> Call<'a> {
             );
             tensor.reshape(rows, cols)
         };
-        let turned = |(rows, cols), turn| if turn { (cols, rows) } else { (rows, cols) };
         let mut local = given;
-        local.a = part("A", given.a, turned(a, !given.transa))?;
-        local.b = part("B", given.b, turned(b, given.transb))?;
+        local.a = part("A", given.a, swapped_if(!given.transa, a))?;
+        local.b = part("B", given.b, swapped_if(given.transb, b))?;
         local.d = part("D", given.d, d)?;
         local.gelu = (given.gelu.map(|gelu| part("pre_gelu_out", gelu, d))).transpose()?;
         Ok(local)
@@ -155,10 +155,6 @@ impl<'a> Call<'a> {
                 tail_basis: TailBasis::KBytes(full_share * operands.b.dtype.size()),
             })
         };
-        let label = Label::Sizes(self.shape);
-        Ok(Request {
-            label,
-            ..work.into()
-        })
+        Ok(work.labelled(Label::Sizes(self.shape)))
     }
 }

@@ -6,6 +6,7 @@
 mod bootstrap;
 mod call;
 mod cublasmp;
+mod grow_only;
 
 use std::sync::{Arc, Mutex};
 
@@ -33,7 +34,6 @@ enum Worker {
 /// fails the group, at their next call if not before.
 pub struct Context {
     place: Place,
-    device: Arc<dyn Device>,
     worker: Worker,
 }
 
@@ -53,22 +53,15 @@ impl Context {
         // SAFETY: the caller vouches for it.
         let borrowed = unsafe { Communicator::borrow(Nccl::load()?, communicator) };
         let mut bootstrap = OverNccl::new(device.clone(), borrowed)?;
-        let place = Place {
-            rank: bootstrap.rank(),
-            ranks: bootstrap.ranks(),
-        };
+        let (own_rank, own_ranks) = (bootstrap.rank(), bootstrap.ranks());
         let prepared = settings.and_then(|settings| {
             ensure!(
-                place == Place { rank, ranks },
-                "this is rank {} of {} in the communicator, not rank {rank} of {ranks}",
-                place.rank,
-                place.ranks
+                (own_rank, own_ranks) == (rank, ranks),
+                "this is rank {own_rank} of {own_ranks} in the communicator, not rank {rank} of {ranks}"
             );
-            let wanted = settings.backend == Backend::CublasMp;
-            Ok((
-                wanted.then(|| cublasmp::load(&*device)).transpose()?,
-                settings,
-            ))
+let wanted = settings.backend == Backend::CublasMp;
+let library = wanted.then(|| cublasmp::load(&*device)).transpose()?;
+Ok((library, settings))
         });
         let backend = prepared.as_ref().map_or(Backend::Auto, |it| it.1.backend);
         let terms = [("the back end", format!("{backend:?}").to_lowercase())];
@@ -77,22 +70,18 @@ impl Context {
             Some(_) => prepared,
             None => agree(&mut bootstrap, prepared, &terms),
         };
+        let place = Place { rank, ranks };
         let worker = match agreed? {
-            (Some(library), _) => {
+            (Some(api), _) => {
                 // SAFETY: the caller vouches for the communicator.
-                Worker::CublasMp(
-                    unsafe { CublasMp::new(library, &device, communicator, place)? }.into(),
-                )
+                let library = unsafe { CublasMp::new(api, &device, communicator, place)? };
+                Worker::CublasMp(library.into())
             }
             (None, settings) => {
                 Worker::Engine(Engine::growing(&device, settings, Box::new(bootstrap))?.into())
             }
         };
-        Ok(Self {
-            place,
-            device,
-            worker,
-        })
+        Ok(Self { place, worker })
     }
 
     /// The back end in use, which is never `Auto`.
@@ -124,13 +113,11 @@ impl Context {
     /// Queues a call. cuBLASMp has its own GEMM, and does not use `gemm`.
     pub fn run(&self, gemm: &dyn Gemm, call: &Call, stream: Stream) -> Result<()> {
         self.guard(|| match &self.worker {
-            Worker::Engine(engine) => engine
-                .run(&call.request(self.place)?, Some(gemm), stream)
-                .map(drop),
-            Worker::CublasMp(library) => {
-                let is_captured = self.device.capture_of(stream)?.is_some();
-                lock(library).run(call, is_captured, stream)
+            Worker::Engine(engine) => {
+                let request = call.request(self.place)?;
+                engine.run(&request, Some(gemm), stream).map(drop)
             }
+            Worker::CublasMp(library) => lock(library).run(call, stream),
         })
     }
 }

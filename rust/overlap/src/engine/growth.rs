@@ -3,14 +3,12 @@
 use std::sync::{Arc, Mutex};
 
 use te_overlap_device::{DType, Device, Result, Stream, ensure};
-use te_overlap_plan::Operation;
 use te_overlap_userbuffers::{Bootstrap, GrowingMemory, agree, refuse};
 
-use super::{Engine, Label, Options, Request, Work};
+use super::{Engine, Label, Options, Work};
 use crate::capacity::{BufferShape, Buffers, Capacity};
 use crate::group::Group;
 use crate::process::bench_hooks;
-use crate::request::PrivateBytes;
 use crate::settings::Settings;
 
 /// Sizes are rounded up to this, so that calls of about one size grow the memory once.
@@ -22,28 +20,12 @@ pub(super) struct Growing {
     bootstrap: Box<dyn Bootstrap + Send>,
 }
 
-/// The memory that a call needs.
-pub(super) struct Needs {
-    /// It depends on nothing but what travels, so all ranks lay out their buffers alike.
-    capacity: Capacity,
-    private: [usize; 3],
-}
-
-impl Needs {
-    pub fn of(
-        operation: Operation,
-        travels: &BufferShape,
-        private: PrivateBytes,
-        ranks: usize,
-    ) -> Result<Self> {
-        let bytes = travels.bytes_to_hold(ranks);
-        let rounded = bytes.checked_next_multiple_of(GROWTH_STEP).unwrap_or(bytes);
-        let row_for_each_rank = BufferShape::new(ranks, rounded.div_ceil(ranks), DType::Byte);
-        let capacity = Capacity::new(row_for_each_rank, ranks)?;
-        let staging = usize::from(operation.reduces()) * capacity.bytes;
-        let private = [staging, private.zeros, private.addend];
-        Ok(Self { capacity, private })
-    }
+/// It depends on nothing but what travels, so all ranks lay out their buffers alike.
+pub(super) fn capacity_for(travels: &BufferShape, ranks: usize) -> Result<Capacity> {
+    let bytes = travels.bytes_to_hold(ranks);
+    let rounded = bytes.checked_next_multiple_of(GROWTH_STEP).unwrap_or(bytes);
+    let row_for_each_rank = BufferShape::new(ranks, rounded.div_ceil(ranks), DType::Byte);
+    Capacity::new(row_for_each_rank, ranks)
 }
 
 impl Engine {
@@ -65,14 +47,8 @@ impl Engine {
         let (rank, ranks) = (bootstrap.rank(), bootstrap.ranks());
         let group = Group::build(device, settings, (rank, ranks), false, bench_hooks());
         let group = group.map_err(|error| refuse(&mut *bootstrap, error))?;
-        let options = Options::new(ranks, 1, DType::F32);
-        let mut engine = Self::fixed(
-            &group,
-            &mut *bootstrap,
-            &options,
-            "comm_gemm context",
-            false,
-        )?;
+        let (options, kind) = (Options::new(ranks, 1, DType::F32), "comm_gemm context");
+        let mut engine = Self::fixed(&group, &mut *bootstrap, &options, kind, false)?;
         let memory = match GrowingMemory::new(&engine.window) {
             reserved if engine.window.has_real_peers() => agree(&mut *bootstrap, reserved, &[])?,
             reserved => reserved?,
@@ -85,17 +61,15 @@ impl Engine {
     pub(super) fn grow_to_fit(
         &self,
         Growing { memory, bootstrap }: &mut Growing,
-        Needs { capacity, private }: Needs,
+        (capacity, private): (Capacity, [usize; 3]),
         describe: impl FnOnce() -> String,
         stream: Stream,
         capture: Option<u64>,
     ) -> Result<Buffers> {
         let (rank, shared) = (self.group.rank(), capacity.packed_scales().end);
         if memory.find(shared, private).is_none() {
-            check_may_grow(
-                private.into_iter().fold(shared, usize::saturating_add),
-                capture.is_some(),
-            )?;
+            let bytes = private.into_iter().fold(shared, usize::saturating_add);
+            check_may_grow(bytes, capture.is_some())?;
             if !memory.has_shared(shared) {
                 self.meet(&describe(), stream)?;
             }
@@ -119,15 +93,8 @@ impl Engine {
     /// Waits until all ranks are about to allocate for the same `call`. The watchdog bounds this wait
     /// and names a peer that does not come, which it could not do for a wait in the bootstrap.
     fn meet(&self, call: &str, stream: Stream) -> Result<()> {
-        let label = Label::Growth(call);
-        self.run(
-            &Request {
-                label,
-                ..Work::AllGather(None).into()
-            },
-            None,
-            stream,
-        )?;
+        let request = Work::AllGather(None).labelled(Label::Growth(call));
+        self.run(&request, None, stream)?;
         self.group.device().finish_stream(stream)?;
         self.window.check()
     }

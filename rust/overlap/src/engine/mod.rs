@@ -13,9 +13,9 @@ mod words;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use te_overlap_device::{DType, DeviceKind, Memory, Result, Stream, Turns, ensure, lock};
+use te_overlap_device::{DType, DeviceKind, Memory, Result, Stream, Turn, Turns, ensure, lock};
 use te_overlap_gemm::Gemm;
-use te_overlap_plan::{Hardware, Operation, Problem, TailBasis, Transport};
+use te_overlap_plan::{Hardware, Operation, TailBasis, Transport};
 use te_overlap_userbuffers::{Bootstrap, Path, Window, refuse};
 
 use crate::capacity::{BufferShape, Buffers, Capacity};
@@ -25,9 +25,9 @@ use crate::executor::{Execution, Executor, Fusion, Lanes, Planned, Plans};
 use crate::group::Group;
 use crate::request::{Call, Context, PrivateBytes};
 pub use crate::request::{Fp8Sum, GatherGemm, GemmSum, Label, MAX_SIZE, Request, Work};
-use crate::staging::StagingBorrower;
+use crate::staging::{Staging, StagingBorrower};
+use growth::Growing;
 pub(crate) use growth::{GROWTH_STEP, check_may_grow};
-use growth::{Growing, Needs};
 pub use pending::Pending;
 pub(crate) use words::Words;
 
@@ -82,9 +82,9 @@ pub struct Engine {
     state: Mutex<State>,
     /// Whether a [`Pending`] collective is using the buffer.
     is_pending: AtomicBool,
-    lanes: Lanes,
-    /// Orders the calls that share more than the buffer: all calls on growing memory, and those with
-    /// the fused GEMM. Calls that borrow a staging space take turns there instead.
+    pub(crate) lanes: Lanes,
+    /// Orders the calls that share more than the buffer: sums, calls with the fused GEMM, and all calls
+    /// on growing memory.
     turns: Turns,
     staging: Option<StagingBorrower>,
     growing: Option<Mutex<Growing>>,
@@ -107,25 +107,18 @@ impl Engine {
         kind: &str,
         sums: bool,
     ) -> Result<Self> {
-        let (device, shape) = (
-            group.device(),
-            BufferShape::new(options.rows, options.cols, options.dtype),
-        );
+        let device = group.device();
+        let shape = BufferShape::new(options.rows, options.cols, options.dtype);
         let prepare = || {
             let capacity = Capacity::new(shape, group.ranks())?;
             let lanes = Lanes::new(&**device, options.gemm_priority, options.comm_priority)?;
-            let borrower = || StagingBorrower::new(group.staging(capacity.bytes)?);
-            let staging = sums.then(borrower).transpose()?;
-            Ok((
-                capacity,
-                lanes,
-                staging,
-                Executor::new(&**device)?,
-                Turns::new(device.clone())?,
-            ))
+            let pool = sums.then(|| group.staging(capacity.bytes)).transpose()?;
+            let (executor, turns) = (Executor::new(&**device)?, Turns::new(device.clone())?);
+            Ok((capacity, lanes, pool, executor, turns))
         };
-        let (capacity, lanes, staging, executor, turns) =
+        let (capacity, lanes, pool, executor, turns) =
             prepare().map_err(|error| refuse(bootstrap, error))?;
+        let staging = pool.map(StagingBorrower::new);
         let words = Words::after(&capacity, group.ranks());
         let mut terms = vec![
             ("the kind of object", kind.into()),
@@ -179,11 +172,6 @@ impl Engine {
         self.window.path()
     }
 
-    /// The streams on which a call signals and copies.
-    pub fn streams(&self) -> [Stream<'_>; 2] {
-        [self.lanes.signal.stream(), self.lanes.copy.stream()]
-    }
-
     /// The SMs that a GEMM may use, or 0 for all.
     pub fn gemm_sms(&self) -> usize {
         let (usable, all) = (self.hardware.sms, self.group.device().info().sms);
@@ -228,33 +216,42 @@ impl Engine {
                 self.count_refused(1, "it was empty");
                 return Ok(false);
             };
-            let (mut state, capture) = (self.idle_state()?, call.capture);
-            let staging = self
-                .staging
-                .as_ref()
-                .filter(|_| call.problem.operation.reduces());
-            let loan = staging.map(|staging| staging.borrow(stream, capture));
-            call.buffers.staging = loan
-                .as_ref()
-                .map_or(call.buffers.staging, |loan| loan.address());
+            let mut state = self.idle_state()?;
+            let space = self.borrow_staging(&call, stream);
+            if let Some(space) = &space {
+                call.buffers.staging = space.memory.address();
+            }
             let planned = self.plan(&mut state, &call, gemm)?;
             let execution = self.execution(&call, &planned, gemm);
 
-            let loan_turn = loan
-                .as_ref()
-                .map(|loan| loan.take_turn(stream, capture))
-                .transpose()?;
-            let needs_turn = loan.is_none() && (self.growing.is_some() || planned.fused.is_some());
-            let own_turn = needs_turn
-                .then(|| self.turns.take(stream, capture))
-                .transpose()?;
+            let turns = match &space {
+                Some(space) => self.turns_of_sum(space, stream, call.capture)?,
+                None if self.growing.is_none() && planned.fused.is_none() => [None, None],
+                None => [None, Some(self.turns.take(stream, call.capture)?)],
+            };
             state.executor.begin(&execution, sources, stream)?;
             let finished = state.executor.finish(&execution, stream);
-            (loan_turn.map_or(Ok(()), |turn| turn.end(stream)))
-                .and(own_turn.map_or(Ok(()), |turn| turn.end(stream)))
-                .map_err(|error| execution.fail(&error))?;
+            end_turns(turns, stream).map_err(|error| execution.fail(&error))?;
             finished.and_then(|()| self.check_finished()).map(|()| true)
         })
+    }
+
+    /// One of the group's staging spaces, if the call is a sum on a fixed buffer.
+    fn borrow_staging(&self, call: &Call, stream: Stream) -> Option<Arc<Staging>> {
+        let (borrower, sums) = (self.staging.as_ref()?, call.problem.operation.reduces());
+        sums.then(|| borrower.borrow(stream, call.capture))
+    }
+
+    /// Makes `stream` wait for the latest sum in `space`, and for the engine's latest.
+    fn turns_of_sum<'a>(
+        &'a self,
+        space: &'a Staging,
+        stream: Stream,
+        capture: Option<u64>,
+    ) -> Result<[Option<Turn<'a>>; 2]> {
+        let borrower = self.staging.as_ref().expect("it has borrowed the space");
+        let own = borrower.object_turn(&self.turns, stream, capture)?;
+        Ok([Some(space.turns.take(stream, capture)?), own])
     }
 
     /// An error if the buffer is in use by a call that has been begun and not finished.
@@ -275,61 +272,51 @@ impl Engine {
     fn prepare<'a>(&self, request: &Request<'a>, stream: Stream) -> Result<Option<Call<'a>>> {
         self.window.check()?;
         let capture = self.group.device().capture_of(stream)?;
-        let reserve = |operation, travels: &BufferShape, private| match &self.growing {
-            Some(growing) => {
+        let reserve = |operation: Operation, travels: &BufferShape, private| {
+            if let Some(growing) = &self.growing {
                 let describe = || format!("{operation} of {travels}{}", request.label);
-                let needs = Needs::of(operation, travels, private, self.group.ranks())?;
-                self.grow_to_fit(&mut lock(growing), needs, describe, stream, capture)
+                let capacity = growth::capacity_for(travels, self.group.ranks())?;
+                let PrivateBytes { zeros, addend } = private;
+                let staging = usize::from(operation.reduces()) * capacity.bytes;
+                let needs = (capacity, [staging, zeros, addend]);
+                return self.grow_to_fit(&mut lock(growing), needs, describe, stream, capture);
             }
-            None => self.fixed_buffers(operation, travels, private),
+            ensure!(
+                self.staging.is_some() || !operation.reduces(),
+                "the object was built for all-gather, not for reduce-scatter"
+            );
+            ensure!(
+                private == PrivateBytes::default(),
+                "only an engine that grows can add to a sum, or apply GELU to it"
+            );
+            self.buffers.capacity.check("what travels", travels)?;
+            Ok(self.buffers.clone())
         };
-        let shape = *lock(&self.shape);
-        request.check(&Context {
+        let context = Context {
             rank: self.group.rank(),
             ranks: self.group.ranks(),
             device: self.group.device().info().id,
             transport: self.path().transport,
             capture,
             buffers: &self.buffers,
-            shape,
+            shape: *lock(&self.shape),
             reserve: &reserve,
             names: request.names,
             label: request.label,
-        })
-    }
-
-    fn fixed_buffers(
-        &self,
-        operation: Operation,
-        travels: &BufferShape,
-        private: PrivateBytes,
-    ) -> Result<Buffers> {
-        ensure!(
-            self.staging.is_some() || !operation.reduces(),
-            "the object was built for all-gather, not for reduce-scatter"
-        );
-        ensure!(
-            private == PrivateBytes::default(),
-            "only an engine that grows can add to a sum, or apply GELU to it"
-        );
-        self.buffers.capacity.check("what travels", travels)?;
-        Ok(self.buffers.clone())
+        };
+        context.check(&request.work)
     }
 
     fn plan(&self, state: &mut State, call: &Call, gemm: Option<&dyn Gemm>) -> Result<Planned> {
         let mut problem = call.problem;
         if problem.operation.sends_products() && problem.tail_basis == TailBasis::OwnGemm {
-            problem.tail_basis = self.first_callers_basis(&problem);
+            // An object nearly always serves GEMMs of one contracted width, so that of the first rank to
+            // call it stands for all ranks and all later calls.
+            let first = self.window.first_proposal(problem.k_bytes() as u64);
+            let k_bytes = first.and_then(|k_bytes| k_bytes.try_into().ok());
+            problem.tail_basis = k_bytes.map_or(TailBasis::AssumeLinkBound, TailBasis::KBytes);
         }
         (state.fusion).plan(&mut state.plans, call, problem, gemm, &self.window)
-    }
-
-    /// An object nearly always serves GEMMs of one contracted width, so that of the first rank to call
-    /// it stands for all ranks and all later calls.
-    fn first_callers_basis(&self, problem: &Problem) -> TailBasis {
-        let first = self.window.first_proposal(problem.k_bytes() as u64);
-        let k_bytes = first.and_then(|k_bytes| k_bytes.try_into().ok());
-        k_bytes.map_or(TailBasis::AssumeLinkBound, TailBasis::KBytes)
     }
 
     fn execution<'a>(
@@ -366,6 +353,11 @@ impl Drop for Engine {
     fn drop(&mut self) {
         let _ = self.group.protocol.drain();
     }
+}
+
+fn end_turns(turns: [Option<Turn>; 2], stream: Stream) -> Result<()> {
+    let mut taken = turns.into_iter().flatten();
+    taken.try_for_each(|turn| turn.end(stream))
 }
 
 impl AsRef<Engine> for crate::Core {

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use te_overlap_device::{Result, Stream, ensure, lock};
 
-use super::{Engine, Label, Request, Work, check_may_grow};
+use super::{Engine, Label, Work, check_may_grow, end_turns};
 use crate::executor::Planned;
 use crate::request::Call;
 
@@ -29,14 +29,8 @@ impl Engine {
             let is_bulk = matches!(work, Work::AllGather(None) | Work::ReduceScatter(None, _));
             ensure!(is_bulk, "only a collective with no GEMM can be begun");
             // A peer that makes the whole call at once would wait for this rank's finish.
-            let label = Label::Text("in two parts");
-            let call = self.prepare(
-                &Request {
-                    label,
-                    ..work.into()
-                },
-                stream,
-            )?;
+            let request = work.labelled(Label::Text("in two parts"));
+            let call = self.prepare(&request, stream)?;
             let mut call = call.expect("a buffer is never empty");
             let mut state = self.idle_state()?;
             if call.problem.operation.reduces() {
@@ -65,15 +59,10 @@ impl Engine {
     /// An object's sums follow each other on any streams. A begun sum cannot hold a turn from its begin
     /// to its finish, so it takes an empty turn at each.
     fn order_among_sums(&self, call: &Call, stream: Stream) -> Result<()> {
-        let Some(staging) = self
-            .staging
-            .as_ref()
-            .filter(|_| call.problem.operation.reduces())
-        else {
-            return Ok(());
-        };
-        let loan = staging.borrow(stream, call.capture);
-        loan.take_turn(stream, call.capture)?.end(stream)
+        match self.borrow_staging(call, stream) {
+            Some(space) => end_turns(self.turns_of_sum(&space, stream, call.capture)?, stream),
+            None => Ok(()),
+        }
     }
 }
 

@@ -17,24 +17,18 @@ const ALIGNMENT: usize = 256;
 pub(crate) struct Words {
     scales: usize,
     scratch: usize,
-    progress: usize,
 }
 
 impl Words {
     pub fn after(capacity: &Capacity, ranks: usize) -> Self {
         let scales = capacity.packed_scales().end.next_multiple_of(ALIGNMENT);
         let scratch = scales + (size_of::<f32>() * ranks).next_multiple_of(ALIGNMENT);
-        let progress = scratch + ALIGNMENT;
-        Self {
-            scales,
-            scratch,
-            progress,
-        }
+        Self { scales, scratch }
     }
 
     /// The bytes that the window needs.
     pub fn end(self) -> usize {
-        self.progress + ProgressWords::BYTES
+        self.scratch + ALIGNMENT + ProgressWords::BYTES
     }
 
     /// The table of scales in the memory of `rank`: an `f32` for each rank.
@@ -49,6 +43,6 @@ impl Words {
 
     /// The words through which this rank's fused GEMM and streams see each other.
     pub fn progress(self, window: &Window) -> ProgressWords {
-        ProgressWords(window.buffer(window.group().rank()) + self.progress)
+        ProgressWords(self.scratch(window) + ALIGNMENT)
     }
 }

@@ -19,14 +19,12 @@ impl Core {
     /// All ranks must have set the same by their next call. It queues nothing, and work that is
     /// queued or captured keeps its shape.
     pub fn set_shape(&self, shape: BufferShape) -> Result<()> {
-        let engine = &self.engine;
-        engine.guard(|| {
-            engine
-                .check_idle()
-                .and(engine.buffers.capacity.check("the shape", &shape))
-        })?;
-        *lock(&self.engine.shape) = shape;
-        Ok(())
+        self.engine.guard(|| {
+            self.engine.check_idle()?;
+            self.engine.buffers.capacity.check("the shape", &shape)?;
+            *lock(&self.engine.shape) = shape;
+            Ok(())
+        })
     }
 
     /// The whole buffer in its present [`shape`](Self::shape). Its address never changes.
@@ -73,64 +71,52 @@ impl Core {
         rowwise: bool,
         stream: Stream,
     ) -> Result<()> {
-        self.engine
-            .guard(|| self.check_and_copy(source, local, rowwise, stream))
-    }
-
-    fn check_and_copy(
-        &self,
-        source: Tensor,
-        local: bool,
-        rowwise: bool,
-        stream: Stream,
-    ) -> Result<()> {
-        let (device, mut shape) = (self.group().device(), self.shape());
-        let (buffers, source) = (
-            &self.engine.buffers,
-            source.raw_on(device.info().id, "the source")?,
-        );
-        let (parts, target_name) = match local {
-            true => (self.group().ranks(), "this rank's slot"),
-            false => (1, "the buffer"),
-        };
-        let target_in = |shape: &BufferShape| match local {
-            true => self.slot_as(shape, self.group().rank()),
-            false => buffers.matrix(shape),
-        };
-        let has_the_width = [source.cols, source.rows].contains(&shape.cols);
-        if has_the_width && source.count() != target_in(&shape).count() {
-            shape.rows = (source.count() / shape.cols).saturating_mul(parts);
-            buffers
-                .capacity
-                .check("the source over all ranks", &shape)?;
-        }
-        let target = target_in(&shape);
-        ensure!(
-            (source.count(), source.dtype.size()) == (target.count(), target.dtype.size()),
-            "the source is {source}, and {target_name} is {target}"
-        );
-        let (from, form) = match rowwise {
-            true => (source.rowwise, Form::Rowwise),
-            false => (source.columnwise, Form::Columnwise),
-        };
-        ensure!(from.data != 0, "the source has no {form} data");
-        let to = target.addresses();
-        let (scales, rank) = (source.scales_extent(from), self.group().rank());
-        let copies_scales = local && shape.scale_bytes > 0 && !source.format().has_one_scale();
-        ensure!(
-            !copies_scales || scales.len() == shape.scale_bytes,
-            "the source has {} bytes of scales, and the buffer's shape has {} for each rank",
-            scales.len(),
-            shape.scale_bytes
-        );
-        self.check().and(self.engine.check_idle())?;
-        *lock(&self.engine.shape) = shape;
-        if copies_scales {
-            let own = buffers.scales(&shape).some_rows(&(rank..rank + 1));
-            // SAFETY: both have this size, and last until the work has run.
-            unsafe { device.copy(own.rowwise.data, scales.start, scales.len(), stream)? };
-        }
-        // SAFETY: both tensors have this size, and last until the work has run.
-        unsafe { device.copy(to.start, from.data, to.len(), stream) }
+        self.engine.guard(|| {
+            let (device, buffers, mut shape) =
+                (self.group().device(), &self.engine.buffers, self.shape());
+            let source = source.raw_on(device.info().id, "the source")?;
+            let (parts, target_name) = match local {
+                true => (self.group().ranks(), "this rank's slot"),
+                false => (1, "the buffer"),
+            };
+            let target_in = |shape: &BufferShape| match local {
+                true => self.slot_as(shape, self.group().rank()),
+                false => buffers.matrix(shape),
+            };
+            let has_the_width = [source.cols, source.rows].contains(&shape.cols);
+            if has_the_width && source.count() != target_in(&shape).count() {
+                shape.rows = (source.count() / shape.cols).saturating_mul(parts);
+                let capacity = &buffers.capacity;
+                capacity.check("the source over all ranks", &shape)?;
+            }
+            let target = target_in(&shape);
+            ensure!(
+                (source.count(), source.dtype.size()) == (target.count(), target.dtype.size()),
+                "the source is {source}, and {target_name} is {target}"
+            );
+            let (from, form) = match rowwise {
+                true => (source.rowwise, Form::Rowwise),
+                false => (source.columnwise, Form::Columnwise),
+            };
+            ensure!(from.data != 0, "the source has no {form} data");
+            let to = target.addresses();
+            let (scales, rank) = (source.scales_extent(from), self.group().rank());
+            let copies_scales = local && shape.scale_bytes > 0 && !source.has_one_scale();
+            ensure!(
+                !copies_scales || scales.len() == shape.scale_bytes,
+                "the source has {} bytes of scales, and the buffer's shape has {} for each rank",
+                scales.len(),
+                shape.scale_bytes
+            );
+            self.check().and(self.engine.check_idle())?;
+            *lock(&self.engine.shape) = shape;
+            if copies_scales {
+                let own = buffers.scales(&shape).some_rows(&(rank..rank + 1));
+                // SAFETY: both have this size, and last until the work has run.
+                unsafe { device.copy(own.rowwise.data, scales.start, scales.len(), stream)? };
+            }
+            // SAFETY: both tensors have this size, and last until the work has run.
+            unsafe { device.copy(to.start, from.data, to.len(), stream) }
+        })
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use te_overlap_plan::TailBasis;
 
-use crate::engine::{Engine, Fp8Sum, GatherGemm, GemmSum, Work};
+use crate::engine::{Engine, Fp8Sum, GatherGemm, GemmSum, Label, Work};
 use crate::{Bootstrap, Gemm, Group, Operands, Options, Path, Pending, Result, Stream, Tensor};
 
 /// The part that [`Collective`] and [`PointToPoint`] share.
@@ -51,11 +51,6 @@ impl Deref for Collective {
 }
 
 impl Core {
-    fn new(engine: Engine) -> Self {
-        let engine = Arc::new(engine);
-        Self { engine }
-    }
-
     /// The group that it belongs to.
     pub fn group(&self) -> &Arc<Group> {
         self.engine.group()
@@ -74,7 +69,7 @@ impl Core {
     /// The streams on which a call signals and copies. Every call forks both from its own stream,
     /// and follows what was queued on the first.
     pub fn streams(&self) -> [Stream<'_>; 2] {
-        self.engine.streams()
+        [&self.engine.lanes.signal, &self.engine.lanes.copy].map(|it| it.stream())
     }
 
     /// The SMs that a GEMM may use, or 0 for all.
@@ -83,7 +78,8 @@ impl Core {
     }
 
     fn run(&self, work: Work, gemm: &dyn Gemm, stream: Stream) -> Result<()> {
-        self.engine.run(&work.into(), Some(gemm), stream).map(drop)
+        let request = work.labelled(Label::NONE);
+        self.engine.run(&request, Some(gemm), stream).map(drop)
     }
 
     /// Multiplies, sums the products of all ranks, and leaves this rank's rows of the sum in `output`.
@@ -121,8 +117,8 @@ impl PointToPoint {
             Direction::AllGather => ("point-to-point all-gather", false),
             Direction::ReduceScatter => ("point-to-point reduce-scatter", true),
         };
-        let engine = Engine::fixed(group, bootstrap, options, kind, sums)?;
-        Ok(Self(Core::new(engine)))
+        let engine = Arc::new(Engine::fixed(group, bootstrap, options, kind, sums)?);
+        Ok(Self(Core { engine }))
     }
 
     /// Gathers every rank's slot into the buffer, and multiplies the whole.
@@ -157,8 +153,14 @@ impl Collective {
         bootstrap: &mut dyn Bootstrap,
         options: &Options,
     ) -> Result<Self> {
-        let engine = Engine::fixed(group, bootstrap, options, "collective", true)?;
-        Ok(Self(Core::new(engine)))
+        let engine = Arc::new(Engine::fixed(
+            group,
+            bootstrap,
+            options,
+            "collective",
+            true,
+        )?);
+        Ok(Self(Core { engine }))
     }
 
     /// Gathers every rank's slot into the buffer, beside a GEMM that must not depend on that.
@@ -199,10 +201,9 @@ impl Collective {
     /// Gathers every rank's slot into the buffer once the work on `after` has run, beside what is
     /// queued on `stream` already. Later work on `stream` follows it.
     pub fn all_gather(&self, after: &[Stream], stream: Stream) -> Result<()> {
-        let request = Work::AllGather(None).into();
-        self.engine
-            .run_after(after, &request, None, stream)
-            .map(drop)
+        let request = Work::AllGather(None).labelled(Label::NONE);
+        self.engine.run_after(after, &request, None, stream)?;
+        Ok(())
     }
 
     /// Starts to gather every rank's slot into the buffer, after the work on `stream` so far.

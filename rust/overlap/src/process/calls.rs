@@ -49,10 +49,8 @@ impl Tally {
             return;
         };
         let mut graphs = lock(&self.graphs);
-        match graphs
-            .iter_mut()
-            .rfind(|(known, _)| std::ptr::eq(*known, replays))
-        {
+        let is_same = |(known, _): &&mut (&AtomicU32, u64)| std::ptr::eq(*known, replays);
+        match graphs.iter_mut().rfind(is_same) {
             Some((_, calls)) => *calls += 1,
             None => graphs.push((replays, 1)),
         }
@@ -112,10 +110,8 @@ pub(super) fn count(
     own: Option<&Tally>,
     stream: Stream,
 ) -> Result<()> {
-    let graph = replays
-        .map(|replays| replays.of(device, stream))
-        .transpose()?;
-    (own.into_iter().chain([&ALL_CALLS])).for_each(|tally| tally.add(graph.flatten()));
+    let graph = replays.map_or(Ok(None), |replays| replays.of(device, stream))?;
+    (own.into_iter().chain([&ALL_CALLS])).for_each(|tally| tally.add(graph));
     Ok(())
 }
 

@@ -46,11 +46,10 @@ impl CurrentDevice {
                 true => open_host(SMS_OF_HOST_AS_GPU),
                 false => open_device(Some(DeviceKind::Host), 0)?,
             };
-            let (context, replays) = (0, None);
             return Ok(Self {
                 device,
-                context,
-                replays,
+                context: 0,
+                replays: None,
             });
         }
         let mut devices = lock(&CUDA_DEVICES);

@@ -7,12 +7,7 @@ use te_overlap_device::{Result, lock};
 use super::devices::CurrentDevice;
 use crate::{Group, Settings};
 
-static GROUPS: Mutex<Vec<Entry>> = Mutex::new(Vec::new());
-
-struct Entry {
-    identity: Identity,
-    group: Weak<Group>,
-}
+static GROUPS: Mutex<Vec<(Identity, Weak<Group>)>> = Mutex::new(Vec::new());
 
 /// Objects that agree in all this share a group.
 #[derive(PartialEq)]
@@ -43,22 +38,14 @@ pub fn group(
         settings: settings.clone(),
     };
     let mut entries = lock(&GROUPS);
-    entries.retain(|entry| entry.group.strong_count() > 0);
-    let alike = entries.iter().filter(|entry| entry.identity == identity);
-    let mut live = alike.filter_map(|entry| entry.group.upgrade());
+    entries.retain(|(_, group)| group.strong_count() > 0);
+    let alike = entries.iter().filter(|(known, _)| *known == identity);
+    let mut live = alike.filter_map(|(_, group)| group.upgrade());
     if let Some(group) = live.find(|group| group.check().is_ok() && !group.is_retired()) {
         return Ok(group);
     }
-    let group = Group::build(
-        device,
-        settings,
-        (job_rank % ranks, ranks),
-        true,
-        bench_hooks,
-    )?;
-    entries.push(Entry {
-        identity,
-        group: Arc::downgrade(&group),
-    });
+    let place = (job_rank % ranks, ranks);
+    let group = Group::build(device, settings, place, true, bench_hooks)?;
+    entries.push((identity, Arc::downgrade(&group)));
     Ok(group)
 }

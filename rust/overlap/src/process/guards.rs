@@ -8,10 +8,8 @@ use te_overlap_device::{Error, Result};
 /// Runs an entry point, so that a panic reaches the caller as an error.
 pub fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
-        let text = panic.downcast_ref::<String>().map(String::as_str);
-        let text = text
-            .or(panic.downcast_ref::<&str>().copied())
-            .unwrap_or_default();
+        let formatted = panic.downcast_ref::<String>().map(String::as_str);
+        let text = formatted.or(panic.downcast_ref().copied()).unwrap_or("");
         Err(Error::System(format!(
             "a bug in te-overlap, please report it: {text}"
         )))
@@ -50,10 +48,7 @@ impl<T> Drop for ProcessOwned<T> {
         if self.maker != std::process::id() {
             return std::mem::forget(value);
         }
-        let _ = guarded(|| {
-            drop(value);
-            Ok(())
-        });
+        let _ = catch_unwind(AssertUnwindSafe(|| drop(value)));
     }
 }
 

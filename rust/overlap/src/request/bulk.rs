@@ -71,15 +71,12 @@ impl<'a> Context<'_, 'a> {
 
     fn bulk(&self, operation: Operation, beside: Option<&Operands>) -> Result<Call<'a>> {
         let travels = self.present_shape()?;
-        let beside = beside
-            .map(|gemm| gemm.raw_on(self.device, self.names))
-            .transpose()?;
+        let beside = beside.map(|gemm| gemm.raw_on(self.device, self.names));
+        let beside = beside.transpose()?;
         if let Some(beside) = &beside {
             beside.check(self.names)?;
-            for (name, written) in [("D", beside.d)]
-                .into_iter()
-                .chain(beside.epilogue_output())
-            {
+            self.check_outside("D", &beside.d, &travels)?;
+            if let Some((name, written)) = beside.epilogue_output() {
                 self.check_outside(name, &written, &travels)?;
             }
         }

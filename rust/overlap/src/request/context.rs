@@ -7,8 +7,8 @@ use te_overlap_device::{Address, DeviceId, Result, ensure};
 use te_overlap_gemm::{Names, RawOperands, RawTensor, Shape, check_plain, overlap};
 use te_overlap_plan::{Grain, LocalWork, Operation, Problem, Scales, Slots, Transport};
 
-use super::Label;
 use super::call::{Call, CallMemory};
+use super::{Label, Work};
 use crate::capacity::{BufferShape, Buffers};
 
 /// Stands for memory that the engine provides, while a GEMM is checked. No real address is this high.
@@ -54,6 +54,16 @@ pub(crate) fn check_sizes(Shape { m, n, k }: Shape) -> Result<()> {
 }
 
 impl<'a> Context<'_, 'a> {
+    /// `None` if nothing would travel, so that no rank has anything to do.
+    pub fn check(&self, work: &Work) -> Result<Option<Call<'a>>> {
+        match work {
+            Work::GatherGemm(work) => self.gather_gemm(work),
+            Work::GemmSum(work) => self.gemm_sum(work),
+            Work::AllGather(beside) => self.bulk_gather(beside.as_ref()).map(Some),
+            Work::ReduceScatter(beside, fp8) => self.bulk_scatter(beside.as_ref(), *fp8).map(Some),
+        }
+    }
+
     /// The rows that this rank owns among `rows`.
     pub(super) fn own_slot(&self, rows: usize) -> Range<usize> {
         Slots::new(rows, self.ranks).of(self.rank)
@@ -149,9 +159,8 @@ impl<'a> Context<'_, 'a> {
         tensor: &RawTensor,
         travels: &BufferShape,
     ) -> Result<()> {
-        [tensor.rowwise, tensor.columnwise]
-            .into_iter()
-            .try_for_each(|usage| self.check_range_outside(name, &tensor.extent(usage), travels))
+        self.check_range_outside(name, &tensor.addresses(), travels)?;
+        self.check_range_outside(name, &tensor.extent(tensor.columnwise), travels)
     }
 
     /// The same for all that a GEMM reads or writes.
@@ -184,14 +193,10 @@ impl<'a> Context<'_, 'a> {
     }
 }
 
-pub(super) fn check_element_size(
-    name: &str,
-    tensor: &RawTensor,
-    buffer: &BufferShape,
-) -> Result<()> {
+pub(super) fn check_element_size(name: &str, of: &RawTensor, buffer: &BufferShape) -> Result<()> {
     ensure!(
-        tensor.dtype.size() == buffer.dtype.size(),
-        "{name} is {tensor} and the buffer is {buffer}; their elements differ in size"
+        of.dtype.size() == buffer.dtype.size(),
+        "{name} is {of} and the buffer is {buffer}; their elements differ in size"
     );
     Ok(())
 }

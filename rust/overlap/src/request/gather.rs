@@ -1,7 +1,7 @@
 //! Checks an all-gather that feeds a GEMM.
 
 use te_overlap_device::{Address, Error, Result, ensure};
-use te_overlap_gemm::{RawOperands, RawTensor, Reading, Shape, check_input, scalar_extent};
+use te_overlap_gemm::{RawOperands, RawTensor, Shape, check_input, scalar_extent, swapped_if};
 use te_overlap_plan::{Grain, Operation, Scales};
 
 use super::context::{Context, UNPLACED, check_element_size, check_sizes};
@@ -11,8 +11,8 @@ use crate::capacity::BufferShape;
 impl<'a> Context<'_, 'a> {
     pub(super) fn gather_gemm(&self, work: &GatherGemm) -> Result<Option<Call<'a>>> {
         let (names, given) = (self.names, work.operands.raw_on(self.device, self.names)?);
-        given.a.format().check_cuttable(names.a)?;
-        given.b.format().check_cuttable(names.b)?;
+        given.a.check_cuttable(names.a)?;
+        given.b.check_cuttable(names.b)?;
         given.check_contraction(names)?;
         let travels = match work.is_in_buffer {
             true => self.check_b_describes_buffer(&given)?,
@@ -65,21 +65,14 @@ impl<'a> Context<'_, 'a> {
         travels: &BufferShape,
         [data, scales]: [Address; 2],
     ) -> RawOperands {
-        let (
-            mut gemm,
-            [
-                _,
-                Reading {
-                    form, mut usage, ..
-                },
-            ],
-        ) = (*given, given.readings());
+        let (mut gemm, [_, reading]) = (*given, given.readings());
+        let (form, mut usage) = (reading.form, reading.usage);
         usage.data = data;
         if travels.scale_bytes > 0 {
             usage.scale_inv = scales;
-            usage.scales = self.ranks * travels.scale_bytes / given.b.format().scale_size();
+            usage.scales = self.ranks * travels.scale_bytes / given.b.scale_size();
         }
-        let (rows, cols) = stored_shape(travels.rows, travels.cols, given.transb);
+        let (rows, cols) = swapped_if(given.transb, (travels.rows, travels.cols));
         gemm.b = given.b.only(form, usage).with_shape(rows, cols);
         gemm
     }
@@ -104,7 +97,7 @@ impl<'a> Context<'_, 'a> {
             return Ok(buffer);
         }
 
-        let layout = b.format().block_scales().ok_or_else(|| {
+        let layout = b.block_scales().ok_or_else(|| {
             Error::Invalid(format!(
                 "the buffer's shape has {bytes} bytes of block scales for each rank, and B has none"
             ))
@@ -134,13 +127,10 @@ impl<'a> Context<'_, 'a> {
             k > 0 || n == 0,
             "the GEMM has k=0, so the rows to gather are empty"
         );
-        self.check_share(
-            self.names.b,
-            b,
-            stored_shape(self.own_slot(n).len(), k, given.transb),
-        )?;
+        let own_shape = swapped_if(given.transb, (self.own_slot(n).len(), k));
+        self.check_share(self.names.b, b, own_shape)?;
         check_input(self.names.b, b, !given.transb, self.names)?;
-        let layout = b.format().block_scales();
+        let layout = b.block_scales();
         Ok(BufferShape {
             scale_bytes: layout.map_or(0, |layout| layout.bytes(n.div_ceil(self.ranks), k)),
             ..BufferShape::new(n, k, b.dtype)
@@ -175,9 +165,9 @@ impl<'a> Context<'_, 'a> {
     /// Returns the only cuts that the GEMM allows if each slot holds its own transpose, or `None` if
     /// the slots' rows make one matrix.
     fn check_slots(&self, given: &RawOperands, travels: &BufferShape) -> Result<Option<Grain>> {
-        let (format, [_, reading], ranks) = (given.b.format(), given.readings(), self.ranks);
+        let (b, [_, reading], ranks) = (&given.b, given.readings(), self.ranks);
         let gathers_scales = travels.scale_bytes > 0;
-        let is_one_matrix = reading.k_inner && !(gathers_scales && format.interleaves_scales());
+        let is_one_matrix = reading.k_inner && !(gathers_scales && b.interleaves_scales());
         if ranks == 1 {
             return Ok((!reading.k_inner).then_some(Grain::Whole));
         }
@@ -185,11 +175,10 @@ impl<'a> Context<'_, 'a> {
             is_one_matrix || !given.has_bias_gradient(),
             "a bias gradient needs B's rows to lie along memory, and no gathered 1D scales"
         );
-        if let Some(layout) = format
-            .block_scales()
-            .filter(|_| gathers_scales || !is_one_matrix)
+        if let Some(layout) = b.block_scales()
+            && (gathers_scales || !is_one_matrix)
         {
-            let (multiple, rows) = (format.cut_multiple(), travels.rows);
+            let (multiple, rows) = (b.cut_multiple(), travels.rows);
             ensure!(
                 rows.is_multiple_of(ranks * multiple),
                 "{layout} is cut only on multiples of {multiple}, so each of the {ranks} ranks needs \
@@ -203,9 +192,9 @@ impl<'a> Context<'_, 'a> {
 impl Call<'_> {
     /// Declares the format of the gathered rows, and where this rank's rows and scales come from.
     fn read_rows_of(&mut self, given: &RawOperands, is_in_buffer: bool) {
-        let (b, format, [_, reading]) = (&given.b, given.b.format(), given.readings());
-        (self.dtype, self.reading) = (b.dtype, (!reading.k_inner, format.block_scales()));
-        if b.dtype.is_fp8() && format.has_one_scale() {
+        let (b, [_, reading]) = (&given.b, given.readings());
+        (self.dtype, self.reading) = (b.dtype, (!reading.k_inner, b.block_scales()));
+        if b.dtype.is_fp8() && b.has_one_scale() {
             self.problem.scales = Scales::Equal;
             self.memory.scale = scalar_extent(reading.usage.scale_inv);
         }
@@ -215,9 +204,4 @@ impl Call<'_> {
             self.memory.scale = b.scales_extent(reading.usage);
         }
     }
-}
-
-/// The rows and columns of a B that has `n` rows of width `k` in the product.
-fn stored_shape(n: usize, k: usize, transb: bool) -> (usize, usize) {
-    if transb { (k, n) } else { (n, k) }
 }

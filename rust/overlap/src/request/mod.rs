@@ -13,7 +13,6 @@ mod sum;
 
 use std::fmt;
 
-use te_overlap_device::Result;
 use te_overlap_gemm::{Names, Operands, Shape, Tensor};
 use te_overlap_plan::TailBasis;
 
@@ -95,29 +94,16 @@ pub enum Label<'a> {
     Growth(&'a str),
 }
 
-impl<'a> From<Work<'a>> for Request<'a> {
-    /// In TE's names, with no label.
-    fn from(work: Work<'a>) -> Self {
-        Self {
-            work,
-            names: &Names::TE,
-            label: Label::Text(""),
-        }
+impl<'a> Work<'a> {
+    /// A request in TE's names.
+    pub(crate) fn labelled(self, label: Label<'a>) -> Request<'a> {
+        let (work, names) = (self, &Names::TE);
+        Request { work, names, label }
     }
 }
 
-impl<'a> Request<'a> {
-    /// `None` if nothing would travel, so that no rank has anything to do.
-    pub(crate) fn check(&self, context: &Context<'_, 'a>) -> Result<Option<Call<'a>>> {
-        match &self.work {
-            Work::GatherGemm(work) => context.gather_gemm(work),
-            Work::GemmSum(work) => context.gemm_sum(work),
-            Work::AllGather(beside) => context.bulk_gather(beside.as_ref()).map(Some),
-            Work::ReduceScatter(beside, fp8) => {
-                context.bulk_scatter(beside.as_ref(), *fp8).map(Some)
-            }
-        }
-    }
+impl Label<'_> {
+    pub(crate) const NONE: Self = Self::Text("");
 }
 
 impl fmt::Display for Label<'_> {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use te_overlap_device::{Address, CopyColumns};
-use te_overlap_gemm::{BlockScales, Offset, RawOperands, Reading, Usage};
+use te_overlap_gemm::{BlockScales, RawOperands, Reading, swapped_if};
 use te_overlap_plan::Grain;
 
 /// Checked operands for all rows, at the addresses that the plan's GEMMs use.
@@ -38,7 +38,6 @@ impl Pieces {
     pub fn new(all: RawOperands, run_rows: usize, room: Range<Address>) -> Self {
         let packing = all
             .b
-            .format()
             .interleaves_scales()
             .then_some(Packing { room, run_rows });
         Self { all, packing }
@@ -52,7 +51,7 @@ impl Pieces {
             return Grain::Whole;
         }
         // Both are powers of two.
-        let multiple = rows_for_alignment(operands).max(operands.b.format().cut_multiple());
+        let multiple = rows_for_alignment(operands).max(operands.b.cut_multiple());
         let Some(Packing { room, run_rows }) = &self.packing else {
             return Grain::Rows(multiple);
         };
@@ -88,24 +87,17 @@ impl Pieces {
             return self.whole();
         }
         let k = all.shape().k;
-        let (b_rows, b_cols) = if all.transb {
-            (k, rows.len())
-        } else {
-            (rows.len(), k)
-        };
-        let start = Offset {
-            elements: rows.start * k,
-            scales: all.b.format().scales_before(rows.start, k),
-        };
-        let b = all.b.part(start, b_rows, b_cols);
+        let (b_rows, b_cols) = swapped_if(all.transb, (rows.len(), k));
+        let scales_before = all.b.scales_before(rows.start, k);
+        let b = all.b.skip(rows.start * k, scales_before);
+        let b = b.with_shape(b_rows, b_cols);
         // The other usage is not cut at the same places, and a GEMM library might prefer it.
         let reading = Reading::of(&b, !all.transb);
         let scales = packing.map(|packing| self.scales_of(rows, packing));
-        let usage = scales.map_or(reading.usage, |copy| Usage {
-            data: reading.usage.data,
-            scale_inv: copy.to,
-            scales: copy.rows * copy.to_pitch,
-        });
+        let mut usage = reading.usage;
+        if let Some(copy) = scales {
+            (usage.scale_inv, usage.scales) = (copy.to, copy.rows * copy.to_pitch);
+        }
         let mut operands = all;
         (operands.b, operands.d) = (b.only(reading.form, usage), all.d.some_rows(rows));
         operands.gelu = all.gelu.map(|gelu| gelu.some_rows(rows));

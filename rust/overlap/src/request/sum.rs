@@ -15,8 +15,8 @@ const ZERO_WIDTH: usize = 16;
 impl<'a> Context<'_, 'a> {
     pub(super) fn gemm_sum(&self, work: &GemmSum) -> Result<Option<Call<'a>>> {
         let (names, given) = (self.names, work.operands.raw_on(self.device, self.names)?);
-        given.a.format().check_cuttable(names.a)?;
-        given.b.format().check_cuttable(names.b)?;
+        given.a.check_cuttable(names.a)?;
+        given.b.check_cuttable(names.b)?;
         let shape @ Shape { m, n, k } = given.shape();
         check_sizes(shape)?;
         let (operation, summed_rows) = match work.is_all_reduce {
@@ -47,9 +47,8 @@ impl<'a> Context<'_, 'a> {
         product.check(names)?;
         let travels = BufferShape::new(n, m, product.d.dtype);
         if work.output.is_some() {
-            self.buffers
-                .capacity
-                .check("the product of A and B", &travels)?;
+            let capacity = &self.buffers.capacity;
+            capacity.check("the product of A and B", &travels)?;
         }
         self.check_sum_output(name, &output, (summed_rows, m))?;
         ensure!(

@@ -4,4 +4,4 @@ mod borrower;
 mod pool;
 
 pub(crate) use borrower::StagingBorrower;
-pub(crate) use pool::StagingPool;
+pub(crate) use pool::{Staging, StagingPool};

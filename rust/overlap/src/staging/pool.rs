@@ -11,24 +11,15 @@ use std::sync::{Arc, Mutex};
 use te_overlap_device::{Address, Device, Memory, Result, Stream, Turns, lock};
 
 /// Device memory that one call at a time may use, whatever streams and graphs the calls are in.
-pub(super) struct Staging {
+pub(crate) struct Staging {
     pub memory: Memory,
     pub turns: Turns,
-}
-
-impl Staging {
-    fn new(device: Arc<dyn Device>, bytes: usize) -> Result<Self> {
-        Ok(Self {
-            memory: device.allocate_unzeroed(bytes)?,
-            turns: Turns::new(device)?,
-        })
-    }
 }
 
 /// Staging spaces of one size.
 pub(crate) struct StagingPool {
     borrowers: AtomicU64,
-    pub(super) device: Arc<dyn Device>,
+    device: Arc<dyn Device>,
     pub(crate) bytes: usize,
     /// The one that is there from the start. All graphs use it, as nothing tells on which streams
     /// they will be replayed.
@@ -48,25 +39,24 @@ struct User {
     stream: usize,
 }
 
-/// Which spaces a call can use.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Choice {
-    First,
-    Any,
+impl Entry {
+    fn new(device: &Arc<dyn Device>, bytes: usize) -> Result<Self> {
+        let memory = device.allocate_unzeroed(bytes)?;
+        let turns = Turns::new(device.clone())?;
+        let (space, latest) = (Arc::new(Staging { memory, turns }), None);
+        Ok(Self { space, latest })
+    }
 }
 
 impl StagingPool {
     pub(crate) fn new(device: Arc<dyn Device>, bytes: usize) -> Result<Self> {
-        let space = Arc::new(Staging::new(device.clone(), bytes)?);
+        let first = Entry::new(&device, bytes)?;
         Ok(Self {
             device,
             bytes,
             borrowers: AtomicU64::new(0),
-            first: space.memory.address(),
-            spaces: Mutex::new(vec![Entry {
-                space,
-                latest: None,
-            }]),
+            first: first.space.memory.address(),
+            spaces: Mutex::new(vec![first]),
         })
     }
 
@@ -75,31 +65,23 @@ impl StagingPool {
     }
 
     /// The space for a call of `object` on `stream`. Hold it until the call has been queued.
-    pub(super) fn lend(&self, object: u64, stream: Stream, choice: Choice) -> Arc<Staging> {
+    pub(super) fn lend(&self, object: u64, stream: Stream, needs_first: bool) -> Arc<Staging> {
         let mut spaces = lock(&self.spaces);
         let stream = stream.raw();
         let find = |suits: &dyn Fn(&Entry) -> bool| {
-            let is_lent = |entry: &Entry| Arc::strong_count(&entry.space) > 1;
-            spaces
-                .iter()
-                .position(|entry| !is_lent(entry) && suits(entry))
+            let is_free = |entry: &Entry| Arc::strong_count(&entry.space) == 1;
+            spaces.iter().position(|it| is_free(it) && suits(it))
         };
-        let found = (choice == Choice::First)
+        let found = needs_first
             .then_some(0)
             .or_else(|| find(&|entry| entry.latest.is_none_or(|user| user.object == object)))
             .or_else(|| find(&|entry| entry.latest.is_some_and(|user| user.stream == stream)))
             .or_else(|| find(&|entry| entry.space.turns.is_idle()));
-        let index = found.unwrap_or_else(|| match Staging::new(self.device.clone(), self.bytes) {
-            Ok(space) => {
-                log::info!(
-                    "calls on another stream get {} bytes of staging space",
-                    self.bytes
-                );
-                let space = Arc::new(space);
-                spaces.push(Entry {
-                    space,
-                    latest: None,
-                });
+        let bytes = self.bytes;
+        let index = found.unwrap_or_else(|| match Entry::new(&self.device, bytes) {
+            Ok(entry) => {
+                log::info!("calls on another stream get {bytes} bytes of staging space");
+                spaces.push(entry);
                 spaces.len() - 1
             }
             Err(error) => {
@@ -127,7 +109,7 @@ mod tests {
         let streams = [(); 3].map(|()| device.create_stream(0).unwrap());
         let call = |object, stream: usize| {
             let stream = streams[stream].stream();
-            let space = pool.lend(object, stream, Choice::Any);
+            let space = pool.lend(object, stream, false);
             space.turns.take(stream, None).unwrap().end(stream).unwrap();
             space.memory.address()
         };

@@ -1,16 +1,13 @@
-//! cuBLASMp's functions, and owners for its handles.
+//! cuBLASMp's functions.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::ptr::from_ref;
 use std::sync::Arc;
 
 use te_overlap_device::{Address, Library, functions};
+use te_overlap_gemm::cublas::{Object, Raw};
 use te_overlap_userbuffers::Nccl;
 
 use crate::{Device, DeviceKind, Error, Result};
-
-/// A handle or descriptor of any kind.
-pub(super) type Raw = usize;
 
 pub(super) const ALLOCATION_FAILED: c_int = 2;
 pub(super) const NOT_SUPPORTED: c_int = 7;
@@ -140,42 +137,17 @@ impl Api {
             text.to_string_lossy()
         )))
     }
-}
 
-/// Something of the library's that is destroyed when dropped.
-pub(super) struct Owned {
-    pub raw: Raw,
-    destroy: unsafe extern "C" fn(Raw) -> c_int,
-}
-
-impl Owned {
     /// # Safety
     /// `destroy` must be the counterpart of `create`, which is the library's `function`.
-    pub unsafe fn new(
-        api: &Api,
+    pub(super) unsafe fn create(
+        &self,
         function: &str,
         create: impl FnOnce(*mut Raw) -> c_int,
         destroy: unsafe extern "C" fn(Raw) -> c_int,
-    ) -> Result<Self> {
-        let mut raw = 0;
-        api.check(function, create(&mut raw))?;
-        Ok(Self { raw, destroy })
-    }
-
-    /// # Safety
-    /// This must be a matmul descriptor, and `T` the attribute's type.
-    pub unsafe fn set<T>(&self, api: &Api, attribute: Attribute, value: T) -> Result<()> {
-        let (set, value) = (api.cublasMpMatmulDescriptorSetAttribute, from_ref(&value));
-        // SAFETY: the library copies the value.
-        let status = unsafe { set(self.raw, attribute as c_int, value.cast(), size_of::<T>()) };
-        api.check("MatmulDescriptorSetAttribute", status)
-    }
-}
-
-impl Drop for Owned {
-    fn drop(&mut self) {
-        // SAFETY: see `new`.
-        unsafe { (self.destroy)(self.raw) };
+    ) -> Result<Object> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { Object::new(|it| self.check(function, create(it)), destroy) }
     }
 }
 

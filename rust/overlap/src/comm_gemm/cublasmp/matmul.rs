@@ -3,12 +3,12 @@
 use std::ffi::c_int;
 
 use te_overlap_device::{Address, ensure};
-use te_overlap_gemm::cublas_types::{COMPUTE_32F, cuda_type};
+use te_overlap_gemm::cublas::{COMPUTE_32F, Object, Raw, cuda_type};
 use te_overlap_gemm::{RawOperands, Reading};
 use te_overlap_plan::Slots;
 
 use super::Grids;
-use super::library::{Api, Attribute, Owned, Raw};
+use super::library::{Api, Attribute};
 use crate::comm_gemm::call::{Call, Pattern, Place};
 use crate::{DType, Result, Shape};
 
@@ -42,10 +42,10 @@ impl Side {
 pub(super) struct Matmul<'a> {
     api: &'a Api,
     handle: Raw,
-    descriptor: Owned,
+    descriptor: Object,
     sizes: [i64; 3],
     /// A, B and D.
-    matrices: [(Address, Owned); 3],
+    matrices: [(Address, Object); 3],
     accumulate: bool,
 }
 
@@ -67,7 +67,7 @@ impl<'a> Matmul<'a> {
     /// `local` is the call's operands, checked.
     pub fn new(
         grids: &'a Grids,
-        handle: &'a Owned,
+        handle: &'a Object,
         place: Place,
         call: &Call,
         local: RawOperands,
@@ -80,26 +80,20 @@ impl<'a> Matmul<'a> {
         );
         let [a_sides, b_sides, d_sides] = sides(call, place)?;
         let stored = |[outer, k]: [Side; 2], k_inner| if k_inner { [k, outer] } else { [outer, k] };
+        let a_layout = describe(grids, stored(a_sides, a.k_inner), local.a.dtype)?;
+        let b_layout = describe(grids, stored(b_sides, b.k_inner), local.b.dtype)?;
+        let d_layout = describe(grids, d_sides, local.d.dtype)?;
         let matrices = [
-            (
-                a.usage.data,
-                describe(grids, stored(a_sides, a.k_inner), local.a.dtype)?,
-            ),
-            (
-                b.usage.data,
-                describe(grids, stored(b_sides, b.k_inner), local.b.dtype)?,
-            ),
-            (
-                local.d.rowwise.data,
-                describe(grids, d_sides, local.d.dtype)?,
-            ),
+            (a.usage.data, a_layout),
+            (b.usage.data, b_layout),
+            (local.d.rowwise.data, d_layout),
         ];
         let (api, Shape { m, n, k }) = (&*grids.api, call.shape);
         // SAFETY: it is paired with what destroys it.
         let descriptor = unsafe {
             let create = |it| (api.cublasMpMatmulDescriptorCreate)(it, COMPUTE_32F);
             let destroy = api.cublasMpMatmulDescriptorDestroy;
-            Owned::new(api, "MatmulDescriptorCreate", create, destroy)?
+            api.create("MatmulDescriptorCreate", create, destroy)?
         };
         let matmul = Self {
             api,
@@ -112,9 +106,18 @@ impl<'a> Matmul<'a> {
         matmul.configure(call, &local, a, b).map(|()| matmul)
     }
 
+    /// # Safety
+    /// `T` must be the attribute's type.
+    unsafe fn set<T>(&self, attribute: Attribute, value: T) -> Result<()> {
+        let set = self.api.cublasMpMatmulDescriptorSetAttribute;
+        // SAFETY: it is a matmul descriptor.
+        let status = unsafe { self.descriptor.set(set, attribute as c_int, value) };
+        self.api.check("MatmulDescriptorSetAttribute", status)
+    }
+
     fn set_number(&self, attribute: Attribute, value: c_int) -> Result<()> {
         // SAFETY: it is given only attributes that are enums or `int32_t`.
-        unsafe { self.descriptor.set(self.api, attribute, value) }
+        unsafe { self.set(attribute, value) }
     }
 
     /// Sets a pointer or an `int64_t`, unless it is 0.
@@ -122,7 +125,7 @@ impl<'a> Matmul<'a> {
         match value {
             0 => Ok(()),
             // SAFETY: it is given only attributes of that size.
-            _ => unsafe { self.descriptor.set(self.api, attribute, value) },
+            _ => unsafe { self.set(attribute, value) },
         }
     }
 
@@ -214,25 +217,20 @@ fn sides(call: &Call, place: Place) -> Result<[[Side; 2]; 3]> {
         ],
     };
     // With unequal parts the ranks could want unequal workspaces, which they allocate together.
+    let is_even = |side: &Side| !side.spread || Slots::new(side.size, ranks).are_equal();
     ensure!(
-        sides
-            .as_flattened()
-            .iter()
-            .all(|it| !it.spread || Slots::new(it.size, ranks).are_equal()),
+        sides.as_flattened().iter().all(is_even),
         "{call}: the cuBLASMp back end needs equal parts on all {ranks} ranks; the others do not"
     );
     Ok(sides)
 }
 
-fn describe(grids: &Grids, [rows, cols]: [Side; 2], dtype: DType) -> Result<Owned> {
-    let (api, grid) = (
-        &grids.api,
-        if rows.spread {
-            &grids.down
-        } else {
-            &grids.across
-        },
-    );
+fn describe(grids: &Grids, [rows, cols]: [Side; 2], dtype: DType) -> Result<Object> {
+    let api = &grids.api;
+    let grid = match rows.spread {
+        true => &grids.down,
+        false => &grids.across,
+    };
     let [m, n, mb, nb, stride] =
         [rows.size, cols.size, rows.block, cols.block, rows.local()].map(int);
     // SAFETY: it is paired with what destroys it, and the grid outlives the call.
@@ -240,6 +238,6 @@ fn describe(grids: &Grids, [rows, cols]: [Side; 2], dtype: DType) -> Result<Owne
         let (new, dtype) = (api.cublasMpMatrixDescriptorCreate, cuda_type(dtype));
         let create = |it| new(m, n, mb, nb, 0, 0, stride, dtype, grid.raw, it);
         let destroy = api.cublasMpMatrixDescriptorDestroy;
-        Owned::new(api, "MatrixDescriptorCreate", create, destroy)
+        api.create("MatrixDescriptorCreate", create, destroy)
     }
 }

@@ -1,29 +1,29 @@
 //! NVIDIA's cuBLASMp, loaded at run time. Its matrices are column-major.
 
-mod grow_only;
 mod library;
 mod matmul;
 
 use std::sync::Arc;
 
 use te_overlap_device::{Address, Memory, ensure};
+use te_overlap_gemm::cublas::Object;
 use te_overlap_gemm::{Names, RawOperands, check_bias, check_input, check_plain};
 
 use super::call::{Call, Pattern, Place};
+use super::grow_only::GrowOnly;
 use crate::{Device, Error, Result, Stream};
-use grow_only::GrowOnly;
 pub use library::cublasmp_version;
 pub(super) use library::load;
-use library::{ALLOCATION_FAILED, Api, NOT_SUPPORTED, Owned};
+use library::{ALLOCATION_FAILED, Api, NOT_SUPPORTED};
 use matmul::Matmul;
 
 /// The two ways to line up the ranks.
 struct Grids {
     api: Arc<Api>,
     /// Each rank has some rows.
-    down: Owned,
+    down: Object,
     /// Each rank has some columns.
-    across: Owned,
+    across: Object,
 }
 
 /// The library overlaps only with a workspace in NCCL's symmetric memory.
@@ -77,7 +77,7 @@ pub(super) struct CublasMp {
     workspace: GrowOnly<Workspace>,
     host_workspace: GrowOnly<Vec<u8>>,
     grids: Arc<Grids>,
-    handle: Owned,
+    handle: Object,
     device: Arc<dyn Device>,
     place: Place,
 }
@@ -98,18 +98,18 @@ impl CublasMp {
         let (handle, down, across) = unsafe {
             let grid = |rows, cols, layout| {
                 let create = |it| (api.cublasMpGridCreate)(rows, cols, layout, communicator, it);
-                Owned::new(&api, "GridCreate", create, api.cublasMpGridDestroy)
+                api.create("GridCreate", create, api.cublasMpGridDestroy)
             };
             let create = |it| (api.cublasMpCreate)(it, 0);
             (
-                Owned::new(&api, "Create", create, api.cublasMpDestroy)?,
+                api.create("Create", create, api.cublasMpDestroy)?,
                 grid(ranks, 1, COLUMN_MAJOR)?,
                 grid(1, ranks, ROW_MAJOR)?,
             )
         };
         Ok(Self {
-            workspace: GrowOnly::default(),
-            host_workspace: GrowOnly::default(),
+            workspace: GrowOnly::new(),
+            host_workspace: GrowOnly::new(),
             grids: Arc::new(Grids { api, down, across }),
             handle,
             device: device.clone(),
@@ -117,8 +117,9 @@ impl CublasMp {
         })
     }
 
-    pub fn run(&mut self, call: &Call, captured: bool, stream: Stream) -> Result<()> {
+    pub fn run(&mut self, call: &Call, stream: Stream) -> Result<()> {
         let (device, grids) = (&*self.device, &self.grids);
+        let captured = device.capture_of(stream)?.is_some();
         let (api, id) = (&grids.api, device.info().id);
         let local = call.local(self.place)?.raw_on(id, &Names::TE)?;
         check_parts(&local)?;
@@ -130,7 +131,7 @@ impl CublasMp {
             "{call}: the rows to gather are empty"
         );
         ensure!(
-            local.a.format().has_one_scale() && local.b.format().has_one_scale(),
+            local.a.has_one_scale() && local.b.has_one_scale(),
             "A or B has scales for blocks, which only the userbuffers and nccl back ends take"
         );
         let matmul = Matmul::new(grids, &self.handle, self.place, call, local)?;
@@ -167,9 +168,9 @@ fn check_parts(local: &RawOperands) -> Result<()> {
     check_input("B", &local.b, !local.transb, &Names::TE)?;
     let shape = (local.d.rows, local.d.cols);
     check_plain("D", &local.d, shape)?;
-    local
-        .gelu
-        .map_or(Ok(()), |gelu| check_plain("pre_gelu_out", &gelu, shape))?;
+    if let Some(gelu) = &local.gelu {
+        check_plain("pre_gelu_out", gelu, shape)?;
+    }
     match local.bias.filter(|_| !local.grad) {
         Some(bias) => check_bias(&bias, local.d.cols),
         None => Ok(()),

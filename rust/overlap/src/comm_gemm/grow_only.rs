@@ -7,13 +7,11 @@ use crate::{Error, Result};
 /// the device. A call takes the smallest that fits, and so always the one that its graphs name.
 pub(super) struct GrowOnly<T>(Vec<(T, usize)>);
 
-impl<T> Default for GrowOnly<T> {
-    fn default() -> Self {
+impl<T> GrowOnly<T> {
+    pub fn new() -> Self {
         Self(Vec::new())
     }
-}
 
-impl<T> GrowOnly<T> {
     /// A `T` of at least `bytes` for a call, which is `captured` or not. `make` gives a new one.
     pub fn get(
         &mut self,
@@ -39,7 +37,7 @@ mod tests {
 
     #[test]
     fn a_size_keeps_its_block_and_a_failure_to_grow_loses_none() {
-        let mut grow_only = GrowOnly::default();
+        let mut grow_only = GrowOnly::new();
         let mut steps = |steps, captured| {
             grow_only
                 .get(steps * STEP, captured, Ok)
