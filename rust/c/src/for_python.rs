@@ -9,7 +9,7 @@ use te_overlap::comm_gemm::Pattern;
 use crate::bootstrap::ReleaseCache;
 use crate::matrix::CMatrix;
 use crate::status::{Status, entry};
-use crate::{Group, required, run};
+use crate::{Group, required};
 
 const PATTERNS: [Pattern; 3] = [
     Pattern::AllGather,
@@ -35,14 +35,14 @@ pub unsafe extern "C" fn nvte_overlap_private_matmul(
     stream: *mut c_void,
 ) -> Status {
     entry("te_overlap.torch", || {
-        let pattern = usize::try_from(pattern)
-            .ok()
-            .and_then(|index| PATTERNS.get(index));
-        let pattern = *required("the operation", pattern)?;
+        let pattern = *required(
+            "the operation",
+            PATTERNS.get(pattern.cast_unsigned() as usize),
+        )?;
         // SAFETY: the caller's promise is passed on.
         unsafe {
             let note = CStr::from_ptr(note).to_string_lossy();
-            run(group, pattern, [a, b, d, gathered, bias], &note, stream)
+            required("group", group)?.run(pattern, [a, b, d, gathered, bias], &note, stream)
         }
     })
 }
@@ -60,7 +60,7 @@ pub unsafe extern "C" fn nvte_overlap_private_group_refused(
     // SAFETY: the caller vouches for it.
     let reason = unsafe { CStr::from_ptr(reason) }.to_string_lossy();
     entry("te_overlap.torch", || {
-        group.0.engine.count_refused(calls, &reason);
+        group.engine.count_refused(calls, &reason);
         Ok(())
     })
 }
@@ -77,14 +77,11 @@ pub unsafe extern "C" fn nvte_overlap_private_group_configure(
     release_cache: ReleaseCache,
 ) -> Status {
     entry("te_overlap.torch", || {
-        let Group(context) = group;
         if timeout_ms > 0 {
-            context
-                .engine
-                .group()
-                .follow_job_timeout(Duration::from_millis(timeout_ms));
+            let timeout = Duration::from_millis(timeout_ms);
+            group.engine.group().follow_job_timeout(timeout);
         }
-        context.release_cache.get_or_init(|| release_cache);
+        group.release_cache.get_or_init(|| release_cache);
         Ok(())
     })
 }

@@ -1,7 +1,9 @@
 //! `NVTEOverlapGroup`: a growing engine, with a bootstrap of the caller's and a GEMM of its own.
 
+use std::ffi::c_void;
 use std::sync::{Arc, OnceLock};
 
+use te_overlap::comm_gemm::Pattern;
 use te_overlap::engine::Engine;
 use te_overlap::process::{self, CurrentDevice};
 use te_overlap::{CpuGemm, CublasLt, DeviceKind, Gemm, Result, Stream};
@@ -9,7 +11,7 @@ use te_overlap_device::ensure;
 use te_overlap_userbuffers::refuse;
 
 use crate::bootstrap::{Callback, ReleaseCache};
-use crate::matmul::Matmul;
+use crate::matmul::{self, Matrices};
 
 enum OwnGemm {
     Cpu(CpuGemm),
@@ -47,10 +49,22 @@ impl Context {
         })
     }
 
-    /// Queues the product that `read` gives.
-    pub fn run<'a>(&self, read: impl FnOnce() -> Result<Matmul<'a>>, stream: Stream) -> Result<()> {
+    /// Queues a product.
+    ///
+    /// # Safety
+    /// As [`crate::nvte_overlap_all_gather_matmul`].
+    pub unsafe fn run(
+        &self,
+        pattern: Pattern,
+        matrices: Matrices,
+        note: &str,
+        stream: *mut c_void,
+    ) -> Result<()> {
+        // SAFETY: the caller vouches for the stream.
+        let stream = unsafe { Stream::from_raw(stream as usize) };
         self.engine.guard(|| {
-            let request = read()?.request()?;
+            // SAFETY: and for the memory.
+            let request = unsafe { matmul::request(pattern, matrices, note)? };
             let gemm: &dyn Gemm = match &self.gemm {
                 OwnGemm::Cuda(gemm) => {
                     // Any call on the device gives the thread its context, if it has none.

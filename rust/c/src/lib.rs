@@ -14,16 +14,15 @@ use std::ffi::{c_char, c_int, c_void};
 
 use te_overlap::comm_gemm::Pattern;
 use te_overlap::process::{self, ProcessOwned};
-use te_overlap::{DeviceKind, Error, Result, Stream};
+use te_overlap::{DeviceKind, Error, Result};
 
 use bootstrap::{AllGather, Callback};
 use group::Context;
-use matmul::Matmul;
 use matrix::CMatrix;
 use status::{Status, entry};
 
 /// `NVTEOverlapGroup`.
-pub struct Group(ProcessOwned<Context>);
+type Group = ProcessOwned<Context>;
 
 fn required<T>(name: &str, pointer: Option<T>) -> Result<T> {
     pointer.ok_or_else(|| Error::Invalid(format!("{name} is null")))
@@ -68,11 +67,11 @@ pub unsafe extern "C" fn nvte_overlap_group_create(
                 "there is no device number {device}"
             ))),
         };
-        created = Some(Group(ProcessOwned::new(Context::new(kind, callback)?)));
+        created = Some(Box::new(Group::new(Context::new(kind, callback)?)));
         Ok(())
     });
     if !group.is_null() {
-        let created = created.map_or(std::ptr::null_mut(), |it| Box::into_raw(Box::new(it)));
+        let created = created.map_or(std::ptr::null_mut(), Box::into_raw);
         // SAFETY: the caller vouches that it can be written.
         unsafe { group.write(created) };
     }
@@ -83,7 +82,7 @@ pub unsafe extern "C" fn nvte_overlap_group_create(
 #[unsafe(no_mangle)]
 pub extern "C" fn nvte_overlap_group_check(group: Option<&Group>) -> Status {
     entry("nvte_overlap_group_check", || {
-        required("group", group)?.0.engine.group().check()
+        required("group", group)?.engine.group().check()
     })
 }
 
@@ -106,15 +105,10 @@ pub unsafe extern "C" fn nvte_overlap_all_gather_matmul(
     gathered: Option<&CMatrix>,
     stream: *mut c_void,
 ) -> Status {
+    let matrices = [a, b, d, gathered, None];
     // SAFETY: the caller's promise is passed on.
     entry("nvte_overlap_all_gather_matmul", || unsafe {
-        run(
-            group,
-            Pattern::AllGather,
-            [a, b, d, gathered, None],
-            "",
-            stream,
-        )
+        required("group", group)?.run(Pattern::AllGather, matrices, "", stream)
     })
 }
 
@@ -130,15 +124,10 @@ pub unsafe extern "C" fn nvte_overlap_matmul_reduce_scatter(
     d: Option<&CMatrix>,
     stream: *mut c_void,
 ) -> Status {
+    let matrices = [a, b, d, None, None];
     // SAFETY: the caller's promise is passed on.
     entry("nvte_overlap_matmul_reduce_scatter", || unsafe {
-        run(
-            group,
-            Pattern::ReduceScatter,
-            [a, b, d, None, None],
-            "",
-            stream,
-        )
+        required("group", group)?.run(Pattern::ReduceScatter, matrices, "", stream)
     })
 }
 
@@ -154,37 +143,9 @@ pub unsafe extern "C" fn nvte_overlap_matmul_all_reduce(
     d: Option<&CMatrix>,
     stream: *mut c_void,
 ) -> Status {
+    let matrices = [a, b, d, None, None];
     // SAFETY: the caller's promise is passed on.
     entry("nvte_overlap_matmul_all_reduce", || unsafe {
-        run(group, Pattern::AllReduce, [a, b, d, None, None], "", stream)
+        required("group", group)?.run(Pattern::AllReduce, matrices, "", stream)
     })
-}
-
-/// # Safety
-/// As [`nvte_overlap_all_gather_matmul`].
-unsafe fn run(
-    group: Option<&Group>,
-    pattern: Pattern,
-    [a, b, d, gathered, bias]: [Option<&CMatrix>; 5],
-    note: &str,
-    stream: *mut c_void,
-) -> Result<()> {
-    let Group(context) = required("group", group)?;
-    // SAFETY: the caller vouches for the memory.
-    let read = |name, matrix: Option<&CMatrix>| unsafe { required(name, matrix)?.read(name) };
-    let matmul = || {
-        Ok(Matmul {
-            pattern,
-            a: read("a", a)?,
-            b: read("b", b)?,
-            b_is_column_major: b.is_some_and(CMatrix::is_column_major),
-            d: read("d", d)?,
-            gathered: gathered.map(|_| read("gathered", gathered)).transpose()?,
-            bias: bias.map(|_| read("bias", bias)).transpose()?,
-            note,
-        })
-    };
-    // SAFETY: the caller vouches for the stream.
-    let stream = unsafe { Stream::from_raw(stream as usize) };
-    context.run(matmul, stream)
 }

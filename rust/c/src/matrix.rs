@@ -46,12 +46,8 @@ impl CMatrix {
             ))),
             Err(_) => Err(invalid(format!("the negative size {size}"))),
         };
-        let mut raw = RawTensor::new(
-            self.data as usize,
-            size(self.rows)?,
-            size(self.cols)?,
-            dtype,
-        );
+        let (rows, cols) = (size(self.rows)?, size(self.cols)?);
+        let mut raw = RawTensor::new(self.data as usize, rows, cols, dtype);
         raw.rowwise.scale_inv = self.scale as usize;
         raw.rowwise.scales = usize::from(!self.scale.is_null());
         // SAFETY: the caller's promise is passed on.

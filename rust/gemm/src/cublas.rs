@@ -8,6 +8,9 @@ use te_overlap_device::{DType, Result};
 /// A handle or descriptor of any kind.
 pub type Raw = usize;
 
+/// A function that destroys an object.
+pub type Destroy = unsafe extern "C" fn(Raw) -> c_int;
+
 /// A function that sets an attribute of a descriptor.
 pub type Setter = unsafe extern "C" fn(Raw, c_int, *const c_void, usize) -> c_int;
 
@@ -30,7 +33,7 @@ pub fn cuda_type(dtype: DType) -> c_int {
 pub struct Object {
     /// What the library's functions take.
     pub raw: Raw,
-    destroy: unsafe extern "C" fn(Raw) -> c_int,
+    destroy: Destroy,
 }
 
 impl Object {
@@ -40,7 +43,7 @@ impl Object {
     /// `destroy` must be the counterpart of `create`.
     pub unsafe fn new(
         create: impl FnOnce(*mut Raw) -> Result<()>,
-        destroy: unsafe extern "C" fn(Raw) -> c_int,
+        destroy: Destroy,
     ) -> Result<Self> {
         let mut raw = 0;
         create(&mut raw).map(|()| Self { raw, destroy })

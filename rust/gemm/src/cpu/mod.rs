@@ -2,12 +2,13 @@
 
 mod matrix;
 
+use std::iter::zip;
 use std::sync::Arc;
 
 use te_overlap_device::host_memory::{read_f32, write_f32};
 use te_overlap_device::{Device, DeviceKind, HostOnly, Result, Stream, ensure};
 
-use crate::{Accumulation, Gemm, Names, Operands, RawOperands, Shape};
+use crate::{Accumulation, Gemm, Names, Operands, RawOperands, RawTensor, Shape};
 use matrix::{Input, load, store};
 
 /// Multiplies on the CPU in fp32, with the types, scaling and epilogues of TE's GEMM.
@@ -82,10 +83,7 @@ impl RawOperands {
                 m.cast_signed(),
                 1,
             );
-            match self.grad {
-                true => self.backward(&mut d, &b),
-                false => self.forward(&mut d),
-            }
+            self.epilogue(&mut d, &b);
             if self.d.dtype.is_fp8() {
                 let scale = match self.d.scale {
                     0 => 1.0,
@@ -106,39 +104,31 @@ impl RawOperands {
 
     /// # Safety
     /// As `run_on_cpu`.
-    unsafe fn forward(&self, d: &mut [f32]) {
-        if let Some(bias) = &self.bias {
-            // SAFETY: the caller's.
-            let bias = unsafe { load(bias, bias.rowwise) };
-            d.iter_mut()
-                .zip(bias.iter().cycle())
-                .for_each(|(it, bias)| *it += bias);
-        }
-        if let Some(input) = &self.gelu {
-            // SAFETY: the caller's.
-            unsafe { store(input, d) };
-            d.iter_mut().for_each(|it| *it = gelu(*it).0);
-        }
-    }
-
-    /// # Safety
-    /// As `run_on_cpu`.
-    unsafe fn backward(&self, d: &mut [f32], b: &Input) {
+    unsafe fn epilogue(&self, d: &mut [f32], b: &Input) {
         let Shape { m, n, k } = self.shape();
+        // SAFETY: the tensors are the GEMM's own.
+        let read = |tensor: &RawTensor| unsafe { load(tensor, tensor.rowwise) };
+        // SAFETY: as for `read`.
+        let write = |tensor: &RawTensor, values: &[f32]| unsafe { store(tensor, values) };
+        if !self.grad {
+            let bias = self.bias.as_ref().map_or(Vec::new(), read);
+            zip(&mut *d, bias.iter().cycle()).for_each(|(it, bias)| *it += bias);
+            if let Some(input) = &self.gelu {
+                write(input, d);
+                d.iter_mut().for_each(|it| *it = gelu(*it).0);
+            }
+            return;
+        }
         if let Some(input) = &self.gelu {
-            // SAFETY: the caller's.
-            let input = unsafe { load(input, input.rowwise) };
-            d.iter_mut().zip(input).for_each(|(it, x)| *it *= gelu(x).1);
+            zip(&mut *d, read(input)).for_each(|(it, x)| *it *= gelu(x).1);
         }
         if let Some(bias) = &self.bias {
+            let sum_of_b = |row| (0..k).map(|it| b.at(row, it)).sum();
             let sums: Vec<f32> = match self.gelu {
                 Some(_) => (0..m).map(|col| d[col..].iter().step_by(m).sum()).collect(),
-                None => (0..n)
-                    .map(|row| (0..k).map(|it| b.at(row, it)).sum())
-                    .collect(),
+                None => (0..n).map(sum_of_b).collect(),
             };
-            // SAFETY: the caller's.
-            unsafe { store(bias, &sums) };
+            write(bias, &sums);
         }
     }
 }

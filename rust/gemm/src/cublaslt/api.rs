@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 
 use te_overlap_device::{Address, DType, Error, Library, Result, functions};
 
-use crate::cublas::{COMPUTE_32F, Object, Raw, cuda_type};
+use crate::cublas::{COMPUTE_32F, Destroy, Object, Raw, cuda_type};
 
 pub(super) const EPILOGUE_BIAS: u32 = 4;
 
@@ -87,11 +87,7 @@ impl Api {
         Err(Error::System(format!("cuBLASLt failed {doing}: {text}")))
     }
 
-    fn create(
-        &self,
-        create: impl FnOnce(*mut Raw) -> c_int,
-        destroy: unsafe extern "C" fn(Raw) -> c_int,
-    ) -> Result<Object> {
+    fn create(&self, create: impl FnOnce(*mut Raw) -> c_int, destroy: Destroy) -> Result<Object> {
         let create = |it| self.check("to create an object", create(it));
         // SAFETY: each caller gives a pair.
         unsafe { Object::new(create, destroy) }

@@ -1,7 +1,6 @@
 //! The GEMM on CUDA.
 
 mod api;
-mod product;
 mod runner;
 
 use std::sync::Arc;

@@ -64,16 +64,12 @@ impl RawTensor {
     }
 
     /// The same tensor with `usage` as its only form.
-    pub fn only(&self, form: Form, usage: Usage) -> Self {
-        let (rowwise, columnwise) = match form {
+    pub fn only(mut self, form: Form, usage: Usage) -> Self {
+        (self.rowwise, self.columnwise) = match form {
             Form::Rowwise => (usage, Usage::default()),
             Form::Columnwise => (Usage::default(), usage),
         };
-        Self {
-            rowwise,
-            columnwise,
-            ..*self
-        }
+        self
     }
 
     /// Bytes in a row.
@@ -82,12 +78,9 @@ impl RawTensor {
     }
 
     /// The same memory with another shape. Nothing is checked.
-    pub fn with_shape(&self, rows: usize, cols: usize) -> Self {
-        Self {
-            rows,
-            cols,
-            ..*self
-        }
+    pub fn with_shape(mut self, rows: usize, cols: usize) -> Self {
+        (self.rows, self.cols) = (rows, cols);
+        self
     }
 
     /// The addresses of its row-wise elements.

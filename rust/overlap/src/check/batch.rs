@@ -13,15 +13,16 @@ use te_overlap_device::{Mapping, Memory, ensure};
 
 use crate::{Device, Result, Stream, Tensor};
 
-/// A tensor's values, row by row. They are computed only when needed, since they may be large.
-type Values<'a> = Box<dyn Fn() -> Vec<f32> + 'a>;
+/// A tensor with its name and its values, row by row. Those are computed only when needed, since they
+/// may be large.
+type Entry<'a> = (Tensor<'a>, &'static str, Box<dyn Fn() -> Vec<f32> + 'a>);
 
 /// What one call reads, and what it must write.
 pub struct Call<'a> {
     name: String,
     stream: Stream<'a>,
-    inputs: Vec<(Tensor<'a>, Values<'a>)>,
-    outputs: Vec<(Tensor<'a>, (&'static str, Values<'a>))>,
+    inputs: Vec<Entry<'a>>,
+    outputs: Vec<Entry<'a>>,
 }
 
 impl<'a> Call<'a> {
@@ -37,7 +38,7 @@ impl<'a> Call<'a> {
 
     /// Has `tensor` filled with `values` before the call.
     pub fn input(&mut self, tensor: Tensor<'a>, values: impl Fn() -> Vec<f32> + 'a) {
-        self.inputs.push((tensor, Box::new(values)));
+        self.inputs.push((tensor, "an input", Box::new(values)));
     }
 
     /// Has `tensor` compared with `values` after the call.
@@ -47,20 +48,26 @@ impl<'a> Call<'a> {
         tensor: Tensor<'a>,
         values: impl Fn() -> Vec<f32> + 'a,
     ) {
-        self.outputs.push((tensor, (name, Box::new(values))));
+        self.outputs.push((tensor, name, Box::new(values)));
     }
 }
 
 /// Lays tensors out from `start` on, and gives each with its bytes.
-fn packed<'t, 'a, T>(
-    tensors: &'t [(Tensor<'a>, T)],
+fn packed<'t, 'a>(
+    entries: &'t [Entry<'a>],
     mut start: usize,
-) -> impl Iterator<Item = (Range<usize>, &'t (Tensor<'a>, T))> {
-    tensors.iter().map(move |entry @ (tensor, _)| {
+) -> impl Iterator<Item = (Range<usize>, &'t Entry<'a>)> {
+    entries.iter().map(move |entry @ (tensor, ..)| {
         let bytes = start..start + tensor.count() * tensor.dtype.size();
         start = bytes.end.next_multiple_of(16);
         (bytes, entry)
     })
+}
+
+fn values_of((tensor, name, values): &Entry) -> Result<Vec<f32>> {
+    let (values, count) = (values(), tensor.count());
+    ensure!(values.len() == count, "the values do not fill {name}");
+    Ok(values)
 }
 
 /// Holds up `stream` for `duration`, as a slow kernel would. It cannot be captured.
@@ -107,11 +114,11 @@ impl<'a> Batch<'a> {
         let (mut calls, mut end) = (Vec::new(), 0_usize);
         for call in given {
             let (call, start) = (call?, end.next_multiple_of(16));
-            let inputs = packed(&call.inputs, start).map(|(bytes, entry)| (bytes, entry.0));
-            let outputs = packed(&call.outputs, start).map(|(bytes, entry)| (bytes, entry.0));
-            for (bytes, tensor) in inputs.chain(outputs) {
+            for (bytes, (tensor, ..)) in
+                packed(&call.inputs, start).chain(packed(&call.outputs, start))
+            {
                 let data = tensor.raw_on(device.info().id, &call.name)?.rowwise.data;
-                ensure!(data != 0, "{} has no row-wise data", *tensor);
+                ensure!(data != 0, "{} has no row-wise data", **tensor);
                 end = end.max(bytes.end);
             }
             calls.push((start, call));
@@ -120,14 +127,8 @@ impl<'a> Batch<'a> {
         // SAFETY: the memory is new, so nothing else uses it.
         let memory = unsafe { from_raw_parts_mut(host.address() as *mut u8, end) };
         for (start, call) in &calls {
-            for (bytes, (tensor, values)) in packed(&call.inputs, *start) {
-                let values = values();
-                ensure!(
-                    values.len() == tensor.count(),
-                    "the values do not fill {}",
-                    **tensor
-                );
-                tensor.dtype.encode(&values, &mut memory[bytes]);
+            for (bytes, entry @ (tensor, ..)) in packed(&call.inputs, *start) {
+                tensor.dtype.encode(&values_of(entry)?, &mut memory[bytes]);
             }
         }
         Ok(Self {
@@ -145,11 +146,11 @@ impl<'a> Batch<'a> {
             let start = self.pinned.address() + offset;
             // SAFETY: each tensor has the size of its place, and the owners of both wait for the device.
             let copy = |to, from, bytes| unsafe { self.device.copy(to, from, bytes, call.stream) };
-            for (place, (tensor, _)) in packed(&call.inputs, start) {
+            for (place, (tensor, ..)) in packed(&call.inputs, start) {
                 copy(tensor.rowwise.data, place.start, place.len())?;
             }
             queue(index, call.stream)?;
-            for (place, (tensor, _)) in packed(&call.outputs, start) {
+            for (place, (tensor, ..)) in packed(&call.outputs, start) {
                 copy(place.start, tensor.rowwise.data, place.len())?;
             }
         }
@@ -163,12 +164,8 @@ impl<'a> Batch<'a> {
         let memory = unsafe { from_raw_parts(self.host.address() as *const u8, self.host.bytes()) };
         let (mut tally, mut found) = (Tally::default(), Vec::new());
         for (number, (start, call)) in (first..).zip(&self.calls) {
-            for (bytes, (tensor, (name, values))) in packed(&call.outputs, *start) {
-                let right = values();
-                ensure!(
-                    right.len() == tensor.count(),
-                    "the values do not fill {name}"
-                );
+            for (bytes, entry @ (tensor, name, _)) in packed(&call.outputs, *start) {
+                let right = values_of(entry)?;
                 found.resize(right.len(), 0.0);
                 tensor.dtype.decode(&memory[bytes], &mut found);
                 let pairs = || found.iter().zip(&right);

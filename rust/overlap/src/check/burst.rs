@@ -31,7 +31,7 @@ pub(super) enum Round {
 
 /// Multiplies by the identity, with a kernel that reads B and writes D as a GEMM's would. Loading a
 /// GEMM library would take longer than the whole check.
-struct TimesIdentity<'a>(&'a dyn Device);
+pub(super) struct TimesIdentity<'a>(pub &'a dyn Device);
 
 impl Gemm for TimesIdentity<'_> {
     fn fused_accumulation(&self) -> Option<Accumulation> {
@@ -39,6 +39,11 @@ impl Gemm for TimesIdentity<'_> {
     }
 
     fn run(&self, operands: &Operands, _sms: usize, stream: Stream) -> Result<()> {
+        // The weight of `Crowding` is not square. Where that gets no fused GEMM, there is nothing
+        // to find out.
+        if operands.b.count() != operands.d.count() {
+            return Ok(());
+        }
         let (from, to) = (operands.b.rowwise.data, operands.d.rowwise.data);
         let sum_of_one = Sum {
             ranks: 1,
@@ -53,7 +58,7 @@ impl Gemm for TimesIdentity<'_> {
             output: to,
             output_type: operands.d.dtype,
         };
-        // SAFETY: the burst's weight is square, so B and D have one size.
+        // SAFETY: B and D have one size.
         unsafe { self.0.launch(&sum_of_one, stream) }
     }
 }
@@ -62,7 +67,6 @@ impl Gemm for TimesIdentity<'_> {
 pub(super) struct Burst {
     ring: Rc<Object>,
     collective: Rc<Object>,
-    rows: usize,
 }
 
 impl Burst {
@@ -73,7 +77,6 @@ impl Burst {
         Ok(Self {
             ring: Object::new(group, bootstrap, Operation::RingAg, &options)?,
             collective: Object::new(group, bootstrap, Operation::BulkAg, &options)?,
-            rows,
         })
     }
 
@@ -95,20 +98,18 @@ impl Burst {
         // Whatever can fail on one rank alone comes before the first call.
         let mut operands = None;
         let prepared = self.operands(round).and_then(|made| {
-            let (exercises, crowding, stream) = &*operands.insert(made);
+            let made @ (exercises, _, stream) = &*operands.insert(made);
             let (key, stream) = (Key(round as u64), stream.stream());
             let call = |index: usize| exercises[index / REPEATS].call(key.and(index), stream);
             let batch = Batch::new(device, (0..exercises.len() * REPEATS).map(call))?;
-            Ok((exercises, crowding, stream, batch))
+            Ok((made, stream, batch))
         });
-        let (exercises, crowding, stream, mut batch) = agree(bootstrap, prepared, &[])?;
+        let ((exercises, crowding, _), stream, mut batch) = agree(bootstrap, prepared, &[])?;
 
         let mut queue = || {
+            let path = window.path().to_string();
             for taken in [self.ring.path(), self.collective.path()].map(Path::to_string) {
-                ensure!(
-                    taken == window.path().to_string(),
-                    "a second set-up gave {taken}"
-                );
+                ensure!(taken == path, "a second set-up gave {taken}");
             }
             batch.queue(|index, stream| {
                 let pause_if_turn = |turn: usize| match turn % group.ranks() == group.rank() {
@@ -150,13 +151,14 @@ impl Burst {
             Round::Library => (DType::F32, &[RingAg, PipelineRs, BulkRs, BulkAg][..]),
             Round::Fused => (DType::Bf16, &[RingAg, PipelineRs][..]),
         };
+        let rows = self.ring.shape().rows;
         let exercise = |&operation| {
             let spec = Spec {
                 weights: Weights::Identity,
                 bias: false,
                 copy: false,
                 bulk_rows: 16,
-                ..Spec::new(operation, [self.rows, COLS, COLS], dtype)
+                ..Spec::new(operation, [rows, COLS, COLS], dtype)
             };
             match operation {
                 RingAg => Exercise::new(&self.ring, spec),

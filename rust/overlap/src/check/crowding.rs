@@ -3,30 +3,15 @@
 
 use te_overlap_device::ensure;
 
-use super::burst::SKEW;
-use crate::{
-    Accumulation, Array, BufferShape, DType, Gemm, Operands, PointToPoint, RawTensor, Result,
-    Stream, Tensor,
-};
+use super::burst::{SKEW, TimesIdentity};
+use super::pause;
+use crate::{Array, BufferShape, DType, Operands, PointToPoint, RawTensor, Result, Stream, Tensor};
 
 /// The contracted width. The GEMM is there only to wait.
 const K: usize = 128;
 /// With the buffer's rows, so many columns for each SM give every cluster two tiles.
 const COLS_PER_SM: usize = 64;
 const CALLS: u32 = 2;
-
-/// Where the fused GEMM is not taken there is nothing to find out.
-struct FusedOrNothing;
-
-impl Gemm for FusedOrNothing {
-    fn fused_accumulation(&self) -> Option<Accumulation> {
-        Some(Accumulation::Split)
-    }
-
-    fn run(&self, _: &Operands, _sms: usize, _: Stream) -> Result<()> {
-        Ok(())
-    }
-}
 
 /// The operands of the calls. Making them involves no other rank.
 pub(super) struct Crowding {
@@ -52,19 +37,16 @@ impl Crowding {
         let operands = Operands::new(self.weight.tensor(), ring.buffer(), self.product.tensor());
         for _ in 0..CALLS {
             if group.rank() == 0 {
-                device.call_host(stream, Box::new(|| std::thread::sleep(SKEW)))?;
+                pause(device, stream, SKEW)?;
             }
-            ring.all_gather_gemm(&FusedOrNothing, &operands, None, stream)?;
+            ring.all_gather_gemm(&TimesIdentity(device), &operands, None, stream)?;
         }
         device.finish_stream(stream)?;
         ring.check()?;
-        let word = ring
-            .engine
-            .words
-            .progress(&ring.engine.window)
-            .give_ups_running();
+        let progress = ring.engine.words.progress(&ring.engine.window);
+        let word = RawTensor::new(progress.give_ups_running(), 1, 1, DType::F32);
         // SAFETY: the word is the object's, and is read before that is dropped.
-        let word = unsafe { Tensor::from_raw(RawTensor::new(word, 1, 1, DType::F32)) };
+        let word = unsafe { Tensor::from_raw(word) };
         ensure!(
             word.read(device)?[0].to_bits() < CALLS,
             "no rows arrived while the fused GEMM held every SM"

@@ -28,22 +28,15 @@ pub(crate) fn connect(
         }
         let (start, name, path) = (Instant::now(), window.name(), window.path().to_string());
         let Some(fault) = find_fault(group, &window, bootstrap)? else {
-            log::info!(
-                "{name}: the first-contact check passed in {:.0?}",
-                start.elapsed()
-            );
+            let time = start.elapsed();
+            log::info!("{name}: the first-contact check passed in {time:.0?}");
             window.trust_path();
             return Ok(window);
         };
         let report = format!("{fault}. That was the first-contact check of {path}");
-        match window.distrust_path(&fault) {
-            Some(part) => log::warn!("{report}. {name} goes on without {part}"),
-            None => {
-                return Err(Error::Setup(format!(
-                    "{report}, and there is no safer path"
-                )));
-            }
-        }
+        let none_left = || Error::Setup(format!("{report}, and there is no safer path"));
+        let part = window.distrust_path(&fault).ok_or_else(none_left)?;
+        log::warn!("{report}. {name} goes on without {part}");
     }
 }
 

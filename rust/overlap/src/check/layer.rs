@@ -23,7 +23,7 @@ pub struct Layer {
 
 impl Spec {
     /// The GEMM's contracted width `k`, and the product's width `m`.
-    pub(super) fn k_and_m(&self) -> (usize, usize) {
+    fn k_and_m(&self) -> (usize, usize) {
         match self.operation {
             Operation::RingRs | Operation::PipelineRs => (self.width, self.cols),
             _ => (self.cols, self.width),
@@ -50,11 +50,8 @@ impl Spec {
 
     /// An all-gather + GEMM needs one scale on all ranks.
     fn input_scale(&self, rank: usize) -> f32 {
-        scale_of(if self.operation == Operation::RingAg {
-            0
-        } else {
-            rank
-        })
+        let is_shared = self.operation == Operation::RingAg;
+        scale_of(if is_shared { 0 } else { rank })
     }
 }
 
@@ -74,11 +71,8 @@ impl Layer {
         let weight = transposed_if(!spec.transa, weight, k);
         let (rows, cols) = if spec.transa { (m, k) } else { (k, m) };
         // No GEMM takes two e5m2 inputs.
-        let weight_type = if spec.dtype.is_fp8() {
-            DType::E4M3
-        } else {
-            spec.dtype
-        };
+        let is_fp8 = spec.dtype.is_fp8();
+        let weight_type = if is_fp8 { DType::E4M3 } else { spec.dtype };
         let scalar = |value| Array::new(device, 1, 1, DType::F32, &[value]);
         Ok(Self {
             spec: *spec,
@@ -99,10 +93,7 @@ impl Layer {
 
     /// The GEMM from `input` to `product`.
     pub fn operands<'a>(&'a self, input: Tensor<'a>, product: Tensor<'a>) -> Result<Operands<'a>> {
-        let weight = self
-            .weight
-            .tensor()
-            .with_scale_inv(self.weight_scale_inv.tensor())?;
+        let weight = (self.weight.tensor()).with_scale_inv(self.weight_scale_inv.tensor())?;
         let product =
             product.with_scale_and_amax(self.product_scale.tensor(), self.amax.tensor())?;
         let mut operands = Operands::new(weight, self.scaled(input)?, product);

@@ -61,22 +61,19 @@ pub(super) fn transposed_if(transpose: bool, values: Vec<f32>, cols: usize) -> V
     (0..cols).flat_map(column).collect()
 }
 
+pub(super) fn add(totals: &mut [f32], values: impl IntoIterator<Item = f32>) {
+    for (total, value) in totals.iter_mut().zip(values) {
+        *total += value;
+    }
+}
+
 /// Adds all ranks' parts in fp32 and rounds once. FP8 parts are divided by their rank's scale.
 pub fn sum_over_ranks(ranks: usize, dtype: DType, part: impl Fn(usize) -> Vec<f32>) -> Vec<f32> {
     let unscaled = |rank| {
-        let scale_inv = if dtype.is_fp8() {
-            scale_of(rank).recip()
-        } else {
-            1.0
-        };
-        part(rank).into_iter().map(move |value| value * scale_inv)
+        let scale = if dtype.is_fp8() { scale_of(rank) } else { 1.0 };
+        part(rank).into_iter().map(move |value| value / scale)
     };
     let mut total = Vec::from_iter(unscaled(0));
-    for rank in 1..ranks {
-        total
-            .iter_mut()
-            .zip(unscaled(rank))
-            .for_each(|(total, value)| *total += value);
-    }
+    (1..ranks).for_each(|rank| add(&mut total, unscaled(rank)));
     rounded(total, widened(dtype))
 }

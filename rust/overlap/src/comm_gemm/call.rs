@@ -95,23 +95,21 @@ impl<'a> Call<'a> {
             Pattern::ReduceScatter => ((m, share(k)), (n, share(k)), (share(n), m)),
             Pattern::AllReduce => ((m, share(k)), (n, share(k)), (n, m)),
         };
+        let Place { rank, ranks } = place;
+        let Operands { transa, transb, .. } = given;
         let part = |name: &str, tensor: Tensor<'a>, (rows, cols): (usize, usize)| {
             let is_rightly_empty = tensor.count() == 0 && rows * cols == 0;
             ensure!(
                 (tensor.rows, tensor.cols) == (rows, cols) || is_rightly_empty,
-                "{name} is {}, and must be [{rows}, {cols}] on rank {} of {} in {self}, transa={}, \
-                 transb={}",
-                *tensor,
-                place.rank,
-                place.ranks,
-                given.transa,
-                given.transb
+                "{name} is {}, and must be [{rows}, {cols}] on rank {rank} of {ranks} in {self}, \
+                 transa={transa}, transb={transb}",
+                *tensor
             );
             tensor.reshape(rows, cols)
         };
         let mut local = given;
-        local.a = part("A", given.a, swapped_if(!given.transa, a))?;
-        local.b = part("B", given.b, swapped_if(given.transb, b))?;
+        local.a = part("A", given.a, swapped_if(!transa, a))?;
+        local.b = part("B", given.b, swapped_if(transb, b))?;
         local.d = part("D", given.d, d)?;
         local.gelu = (given.gelu.map(|gelu| part("pre_gelu_out", gelu, d))).transpose()?;
         Ok(local)

@@ -57,11 +57,12 @@ impl Context {
         let prepared = settings.and_then(|settings| {
             ensure!(
                 (own_rank, own_ranks) == (rank, ranks),
-                "this is rank {own_rank} of {own_ranks} in the communicator, not rank {rank} of {ranks}"
+                "this is rank {own_rank} of {own_ranks} in the communicator, not rank {rank} of \
+                 {ranks}"
             );
-let wanted = settings.backend == Backend::CublasMp;
-let library = wanted.then(|| cublasmp::load(&*device)).transpose()?;
-Ok((library, settings))
+            let wanted = settings.backend == Backend::CublasMp;
+            let library = wanted.then(|| cublasmp::load(&*device)).transpose()?;
+            Ok((library, settings))
         });
         let backend = prepared.as_ref().map_or(Backend::Auto, |it| it.1.backend);
         let terms = [("the back end", format!("{backend:?}").to_lowercase())];

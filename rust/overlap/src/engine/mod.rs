@@ -11,7 +11,7 @@ mod pending;
 mod words;
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 
 use te_overlap_device::{DType, DeviceKind, Memory, Result, Stream, Turn, Turns, ensure, lock};
 use te_overlap_gemm::Gemm;
@@ -216,7 +216,8 @@ impl Engine {
                 self.count_refused(1, "it was empty");
                 return Ok(false);
             };
-            let mut state = self.idle_state()?;
+            let mut state = lock(&self.state);
+            self.check_idle()?;
             let space = self.borrow_staging(&call, stream);
             if let Some(space) = &space {
                 call.buffers.staging = space.memory.address();
@@ -261,11 +262,6 @@ impl Engine {
             "the object has begun a collective, which must be finished first"
         );
         Ok(())
-    }
-
-    fn idle_state(&self) -> Result<MutexGuard<'_, State>> {
-        let state = lock(&self.state);
-        self.check_idle().map(|()| state)
     }
 
     /// Checks a request, and gives it its memory. `None` if it is empty.

@@ -32,7 +32,8 @@ impl Engine {
             let request = work.labelled(Label::Text("in two parts"));
             let call = self.prepare(&request, stream)?;
             let mut call = call.expect("a buffer is never empty");
-            let mut state = self.idle_state()?;
+            let mut state = lock(&self.state);
+            self.check_idle()?;
             if call.problem.operation.reduces() {
                 let staging = match &mut state.pending_staging {
                     Some(staging) => staging,

@@ -72,8 +72,8 @@ impl Core {
         stream: Stream,
     ) -> Result<()> {
         self.engine.guard(|| {
-            let (device, buffers, mut shape) =
-                (self.group().device(), &self.engine.buffers, self.shape());
+            let (device, buffers) = (self.group().device(), &self.engine.buffers);
+            let mut shape = self.shape();
             let source = source.raw_on(device.info().id, "the source")?;
             let (parts, target_name) = match local {
                 true => (self.group().ranks(), "this rank's slot"),

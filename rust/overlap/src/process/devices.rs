@@ -59,17 +59,13 @@ impl CurrentDevice {
         let device = open_device(Some(DeviceKind::Cuda), 0)?;
         // A thread that had no context has one now, and it may be a known one.
         let context = current_context()?;
-        if let Some(known) = devices.get(&context) {
-            return Ok(known.clone());
-        }
         let uncounted = |why: &_| log::info!("a captured call will count once: {why}");
-        let replays = Replays::leak(&*device).inspect_err(uncounted).ok();
-        let opened = Self {
+        let opened = || Self {
+            replays: Replays::leak(&*device).inspect_err(uncounted).ok(),
             device,
             context,
-            replays,
         };
-        Ok(devices.entry(context).or_insert(opened).clone())
+        Ok(devices.entry(context).or_insert_with(opened).clone())
     }
 
     /// Counts an operation that has just been queued on `stream`, for the process and in `own`.

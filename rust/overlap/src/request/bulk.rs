@@ -82,7 +82,7 @@ impl<'a> Context<'_, 'a> {
         }
         let mut call = self.call(operation, travels, self.buffers.clone(), beside.as_ref());
         call.problem.local.side_gemm_rows = beside.map_or(0, |gemm| gemm.shape().n);
-        call.gemm = beside.map(Pieces::uncut);
+        call.gemm = beside.map(|gemm| Pieces::new(gemm, gemm.d.rows, 0..0));
         Ok(call)
     }
 }

@@ -7,17 +7,14 @@ use te_overlap_gemm::{BlockScales, RawOperands, Reading, swapped_if};
 use te_overlap_plan::Grain;
 
 /// Checked operands for all rows, at the addresses that the plan's GEMMs use.
+///
+/// B's 1D block scales lie among those of other rows, so a piece gets a packed copy of its own.
 pub(crate) struct Pieces {
     pub all: RawOperands,
-    packing: Option<Packing>,
-}
-
-/// How a piece gets its own copy of B's 1D block scales, which lie among those of other rows.
-struct Packing {
-    /// Each piece in turn has its scales here.
-    room: Range<Address>,
     /// B has a matrix of scales for each run of this many rows: all of them, or a gathered slot's.
     run_rows: usize,
+    /// Each piece in turn may have its scales here.
+    room: Range<Address>,
 }
 
 /// One of a call's GEMMs.
@@ -28,19 +25,12 @@ pub(crate) struct Piece {
 }
 
 impl Pieces {
-    /// For a GEMM that is not cut.
-    pub fn uncut(all: RawOperands) -> Self {
-        Self { all, packing: None }
-    }
-
-    /// For a B that has the scales of each `run_rows` rows as one GEMM on them would read them. The
-    /// pieces may overwrite `room`.
     pub fn new(all: RawOperands, run_rows: usize, room: Range<Address>) -> Self {
-        let packing = all
-            .b
-            .interleaves_scales()
-            .then_some(Packing { room, run_rows });
-        Self { all, packing }
+        Self {
+            all,
+            run_rows,
+            room,
+        }
     }
 
     /// Where the GEMM can be cut if B is one matrix, and a slot has `slot_rows`.
@@ -52,16 +42,12 @@ impl Pieces {
         }
         // Both are powers of two.
         let multiple = rows_for_alignment(operands).max(operands.b.cut_multiple());
-        let Some(Packing { room, run_rows }) = &self.packing else {
-            return Grain::Rows(multiple);
-        };
-        let scales_fit =
-            |rows| BlockScales::OneDimensional.bytes(rows, operands.shape().k) <= room.len();
-        if scales_fit(operands.d.rows) {
+        let (rows, k) = (operands.d.rows, operands.shape().k);
+        let scales_fit = |rows| BlockScales::OneDimensional.bytes(rows, k) <= self.room.len();
+        let slots_fit = || scales_fit(slot_rows) && slot_rows.is_multiple_of(multiple);
+        if !operands.b.interleaves_scales() || scales_fit(rows) {
             Grain::Rows(multiple)
-        } else if *run_rows < operands.d.rows
-            || (scales_fit(slot_rows) && slot_rows.is_multiple_of(multiple))
-        {
+        } else if self.run_rows < rows || slots_fit() {
             Grain::Slots
         } else {
             Grain::Whole
@@ -79,11 +65,9 @@ impl Pieces {
     /// The GEMM for `rows` of D, which are cut as the [`grain`](Self::grain) allows.
     pub fn rows(&self, rows: &Range<usize>) -> Piece {
         let all = self.all;
-        let is_one_run = |Packing { run_rows, .. }: &&Packing| {
-            rows.len() == *run_rows && rows.start.is_multiple_of(*run_rows)
-        };
-        let packing = self.packing.as_ref().filter(|packing| !is_one_run(packing));
-        if rows.len() == all.d.rows && packing.is_none() {
+        let is_one_run = rows.len() == self.run_rows && rows.start.is_multiple_of(self.run_rows);
+        let packs_scales = all.b.interleaves_scales() && !is_one_run;
+        if rows.len() == all.d.rows && !packs_scales {
             return self.whole();
         }
         let k = all.shape().k;
@@ -93,7 +77,7 @@ impl Pieces {
         let b = b.with_shape(b_rows, b_cols);
         // The other usage is not cut at the same places, and a GEMM library might prefer it.
         let reading = Reading::of(&b, !all.transb);
-        let scales = packing.map(|packing| self.scales_of(rows, packing));
+        let scales = packs_scales.then(|| self.scales_of(rows));
         let mut usage = reading.usage;
         if let Some(copy) = scales {
             (usage.scale_inv, usage.scales) = (copy.to, copy.rows * copy.to_pitch);
@@ -105,13 +89,13 @@ impl Pieces {
     }
 
     /// Takes the scales of `rows` from among B's.
-    fn scales_of(&self, rows: &Range<usize>, packing: &Packing) -> CopyColumns {
+    fn scales_of(&self, rows: &Range<usize>) -> CopyColumns {
         let (all, layout) = (&self.all, BlockScales::OneDimensional);
         let (k, [_, b]) = (all.shape().k, all.readings());
-        let (k_blocks, block_columns) = layout.shape(packing.run_rows, k);
+        let (k_blocks, block_columns) = layout.shape(self.run_rows, k);
         let (_, to_pitch) = layout.shape(rows.len(), k);
         CopyColumns {
-            to: packing.room.start,
+            to: self.room.start,
             to_pitch,
             from: b.usage.scale_inv,
             block_columns,

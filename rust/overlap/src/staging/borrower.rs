@@ -5,7 +5,7 @@
 //! been in another, the object's own turns do.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use te_overlap_device::{Address, Result, Stream, Turn, Turns};
 
@@ -23,8 +23,9 @@ pub(crate) struct StagingBorrower {
 
 impl StagingBorrower {
     pub fn new(pool: Arc<StagingPool>) -> Self {
+        static BORROWERS: AtomicU64 = AtomicU64::new(0);
         Self {
-            number: pool.next_borrower(),
+            number: BORROWERS.fetch_add(1, Relaxed),
             has_been_captured: AtomicBool::new(false),
             has_left_first_space: AtomicBool::new(false),
             pool,

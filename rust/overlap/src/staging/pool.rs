@@ -5,7 +5,6 @@
 //! anyway, and otherwise gets a new one. A program that keeps to one stream at a time has one space,
 //! and none has more than it has objects.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use te_overlap_device::{Address, Device, Memory, Result, Stream, Turns, lock};
@@ -18,7 +17,6 @@ pub(crate) struct Staging {
 
 /// Staging spaces of one size.
 pub(crate) struct StagingPool {
-    borrowers: AtomicU64,
     device: Arc<dyn Device>,
     pub(crate) bytes: usize,
     /// The one that is there from the start. All graphs use it, as nothing tells on which streams
@@ -54,14 +52,9 @@ impl StagingPool {
         Ok(Self {
             device,
             bytes,
-            borrowers: AtomicU64::new(0),
             first: first.space.memory.address(),
             spaces: Mutex::new(vec![first]),
         })
-    }
-
-    pub(super) fn next_borrower(&self) -> u64 {
-        self.borrowers.fetch_add(1, Relaxed)
     }
 
     /// The space for a call of `object` on `stream`. Hold it until the call has been queued.

@@ -1,10 +1,9 @@
 //! cuBLASMp's functions.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::sync::Arc;
 
 use te_overlap_device::{Address, Library, functions};
-use te_overlap_gemm::cublas::{Object, Raw};
+use te_overlap_gemm::cublas::{Destroy, Object, Raw};
 use te_overlap_userbuffers::Nccl;
 
 use crate::{Device, DeviceKind, Error, Result};
@@ -101,9 +100,8 @@ fn find() -> Result<(Api, c_int)> {
     let library = Library::find("cuBLASMp", "cublasMpMatmul", &files, PACKAGE)?;
     let (api, mut version) = (Api::bind(&library)?, 0);
     // SAFETY: the output is an integer.
-    api.check("GetVersion", unsafe {
-        (api.cublasMpGetVersion)(&mut version)
-    })?;
+    let status = unsafe { (api.cublasMpGetVersion)(&mut version) };
+    api.check("GetVersion", status)?;
     if version < OLDEST {
         return unavailable(format!("cuBLASMp is older than 0.8; upgrade {PACKAGE}"));
     }
@@ -115,14 +113,14 @@ pub fn cublasmp_version() -> Result<i32> {
     find().map(|it| it.1)
 }
 
-pub(in crate::comm_gemm) fn load(device: &dyn Device) -> Result<Arc<Api>> {
+pub(in crate::comm_gemm) fn load(device: &dyn Device) -> Result<Api> {
     let (api, version) = find()?;
     if device.info().kind != DeviceKind::Cuda {
         let reason = "cuBLASMp needs a GPU, and this is the host device";
         return Err(Error::Unavailable(reason.into()));
     }
     log::info!("comm_gemm uses cuBLASMp, version {version}");
-    Ok(Arc::new(api))
+    Ok(api)
 }
 
 impl Api {
@@ -144,7 +142,7 @@ impl Api {
         &self,
         function: &str,
         create: impl FnOnce(*mut Raw) -> c_int,
-        destroy: unsafe extern "C" fn(Raw) -> c_int,
+        destroy: Destroy,
     ) -> Result<Object> {
         // SAFETY: the caller's promise is passed on.
         unsafe { Object::new(|it| self.check(function, create(it)), destroy) }

@@ -88,7 +88,7 @@ impl<'a> Matmul<'a> {
             (b.usage.data, b_layout),
             (local.d.rowwise.data, d_layout),
         ];
-        let (api, Shape { m, n, k }) = (&*grids.api, call.shape);
+        let (api, Shape { m, n, k }) = (&grids.api, call.shape);
         // SAFETY: it is paired with what destroys it.
         let descriptor = unsafe {
             let create = |it| (api.cublasMpMatmulDescriptorCreate)(it, COMPUTE_32F);

@@ -19,7 +19,7 @@ use matmul::Matmul;
 
 /// The two ways to line up the ranks.
 struct Grids {
-    api: Arc<Api>,
+    api: Api,
     /// Each rank has some rows.
     down: Object,
     /// Each rank has some columns.
@@ -86,7 +86,7 @@ impl CublasMp {
     /// # Safety
     /// `communicator` must be an `ncclComm_t` in which this is `place`.
     pub unsafe fn new(
-        api: Arc<Api>,
+        api: Api,
         device: &Arc<dyn Device>,
         communicator: usize,
         place: Place,
