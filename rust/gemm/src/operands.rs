@@ -62,6 +62,7 @@ pub struct Reading {
 
 impl Reading {
     /// `k_last` says that the contracted dimension is the tensor's last.
+    #[inline]
     pub fn of(tensor: &RawTensor, k_last: bool) -> Self {
         let has = |usage: Usage| usage.data != 0;
         let transposes = tensor.columnwise_is_transposed();
@@ -134,6 +135,7 @@ impl Operands<'_> {
 
 impl RawOperands {
     /// The sizes that A and B give. The contracted width is A's.
+    #[inline]
     pub fn shape(&self) -> Shape {
         let (m, k) = swapped_if(!self.transa, (self.a.rows, self.a.cols));
         let (n, _) = swapped_if(self.transb, (self.b.rows, self.b.cols));
@@ -141,6 +143,7 @@ impl RawOperands {
     }
 
     /// The forms of A and B that the GEMM reads.
+    #[inline]
     pub fn readings(&self) -> [Reading; 2] {
         [
             Reading::of(&self.a, self.transa),

@@ -42,6 +42,7 @@ pub struct RawTensor {
 
 impl RawTensor {
     /// A row-major matrix with no scales.
+    #[inline]
     pub fn new(data: Address, rows: usize, cols: usize, dtype: DType) -> Self {
         Self {
             rows,
@@ -59,6 +60,7 @@ impl RawTensor {
     }
 
     /// How many elements it has.
+    #[inline]
     pub fn count(&self) -> usize {
         self.rows.saturating_mul(self.cols)
     }
@@ -73,6 +75,7 @@ impl RawTensor {
     }
 
     /// Bytes in a row.
+    #[inline]
     pub fn row_bytes(&self) -> usize {
         self.cols.saturating_mul(self.dtype.size())
     }
@@ -84,16 +87,19 @@ impl RawTensor {
     }
 
     /// The addresses of its row-wise elements.
+    #[inline]
     pub fn addresses(&self) -> Range<Address> {
         self.extent(self.rowwise)
     }
 
     /// The addresses of one usage's elements; empty if it has none.
+    #[inline]
     pub fn extent(&self, usage: Usage) -> Range<Address> {
         extent(usage.data, self.count(), self.dtype.size())
     }
 
     /// The addresses of one usage's scales; empty if it has none.
+    #[inline]
     pub fn scales_extent(&self, usage: Usage) -> Range<Address> {
         extent(usage.scale_inv, usage.scales.max(1), self.scale_size())
     }
@@ -127,11 +133,13 @@ impl fmt::Display for RawTensor {
 }
 
 /// Whether two ranges have an address in common.
+#[inline]
 pub fn overlap(a: &Range<Address>, b: &Range<Address>) -> bool {
     a.start.max(b.start) < a.end.min(b.end)
 }
 
 /// The addresses of an `f32`; empty for the address 0, which means "none".
+#[inline]
 pub fn scalar_extent(address: Address) -> Range<Address> {
     extent(address, 1, size_of::<f32>())
 }
