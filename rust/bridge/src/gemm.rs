@@ -104,7 +104,7 @@ impl TeGemm<'_> {
         // workspace that it was given.
         is_plain(&gemm)
             && start != 0
-            && unsafe { runner.queue(&gemm, sms, start..end, stream) }.is_ok()
+            && unsafe { runner.queue(&gemm, Accumulation::Split, sms, start..end, stream) }.is_ok()
     }
 
     /// Where a GEMM has an operand just as the caller gave it, TE gets the caller's own tensor.

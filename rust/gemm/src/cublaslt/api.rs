@@ -7,6 +7,8 @@ use te_overlap_device::{Address, DType, Error, Library, Result, functions};
 use crate::cublas::{COMPUTE_32F, Destroy, Object, Raw, cuda_type};
 
 pub(super) const EPILOGUE_BIAS: u32 = 4;
+/// `CUBLASLT_EPILOGUE_BGRADB`: the sums of B over the contracted dimension.
+pub(super) const EPILOGUE_BIAS_GRADIENT: u32 = 512;
 
 /// `cublasLtMatmulDescAttributes_t`.
 pub(super) mod operation {
@@ -19,6 +21,7 @@ pub(super) mod operation {
     pub const B_SCALE_POINTER: i32 = 18;
     pub const D_SCALE_POINTER: i32 = 20;
     pub const AMAX_D_POINTER: i32 = 21;
+    pub const FAST_ACCUM: i32 = 25;
     pub const BIAS_DATA_TYPE: i32 = 26;
 }
 

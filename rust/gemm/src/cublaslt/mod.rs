@@ -106,7 +106,10 @@ impl Gemm for CublasLt {
         };
         let workspace = self.workspace.address()..self.workspace.address() + WORKSPACE_BYTES;
         // SAFETY: the operands are checked and supported, and no other GEMM is in the workspace.
-        let queued = unsafe { self.runner.queue(operands, sms, workspace, stream) };
+        let queued = unsafe {
+            self.runner
+                .queue(operands, Accumulation::Split, sms, workspace, stream)
+        };
         let ended = turn.map_or(Ok(()), |turn| turn.end(stream));
         match queued {
             Err(Error::Unavailable(cause)) => Err(self.explain_missing_kernel(operands, &cause)),

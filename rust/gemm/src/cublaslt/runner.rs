@@ -8,9 +8,9 @@ use std::sync::{Arc, Mutex};
 use lru::LruCache;
 use te_overlap_device::{Address, DType, Error, Result, Stream, ensure, lock, thread_context};
 
-use super::api::{Api, EPILOGUE_BIAS, Heuristic, operation};
+use super::api::{Api, EPILOGUE_BIAS, EPILOGUE_BIAS_GRADIENT, Heuristic, operation};
 use crate::cublas::{Object, cuda_type};
-use crate::{RawOperands, Shape};
+use crate::{Accumulation, RawOperands, Shape};
 
 /// A caller whose shapes never repeat must not fill memory with descriptors.
 const MAX_PRODUCTS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
@@ -24,6 +24,9 @@ struct Key {
     /// Of A, B and D.
     dtypes: [DType; 3],
     bias: Option<DType>,
+    has_bias_gradient: bool,
+    /// Only FP8 GEMMs have this choice.
+    accumulates_fast: bool,
     /// Of A and B.
     k_inner: [bool; 2],
     sizes: [usize; 3],
@@ -35,11 +38,18 @@ struct Key {
 }
 
 impl Key {
-    fn of(operands: &RawOperands, sms: usize, workspace_bytes: usize) -> Self {
+    fn of(
+        operands: &RawOperands,
+        accumulation: Accumulation,
+        sms: usize,
+        workspace_bytes: usize,
+    ) -> Self {
         let Shape { m, n, k } = operands.shape();
         Self {
             dtypes: [operands.a.dtype, operands.b.dtype, operands.d.dtype],
             bias: operands.bias.map(|bias| bias.dtype),
+            has_bias_gradient: operands.has_bias_gradient(),
+            accumulates_fast: operands.a.dtype.is_fp8() && accumulation == Accumulation::Fast,
             k_inner: operands.readings().map(|reading| reading.k_inner),
             sizes: [m, n, k],
             alignments: addresses(operands).map(alignment),
@@ -95,18 +105,20 @@ impl CublasLtRunner {
     /// Queues a GEMM, or gives [`Error::Unavailable`] if the library has no kernel for it.
     ///
     /// # Safety
-    /// The `operands` must be checked and not empty, and have no block scales, GELU or bias gradient.
+    /// The `operands` must be checked and not empty, and have no block scales or GELU.
     /// They and the `workspace` must be device memory that is the GEMM's until it has run.
     pub unsafe fn queue(
         &self,
         operands: &RawOperands,
+        accumulation: Accumulation,
         sms: usize,
         workspace: Range<Address>,
         stream: Stream,
     ) -> Result<()> {
         self.check_context()?;
         let workspace = workspace.start.next_multiple_of(BEST_ALIGNMENT)..workspace.end;
-        let (api, key) = (&self.api, Key::of(operands, sms, workspace.len()));
+        let key = Key::of(operands, accumulation, sms, workspace.len());
+        let api = &self.api;
         let new = || self.product(operands, key).map(Arc::new);
         // A launch may wait for a peer that is a thread of this process, so it holds no shared lock.
         let product = lock(&self.products).try_get_or_insert(key, new)?.clone();
@@ -236,8 +248,15 @@ fn describe(api: &Api, operands: &RawOperands, key: &Key) -> Result<Object> {
     let sms = i32::try_from(key.sms).unwrap_or(0);
     api.describe(&object, operation::SM_COUNT_TARGET, sms)?;
     set_extras(api, &object, operands)?;
+    if key.accumulates_fast {
+        api.describe(&object, operation::FAST_ACCUM, 1_i8)?;
+    }
     if let Some(bias) = &operands.bias {
-        api.describe(&object, operation::EPILOGUE, EPILOGUE_BIAS)?;
+        let epilogue = match key.has_bias_gradient {
+            true => EPILOGUE_BIAS_GRADIENT,
+            false => EPILOGUE_BIAS,
+        };
+        api.describe(&object, operation::EPILOGUE, epilogue)?;
         if operands.a.dtype.is_fp8() {
             api.describe(&object, operation::BIAS_DATA_TYPE, cuda_type(bias.dtype))?;
         }
@@ -256,7 +275,7 @@ mod tests {
         let key = |change: &dyn Fn(&mut RawOperands)| {
             let mut operands = RawOperands::new(at(256), at(256), at(256));
             change(&mut operands);
-            Key::of(&operands, 0, 1024)
+            Key::of(&operands, Accumulation::Split, 0, 1024)
         };
         let usual = key(&|_| ());
         assert!(usual == key(&|gemm| gemm.b = at(4096)));
