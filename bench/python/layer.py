@@ -127,6 +127,10 @@ class Layer:
             if weight.requires_grad:
                 dtype = torch.float32 if self._request.fp32_gradients else weight.dtype
                 weight.main_grad = torch.zeros_like(weight, dtype=dtype)
+            if weight.requires_grad and weight.dim() == 2:
+                # Megatron's DDP marks a weight so, and drops the dummy gradient that it then gets.
+                weight.grad_added_to_main_grad = False
+                weight.register_post_accumulate_grad_hook(lambda it: setattr(it, "grad", None))
         return module
 
     def close(self) -> None:

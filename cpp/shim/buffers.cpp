@@ -1,9 +1,6 @@
 // The functions that name an object by its buffer: those of te_overlap.h, and the Python layer's.
 #include <te_overlap/te_overlap.h>
 
-#include <exception>
-#include <string>
-
 #include "objects.h"
 
 namespace te_overlap {
@@ -49,16 +46,10 @@ const char *nvte_overlap_set_shape(const void *buffer, size_t rows, size_t cols,
   const auto object = owner_of(buffer);
   if (object.rust == nullptr)
     return "te-overlap: nvte_overlap_set_shape: no object has this buffer";
-  try {
-    te_overlap::call_rust("nvte_overlap_set_shape",
-                          [&] { object.rust->set_shape(rows, cols, dtype, scale_bytes); });
+  return te_overlap::reason_for_failure("nvte_overlap_set_shape", [&] {
+    object.rust->set_shape(rows, cols, dtype, scale_bytes);
     te_overlap::show_shape(object);
-    return nullptr;
-  } catch (const std::exception &error) {
-    thread_local std::string reason;
-    reason = error.what();
-    return reason.c_str();
-  }
+  });
 }
 
 void *nvte_overlap_scales(const void *buffer) {

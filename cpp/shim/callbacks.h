@@ -16,6 +16,7 @@
 namespace te_overlap {
 
 struct GemmArguments;
+struct KernelArguments;
 
 // A text that need not be UTF-8.
 inline rust::Slice<const uint8_t> bytes_of(const char *text) {
@@ -30,6 +31,19 @@ auto call_rust(const char *function, Work &&work, const std::exception_ptr &caug
   } catch (const rust::Error &error) {
     if (caught) std::rethrow_exception(caught);
     throw std::runtime_error(std::string("te-overlap: ") + function + ": " + error.what());
+  }
+}
+
+// As call_rust, for a C function. Returns null, or the error's text until the thread's next error.
+template <typename Work>
+const char *reason_for_failure(const char *function, Work &&work) {
+  try {
+    call_rust(function, work);
+    return nullptr;
+  } catch (const std::exception &error) {
+    thread_local std::string reason;
+    reason = error.what();
+    return reason.c_str();
   }
 }
 
@@ -91,6 +105,12 @@ class GemmCallback : public Callback {
   // Queues one of a call's GEMMs on at most `sms` SMs.
   [[nodiscard]] virtual rust::String multiply(const GemmArguments &gemm, size_t sms,
                                               size_t stream) const = 0;
+};
+
+class KernelCallback : public Callback {
+ public:
+  // Queues one of TE's norms, activations or casts.
+  [[nodiscard]] virtual rust::String launch(const KernelArguments &kernel, size_t stream) const = 0;
 };
 
 }  // namespace te_overlap

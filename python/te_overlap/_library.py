@@ -23,10 +23,15 @@ _private: list[ctypes.CDLL] = []
 plain_groups: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
-def function(name: str, result: Any, *parameters: Any) -> Callable[..., Any]:
-    """`nvte_overlap_<name>` of the loaded library, with these ctypes."""
-    # None of them blocks, so the GIL is kept.
-    return ctypes.PYFUNCTYPE(result, *parameters)((f"nvte_overlap_{name}", ctypes.CDLL(None)))
+def function(
+    name: str, result: Any, *parameters: Any, may_block: bool = False
+) -> Callable[..., Any]:
+    """`nvte_overlap_<name>` of the loaded library, with these ctypes.
+
+    It keeps the GIL unless it may block.
+    """
+    function_type = ctypes.CFUNCTYPE if may_block else ctypes.PYFUNCTYPE
+    return function_type(result, *parameters)((f"nvte_overlap_{name}", ctypes.CDLL(None)))
 
 
 def file_with_classes() -> str | None:

@@ -63,7 +63,8 @@ def import_once():
 
 
 def ranks_of(name):
-    return cases.TP * cases.CASES[name].stages
+    case = cases.CASES[name]
+    return cases.TP * case.stages * case.replicas
 
 
 def start(name, folder):

@@ -7,6 +7,7 @@
 | `decisions` | gives the rules TE's state, and warns of what they leave out |
 | `buffers` | makes each buffer a capacity, whose shape follows the calls |
 | `modules`, `fusible` | apply the rules to TE's modules and to its fusible operations |
+| `linear` | runs the passes of TE's modules in the library, where it serves them |
 | `block_fp8` | all-gathers block-scaled FP8 |
 | `guard` | stops a call that would give wrong gradients, where the rest is not installed |
 | `embedded` | imports the copy of these files that the library carries |
@@ -47,3 +48,8 @@ def install() -> None:
     block_fp8.install()
     modules.install()
     fusible.install()
+    # The linears skip TE's own code, so they serve only the release that they were tested with.
+    if getattr(sys.modules["transformer_engine"], "__version__", "").startswith("2.21."):
+        from .linear import te
+
+        te.install()

@@ -34,6 +34,7 @@ _size, _address = ctypes.c_size_t, ctypes.c_void_p
 _set_shape = _library.function("set_shape", ctypes.c_char_p)
 _scales = _library.function("scales", _address, _address)
 _calls_on = _library.function("calls_on", ctypes.c_uint64, _address)
+_object = _library.function("private_object", _address, _address)
 _set_name = _library.function("private_name_buffer", None, _address, ctypes.c_char_p)
 _count_refusal = _library.function("private_refused", None, _address, ctypes.c_char_p)
 _set_timeout = _library.function("private_job_timeout", None, _address, ctypes.c_uint64)
@@ -54,6 +55,20 @@ class Shape:
         self._c_address, self._c_width = _address.from_param(address), _size.from_param(facts.width)
         self._c_dtype, self._c_scale_bytes = _TYPES[dtype], _size.from_param(0)
         self._c_rows = _size()
+        # A weak reference to the linear whose data waits in the buffer. See linear/moves.py.
+        self.tenant: Any = None
+
+    @functools.cached_property
+    def object(self) -> int:
+        """The address of the Rust object."""
+        return int(_object(self.address))
+
+    def vacate(self) -> None:
+        """Comes before any use of the buffer."""
+        if self.tenant:
+            tenant, self.tenant = self.tenant(), None
+            if tenant:
+                tenant.leave_buffer()
 
     def fit(self, elements: int, dtype: torch.dtype, scale_bytes: int = 0) -> None:
         """Hold this many elements from all ranks together, with `scale_bytes` from each."""

@@ -50,7 +50,7 @@ def _stop(hazard: str | None, remedy: str) -> None:
 _known_groups: dict[int, int] = {}
 
 
-def _is_known_buffers_group(group: Any, ranks: int) -> bool:
+def is_known_buffers_group(group: Any, ranks: int) -> bool:
     """As `is_buffers_group`, remembered for as long as the group lives."""
     group = torch.distributed.group.WORLD if group is None else group
     if _known_groups.get(id(group)) != ranks:
@@ -64,7 +64,7 @@ def _is_known_buffers_group(group: Any, ranks: int) -> bool:
 def check_backward(context: Any, remedy: str) -> None:
     """Checks a call at the start of its backward, in case it has bypassed the forward's wrapper."""
     ranks = getattr(context, "tp_size", 1)
-    if ranks > 1 and not _is_known_buffers_group(context.tp_group, ranks) and _flags_of(context):
+    if ranks > 1 and not is_known_buffers_group(context.tp_group, ranks) and _flags_of(context):
         _stop(rules.OTHER_GROUP, remedy)
     is_frozen, delays_wgrad = not getattr(context, "requires_wgrad", True), _delays_wgrad(context)
     # Only Linear's context has no normalization, and only LayerNormMLP's has a second weight.
@@ -85,7 +85,7 @@ def _hazard_of(module: Any, inp: torch.Tensor) -> str | None:
     if not (flags := _flags_of(module)):
         return None
     # torch.compile cannot trace the cache.
-    fits = is_buffers_group if torch.compiler.is_compiling() else _is_known_buffers_group
+    fits = is_buffers_group if torch.compiler.is_compiling() else is_known_buffers_group
     if not fits(module.tp_group, module.tp_size):
         return rules.OTHER_GROUP
     if not (

@@ -9,6 +9,7 @@ use te_overlap::process::name_buffer;
 use crate::comm_gemm::{CommGemm, create_comm_gemm};
 use crate::construct::construct;
 use crate::layer::install_layer;
+use crate::linear::{describe_linear, linear_fields, run_linear};
 use crate::matrix::tensor_chunk;
 use crate::object::Object;
 
@@ -60,6 +61,32 @@ mod bridge {
         grad: bool,
         accumulate: bool,
         split_accumulator: bool,
+    }
+
+    /// The parameters of one of TE's kernels, between its tensors and its stream.
+    enum Signature {
+        /// None, after two or three tensors.
+        Plain,
+        /// A workspace, after three tensors.
+        WithWorkspace,
+        RmsNorm,
+        LayerNorm,
+        RmsNormBackward,
+        LayerNormBackward,
+    }
+
+    /// A call of one of the kernels in TE's C API.
+    struct KernelArguments<'a> {
+        function: &'a str,
+        signature: Signature,
+        /// In the function's order. One with a single row is given as a vector if `vectors` has its bit.
+        tensors: &'a [Matrix],
+        vectors: u32,
+        epsilon: f32,
+        sms: usize,
+        zero_centered_gamma: bool,
+        workspace: usize,
+        workspace_bytes: usize,
     }
 
     enum Operation {
@@ -135,6 +162,9 @@ mod bridge {
 
         type GemmCallback;
         fn multiply(self: &GemmCallback, gemm: &GemmArguments, sms: usize, on: usize) -> String;
+
+        type KernelCallback;
+        fn launch(self: &KernelCallback, kernel: &KernelArguments, on: usize) -> String;
     }
 
     extern "Rust" {
@@ -186,6 +216,13 @@ mod bridge {
 
         fn name_buffer(address: usize, name: &[u8]);
         fn install_layer() -> Result<()>;
+    }
+
+    // The Python layer's linears. `linear.rs` says what the addresses point to.
+    extern "Rust" {
+        fn linear_fields() -> String;
+        unsafe fn describe_linear(json: &[u8], to: usize, room: usize) -> Result<()>;
+        unsafe fn run_linear(pass: usize, kernels: &KernelCallback) -> Result<()>;
     }
 
     // A back end is an `NVTEOverlapBackend`.

@@ -17,7 +17,7 @@ macro_rules! files {
 }
 
 /// The first is the installer, which imports the others.
-const FILES: [(&str, &str); 14] = files![
+const FILES: [(&str, &str); 20] = files![
     "_layer/embedded.py",
     "_job.py",
     "_library.py",
@@ -29,6 +29,12 @@ const FILES: [(&str, &str); 14] = files![
     "_layer/decisions.py",
     "_layer/fusible.py",
     "_layer/guard.py",
+    "_layer/linear/__init__.py",
+    "_layer/linear/moves.py",
+    "_layer/linear/native.py",
+    "_layer/linear/node.py",
+    "_layer/linear/passes.py",
+    "_layer/linear/te.py",
     "_layer/modules.py",
     "_layer/recognition.py",
     "_layer/rules.py",

@@ -6,7 +6,9 @@ mod comm_gemm;
 mod construct;
 mod ffi;
 mod gemm;
+mod kernels;
 mod layer;
+mod linear;
 mod matrix;
 mod object;
 

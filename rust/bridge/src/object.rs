@@ -26,7 +26,7 @@ pub(crate) struct Object {
 }
 
 impl Object {
-    fn core(&self) -> &Core {
+    pub fn core(&self) -> &Core {
         match &*self.overlap {
             Overlap::Ring(ring) => ring,
             Overlap::Collective(collective) => collective,

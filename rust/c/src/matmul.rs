@@ -54,6 +54,7 @@ pub unsafe fn request<'a>(
         Pattern::AllGather => Work::GatherGemm(GatherGemm {
             operands,
             is_in_buffer: false,
+            has_common_scale: false,
             gathered,
         }),
         pattern => Work::GemmSum(GemmSum {

@@ -1,7 +1,7 @@
 """The jobs that training_suite.py trains with overlap on and off, and what each must show."""
 
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 HIDDEN = 512
 CAPACITY = 1024  # The tokens that initialize_ub is given.
@@ -23,10 +23,12 @@ E4M3_ROUNDING = 2**-3
 class Case:
     calls: int
     """The overlapped operations that each rank must have queued in a step."""
+    paths: dict = field(default_factory=dict)
+    """Some counts of `_layer/linear/moves.py`, for each step."""
     tokens: tuple[int, ...] = (CAPACITY,)
     """For each micro-batch of a step."""
     model: str = "gpt"
-    """Megatron's GPT of two layers, or a key of te_models.MODELS."""
+    """Megatron's GPT of two layers, or a key of `MODELS` in te_models.py or blocks.py."""
     config: dict = field(default_factory=dict)
     """For Megatron's TransformerConfig."""
     change: str | None = None
@@ -37,6 +39,11 @@ class Case:
     environment: dict = field(default_factory=dict)
     batch: int = 2
     stages: int = 1
+    chunks: int = 1
+    """Of the model in each stage. With more than one, the pipeline is interleaved."""
+    replicas: int = 1
+    second_replicas_tokens: tuple[int, ...] | None = None
+    """If they differ. Then only the first replica's counts are checked."""
     steps: int = 2
     packed: bool = False
     prompt: int = 0
@@ -53,6 +60,17 @@ class Case:
     """For what is not overlapped. Ranks that share a GPU wait a time slice for each NCCL call."""
 
 
+def passes(linears, *, moved=0, alone=0, early=0, copied=0):
+    """The backward passes that the library runs, and what they do for each other."""
+    return {
+        "backward": linears,
+        "wgrad for a later layer": moved,
+        "wgrad by itself": alone,
+        "early gather": early,
+        "copy out of a buffer": copied,
+    }
+
+
 def _drawn_lengths(count):
     """All different, so that every micro-batch needs new plans."""
     return tuple(random.Random(15).sample(range(TP, CAPACITY + 1, TP), count))
@@ -66,21 +84,43 @@ RECOMPUTE = {
     "recompute_method": "uniform",
     "recompute_num_layers": 1,
 }
+# On the link that job.py plans for, an MLP this wide has time for a second gather.
+WIDE = 64 * HIDDEN
+LLAMA = Case(
+    4 * LAYER,
+    passes(16, moved=8, early=4),
+    tokens=(CAPACITY, 768),
+    config={
+        "normalization": "RMSNorm",
+        "gated_linear_unit": True,
+        "add_bias_linear": False,
+        "ffn_hidden_size": WIDE,
+    },
+    change="wrap_in_ddp",
+)
+NO_PASSES = {"forward": 0, "backward": 0}
+
+
+def _llama(calls, paths, config=(), **others):
+    return replace(LLAMA, calls=calls, paths=paths, config=LLAMA.config | dict(config), **others)
+
 
 CASES = {
     # No case sets UB_SKIPMC, so on a GPU without multicast each of them shows that none is needed.
-    "full_length": Case(2 * LAYER),
-    "fewer_tokens": Case(6 * LAYER, tokens=(CAPACITY - 128, CAPACITY, 256)),
-    "odd_shares": Case(4 * LAYER, tokens=(2, 518), batch=1),
+    "full_length": Case(2 * LAYER, passes(8)),
+    "fewer_tokens": Case(6 * LAYER, passes(24), tokens=(CAPACITY - 128, CAPACITY, 256)),
+    "odd_shares": Case(4 * LAYER, passes(16), tokens=(2, 518), batch=1),
     "packed": Case(4 * LAYER, tokens=(760, 1000), batch=1, packed=True),
-    "prompt": Case(2 * LAYER + 2 * FORWARD, prompt=64),
+    "prompt": Case(2 * LAYER + 2 * FORWARD, {"forward": 16}, prompt=64),
     "more_tokens": Case(
         2 * LAYER, tokens=(CAPACITY + 256, 512, 2 * CAPACITY), warning="TE_OVERLAP_MAX_TOKENS"
     ),
     "raised_capacity": Case(
         4 * LAYER, tokens=(CAPACITY + 256, 512), environment={"TE_OVERLAP_MAX_TOKENS": "1280"}
     ),
-    "recomputation": Case(4 * (LAYER + FORWARD), tokens=(768, 512), config=RECOMPUTE),
+    "recomputation": Case(
+        4 * (LAYER + FORWARD), {"forward": 32}, tokens=(768, 512), config=RECOMPUTE
+    ),
     "cuda_graphs": Case(8 * LAYER, tokens=(CAPACITY, 512, 640, CAPACITY), change="capture_graphs"),
     "ring_reduce_scatter": Case(
         4 * (LAYER - 2),
@@ -88,27 +128,30 @@ CASES = {
         config={"tp_comm_overlap_rs_dgrad": True},
         ub_cfgs=dict.fromkeys(("proj_fprop", "fc2_fprop", "qkv_dgrad", "fc1_dgrad"), RING_RS),
     ),
-    "main_grad": Case(4 * LAYER, tokens=(768, 512), change="accumulate_in_fp32"),
+    "main_grad": Case(4 * LAYER, passes(16), tokens=(768, 512), change="accumulate_in_fp32"),
     # A frozen column-parallel weight has one overlap backward rather than two.
     "frozen_weight": Case(
         2 * (2 * LAYER - 1),
+        passes(16),
         tokens=(CAPACITY, 768),
         change="freeze_one_fc1",
         hazard="dgrad unreduced",
     ),
-    "frozen_weight_fp8": Case(2 * LAYER - 1, change="freeze_one_fc1", recipe="tensorwise"),
+    "frozen_weight_fp8": Case(
+        2 * LAYER - 1, passes(8), change="freeze_one_fc1", recipe="tensorwise"
+    ),
     # The first layer's qkv has nothing to send a gradient to.
-    "lora": Case(2 * (2 * FORWARD + 7), tokens=(CAPACITY, 768), change="add_lora"),
+    "lora": Case(2 * (2 * FORWARD + 7), passes(14), tokens=(CAPACITY, 768), change="add_lora"),
     "lora_block_fp8": Case(2 * FORWARD + 7, change="add_lora", recipe="blockwise"),
     "only_fc2_trained": Case(
         2 * FORWARD + 4, change="train_only_first_fc2", hazard="skip the all-gather"
     ),
-    "fp16": Case(4 * LAYER, tokens=(CAPACITY, 768), dtype="float16"),
-    "fp32": Case(4 * LAYER, tokens=(CAPACITY, 768), dtype="float32"),
-    "fp8_delayed": Case(4 * LAYER, tokens=(CAPACITY, 528), recipe="delayed"),
-    "fp8_current": Case(4 * LAYER, tokens=(CAPACITY, 528), recipe="tensorwise"),
+    "fp16": Case(4 * LAYER, passes(16), tokens=(CAPACITY, 768), dtype="float16"),
+    "fp32": Case(4 * LAYER, NO_PASSES, tokens=(CAPACITY, 768), dtype="float32"),
+    "fp8_delayed": Case(4 * LAYER, passes(16), tokens=(CAPACITY, 528), recipe="delayed"),
+    "fp8_current": Case(4 * LAYER, passes(16), tokens=(CAPACITY, 528), recipe="tensorwise"),
     "fp8_buf_current": Case(2 * LAYER, recipe="tensorwise", ub_cfgs=FP8_BUF),
-    "block_fp8": Case(4 * BLOCK_LAYER, tokens=(CAPACITY, 768), recipe="blockwise"),
+    "block_fp8": Case(4 * BLOCK_LAYER, NO_PASSES, tokens=(CAPACITY, 768), recipe="blockwise"),
     "block_fp8_only_reduce_scatter": Case(
         2 * 4,
         recipe="blockwise",
@@ -129,10 +172,60 @@ CASES = {
         config=VARIABLE_PIPELINE | RECOMPUTE,
         warning="TE_OVERLAP_MAX_TOKENS",
     ),
+    # Under Megatron's DDP, backward passes work for each other.
+    "llama": LLAMA,
+    "llama_fp8_current": replace(LLAMA, recipe="tensorwise", change="wrap_in_bf16_ddp"),
+    "llama_fp8_delayed": replace(LLAMA, recipe="delayed", steps=3),
+    "llama_replicas": replace(LLAMA, replicas=2),
+    # The second replica's last micro-batch takes TE's path, while gradients are being reduced.
+    "llama_unequal_replicas": replace(LLAMA, replicas=2, second_replicas_tokens=(512, 1280)),
+    "llama_recomputed_layers": _llama(
+        4 * (LAYER + FORWARD), passes(16, moved=8, early=4), RECOMPUTE, recipe="delayed"
+    ),
+    "llama_recomputed_mlp": _llama(
+        4 * (LAYER + 2),
+        passes(16, moved=4),
+        {"recompute_granularity": "selective", "recompute_modules": ["mlp"]},
+    ),
+    "llama_interleaved": _llama(
+        8 * LAYER,
+        passes(32, moved=16, early=8),
+        {
+            "num_layers": 4,
+            "virtual_pipeline_model_parallel_size": 2,
+            "batch_p2p_comm": False,
+            "microbatch_group_size_per_vp_stage": 2,
+        },
+        tokens=(CAPACITY,) * 4,
+        stages=2,
+        chunks=2,
+        steps=1,
+    ),
+    "blocks": Case(2 * LAYER, passes(8, moved=4, early=2), model="blocks"),
+    "blocks_fp8": Case(2 * LAYER, passes(8, moved=4, early=2), model="blocks", recipe="delayed"),
+    "blocks_in_one_graph": Case(2 * LAYER, NO_PASSES, model="one_graph"),
+    "blocks_in_separate_graphs": Case(2 * LAYER, NO_PASSES, model="separate_graphs"),
+    "blocks_across_graphs": Case(2 * LAYER, passes(4), model="across_graphs"),
+    "blocks_checkpointed": Case(2 * (LAYER + FORWARD), passes(8, moved=4), model="checkpointed"),
+    "blocks_with_two_mlps": Case(
+        LAYER + 5, passes(6, moved=2, early=1, copied=1), model="two_mlps", recipe="tensorwise"
+    ),
+    "blocks_under_fsdp": Case(2 * LAYER, passes(8), model="fsdp", replicas=2),
+    "swapped_function": Case(5, NO_PASSES, model="swapped"),
     # TE's other ways into overlap, which Megatron's GPT does not take by default.
     "layernorm_mlp": Case(
-        2 * 5, tokens=(768, 1280, 512), model="mlp", dtype="float16", warning="MAX_TOKENS"
+        2 * 5,
+        passes(4),
+        tokens=(768, 1280, 512),
+        model="mlp",
+        dtype="float16",
+        warning="MAX_TOKENS",
     ),
+    "swiglu_mlp": Case(5, passes(2), model="swiglu_mlp"),
+    "swiglu_mlp_fp8_current": Case(5, passes(2), model="swiglu_mlp", recipe="tensorwise"),
+    "swiglu_mlp_fp8_delayed": Case(5, passes(2), model="swiglu_mlp", recipe="delayed", steps=3),
+    "linears_fp8_current": Case(5, passes(2), model="linears", recipe="tensorwise"),
+    "linears_fp8_weights": Case(5, passes(2), model="fp8_weights", recipe="tensorwise", steps=1),
     "linears_block_fp8": Case(2 * 6, tokens=(768, 512), model="linears", recipe="blockwise"),
     # Here the partial sums really are rounded to FP8, which is what the option asks for.
     "fp8_buf_delayed": Case(

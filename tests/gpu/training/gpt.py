@@ -6,6 +6,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
 from megatron.core.packed_seq_params import PackedSeqParams
@@ -14,6 +15,8 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnBackend
 
 from training import cases
+from training.blocks import watch_main_grads
+from training.te_models import replica
 
 VOCABULARY = 512
 LORA_RANK = 16
@@ -42,14 +45,16 @@ def exchange_through_host(
 def initialize(case):
     dist.ring_exchange = exchange_through_host
     parallel_state.initialize_model_parallel(
-        cases.TP, case.stages, create_gloo_process_groups=False
+        cases.TP,
+        case.stages,
+        case.chunks if case.chunks > 1 else None,
+        create_gloo_process_groups=False,
     )
 
 
 def configuration(case, overlap):
     dtype = getattr(torch, case.dtype)
     return TransformerConfig(
-        num_layers=2,
         hidden_size=cases.HIDDEN,
         num_attention_heads=8,
         tensor_model_parallel_size=cases.TP,
@@ -65,7 +70,7 @@ def configuration(case, overlap):
         # It is deterministic, and compiles nothing for a new length.
         attention_backend=AttnBackend.unfused,
         **({"fp8": "hybrid", "fp8_recipe": case.recipe} if case.recipe else {}),
-        **case.config,
+        **{"num_layers": 2} | case.config,
     )
 
 
@@ -75,16 +80,25 @@ class Model:
         self.loss_scale = 1024 if case.dtype == "float16" else 1
         torch.manual_seed(1)
         tensor_parallel.model_parallel_cuda_manual_seed(1)
-        self.module = GPTModel(
-            configuration(case, overlap),
+        self.config, self.seen = configuration(case, overlap), {}
+        stages = range(case.chunks) if case.chunks > 1 else [None]
+        self.chunks = [self.build(stage) for stage in stages]
+        self.module = self.chunks[0] if case.chunks == 1 else torch.nn.ModuleList(self.chunks)
+        if case.change:
+            globals()[case.change](self)
+
+    def build(self, stage):
+        place = {"ignore_virtual": stage is None, "vp_stage": stage}
+        chunk = GPTModel(
+            self.config,
             get_gpt_layer_with_transformer_engine_spec(),
             vocab_size=VOCABULARY,
             max_sequence_length=2 * cases.CAPACITY,
-            pre_process=parallel_state.is_pipeline_first_stage(),
-            post_process=parallel_state.is_pipeline_last_stage(),
-        ).to("cuda", getattr(torch, case.dtype))
-        if case.change:
-            globals()[case.change](self)
+            pre_process=parallel_state.is_pipeline_first_stage(**place),
+            post_process=parallel_state.is_pipeline_last_stage(**place),
+            vp_stage=stage,
+        )
+        return chunk.to("cuda", getattr(torch, self.case.dtype))
 
     def inputs(self, tokens, generator):
         """A micro-batch, and its labels."""
@@ -112,18 +126,26 @@ class Model:
             inputs, labels = self.inputs(next(lengths), generator)
             return module(**inputs, labels=labels), self.loss
 
-        case = self.case
+        case, tokens = self.case, self.case.tokens
+        if case.second_replicas_tokens and replica(case):
+            tokens = case.second_replicas_tokens
+        wrapped = [it for it in self.chunks if isinstance(it, DistributedDataParallel)]
+        for chunk in wrapped:
+            chunk.zero_grad_buffer()
+        lengths = [iter(tokens) for _ in self.chunks]
         losses = get_forward_backward_func()(
             forward_step_func=forward,
-            data_iterator=iter(case.tokens),
-            model=self.module,
+            data_iterator=lengths if case.chunks > 1 else lengths[0],
+            model=self.chunks if case.chunks > 1 else self.chunks[0],
             num_microbatches=len(case.tokens),
             seq_length=cases.CAPACITY // case.batch,
             micro_batch_size=case.batch,
             forward_only=False,
         )
+        for chunk in wrapped:
+            chunk.finish_grad_sync()
         self.sum_replicated_gradients()
-        outputs = {f"loss {number}": loss for number, loss in enumerate(losses)}
+        outputs = {f"loss {number}": loss for number, loss in enumerate(losses)} | self.seen
         if case.prompt:
             with torch.no_grad():
                 outputs["prompt's logits"] = self.module(**self.inputs(case.prompt, generator)[0])
@@ -132,7 +154,7 @@ class Model:
     def sum_replicated_gradients(self):
         """Under sequence parallelism each rank has seen only its own tokens with these."""
         gradients = [
-            parameter.grad
+            getattr(parameter, "main_grad", parameter.grad)
             for parameter in self.module.parameters()
             if parameter.requires_grad and getattr(parameter, "sequence_parallel", False)
         ]
@@ -177,6 +199,25 @@ def accumulate_in_fp32(model):
         if hasattr(module, "fuse_wgrad_accumulation"):
             module.fuse_wgrad_accumulation = True
             module.weight.main_grad = torch.zeros_like(module.weight, dtype=torch.float32)
+
+
+def wrap_in_ddp(model, reduces_in_fp32=True):
+    """Megatron's DDP, which reduces each weight's gradient as soon as its hook has run."""
+    for module in model.module.modules():
+        if hasattr(module, "fuse_wgrad_accumulation"):
+            module.fuse_wgrad_accumulation = True
+    options = DistributedDataParallelConfig(
+        grad_reduce_in_fp32=reduces_in_fp32, overlap_grad_reduce=True, bucket_size=1
+    )
+    model.chunks = [DistributedDataParallel(model.config, options, it) for it in model.chunks]
+    no_syncs = [chunk.no_sync for chunk in model.chunks]
+    model.config.no_sync_func = no_syncs if len(no_syncs) > 1 else no_syncs[0]
+    if model.case.replicas == 1:
+        watch_main_grads(model.module, model.seen)
+
+
+def wrap_in_bf16_ddp(model):
+    wrap_in_ddp(model, reduces_in_fp32=False)
 
 
 class _Decoder(torch.nn.Module):

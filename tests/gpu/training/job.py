@@ -1,5 +1,6 @@
 """One rank of a case: trains a model with overlap off and on, and compares. See cases.py."""
 
+import collections
 import contextlib
 import io
 import os
@@ -7,32 +8,46 @@ import sys
 
 import torch
 import torch.distributed as dist
+import transformer_engine
 import transformer_engine.pytorch as te
 
 import te_overlap
-from training import cases, gpt, te_models
+from training import blocks, cases, gpt, te_models
+from training.te_models import replica
 
 LEARNING_RATE = 0.01
 
 
+def path_counts():
+    """Of the layer that is installed, which is the library's own copy."""
+    moves = sys.modules.get("_te_overlap._layer.linear.moves")
+    return collections.Counter(moves.counts) if moves else None
+
+
 def train(model, case):
-    """Every loss and gradient of every step, by name, and each step's overlapped operations."""
-    results, calls = {}, []
+    """Every loss and gradient of every step by name, and each step's operations and paths."""
+    results, calls, paths = {}, [], []
     for step in range(case.steps):
         trained = {name: p for name, p in model.module.named_parameters() if p.requires_grad}
         for parameter in trained.values():
-            parameter.grad = torch.zeros_like(parameter)
-        calls_before = te_overlap.calls()
-        outputs = model.step(torch.Generator().manual_seed(step))
+            parameter.grad = (
+                None if hasattr(parameter, "main_grad") else torch.zeros_like(parameter)
+            )
+        calls_before, paths_before = te_overlap.calls(), path_counts()
+        outputs = model.step(torch.Generator().manual_seed(step + case.steps * replica(case)))
         torch.cuda.synchronize()  # A graph's calls count when they run.
         calls.append(te_overlap.calls() - calls_before)
+        if paths_before is not None:
+            paths.append(path_counts() - paths_before)
         with torch.no_grad():
             for name, parameter in trained.items():
                 gradient = getattr(parameter, "main_grad", parameter.grad)
-                outputs[f"gradient of {name}"] = gradient.clone()
+                outputs[f"gradient of {name}"] = getattr(
+                    gradient, "_local_tensor", gradient
+                ).clone()
                 parameter -= (LEARNING_RATE / model.loss_scale * gradient).to(parameter.dtype)
         results |= {f"step {step}, {name}": value.detach() for name, value in outputs.items()}
-    return results, calls
+    return results, calls, paths
 
 
 def relative_errors(results, expected):
@@ -48,7 +63,8 @@ def relative_errors(results, expected):
 
 
 def run(case):
-    os.environ.update(case.environment)
+    # On a link this slow, even the cases' small backward passes work for each other.
+    os.environ.update({"TE_OVERLAP_LINK_GBPS": "100"} | case.environment)
     # Only a layer that is there before initialize_ub() can waive multicast.
     if hasattr(te.module.base.initialize_ub, "__wrapped__"):
         os.environ.pop("UB_SKIPMC", None)
@@ -56,7 +72,7 @@ def run(case):
     dist.init_process_group(case.backend)
     if case.model == "gpt":
         gpt.initialize(case)
-    build = gpt.Model if case.model == "gpt" else te_models.MODELS[case.model]
+    build = gpt.Model if case.model == "gpt" else (te_models.MODELS | blocks.MODELS)[case.model]
 
     # As Megatron calls it: with no dtype.
     modes = te.UserBufferQuantizationMode
@@ -70,8 +86,8 @@ def run(case):
     with contextlib.redirect_stderr(io.StringIO()) as log:
         try:
             # With overlap first, so that a job which cannot run says so early.
-            results, calls = train(build(case, overlap=True), case)
-            expected, calls_without = train(build(case, overlap=False), case)
+            results, calls, paths = train(build(case, overlap=True), case)
+            expected, calls_without, _ = train(build(case, overlap=False), case)
         finally:
             sys.__stderr__.write(log.getvalue())
 
@@ -79,18 +95,27 @@ def run(case):
     worst = max(errors, key=errors.get)
     differing = sum(error > 0 for error in errors.values())
     agreement = f"{differing} differ, by at most {errors[worst]:.1e}" if differing else "same bits"
-    print(f"RESULT {len(errors)} tensors, {agreement}; {sum(calls)} overlapped", flush=True)
+    counts = f"{sum(calls)} overlapped; {dict(sum(paths, collections.Counter()))}"
+    print(f"RESULT {len(errors)} tensors, {agreement}; {counts}", flush=True)
     assert errors[worst] <= case.tolerance, f"{worst} is off by {errors[worst]:.2g} of its norm"
-    assert calls == [case.calls] * case.steps, f"overlapped {calls}, not {case.calls} a step"
     assert not any(calls_without)
+    if not (case.second_replicas_tokens and replica(case)):
+        check_counts(case, calls, paths, log.getvalue())
+    # An NCCL barrier can return on one rank before the other has its message.
+    dist.barrier(dist.new_group(backend="gloo"))
 
-    warnings = [line for line in log.getvalue().splitlines() if line.startswith("te-overlap:")]
+
+def check_counts(case, calls, paths, log):
+    assert calls == [case.calls] * case.steps, f"overlapped {calls}, not {case.calls} a step"
+    for counts in paths:
+        assert {name: counts[name] for name in case.paths} == case.paths, dict(counts)
+    is_served = transformer_engine.__version__.startswith("2.21.")
+    assert bool(paths) == is_served, "the library's linears serve this release of TE alone"
+    warnings = [line for line in log.splitlines() if line.startswith("te-overlap:")]
     if case.warning and dist.get_rank() % cases.TP == 0:
         assert len(warnings) == 1 and case.warning in warnings[0], warnings
     else:
         assert not warnings, warnings
-    # An NCCL barrier can return on one rank before the other has its message.
-    dist.barrier(dist.new_group(backend="gloo"))
 
 
 if __name__ == "__main__":

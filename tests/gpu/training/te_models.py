@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import os
 import time
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -24,6 +25,11 @@ RECIPES = {
 }
 
 
+def replica(case):
+    """This rank's place among the data-parallel replicas."""
+    return dist.get_rank() // TP % case.replicas
+
+
 class Model:
     """A subclass builds `module`, which takes this rank's tokens and gives as many."""
 
@@ -33,7 +39,7 @@ class Model:
         self.case, self.overlap, self.dtype = case, overlap, getattr(torch, case.dtype)
         self.recipe = RECIPES[case.recipe]() if case.recipe else None
         self.parallel = {
-            "tp_group": dist.group.WORLD,
+            "tp_group": dist.new_subgroups(TP)[0] if case.replicas > 1 else dist.group.WORLD,
             "tp_size": TP,
             "sequence_parallel": True,
             "params_dtype": self.dtype,
@@ -54,7 +60,7 @@ class Model:
         outputs = {}
         for number, count in enumerate(self.case.tokens):
             shards = torch.randn(2, TP, count // TP // 2, 2, HIDDEN, generator=generator)
-            tokens, gradient = shards[:, dist.get_rank()].to("cuda", self.dtype)
+            tokens, gradient = shards[:, dist.get_rank() % TP].to("cuda", self.dtype)
             tokens = tokens.clone().requires_grad_()
             with self.autocast():
                 output = self.forward(tokens)
@@ -78,10 +84,16 @@ class Model:
 
 
 class Mlp(Model):
+    options = ()
+
     def build(self):
         flags = ("ub_overlap_ag", "ub_overlap_rs", "ub_bulk_dgrad", "ub_bulk_wgrad")
-        options = dict.fromkeys(flags, self.overlap) | self.parallel
+        options = dict.fromkeys(flags, self.overlap) | self.parallel | dict(self.options)
         return te.LayerNormMLP(HIDDEN, INNER, set_parallel_mode=True, **options)
+
+
+class SwigluMlp(Mlp):
+    options = (("activation", "swiglu"), ("zero_centered_gamma", True))
 
 
 class GraphedMlp(Mlp):
@@ -105,6 +117,12 @@ class GraphedMlp(Mlp):
 class Linears(Model):
     def build(self):
         return torch.nn.Sequential(*self.linears())
+
+
+class Fp8Weights(Linears):
+    def build(self):
+        with te.quantized_model_init(recipe=self.recipe):
+            return super().build()
 
 
 class DelayedWgrad(Model):
@@ -137,6 +155,20 @@ class Pruned(Linears):
             del linear.in_features
             linear.__class__ = self.Linear
         return torch.nn.Sequential(*linears)
+
+
+class Swapped(Linears):
+    """As ModelOpt's quantisation does, it replaces a part of TE's function in each call."""
+
+    def forward(self, tokens):
+        function = te.module.linear._Linear
+        original = function.forward
+
+        def halve_weight(ctx, weight, *others):
+            return original(ctx, weight / 2, *others)
+
+        with mock.patch.object(function, "forward", staticmethod(halve_weight)):
+            return self.module(tokens)
 
 
 class Late(Linears):
@@ -193,13 +225,16 @@ class Ops(Model):
 
 MODELS = {
     "mlp": Mlp,
+    "swiglu_mlp": SwigluMlp,
     "graphed_mlp": GraphedMlp,
     "linears": Linears,
+    "fp8_weights": Fp8Weights,
     "delayed_wgrad": DelayedWgrad,
     "delayed_no_bulk": DelayedWithoutBulkWgrad,
     "compiled": Compiled,
     "ops": Ops,
     "pruned": Pruned,
+    "swapped": Swapped,
     "late": Late,
     "skipping": Skipping,
 }

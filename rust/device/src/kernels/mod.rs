@@ -6,6 +6,7 @@ mod fold_max;
 mod host_only;
 mod increment;
 mod poison;
+mod scale_from_amax;
 mod sum;
 
 use crate::kernel::{Program, Source};
@@ -16,6 +17,7 @@ pub use fold_max::FoldMax;
 pub use host_only::HostOnly;
 pub use increment::Increment;
 pub use poison::Poison;
+pub use scale_from_amax::ScaleFromAmax;
 pub use sum::Sum;
 
 /// What a CUDA device loads when it is opened.
@@ -25,6 +27,7 @@ pub(crate) static BUILT_IN: &[&Program] = &[
     &fold_max::PROGRAM,
     &increment::PROGRAM,
     &poison::PROGRAM,
+    &scale_from_amax::PROGRAM,
     &sum::PROGRAM,
 ];
 

@@ -4,7 +4,8 @@ use std::fmt::Debug;
 use std::sync::Arc;
 
 use te_overlap_device::{
-    Address, CopyColumns, DType, Device, DeviceKind, FoldMax, Kernel, Poison, Result, Sum,
+    Address, CopyColumns, DType, Device, DeviceKind, FoldMax, Kernel, Poison, Result,
+    ScaleFromAmax, Sum,
 };
 
 use crate::common::Buffer;
@@ -181,6 +182,33 @@ fn fold_max_either_way() {
                 from: start + 4,
             })?;
             assert_eq!(after, bytes([2.5, 0.0]));
+        }
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn scales_from_amaxes() {
+    on_gpu(|gpu| {
+        let bytes = |values: [f32; 3]| values.map(f32::to_ne_bytes).concat();
+        for ([first, second], epsilon, is_power_of_two, scale) in [
+            ([3.0, 7.0], 0.0, false, 64.0),
+            ([3.0, 1.0], 0.0, true, 128.0),
+            ([0.0, 0.0], 0.0, false, 1.0),
+            ([0.0, 0.0], 0.5, false, 896.0),
+            ([f32::INFINITY, 1.0], 0.0, false, 1.0),
+            ([1e-40, 0.0], 0.0, false, f32::MAX),
+        ] {
+            let after = compare(gpu, &bytes([first, second, 0.0]), |start| ScaleFromAmax {
+                amaxes: start,
+                count: 2,
+                epsilon,
+                largest: 448.0,
+                is_power_of_two,
+                scale: start + 8,
+            })?;
+            assert_eq!(after, bytes([first, second, scale]));
         }
         Ok(())
     });

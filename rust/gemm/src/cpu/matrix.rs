@@ -14,20 +14,29 @@ unsafe fn read_bytes(from: Address, count: usize) -> Vec<u8> {
     bytes
 }
 
-pub(super) unsafe fn load(tensor: &RawTensor, usage: Usage) -> Vec<f32> {
-    let mut values = vec![0.0; tensor.count()];
-    // SAFETY: the tensor is valid.
-    let bytes = unsafe { read_bytes(usage.data, tensor.extent(usage).len()) };
-    tensor.dtype.decode(&bytes, &mut values);
-    values
-}
+impl RawTensor {
+    /// The row-wise elements of a tensor in host memory, without their scale.
+    pub unsafe fn load(&self) -> Vec<f32> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.load_usage(self.rowwise) }
+    }
 
-pub(super) unsafe fn store(tensor: &RawTensor, values: &[f32]) {
-    let extent = tensor.extent(tensor.rowwise);
-    let mut bytes = vec![0; extent.len().min(values.len() * tensor.dtype.size())];
-    tensor.dtype.encode(values, &mut bytes);
-    // SAFETY: the tensor is valid, and at least as long.
-    unsafe { host_memory::write(extent.start, &bytes) };
+    unsafe fn load_usage(&self, usage: Usage) -> Vec<f32> {
+        let mut values = vec![0.0; self.count()];
+        // SAFETY: the tensor is valid.
+        let bytes = unsafe { read_bytes(usage.data, self.extent(usage).len()) };
+        self.dtype.decode(&bytes, &mut values);
+        values
+    }
+
+    /// Rounds `values` into the row-wise elements of a tensor in host memory.
+    pub unsafe fn store(&self, values: &[f32]) {
+        let extent = self.addresses();
+        let mut bytes = vec![0; extent.len().min(values.len() * self.dtype.size())];
+        self.dtype.encode(values, &mut bytes);
+        // SAFETY: the tensor is valid, and at least as long.
+        unsafe { host_memory::write(extent.start, &bytes) };
+    }
 }
 
 /// An input of a GEMM. The *outer* dimension is the one that is not contracted.
@@ -46,7 +55,7 @@ impl Input {
         let (outer_stride, k_stride) = if k_inner { (k, 1) } else { (1, outers) };
         let mut input = Self {
             // SAFETY: the tensor is valid.
-            values: unsafe { load(tensor, usage) },
+            values: unsafe { tensor.load_usage(usage) },
             outer_stride,
             k_stride,
             factor: 1.0,

@@ -9,7 +9,7 @@ use te_overlap_device::host_memory::{read_f32, write_f32};
 use te_overlap_device::{Device, DeviceKind, HostOnly, Result, Stream, ensure};
 
 use crate::{Accumulation, Gemm, Names, Operands, RawOperands, RawTensor, Shape};
-use matrix::{Input, load, store};
+use matrix::Input;
 
 /// Multiplies on the CPU in fp32, with the types, scaling and epilogues of TE's GEMM.
 pub struct CpuGemm(Arc<dyn Device>);
@@ -63,7 +63,7 @@ impl RawOperands {
             let [a, b] = [(self.a, self.transa), (self.b, !self.transb)]
                 .map(|(tensor, k_last)| Input::load(&tensor, k_last));
             let mut d = if self.accumulate {
-                load(&self.d, self.d.rowwise)
+                self.d.load()
             } else {
                 vec![0.0; n * m]
             };
@@ -98,7 +98,7 @@ impl RawOperands {
                 }
                 d.iter_mut().for_each(|it| *it *= scale);
             }
-            store(&self.d, &d);
+            self.d.store(&d);
         }
     }
 
@@ -107,9 +107,9 @@ impl RawOperands {
     unsafe fn epilogue(&self, d: &mut [f32], b: &Input) {
         let Shape { m, n, k } = self.shape();
         // SAFETY: the tensors are the GEMM's own.
-        let read = |tensor: &RawTensor| unsafe { load(tensor, tensor.rowwise) };
+        let read = |tensor: &RawTensor| unsafe { tensor.load() };
         // SAFETY: as for `read`.
-        let write = |tensor: &RawTensor, values: &[f32]| unsafe { store(tensor, values) };
+        let write = |tensor: &RawTensor, values: &[f32]| unsafe { tensor.store(values) };
         if !self.grad {
             let bias = self.bias.as_ref().map_or(Vec::new(), read);
             zip(&mut *d, bias.iter().cycle()).for_each(|(it, bias)| *it += bias);
@@ -134,7 +134,7 @@ impl RawOperands {
 }
 
 /// GELU in its tanh form, and its derivative.
-fn gelu(x: f32) -> (f32, f32) {
+pub fn gelu(x: f32) -> (f32, f32) {
     const CUBIC: f32 = 0.044_715;
     let slope = std::f32::consts::FRAC_2_PI.sqrt();
     let tanh = (slope * (x + CUBIC * x * x * x)).tanh();

@@ -132,6 +132,7 @@ impl<'a> Call<'a> {
             Work::GatherGemm(GatherGemm {
                 operands,
                 is_in_buffer: false,
+                has_common_scale: false,
                 gathered: None,
             })
         } else {

@@ -8,6 +8,7 @@
 
 mod growth;
 mod pending;
+mod view;
 mod words;
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -21,6 +22,7 @@ use te_overlap_userbuffers::{Bootstrap, Path, Window, refuse};
 use crate::capacity::{BufferShape, Buffers, Capacity};
 use crate::check::first_contact;
 use crate::errors::on_error;
+pub use crate::executor::SideWork;
 use crate::executor::{Execution, Executor, Fusion, Lanes, Planned, Plans};
 use crate::group::Group;
 use crate::request::{Call, Context, PrivateBytes};
@@ -29,6 +31,7 @@ use crate::staging::{Staging, StagingBorrower};
 use growth::Growing;
 pub(crate) use growth::{GROWTH_STEP, check_may_grow};
 pub use pending::Pending;
+pub use view::View;
 pub(crate) use words::Words;
 
 /// NCCL moves data with kernels, so its GEMMs leave this many SMs free.
@@ -77,11 +80,24 @@ struct State {
     pending_staging: Option<Memory>,
 }
 
+/// What a call runs beside, other than its request's GEMM.
+#[derive(Clone, Copy)]
+enum Beside<'a> {
+    Nothing,
+    /// The work that is on the caller's stream already. The call follows the streams in `after` instead.
+    Queued {
+        after: &'a [Stream<'a>],
+    },
+    Work(&'a dyn SideWork),
+}
+
 /// See the [module](self). Dropping it waits for the device, and involves no other rank.
 pub struct Engine {
     state: Mutex<State>,
     /// Whether a [`Pending`] collective is using the buffer.
     is_pending: AtomicBool,
+    /// Whether any call has been captured.
+    is_in_a_graph: AtomicBool,
     pub(crate) lanes: Lanes,
     /// Orders the calls that share more than the buffer: sums, calls with the fused GEMM, and all calls
     /// on growing memory.
@@ -90,6 +106,8 @@ pub struct Engine {
     growing: Option<Mutex<Growing>>,
     /// The buffers in the window. An engine that grows uses them only to meet its peers before it allocates.
     pub(crate) buffers: Buffers,
+    /// The window's table of scales, as buffers with one `f32` in each slot.
+    scale_table: Buffers,
     pub(crate) shape: Mutex<BufferShape>,
     pub(crate) words: Words,
     pub(crate) window: Window,
@@ -134,6 +152,14 @@ impl Engine {
         if window.path().transport == Transport::Messages && hardware.sms > 2 * NCCL_SMS {
             hardware.sms -= NCCL_SMS;
         }
+        let buffers = Buffers {
+            addresses: window.buffers().into(),
+            rank: group.rank(),
+            capacity,
+            staging: staging.as_ref().map_or(0, StagingBorrower::address),
+            zeros: 0,
+            addend: 0,
+        };
         Ok(Self {
             state: Mutex::new(State {
                 plans: Plans::new(hardware, group),
@@ -141,15 +167,10 @@ impl Engine {
                 executor,
                 pending_staging: None,
             }),
-            buffers: Buffers {
-                addresses: window.buffers().into(),
-                rank: group.rank(),
-                capacity,
-                staging: staging.as_ref().map_or(0, StagingBorrower::address),
-                zeros: 0,
-                addend: 0,
-            },
+            scale_table: words.scale_table(&window, &buffers)?,
+            buffers,
             is_pending: AtomicBool::new(false),
+            is_in_a_graph: AtomicBool::new(false),
             shape: Mutex::new(shape),
             lanes,
             turns,
@@ -170,6 +191,16 @@ impl Engine {
     /// How the ranks reach each other.
     pub fn path(&self) -> &Path {
         self.window.path()
+    }
+
+    /// What its plans are made for. All ranks have the same.
+    pub fn hardware(&self) -> &Hardware {
+        &self.hardware
+    }
+
+    /// Whether a graph's replay may overwrite the buffer, with no call on this engine.
+    pub fn is_in_a_graph(&self) -> bool {
+        self.is_in_a_graph.load(SeqCst)
     }
 
     /// The SMs that a GEMM may use, or 0 for all.
@@ -198,20 +229,25 @@ impl Engine {
 
     /// Queues a call on `stream`. Returns false if it was empty, and so queued nothing.
     pub fn run(&self, request: &Request, gemm: Option<&dyn Gemm>, stream: Stream) -> Result<bool> {
-        self.run_after(&[], request, gemm, stream)
+        self.run_on(&self.whole_buffer(), request, Beside::Nothing, gemm, stream)
     }
 
-    /// As [`run`](Self::run), but with `sources` the call follows the work on those, and runs beside
-    /// the work on `stream`.
-    pub(crate) fn run_after(
+    /// As [`run`](Self::run), on `view` of the engine's memory.
+    fn run_on(
         &self,
-        sources: &[Stream],
+        view: &View,
         request: &Request,
+        beside: Beside,
         gemm: Option<&dyn Gemm>,
         stream: Stream,
     ) -> Result<bool> {
+        let (sources, side_work) = match beside {
+            Beside::Nothing => (&[][..], None),
+            Beside::Queued { after } => (after, None),
+            Beside::Work(work) => (&[][..], Some(work)),
+        };
         self.guard(|| {
-            let Some(mut call) = self.prepare(request, stream)? else {
+            let Some(mut call) = self.prepare(request, view, stream)? else {
                 // A peer whose call is not empty must not pair it with this rank's next.
                 self.count_refused(1, "it was empty");
                 return Ok(false);
@@ -223,7 +259,10 @@ impl Engine {
                 call.buffers.staging = space.memory.address();
             }
             let planned = self.plan(&mut state, &call, gemm)?;
-            let execution = self.execution(&call, &planned, gemm);
+            let execution = Execution {
+                side_work,
+                ..self.execution(&call, &planned, gemm)
+            };
 
             let turns = match &space {
                 Some(space) => self.turns_of_sum(space, stream, call.capture)?,
@@ -265,9 +304,17 @@ impl Engine {
     }
 
     /// Checks a request, and gives it its memory. `None` if it is empty.
-    fn prepare<'a>(&self, request: &Request<'a>, stream: Stream) -> Result<Option<Call<'a>>> {
+    fn prepare<'a>(
+        &self,
+        request: &Request<'a>,
+        view: &View,
+        stream: Stream,
+    ) -> Result<Option<Call<'a>>> {
         self.window.check()?;
         let capture = self.group.device().capture_of(stream)?;
+        if capture.is_some() {
+            self.is_in_a_graph.store(true, SeqCst);
+        }
         let reserve = |operation: Operation, travels: &BufferShape, private| {
             if let Some(growing) = &self.growing {
                 let describe = || format!("{operation} of {travels}{}", request.label);
@@ -294,8 +341,8 @@ impl Engine {
             device: self.group.device().info().id,
             transport: self.path().transport,
             capture,
-            buffers: &self.buffers,
-            shape: *lock(&self.shape),
+            buffers: view.buffers,
+            shape: view.shape,
             reserve: &reserve,
             names: request.names,
             label: request.label,
@@ -326,6 +373,7 @@ impl Engine {
             plan: &planned.plan,
             gemm,
             fused: planned.fused,
+            side_work: None,
             sms: self.gemm_sms(),
             lanes: &self.lanes,
             window: &self.window,

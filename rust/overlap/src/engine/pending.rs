@@ -30,7 +30,7 @@ impl Engine {
             ensure!(is_bulk, "only a collective with no GEMM can be begun");
             // A peer that makes the whole call at once would wait for this rank's finish.
             let request = work.labelled(Label::Text("in two parts"));
-            let call = self.prepare(&request, stream)?;
+            let call = self.prepare(&request, &self.whole_buffer(), stream)?;
             let mut call = call.expect("a buffer is never empty");
             let mut state = lock(&self.state);
             self.check_idle()?;

@@ -1,10 +1,10 @@
 //! The few words of device memory that an engine keeps in its window, after the buffer.
 
-use te_overlap_device::Address;
+use te_overlap_device::{Address, DType, Result};
 use te_overlap_fused::ProgressWords;
 use te_overlap_userbuffers::Window;
 
-use crate::capacity::Capacity;
+use crate::capacity::{BufferShape, Buffers, Capacity};
 
 const ALIGNMENT: usize = 256;
 
@@ -34,6 +34,16 @@ impl Words {
     /// The table of scales in the memory of `rank`: an `f32` for each rank.
     pub fn scales(self, window: &Window, rank: usize) -> Address {
         window.buffer(rank) + self.scales
+    }
+
+    /// All ranks' tables of scales, in place of the buffers in `buffers`.
+    pub fn scale_table(self, window: &Window, buffers: &Buffers) -> Result<Buffers> {
+        let ranks = buffers.addresses.len();
+        Ok(Buffers {
+            addresses: (0..ranks).map(|rank| self.scales(window, rank)).collect(),
+            capacity: Capacity::new(BufferShape::new(ranks, 1, DType::F32), ranks)?,
+            ..buffers.clone()
+        })
     }
 
     /// An `f32` of this rank's.

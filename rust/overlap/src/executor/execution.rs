@@ -1,6 +1,6 @@
 //! All that one call works with.
 
-use te_overlap_device::{Device, Error};
+use te_overlap_device::{Device, Error, Result, Stream};
 use te_overlap_fused::FusedCall;
 use te_overlap_gemm::Gemm;
 use te_overlap_plan::Plan;
@@ -11,6 +11,17 @@ use crate::engine::Words;
 use crate::request::Call;
 use crate::settings::Settings;
 
+/// The caller's own kernels, which run beside a bulk collective in place of one GEMM.
+///
+/// With one hardware queue, a signal holds up all that is queued behind it, and so does a kernel that
+/// waits for the one before. So one kernel goes ahead of the opening signal, and the others behind the transfers.
+pub trait SideWork {
+    /// Queues the first kernel.
+    fn queue_first(&self, stream: Stream) -> Result<()>;
+    /// Queues the others. Work that follows the streams in `transfers` follows the collective's transfers.
+    fn queue_rest(&self, stream: Stream, transfers: &[Stream]) -> Result<()>;
+}
+
 /// A checked call, its plan, and the parts of the engine that it runs on.
 pub(crate) struct Execution<'a> {
     pub call: &'a Call<'a>,
@@ -19,6 +30,7 @@ pub(crate) struct Execution<'a> {
     pub gemm: Option<&'a dyn Gemm>,
     /// What takes the place of `gemm`, if the plan has the fused GEMM.
     pub fused: Option<FusedCall>,
+    pub side_work: Option<&'a dyn SideWork>,
     /// The SMs that a GEMM may use, or 0 for all.
     pub sms: usize,
     pub lanes: &'a Lanes,

@@ -8,8 +8,8 @@ pub(super) type Streams<'a> = [Stream<'a>; Lane::ALL.len()];
 
 /// An object's streams.
 pub(crate) struct Lanes {
-    pub signal: OwnedStream,
-    pub copy: OwnedStream,
+    signal: OwnedStream,
+    copy: OwnedStream,
     sum: OwnedStream,
     gemm: Option<OwnedStream>,
 }
@@ -35,6 +35,11 @@ impl Lanes {
     pub(super) fn main<'a>(&'a self, stream: Stream<'a>, is_beside_stream: bool) -> Stream<'a> {
         let own = self.gemm.as_ref().or(is_beside_stream.then_some(&self.sum));
         own.map_or(stream, OwnedStream::stream)
+    }
+
+    /// The streams that signal and copy.
+    pub fn for_transfers(&self) -> [Stream<'_>; 2] {
+        [&self.signal, &self.copy].map(OwnedStream::stream)
     }
 
     pub(super) fn streams<'a>(&'a self, main: Stream<'a>) -> Streams<'a> {

@@ -35,6 +35,7 @@ use te_overlap_plan::Action;
 
 use events::StepEvents;
 pub(crate) use execution::Execution;
+pub use execution::SideWork;
 pub(crate) use fusion::{Fusion, Planned};
 pub(crate) use lanes::Lanes;
 pub(crate) use plans::Plans;

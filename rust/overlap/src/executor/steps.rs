@@ -11,7 +11,7 @@ use te_overlap_plan::{Action, Effect, Region};
 use te_overlap_plan::{Space, StepId, Transport};
 use te_overlap_userbuffers::{CallId, OnFailure, UNEQUAL_SCALES};
 
-use super::execution::Execution;
+use super::execution::{Execution, SideWork};
 use crate::request::{Piece, Pieces};
 
 /// In a plan that sends products, the first GEMM comes straight after the start.
@@ -65,7 +65,12 @@ impl StepQueue<'_> {
         let progress = || execution.words.progress(window);
         match action {
             _ if self.is_withheld(action) => Ok(()),
-            Action::Start | Action::Yield | Action::Finish => Ok(()),
+            Action::Start | Action::Finish => Ok(()),
+            Action::Yield => {
+                let transfers = execution.lanes.for_transfers();
+                self.queue_side_work(|work| work.queue_rest(stream, &transfers));
+                Ok(())
+            }
             Action::Signal {
                 phase,
                 distances,
@@ -104,7 +109,10 @@ impl StepQueue<'_> {
                 let launch = self.launched.take().ok_or_else(no_gemm)?;
                 execution.queue_fused(&launch, Pass::Retry, stream)
             }
-            Action::SideGemm => self.gemm(step, Pieces::whole, stream),
+            Action::SideGemm => {
+                self.queue_side_work(|work| work.queue_first(stream));
+                self.gemm(step, Pieces::whole, stream)
+            }
             Action::Sum {
                 own,
                 others,
@@ -113,6 +121,13 @@ impl StepQueue<'_> {
             Action::CompareScales => self.compare_scales(stream),
             Action::Add { addend, output } => self.add(addend, output, stream),
             Action::Activate { .. } => self.activate(stream),
+        }
+    }
+
+    /// Side work that fails counts as a GEMM that refuses its operands.
+    fn queue_side_work(&mut self, queue: impl FnOnce(&dyn SideWork) -> Result<()>) {
+        if let (Some(work), None) = (self.execution.side_work, &self.state.refusal) {
+            self.state.refusal = queue(work).err();
         }
     }
 

@@ -69,7 +69,7 @@ impl Core {
     /// The streams on which a call signals and copies. Every call forks both from its own stream,
     /// and follows what was queued on the first.
     pub fn streams(&self) -> [Stream<'_>; 2] {
-        [&self.engine.lanes.signal, &self.engine.lanes.copy].map(|it| it.stream())
+        self.engine.lanes.for_transfers()
     }
 
     /// The SMs that a GEMM may use, or 0 for all.
@@ -140,6 +140,7 @@ impl PointToPoint {
         let work = Work::GatherGemm(GatherGemm {
             operands: *operands,
             is_in_buffer: true,
+            has_common_scale: false,
             gathered: copy,
         });
         self.run(work, gemm, stream)
@@ -201,9 +202,7 @@ impl Collective {
     /// Gathers every rank's slot into the buffer once the work on `after` has run, beside what is
     /// queued on `stream` already. Later work on `stream` follows it.
     pub fn all_gather(&self, after: &[Stream], stream: Stream) -> Result<()> {
-        let request = Work::AllGather(None).labelled(Label::NONE);
-        self.engine.run_after(after, &request, None, stream)?;
-        Ok(())
+        self.engine.whole_buffer().all_gather_after(after, stream)
     }
 
     /// Starts to gather every rank's slot into the buffer, after the work on `stream` so far.

@@ -36,7 +36,7 @@ impl<'a> Context<'_, 'a> {
         let room_for_scales = buffers.room_for_scales();
         let gemm = self.on_all_rows(&given, &travels, [buffers.own(), room_for_scales.start]);
         let mut call = self.call(operation, travels, buffers, Some(&gemm));
-        call.read_rows_of(&given, work.is_in_buffer);
+        call.read_rows_of(&given, work);
         if let Some(gathered) = gathered {
             (call.problem.local.keep_copy, call.memory.copy) = (true, gathered.addresses());
             call.results.push(gathered.addresses());
@@ -191,14 +191,14 @@ impl<'a> Context<'_, 'a> {
 
 impl Call<'_> {
     /// Declares the format of the gathered rows, and where this rank's rows and scales come from.
-    fn read_rows_of(&mut self, given: &RawOperands, is_in_buffer: bool) {
+    fn read_rows_of(&mut self, given: &RawOperands, work: &GatherGemm) {
         let (b, [_, reading]) = (&given.b, given.readings());
         (self.dtype, self.reading) = (b.dtype, (!reading.k_inner, b.block_scales()));
-        if b.dtype.is_fp8() && b.has_one_scale() {
+        if b.dtype.is_fp8() && b.has_one_scale() && !work.has_common_scale {
             self.problem.scales = Scales::Equal;
             self.memory.scale = scalar_extent(reading.usage.scale_inv);
         }
-        if !is_in_buffer {
+        if !work.is_in_buffer {
             self.problem.local.fill_slot = true;
             self.memory.input = b.extent(reading.usage);
             self.memory.scale = b.scales_extent(reading.usage);

@@ -53,6 +53,8 @@ pub struct GatherGemm<'a> {
     /// Whether this rank's rows are in its slot of the buffer, and B only describes them. Otherwise
     /// B holds them.
     pub is_in_buffer: bool,
+    /// Whether the ranks have worked out B's one FP8 scale together, so that it need not be compared.
+    pub has_common_scale: bool,
     /// Gets the rows of all ranks.
     pub gathered: Option<Tensor<'a>>,
 }

@@ -1,0 +1,152 @@
+//! The forward pass.
+
+use te_overlap::engine::{GatherGemm, GemmSum, Work};
+use te_overlap_device::Result;
+use te_overlap_gemm::{Gemm, RawOperands, RawTensor};
+use te_overlap_plan::TailBasis;
+
+use crate::call::{Product, Shaped, scaled};
+use crate::layout::ForwardScratch;
+use crate::operand::Operand;
+use crate::{Call, Cast, Queue};
+
+impl Queue<'_> {
+    /// Writes the output and the saved block.
+    ///
+    /// # Safety
+    /// See [`Queue`].
+    pub unsafe fn forward(&self, call: &Call) -> Result<()> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe {
+            match call.linear.is_column() {
+                true => self.column_forward(call),
+                false => self.row_forward(call),
+            }
+        }
+    }
+
+    /// How the layer's input becomes the GEMM's, at `to`.
+    pub(crate) fn input(&self, call: &Call, to: RawTensor) -> Operand<'static> {
+        let (linear, x) = (call.linear, call.like_x(call.tensors.x));
+        Operand {
+            prologue: linear.prologue,
+            uncast: ForwardScratch::at(linear, self.scratch).uncast,
+            ..Operand::new(
+                x,
+                linear.fp8.map(|fp8| fp8.input),
+                to,
+                call.saved().input_scales,
+            )
+        }
+    }
+
+    unsafe fn column_forward(&self, call: &Call) -> Result<()> {
+        let (linear, tensors, saved) = (call.linear, call.tensors, call.saved());
+        let gather = call.shaped(call.gather, linear.input_type())?;
+        let slot = gather.view.own_slot();
+        let input = Operand {
+            gatherer: Some(gather.buffer.engine()),
+            ..self.input(call, slot)
+        };
+        let all = scaled(gather.view.matrix(), saved.input_scales.scale_inv);
+        let mut operands = RawOperands::new(call.weight(Product::Forward), all, call.y());
+        operands.bias = (tensors.bias != 0).then(|| call.vector(tensors.bias, linear.outputs));
+        // SAFETY: all are the call's tensors, the saved block has room for the slot, and the slot is
+        // this rank's between calls.
+        unsafe {
+            self.make(call, &input)?;
+            self.gather_and_multiply(
+                &gather,
+                input.cast,
+                operands,
+                &self.gemm(linear, Product::Forward),
+            )?;
+            match saved.input {
+                0 => Ok(()),
+                to => self.copy(
+                    RawTensor::new(to, slot.rows, slot.cols, slot.dtype),
+                    slot.rowwise.data,
+                ),
+            }
+        }
+    }
+
+    unsafe fn row_forward(&self, call: &Call) -> Result<()> {
+        let (linear, saved) = (call.linear, call.saved());
+        let sum = call.shaped(call.sum, linear.dtype)?;
+        let temporary = ForwardScratch::at(linear, self.scratch).input;
+        let place = [temporary, saved.input]
+            .into_iter()
+            .find(|&place| place != 0);
+        let to = RawTensor::new(
+            place.unwrap_or(call.tensors.x),
+            linear.tokens,
+            linear.inputs,
+            linear.input_type(),
+        );
+        let transpose = if linear.fp8.is_some() { saved.input } else { 0 };
+        let input = Operand {
+            transpose,
+            ..self.input(call, to)
+        };
+        let operands = RawOperands::new(call.weight(Product::Forward), input.to, sum.view.matrix());
+        // SAFETY: all are the call's tensors.
+        unsafe {
+            if place.is_some() {
+                self.make(call, &input)?;
+            }
+            self.multiply_and_scatter(
+                &sum,
+                operands,
+                call.y(),
+                &self.gemm(linear, Product::Forward),
+            )
+        }
+    }
+
+    /// Gathers B, whose own slot has been made by `cast`, while the GEMM runs.
+    ///
+    /// # Safety
+    /// The operands must be parts of a call's memory.
+    pub(crate) unsafe fn gather_and_multiply(
+        &self,
+        gather: &Shaped,
+        cast: Option<Cast>,
+        operands: RawOperands,
+        gemm: &dyn Gemm,
+    ) -> Result<()> {
+        let work = Work::GatherGemm(GatherGemm {
+            // SAFETY: the caller's promise is passed on.
+            operands: unsafe { self.trust_all(operands) },
+            is_in_buffer: true,
+            has_common_scale: cast.is_some_and(Cast::is_current),
+            gathered: None,
+        });
+        gather.view.run(work, Some(gemm), self.stream)?;
+        gather.buffer.count_call(self.stream)
+    }
+
+    /// Leaves this rank's rows of the sum of all ranks' products in `output`. D only gives their type.
+    ///
+    /// # Safety
+    /// The operands and `output` must be parts of a call's memory.
+    pub(crate) unsafe fn multiply_and_scatter(
+        &self,
+        sum: &Shaped,
+        operands: RawOperands,
+        output: RawTensor,
+        gemm: &dyn Gemm,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise is passed on.
+        let (operands, output) = unsafe { (self.trust_all(operands), Some(self.trust(output))) };
+        let work = Work::GemmSum(GemmSum {
+            operands,
+            output,
+            is_all_reduce: false,
+            adds_bias: false,
+            tail_basis: TailBasis::OwnGemm,
+        });
+        sum.view.run(work, Some(gemm), self.stream)?;
+        sum.buffer.count_call(self.stream)
+    }
+}
