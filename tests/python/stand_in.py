@@ -361,5 +361,8 @@ def install(folder):
     for way in ("Forward", "Backward"):
         fused = _class(f"Userbuffers{way}Linear", **{f"fuser_{way.lower()}": _overlapped})
         _module(f"{te}.ops.fused.userbuffers_{way.lower()}_linear", **{fused.__name__: fused})
+    # The library's linears need the real modules, so the layer finds nothing of them to install.
+    for package in ("te_overlap", "_te_overlap"):
+        sys.modules[f"{package}._layer.linear"] = SimpleNamespace(te=SimpleNamespace(install=dict))
     pytorch.ops.BasicLinear = _class("BasicLinear", pre_fuser_forward=lambda *_, **__: None)
     return pytorch

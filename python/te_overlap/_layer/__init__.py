@@ -48,8 +48,7 @@ def install() -> None:
     block_fp8.install()
     modules.install()
     fusible.install()
-    # The linears skip TE's own code, so they serve only the release that they were tested with.
-    if getattr(sys.modules["transformer_engine"], "__version__", "").startswith("2.21."):
+    if recognition.has_known_linears(folder):
         from .linear import te
 
         te.install()

@@ -57,6 +57,8 @@ class Shape:
         self._c_rows = _size()
         # A weak reference to the linear whose data waits in the buffer. See linear/moves.py.
         self.tenant: Any = None
+        # How linear/te.py serves the calls whose forward pass is on this buffer.
+        self.kinds_of_call: dict[Any, Any] = {}
 
     @functools.cached_property
     def object(self) -> int:
@@ -149,6 +151,8 @@ def _with_capacity(te_class: Any) -> type:
             torch.cuda.empty_cache()  # The library allocates beside PyTorch.
             te_class.__init__(self, room, buffer_dtype, helper, tp_size, *args, **kwargs)
             decisions.clear()
+            for other in shapes():
+                other.kinds_of_call.clear()
             if buffer_dtype in _TYPES and not _is_on_cublasmp(self):
                 facts = rules.BufferFacts(
                     ranks=tp_size,
@@ -184,6 +188,10 @@ def _with_capacity(te_class: Any) -> type:
                     raise
             present.fit(elements, present.dtype)
             return get_buffer(self, local_chunk, shape)
+
+        def is_fp8_ubuf(self) -> bool:
+            """Each row-parallel forward call asks, and the extension is slow to answer."""
+            return self.shape.facts.holds_fp8 if self.shape else bool(te_class.is_fp8_ubuf(self))
 
         copy_without_fitting = te_class.copy_into_buffer
 

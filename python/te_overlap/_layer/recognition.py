@@ -5,6 +5,7 @@ later release that has changed none of this, is served too.
 """
 
 import re
+import zlib
 from pathlib import Path
 
 from .rules import LINEAR_FLAGS, MLP_FLAGS
@@ -83,6 +84,20 @@ _FLAGS = {
     "module/layernorm_linear.py": LINEAR_FLAGS,
     "module/layernorm_mlp.py": MLP_FLAGS,
 }
+
+
+# The linears skip the code of these files, and so serve only the source that they were tested with:
+# that of TE 2.21.0. These are its CRC-32s.
+_CHECKSUMS = {
+    "module/linear.py": 0x59C3B5F9,
+    "module/layernorm_linear.py": 0x2307E406,
+    "module/layernorm_mlp.py": 0x5C7EE5B7,
+}
+
+
+def has_known_linears(folder: Path) -> bool:
+    """For a `pytorch` directory that has no `difference`."""
+    return all(zlib.crc32((folder / name).read_bytes()) == crc for name, crc in _CHECKSUMS.items())
 
 
 def _squeezed(text: str) -> str:

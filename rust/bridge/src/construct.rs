@@ -10,6 +10,7 @@ use te_overlap_userbuffers::refuse;
 use crate::bootstrap::Callbacks;
 use crate::ffi::{AllGatherCallback, Class, Construction};
 use crate::gemm::GemmBackend;
+use crate::layer::is_layer_installed;
 use crate::matrix;
 use crate::object::{Object, Overlap};
 
@@ -77,6 +78,8 @@ impl Construction {
         let dtype = matrix::dtype("buffer_dtype", self.buffer_dtype)?;
         let mut options = Options::new(rows, shape[shape.len() - 1], dtype);
         (options.gemm_priority, options.comm_priority) = (self.gemm_priority, self.comm_priority);
+        // TE's Python calls its objects from one thread at a time, in the same order on all ranks.
+        options.shares_streams = is_layer_installed();
 
         // The cost model makes these choices, so they change nothing. A value that TE could not run
         // with, or ranks that differ, are still signs of a mistake.

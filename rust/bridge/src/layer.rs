@@ -17,7 +17,7 @@ macro_rules! files {
 }
 
 /// The first is the installer, which imports the others.
-const FILES: [(&str, &str); 20] = files![
+const FILES: [(&str, &str); 19] = files![
     "_layer/embedded.py",
     "_job.py",
     "_library.py",
@@ -32,7 +32,6 @@ const FILES: [(&str, &str); 20] = files![
     "_layer/linear/__init__.py",
     "_layer/linear/moves.py",
     "_layer/linear/native.py",
-    "_layer/linear/node.py",
     "_layer/linear/passes.py",
     "_layer/linear/te.py",
     "_layer/modules.py",
@@ -53,12 +52,18 @@ pub extern "C" fn nvte_overlap_private_layer() -> *const c_char {
     PROGRAM.as_ptr()
 }
 
+/// Not a `Once`: a thread that waited for one could hold the GIL that the installer needs.
+static INSTALLED: AtomicBool = AtomicBool::new(false);
+
+/// Whether the process is one of TE's PyTorch, in which the layer has been installed.
+pub(crate) fn is_layer_installed() -> bool {
+    INSTALLED.load(Relaxed)
+}
+
 /// Installs the layer, unless that has been done. It needs a thread of Python's, and one that has
 /// imported TE's PyTorch. After an error, the next call tries again.
 pub(crate) fn install_layer() -> Result<()> {
-    // Not a `Once`: a thread that waited for one could hold the GIL that the installer needs.
-    static INSTALLED: AtomicBool = AtomicBool::new(false);
-    if INSTALLED.load(Relaxed) {
+    if is_layer_installed() {
         return Ok(());
     }
     guarded(|| {

@@ -43,13 +43,17 @@ struct RawCall {
 }
 
 words! {
-    /// One pass.
+    /// One pass. Python gives these words by their places.
     Pass {
         /// The method of [`Queue`]: 0 for `forward`, 1 for `backward`, 2 for `wgrad`, 3 for `copy_gathered`.
         kind,
         /// Points to a `RawCall`.
         call,
-        /// The same, or 0. See [`Neighbours`].
+        /// See [`Queue`].
+        scratch,
+        /// The same.
+        stream,
+        /// Points to a `RawCall`, or is 0. See [`Neighbours`].
         later,
         /// The same.
         earlier,
@@ -57,10 +61,6 @@ words! {
         is_gathered,
         /// Becomes 1 if the pass has helped the earlier layer.
         has_helped,
-        /// See [`Queue`].
-        scratch,
-        /// The same.
-        stream,
     }
 }
 

@@ -278,7 +278,7 @@ impl<'a> Pass<'a> {
         (operands.transa, operands.transb, operands.grad) = (false, true, true);
         operands.accumulate = tensors.accumulates != 0;
         if tensors.dbias != 0 && linear.fp8.is_none() {
-            operands.bias = Some(call.vector(tensors.dbias, linear.outputs));
+            operands.bias = Some(RawTensor::new(tensors.dbias, 1, linear.outputs, dtype));
         }
         operands
     }

@@ -58,7 +58,8 @@ words! {
         dweight_is_fp32,
         /// 1 if the gradient is added to `dweight`.
         accumulates,
-        /// Gets the bias's gradient. It needs a trained column-parallel layer without current scaling.
+        /// Gets the bias's gradient: in FP8 in the layer's type, and otherwise in that of `dweight`. It
+        /// needs a trained column-parallel layer without current scaling.
         dbias,
         /// Gets gamma's gradient.
         dgamma,

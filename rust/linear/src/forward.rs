@@ -122,7 +122,7 @@ impl Queue<'_> {
             has_common_scale: cast.is_some_and(Cast::is_current),
             gathered: None,
         });
-        gather.view.run(work, Some(gemm), self.stream)?;
+        gather.view.run(work, gemm, self.stream)?;
         gather.buffer.count_call(self.stream)
     }
 
@@ -146,7 +146,7 @@ impl Queue<'_> {
             adds_bias: false,
             tail_basis: TailBasis::OwnGemm,
         });
-        sum.view.run(work, Some(gemm), self.stream)?;
+        sum.view.run(work, gemm, self.stream)?;
         sum.buffer.count_call(self.stream)
     }
 }

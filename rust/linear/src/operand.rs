@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use te_overlap::engine::{Engine, Work};
+use te_overlap::engine::Engine;
 use te_overlap_device::{Address, DType, Result, ScaleFromAmax, SignalOp};
 use te_overlap_gemm::{RawTensor, Usage};
 
@@ -131,7 +131,7 @@ impl Queue<'_> {
                 self.launch(Kernel::Amax { x: from, z })?;
             }
             if let Some(table) = table {
-                table.run(Work::AllGather(None), None, self.stream)?;
+                table.all_gather_in_line(self.stream)?;
             }
             let scale = ScaleFromAmax {
                 amaxes: all.rowwise.data,

@@ -1,5 +1,6 @@
 //! What one rank's objects have in common.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
@@ -8,6 +9,7 @@ use te_overlap_device::{Device, DeviceKind, Result, ensure, lock};
 use te_overlap_userbuffers::{self as userbuffers, FirstContact, OnFailure};
 
 use crate::bench_hooks::BenchHooks;
+use crate::executor::SideStreams;
 use crate::settings::{GemmChoice, Settings};
 use crate::staging::StagingPool;
 
@@ -24,6 +26,8 @@ pub struct Group {
     pub(crate) bench_hooks: Option<&'static dyn BenchHooks>,
     settings: Settings,
     largest_staging: Mutex<Weak<StagingPool>>,
+    /// By their priority.
+    shared_streams: Mutex<BTreeMap<i32, Weak<SideStreams>>>,
     /// The fused GEMM has failed the first-contact check, on a path that is sound without it.
     distrusts_fused_gemm: AtomicBool,
 }
@@ -74,6 +78,7 @@ impl Group {
             bench_hooks,
             settings,
             largest_staging: Mutex::default(),
+            shared_streams: Mutex::default(),
             distrusts_fused_gemm: AtomicBool::new(false),
         })
     }
@@ -149,6 +154,17 @@ impl Group {
     /// Makes the group's later objects use library GEMMs.
     pub(crate) fn distrust_fused_gemm(&self) {
         self.distrusts_fused_gemm.store(true, Relaxed);
+    }
+
+    /// The streams of the objects that [share](crate::Options::shares_streams) theirs.
+    pub(crate) fn shared_streams(&self, priority: i32) -> Result<Arc<SideStreams>> {
+        let mut all = lock(&self.shared_streams);
+        if let Some(streams) = all.get(&priority).and_then(Weak::upgrade) {
+            return Ok(streams);
+        }
+        let streams = Arc::new(SideStreams::new(&**self.device(), priority)?);
+        all.insert(priority, Arc::downgrade(&streams));
+        Ok(streams)
     }
 
     /// The group's staging pool, or a new one if that is smaller than `bytes`. Older objects keep their

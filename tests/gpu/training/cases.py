@@ -84,8 +84,10 @@ RECOMPUTE = {
     "recompute_method": "uniform",
     "recompute_num_layers": 1,
 }
-# On the link that job.py plans for, an MLP this wide has time for a second gather.
-WIDE = 64 * HIDDEN
+# With these times, an MLP this wide has room for a second gather, and attention's GEMMs are shorter
+# than their collectives. So backward passes work for each other, as they do in a large model.
+SLOW = {"TE_OVERLAP_COST_MODEL": "sm_gflops=63,idle_loss=0.001", "TE_OVERLAP_LINK_GBPS": "3"}
+WIDE = 8 * HIDDEN
 LLAMA = Case(
     4 * LAYER,
     passes(16, moved=8, early=4),
@@ -210,7 +212,7 @@ CASES = {
     "blocks_with_two_mlps": Case(
         LAYER + 5, passes(6, moved=2, early=1, copied=1), model="two_mlps", recipe="tensorwise"
     ),
-    "blocks_under_fsdp": Case(2 * LAYER, passes(8), model="fsdp", replicas=2),
+    "blocks_under_fsdp": Case(2 * LAYER, NO_PASSES, model="fsdp", replicas=2),
     "swapped_function": Case(5, NO_PASSES, model="swapped"),
     # TE's other ways into overlap, which Megatron's GPT does not take by default.
     "layernorm_mlp": Case(

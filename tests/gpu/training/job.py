@@ -63,8 +63,8 @@ def relative_errors(results, expected):
 
 
 def run(case):
-    # On a link this slow, even the cases' small backward passes work for each other.
-    os.environ.update({"TE_OVERLAP_LINK_GBPS": "100"} | case.environment)
+    makes_moves = case.change in ("wrap_in_ddp", "wrap_in_bf16_ddp") or case.model in blocks.MODELS
+    os.environ.update((cases.SLOW if makes_moves else {}) | case.environment)
     # Only a layer that is there before initialize_ub() can waive multicast.
     if hasattr(te.module.base.initialize_ub, "__wrapped__"):
         os.environ.pop("UB_SKIPMC", None)
@@ -109,8 +109,8 @@ def check_counts(case, calls, paths, log):
     assert calls == [case.calls] * case.steps, f"overlapped {calls}, not {case.calls} a step"
     for counts in paths:
         assert {name: counts[name] for name in case.paths} == case.paths, dict(counts)
-    is_served = transformer_engine.__version__.startswith("2.21.")
-    assert bool(paths) == is_served, "the library's linears serve this release of TE alone"
+    assert paths or transformer_engine.__version__ != "2.21.0", "the library's linears are missing"
+
     warnings = [line for line in log.splitlines() if line.startswith("te-overlap:")]
     if case.warning and dist.get_rank() % cases.TP == 0:
         assert len(warnings) == 1 and case.warning in warnings[0], warnings

@@ -3,8 +3,9 @@
 | module | job |
 |---|---|
 | `te` | takes over TE's autograd functions for the calls that are served; holds all use of TE |
-| `node` | the autograd function that runs a module's passes |
 | `passes` | gives one linear's passes their tensors |
 | `moves` | lets backward passes work for each other, where that is safe |
 | `native` | the library's functions |
+
+The GPU may be waiting for this code, so whatever calls have in common is worked out once.
 """

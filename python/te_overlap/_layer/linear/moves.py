@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._C import _current_graph_task_id, _will_engine_execute_node
+from torch._C._autograd import _get_sequence_nr, _top_saved_tensors_default_hooks
 
 from . import native
 from .native import Kind
@@ -25,123 +26,126 @@ from .native import Kind
 _HELPS = {"fc2": "proj", "proj": "qkv", "fc1": "qkv"}
 _HELPERS = {name: [it for it in _HELPS if _HELPS[it] == name] for name in _HELPS.values()}
 
-_SPARE = torch.zeros(1, device="cpu", requires_grad=True)
-
 # How many passes have run here, and how many of each move they have made.
 counts: collections.Counter[str] = collections.Counter()
 
 
-class _Place(NamedTuple):
-    """A linear's forward call, whether or not the library has run it."""
-
-    sequence_number: int
-    """Autograd runs a node with this number straight after the linear's own."""
-    member: "weakref.ref[Member] | None"
-
-
-# For each name, the latest call that a linear of that name has yet to pair up with.
-_unpaired: dict[str, _Place] = {}
+# For each name, the latest forward call that a linear of that name has yet to pair up with: the
+# number of the autograd node before its own, and the call itself if the library has run it.
+_unpaired: dict[str, tuple[int, Any]] = {}
 
 
 class _HeldWgrad(NamedTuple):
     call: Any
     x: Tensor | None
     x_version: int
-    other_tensors: list[Tensor | None]
+    other_tensors: list[Any]
+    """The first is the wgrad's target."""
     graph_task: int
 
 
-def _no_member() -> None:
-    return None
+def allocate(size: int, beside: Tensor) -> Tensor:
+    """At least `size` bytes on the device of a tensor, whose elements have two bytes or more."""
+    return beside.new_empty(-(-size // beside.itemsize))
 
 
 class Member:
-    """A linear's part in the moves. The attributes that have no default are a subclass's to set."""
+    """A linear's part in the moves. A subclass sets `linear` and `stream`."""
 
-    is_column: bool
-    description: Any
-    device: torch.device
-    gather_buffer: Any
-    """Where its backward pass gathers."""
+    linear: Any
+    stream: int
 
     # Weak references: to its node, to its `_Release` node, and to the layers on either side.
-    node: Any = staticmethod(_no_member)
+    node: Any = None
     release: Any = None
-    earlier: Any = staticmethod(_no_member)
-    later: Any = staticmethod(_no_member)
-    stream = 0
+    earlier: Any = None
+    later: Any = None
     saved: Tensor | None = None
     """The block with its input, until its backward pass, if another layer may read it there."""
     held: _HeldWgrad | None = None
     gathered_in: int | None = None
     """The backward call in which a later layer has gathered its input."""
 
-    def run_backward(self, call: Any, x: Tensor | None, others: tuple[Tensor | None, ...]) -> None:
+    def enter(self, node: Any, saved: Tensor | None) -> None:
+        """Comes once `node` has saved the block `saved` for the backward pass."""
+        self.node = weakref.ref(node)
+        # A hook may offload a saved tensor, or drop it until it is recomputed.
+        if self.linear.is_column and _top_saved_tensors_default_hooks(False) is None:
+            self.saved = saved
+
+    def run_backward(self, call: Any, x: Tensor | None, others: list[Any]) -> None:
         """Queues the backward pass. `x` and `others` are the tensors that its wgrad uses."""
-        task, later, shape = _current_graph_task_id(), self.later(), self.gather_buffer.shape
-        is_gathered, words = self.gathered_in == task, {}
-        shape.vacate()
+        task, linear, words = _current_graph_task_id(), self.linear, [0, 0, 0]
+        if self.gathered_in == task:
+            words[2] = 1
+            counts["early gather"] += 1
+        linear.gather_buffer.shape.vacate()
         self.saved = self.held = None
-        if later and later.held and later.held.graph_task == task:
+        if (later := self.later and self.later()) and later.held and later.held.graph_task == task:
             taken = later._take_held()
-            words["later"] = addressof(taken.call)
+            words[0] = addressof(taken.call)
             counts["wgrad for a later layer"] += 1
-        if earlier := self._earlier_to_help():
-            offered = native.Call(described=addressof(earlier.description))
+        if earlier := self.earlier and self._earlier_to_help():
+            offered = native.Call(*earlier.linear.backward_words)
+            words[1] = addressof(offered)
             if not self.release:
-                earlier.gather_buffer.shape.vacate()
-                offered.gather = earlier.gather_buffer.shape.object
+                earlier.linear.gather_buffer.shape.vacate()
                 offered.saved = earlier.saved.data_ptr()
-            words["earlier"] = addressof(offered)
-        size = self.description.backward
-        has_helped = native.run(
-            Kind.BACKWARD, call, size, self.device, is_gathered=is_gathered, **words
-        )
         counts["backward"] += 1
-        counts["early gather"] += is_gathered
-        if has_helped and self.release:
+        if not native.run(Kind.BACKWARD, call, linear.description.backward, self.stream, *words):
+            return
+        if self.release:
             # An alias keeps the memory, even if its owner points the tensor elsewhere.
             alias, version = (None, 0) if x is None else (x.detach(), x._version)
-            self.held = _HeldWgrad(call, alias, version, list(others), task)
-            earlier.later = shape.tenant = weakref.ref(self)
-        elif has_helped:
-            earlier.gathered_in, earlier.gather_buffer.shape.tenant = task, weakref.ref(earlier)
+            self.held = _HeldWgrad(call, alias, version, others, task)
+            earlier.later = linear.gather_buffer.shape.tenant = weakref.ref(self)
+        else:
+            earlier.gathered_in, earlier.linear.gather_buffer.shape.tenant = task, self.earlier
 
     def _earlier_to_help(self) -> Any:
         """The paired layer, if its pass will run in this backward call and on this stream."""
         earlier = self.earlier()
-        if earlier is None or earlier.stream != self.stream:
+        if earlier is None or earlier.stream != self.stream or not _will_run(earlier.node):
             return None
-        if not (self.release or earlier.saved is not None):
-            return None
-        nodes = (earlier.node(), self.release()) if self.release else (earlier.node(),)
-        return earlier if all(it and _will_engine_execute_node(it) for it in nodes) else None
+        return (
+            earlier
+            if (_will_run(self.release) if self.release else earlier.saved is not None)
+            else None
+        )
 
     def leave_buffer(self) -> None:
         self.gathered_in = None
         if self.held and not self.held.call.gathered_copy:
-            copy = native.allocate(self.description.gathered, self.device)
+            copy = allocate(self.linear.description.gathered, self.held.other_tensors[0])
             self.held.call.gathered_copy = copy.data_ptr()
             self.held.other_tensors.append(copy)
-            native.run(Kind.COPY_GATHERED, self.held.call, 0, self.device)
+            native.run(
+                Kind.COPY_GATHERED, self.held.call, 0, native.current_stream(self.linear.device)
+            )
             counts["copy out of a buffer"] += 1
 
     def run_held_wgrad(self) -> None:
-        if self.held:
-            taken = self._take_held()
-            native.run(Kind.WGRAD, taken.call, self.description.backward, self.device)
-            counts["wgrad by itself"] += 1
+        taken = self._take_held()
+        native.run(Kind.WGRAD, taken.call, self.linear.description.backward, self.stream)
+        counts["wgrad by itself"] += 1
 
     def _take_held(self) -> _HeldWgrad:
         held, self.held = self.held, None
         assert held
         if held.x is not None:
             if held.x._version != held.x_version:
-                raise RuntimeError(
-                    "te-overlap: a linear's input was changed in place before its wgrad"
-                )
+                raise RuntimeError("te-overlap: a linear's input was changed before its wgrad")
             held.call.x = held.x.data_ptr()
         return held
+
+
+def _will_run(reference: Any) -> bool:
+    return bool(reference and (node := reference()) and _will_engine_execute_node(node))
+
+
+def applier(function: Any) -> Any:
+    """`function.apply`, without the Python that prepares for torch.func's transforms."""
+    return super(torch.autograd.Function, function).apply
 
 
 class _Release(torch.autograd.Function):  # type: ignore[misc]
@@ -151,13 +155,16 @@ class _Release(torch.autograd.Function):  # type: ignore[misc]
     def forward(ctx: Any, weight: Tensor, member: Member | None) -> Tensor:
         ctx.member = member
         ctx.set_materialize_grads(False)
-        return torch.empty(0, device=weight.device)
+        return weight.new_empty(0)
 
     @staticmethod
     def backward(ctx: Any, _: None) -> tuple[None, None]:
-        if ctx.member:
+        if ctx.member and ctx.member.held:
             ctx.member.run_held_wgrad()
         return None, None
+
+
+_release = applier(_Release)
 
 
 class _Tie(torch.autograd.Function):  # type: ignore[misc]
@@ -183,19 +190,19 @@ def pair(name: str, member: Member | None, weight: Tensor, may_hold: bool) -> Te
     still gets a `_Release`: data-parallel ranks must see their weights' hooks in one order, or
     their reductions would not match.
     """
-    place, token = _unpaired.pop(name, None), None
-    if place and may_hold:
-        token = _Release.apply(weight, member)
-        token.grad_fn._set_sequence_nr(place.sequence_number)
-    if member:
-        member.stream = native.current_stream(weight.device)
-        member.release = None if token is None else weakref.ref(token.grad_fn)
-        if place and place.member and (token is not None or (name == "fc1" and member.is_column)):
-            member.earlier = place.member
+    (number, earlier), token = _unpaired.pop(name, (None, None)), None
+    if may_hold and number is not None:
+        token = _release(weight, member)
+        # Of the nodes that are ready, autograd runs the one with the highest number.
+        node = token.grad_fn
+        node._set_sequence_nr(number)
+        if member:
+            member.earlier, member.release = earlier, weakref.ref(node)
+    elif member and name == "fc1" and member.linear.is_column:
+        member.earlier = earlier
     if name in _HELPERS:
-        # The view's node is dropped, which leaves its number free.
-        number = torch.autograd._get_sequence_nr()
-        _SPARE.view(-1)
-        own = _Place(number, weakref.ref(member) if member else None)
-        _unpaired.update(dict.fromkeys(_HELPERS[name], own))
+        if not _get_sequence_nr():  # A thread's first node would have no number before it.
+            torch.zeros(1, requires_grad=True).neg()
+        place = _get_sequence_nr() - 1, member and weakref.ref(member)
+        _unpaired.update(dict.fromkeys(_HELPERS[name], place))
     return token

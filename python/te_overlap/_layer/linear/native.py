@@ -2,12 +2,17 @@
 
 import ctypes
 import json
+from ctypes import addressof
 from enum import IntEnum
 from typing import Any
 
-import torch
+from torch._C import _cuda_cudaCachingAllocator_raw_alloc as _allocate
+from torch._C import _cuda_cudaCachingAllocator_raw_delete as _free
+from torch._C import _cuda_getCurrentRawStream as current_stream
 
 from ... import _library
+
+__all__ = ["Call", "Kind", "current_stream", "describe", "run"]
 
 _text, _address = ctypes.c_char_p, ctypes.c_void_p
 _describe = _library.function("private_describe_linear", _text, _text, _address, ctypes.c_size_t)
@@ -40,27 +45,20 @@ def _check(refusal: bytes | None) -> None:
 def describe(**linear: Any) -> Any:
     """A checked `Linear` of rust/linear. Its attributes are the `Sizes`."""
     made = _Description()
-    _check(_describe(json.dumps(linear).encode(), ctypes.addressof(made), ctypes.sizeof(made)))
+    _check(_describe(json.dumps(linear).encode(), addressof(made), ctypes.sizeof(made)))
     return made
 
 
-def current_stream(device: torch.device) -> int:
-    return 0 if device.index is None else int(torch._C._cuda_getCurrentRawStream(device.index))
+def run(kind: Kind, call: Any, scratch_size: int, stream: int, *others: int) -> bool:
+    """Queues a pass on the current device. Returns whether it has helped an earlier layer.
 
-
-def allocate(size: int, device: torch.device) -> torch.Tensor:
-    return torch.empty(size, dtype=torch.uint8, device=device)
-
-
-def run(kind: Kind, call: Any, scratch_size: int, device: torch.device, **more: int) -> bool:
-    """Queues a pass on the current stream. Returns whether it has helped an earlier layer."""
-    scratch = allocate(scratch_size, device)
-    queued = _Pass(
-        kind=kind,
-        call=ctypes.addressof(call),
-        scratch=scratch.data_ptr(),
-        stream=current_stream(device),
-        **more,
-    )
-    _check(_run(ctypes.addressof(queued)))
+    `others` are the words `later`, `earlier` and `is_gathered`.
+    """
+    # PyTorch's allocator orders this memory's next use after the stream's work, as for a tensor.
+    scratch = _allocate(scratch_size, stream)
+    try:
+        queued = _Pass(kind, addressof(call), scratch, stream, *others)
+        _check(_run(addressof(queued)))
+    finally:
+        _free(scratch)
     return bool(queued.has_helped)

@@ -1,6 +1,7 @@
-"""Gives the passes of one call of a linear their tensors."""
+"""Gives the passes of a linear their tensors."""
 
-import functools
+import math
+from collections.abc import Sequence
 from ctypes import addressof
 from typing import Any, NamedTuple
 
@@ -39,14 +40,6 @@ class Fp8(NamedTuple):
     recasts_input: bool
 
 
-class Weight(NamedTuple):
-    """What the GEMMs read. In 16 bits both forms are the parameter."""
-
-    for_forward: Tensor
-    for_dgrad: Tensor | None
-    scale_inv: Tensor | None
-
-
 def _cast(cast: Cast) -> dict[str, Any]:
     if cast.current_scaling is None:
         return {"dtype": cast.dtype, "scaling": "delayed"}
@@ -54,155 +47,138 @@ def _cast(cast: Cast) -> dict[str, Any]:
     return {"dtype": cast.dtype, "scaling": {"current": current}}
 
 
-@functools.lru_cache(4096)
-def _describe(
-    is_column: bool,
-    ranks: int,
-    tokens: int,
-    weight_shape: torch.Size,
-    dtype: torch.dtype,
-    prologue: Norm | Activation | None,
-    fp8: Fp8 | None,
-    is_trained: bool,
-) -> Any:
-    return native.describe(
-        parallelism="column" if is_column else "row",
-        ranks=ranks,
-        tokens=tokens,
-        outputs=weight_shape[0],
-        inputs=weight_shape[1],
-        dtype=DTYPES[dtype],
-        prologue=prologue and {type(prologue).__name__.lower(): prologue._asdict()},
-        fp8=fp8 and fp8._asdict() | {"input": _cast(fp8.input), "gradient": _cast(fp8.gradient)},
-        is_trained=is_trained,
-    )
+class Linear:
+    """What all calls of a linear share, if they have one shape. A buffer is one with a `Shape`."""
 
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+    def __init__(
+        self,
+        is_column: bool,
+        ranks: int,
+        x_shape: Sequence[int],
+        weight: Tensor,
+        is_trained: bool,
+        prologue: Norm | Activation | None,
+        fp8: Fp8 | None,
+        buffers: Sequence[Any],
+    ) -> None:
+        """`buffers` are for the forward pass, the backward pass's gather, and its sum."""
+        self.is_column, self.is_trained, self.is_fp8 = is_column, is_trained, fp8 is not None
+        self.dtype, self.device, self.weight_shape = weight.dtype, weight.get_device(), weight.shape
+        first = x_shape[0] * ranks if is_column else x_shape[0] // ranks
+        self.x_shape, self.y_shape = x_shape, (first, *x_shape[1:-1], weight.shape[0])
+        self.description = sizes = native.describe(
+            parallelism="column" if is_column else "row",
+            ranks=ranks,
+            tokens=math.prod(x_shape[:-1]) * (ranks if is_column else 1),
+            outputs=weight.shape[0],
+            inputs=weight.shape[1],
+            dtype=DTYPES[weight.dtype],
+            prologue=prologue and {type(prologue).__name__.lower(): prologue._asdict()},
+            fp8=fp8
+            and fp8._asdict() | {"input": _cast(fp8.input), "gradient": _cast(fp8.gradient)},
+            is_trained=is_trained,
+        )
+        self.needs_x = bool(prologue or sizes.recast or (is_trained and not fp8))
+        self.has_beta = isinstance(prologue, Norm) and not prologue.is_rms
+        # The forward buffer keeps this object, which keeps the other buffers for a backward pass.
+        forward, self.gather_buffer, self.sum_buffer = buffers
+        described, objects = addressof(sizes), [it.shape.object for it in buffers]
+        self.forward_words = described, forward.shape.object, forward.shape.object
+        self.backward_words = described, *objects[1:]
 
 
 class Layer(moves.Member):
-    """One call of a linear. It keeps no activation: those go through autograd's saved tensors.
+    """One call of a linear. It keeps no activation: those go through autograd's saved tensors."""
 
-    A buffer is an object of TE's with a `Shape`. A subclass sets the attributes below.
-    """
-
-    ranks: int
-    parameter: Tensor
-    is_trained: bool
-    prologue: Norm | Activation | None
-    fp8: Fp8 | None = None
-    forward_buffer: Any
-    sum_buffer: Any = None
-    """For a column-parallel layer's dgrad."""
-    scalers: tuple[Any, Any] | None = None
-    """Under delayed scaling, what has the `scale` and `amax` of the input and of the gradient."""
-
-    def gradient_target(self) -> tuple[Tensor, bool, Tensor | None]:
-        """Where the wgrad goes, whether it is added there, and what autograd gets for it."""
-        raise NotImplementedError
+    def __init__(self, linear: Linear) -> None:
+        self.linear, self.stream = linear, native.current_stream(linear.device)
 
     def forward(
         self,
         x: Tensor,
-        weight: Weight,
-        bias: Tensor | None,
-        gamma: Tensor | None,
-        beta: Tensor | None,
-    ) -> tuple[Tensor, tuple[Tensor | None, ...]]:
-        """The output, and the tensors that `backward` needs."""
-        self.shape, self.dtype, self.device = shape, dtype, device = x.shape, x.dtype, x.device
-        is_column, ranks, weight_shape = self.is_column, self.ranks, self.parameter.shape
-        tokens = x.numel() // shape[-1] * (ranks if is_column else 1)
-        self.description = description = _describe(
-            is_column, ranks, tokens, weight_shape, dtype, self.prologue, self.fp8, self.is_trained
-        )
-        first = shape[0] * ranks if is_column else shape[0] // ranks
-        y = torch.empty((first, *shape[1:-1], weight_shape[0]), dtype=dtype, device=device)
-        saved = native.allocate(description.saved, device) if description.saved else None
-        buffer = self.forward_buffer.shape.object
-        call = native.Call(
-            described=addressof(description),
-            gather=buffer,
-            sum=buffer,
-            x=x.data_ptr(),
-            weight=weight.for_forward.data_ptr(),
-            weight_scale_inv=_address(weight.scale_inv),
-            bias=_address(bias),
-            gamma=_address(gamma),
-            beta=_address(beta),
-            y=y.data_ptr(),
-            saved=_address(saved),
-        )
-        self._give_scales(call, 0)
-        native.run(Kind.FORWARD, call, description.forward, device)
+        weight: Tensor,
+        weight_scale_inv: Tensor | None,
+        vectors: Sequence[Tensor | None],
+        scaler: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The output and the saved block. `vectors` are gamma, beta and the bias.
+
+        Under delayed scaling, `scaler` has the input's `scale` and `amax`.
+        """
+        linear, (gamma, beta, bias) = self.linear, vectors
+        sizes, y, saved = linear.description, x.new_empty(linear.y_shape), None
+        call = native.Call(*linear.forward_words)
+        call.x, call.weight, call.y = x.data_ptr(), weight.data_ptr(), y.data_ptr()
+        if sizes.saved:
+            saved = moves.allocate(sizes.saved, x)
+            call.saved = saved.data_ptr()
+        if gamma is not None:
+            call.gamma, call.beta = gamma.data_ptr(), 0 if beta is None else beta.data_ptr()
+        if bias is not None:
+            call.bias = bias.data_ptr()
+        if weight_scale_inv is not None:
+            _give_scales(call, weight_scale_inv, scaler)
+        native.run(Kind.FORWARD, call, sizes.forward, self.stream)
         moves.counts["forward"] += 1
-        self.needs_dbias = bias is not None and bias.requires_grad
-        needs_x = self.prologue or description.recast or (self.is_trained and self.fp8 is None)
-        return y, (x if needs_x else None, weight.for_dgrad, weight.scale_inv, gamma, saved)
+        return y, saved
 
     def backward(
         self,
         dy: Tensor,
-        x: Tensor | None,
-        weight: Tensor,
-        weight_scale_inv: Tensor | None,
-        gamma: Tensor | None,
-        saved: Tensor | None,
-    ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
-        """The gradients of the input, gamma, beta, the weight and the bias."""
-        dy, dtype, device, prologue = dy.contiguous(), self.dtype, self.device, self.prologue
-        dx = torch.empty(self.shape, dtype=dtype, device=device)
-        call = native.Call(
-            described=addressof(self.description),
-            gather=self.gather_buffer.shape.object,
-            sum=self.sum_buffer.shape.object if self.is_column else 0,
-            x=_address(x),
-            weight=weight.data_ptr(),
-            weight_scale_inv=_address(weight_scale_inv),
-            y=dy.data_ptr(),
-            dx=dx.data_ptr(),
-            saved=_address(saved),
-        )
-        self._give_scales(call, 1)
-        dgamma = dbeta = dweight = dbias = target = recast = None
-        if self.description.recast:
-            recast = native.allocate(self.description.recast, device)
+        kept: Sequence[Any],
+        target: tuple[Tensor, bool] | None,
+        needs_dbias: bool,
+        scaler: Any,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+        """The gradients of the input, gamma, beta and the bias.
+
+        `kept` are the input, the weight or in FP8 its transpose, its `scale_inv`, gamma and the
+        saved block. `target` gets the wgrad, and says whether that is added. `scaler` is dy's.
+        """
+        linear, dy, (x, weight, weight_scale_inv, gamma, saved) = self.linear, dy.contiguous(), kept
+        dx, call = dy.new_empty(linear.x_shape), native.Call(*linear.backward_words)
+        call.weight, call.y, call.dx = weight.data_ptr(), dy.data_ptr(), dx.data_ptr()
+        dgamma = dbeta = dbias = dweight = recast = None
+        if x is not None:
+            call.x = x.data_ptr()
+        if saved is not None:
+            call.saved = saved.data_ptr()
+        if weight_scale_inv is not None:
+            _give_scales(call, weight_scale_inv, scaler)
+        if linear.description.recast:
+            recast = moves.allocate(linear.description.recast, dy)
             call.recast = recast.data_ptr()
         if gamma is not None:
             dgamma = torch.empty_like(gamma)
-            dbeta = (
-                None if isinstance(prologue, Norm) and prologue.is_rms else torch.empty_like(gamma)
-            )
-            call.gamma, call.dgamma, call.dbeta = (
-                gamma.data_ptr(),
-                dgamma.data_ptr(),
-                _address(dbeta),
-            )
-        if self.is_trained:
-            target, call.accumulates, dweight = self.gradient_target()
-            self._check_target(target)
-            call.dweight, call.dweight_is_fp32 = target.data_ptr(), target.dtype is torch.float32
-        if self.needs_dbias and self.is_trained and (self.fp8 is None or self.scalers):
-            dbias = torch.empty(dy.shape[-1], dtype=dtype, device=device)
+            call.gamma, call.dgamma = gamma.data_ptr(), dgamma.data_ptr()
+        if linear.has_beta:
+            dbeta = torch.empty_like(gamma)
+            call.dbeta = dbeta.data_ptr()
+        if target:
+            dweight, call.accumulates = target
+            call.dweight, call.dweight_is_fp32 = dweight.data_ptr(), self._is_fp32(dweight)
+        if needs_dbias and dweight is not None and (scaler or not linear.is_fp8):
+            dbias = (dy if linear.is_fp8 else dweight).new_empty(dy.shape[-1])
             call.dbias = dbias.data_ptr()
-        elif self.needs_dbias:
+        elif needs_dbias:
             dbias = dy.sum(tuple(range(dy.dim() - 1)))
-        self.run_backward(call, x, (saved, target, recast))
-        return dx, dgamma, dbeta, dweight, dbias
+        self.run_backward(call, x, [dweight, saved, recast])
+        return dx, dgamma, dbeta, dbias
 
-    def _give_scales(self, call: Any, index: int) -> None:
-        if self.scalers:
-            scaler = self.scalers[index]
-            call.scale, call.amax = scaler.scale.data_ptr(), scaler.amax.data_ptr()
-
-    def _check_target(self, target: Tensor) -> None:
-        shape, dtypes = self.parameter.shape, (self.dtype, torch.float32)
-        fits = target.shape == shape and target.dtype in dtypes and target.device == self.device
-        if not (fits and target.is_contiguous()):
+    def _is_fp32(self, dweight: Tensor) -> bool:
+        linear, dtype = self.linear, dweight.dtype
+        fits = dweight.shape == linear.weight_shape and dweight.get_device() == linear.device
+        if not (fits and dweight.is_contiguous() and dtype in (linear.dtype, torch.float32)):
             raise RuntimeError(
-                f"te-overlap: main_grad must be a contiguous {list(shape)} of {dtypes[0]} or "
-                f"{dtypes[1]} on {self.device}, and is {list(target.shape)} of {target.dtype} on "
-                f"{target.device} with strides {target.stride()}"
+                f"te-overlap: main_grad must be a contiguous {list(linear.weight_shape)} of "
+                f"{linear.dtype} or {torch.float32} on its weight's device, and is "
+                f"{list(dweight.shape)} of {dtype} on {dweight.device} with strides "
+                f"{dweight.stride()}"
             )
+        return dtype is torch.float32
+
+
+def _give_scales(call: Any, weight_scale_inv: Tensor, scaler: Any) -> None:
+    call.weight_scale_inv = weight_scale_inv.data_ptr()
+    if scaler:
+        call.scale, call.amax = scaler.scale.data_ptr(), scaler.amax.data_ptr()

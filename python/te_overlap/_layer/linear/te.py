@@ -5,14 +5,12 @@ function. Whatever is not served goes on to TE's own function. All ranks have th
 they decide alike. This is the only file of the package that knows TE.
 """
 
-import dataclasses
 import functools
 import os
-import zlib
 from collections.abc import Callable, Sequence
 from operator import attrgetter, itemgetter
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformer_engine
@@ -28,339 +26,371 @@ from transformer_engine.pytorch.tensor.float8_tensor import (
 
 from .. import buffers, guard, rules
 from . import moves
-from .node import Node, Tensors
-from .passes import DTYPES, Activation, Cast, Fp8, Layer, Norm, Weight
+from .passes import DTYPES, Activation, Cast, Fp8, Layer, Linear, Norm
 
-_PLAIN_MODE, _FP8_MODE = base.UserBufferQuantizationMode.NONE, base.UserBufferQuantizationMode.FP8
+# The most kinds of call that a buffer remembers. Each count of tokens is another.
+_MAX_KINDS = 1024
+_MODES = base.UserBufferQuantizationMode.NONE, base.UserBufferQuantizationMode.FP8
 # TE's norms then give no amax, and size their workspace in another way.
 _CUDNN_NORMS = ("NVTE_NORM_FWD_USE_CUDNN", "NVTE_NORM_BWD_USE_CUDNN")
 _FP8_NAMES = {7: "e4m3", 8: "e5m2"}
-_QUANTIZERS = (Float8Quantizer, Float8CurrentScalingQuantizer)
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _ACTIVATIONS = {
     name: Activation(function, is_gated)
     for function, gated in (("gelu", "geglu"), ("relu", "reglu"), ("silu", "swiglu"))
     for name, is_gated in ((function, False), (gated, True))
 }
-# Arguments of all three modules that must be unset.
+_COLUMN = {"ub_overlap_ag_fprop", "ub_bulk_dgrad", "ub_bulk_wgrad"}
+_FROZEN_COLUMN = {"ub_overlap_ag_fprop", "ub_overlap_rs_dgrad"}
+_ROW = {"ub_overlap_rs_fprop", "ub_overlap_ag_dgrad"}
+_MLP = {"ub_overlap_ag", "ub_overlap_rs", "ub_bulk_dgrad", "ub_bulk_wgrad"}
+
+# TE's arguments that must be unset, and the others that decide how a call is served.
 _UNSERVED = (
-    "debug",
-    "cpu_offloading",
-    "fp8_calibration",
-    "backward_override",
-    "fsdp_group",
-    "is_fsdp2",
-    "symmetric_ar_type",
+    "debug cpu_offloading fp8_calibration backward_override fsdp_group is_fsdp2 symmetric_ar_type"
 )
-_RETURNS_NORM = ("return_layernorm_output", "return_layernorm_output_gathered")
-_OUTPUT_QUANTIZERS = ("output_quantizer", "grad_input_quantizer", "grad_weight_quantizer")
-_flags = attrgetter(*rules.LINEAR_FLAGS)
-_mlp_flags = attrgetter(*rules.MLP_FLAGS)
-_mlp_quantizers = [
-    attrgetter(*(f"{name}_{tensor}_quantizer" for tensor in ("input", "weight", "grad_output")))
-    for name in ("fc1", "fc2")
-]
+_RETURNS_NORM = "return_layernorm_output return_layernorm_output_gathered"
+_QUANTIZED_RESULTS = "{0}output_quantizer {0}grad_input_quantizer {0}grad_weight_quantizer"
+_SETTINGS = (
+    "activation_dtype fp8 tp_size sequence_parallel is_grad_enabled fuse_wgrad_accumulation "
+    "dgrad_use_split_accumulator wgrad_use_split_accumulator"
+)
+_NORM_SETTINGS = "normalization eps zero_centered_gamma fwd_ln_sm_margin bwd_ln_sm_margin"
+_tensor_facts = attrgetter("__class__", "dtype", "shape", "device", "requires_grad")
+_current_scaling = attrgetter("amax_epsilon", "force_pow_2_scales")
 
 
-def _only(names: Sequence[str], *chosen: str) -> tuple[bool, ...]:
-    return tuple(name in chosen for name in names)
+class _Function:
+    """One of TE's three autograd functions.
+
+    In the *common order* the tensors are the input, gamma, beta, and then each linear's weight and
+    bias. `places` has the place there of each tensor that the function takes.
+    """
+
+    def __init__(
+        self, places: Sequence[int], prefixes: Sequence[str], unserved: str, settings: str
+    ) -> None:
+        self.is_mlp, self.input = len(prefixes) > 1, places.index(0)
+        self.flags = rules.MLP_FLAGS if self.is_mlp else rules.LINEAR_FLAGS
+        self.in_common_order = itemgetter(
+            *(places.index(it) if it in places else -1 for it in range(7))
+        )
+        self.in_own_order = itemgetter(*places)
+        results = [_QUANTIZED_RESULTS.format(prefix) for prefix in prefixes]
+        self.unserved = attrgetter(*" ".join([_UNSERVED, unserved, *results]).split())
+        self.settings = attrgetter(*f"{_SETTINGS} {settings}".split(), *self.flags)
+        # For each linear: three quantizers, and the cached FP8 weight.
+        fp8_state = (
+            "input_quantizer",
+            "weight_quantizer",
+            "grad_output_quantizer",
+            "weight_workspace",
+        )
+        self.fp8_states = [attrgetter(*(prefix + it for it in fp8_state)) for prefix in prefixes]
 
 
-_COLUMN = _only(rules.LINEAR_FLAGS, "ub_overlap_ag_fprop", "ub_bulk_dgrad", "ub_bulk_wgrad")
-_FROZEN_COLUMN = _only(rules.LINEAR_FLAGS, "ub_overlap_ag_fprop", "ub_overlap_rs_dgrad")
-_ROW = _only(rules.LINEAR_FLAGS, "ub_overlap_rs_fprop", "ub_overlap_ag_dgrad")
-_MLP = _only(rules.MLP_FLAGS, "ub_overlap_ag", "ub_overlap_rs", "ub_bulk_dgrad", "ub_bulk_wgrad")
+_LINEAR = _Function((3, 0, 4), [""], "custom", "ub_name parallel_mode save_original_input")
+_NORM_LINEAR = _Function(range(5), [""], _RETURNS_NORM, f"ub_name parallel_mode {_NORM_SETTINGS}")
+_NORM_MLP = _Function(
+    range(7),
+    ["fc1_", "fc2_"],
+    f"{_RETURNS_NORM} activation_params checkpoint gemm_gelu_fusion fc2_bias",
+    f"activation bias_gelu_fusion set_parallel_mode {_NORM_SETTINGS}",
+)
 
 
-def _cast(quantizer: Any) -> Cast:
-    if type(quantizer) is Float8Quantizer:
-        return Cast(_FP8_NAMES[quantizer.dtype], None)
-    return Cast(_FP8_NAMES[quantizer.dtype], (quantizer.amax_epsilon, quantizer.force_pow_2_scales))
+class _Kind(NamedTuple):
+    """How all calls with the same settings and shapes are served."""
+
+    names: Sequence[str]
+    """Of its linears."""
+    linears: Sequence[Linear]
+    """None of them if only the count of tokens keeps the call on TE's path."""
+    may_hold: bool
+    """Whether the last linear's wgrad may be held back, if its weight is under Megatron's DDP."""
+    has_own_gelu: bool = False
+    """TE adds this GELU's bias in a compiled function, which runs between the two linears."""
 
 
-def _norm(args: Any) -> Norm:
-    margins = args.fwd_ln_sm_margin, args.bwd_ln_sm_margin
-    return Norm(args.normalization == "RMSNorm", args.eps, args.zero_centered_gamma, margins)
+def _cast(quantizer: Any) -> Cast | None:
+    if type(quantizer) is Float8CurrentScalingQuantizer:
+        return Cast(_FP8_NAMES[quantizer.dtype], _current_scaling(quantizer))
+    return Cast(_FP8_NAMES[quantizer.dtype], None) if type(quantizer) is Float8Quantizer else None
+
+
+def _fp8_facts(state: Sequence[Any], weight: Tensor) -> tuple[Any, ...]:
+    """A linear's three casts, any type that its weight has in FP8, and its fprop's accumulation."""
+    of_input, of_weight, of_gradient, cached = state
+    cast_weight = weight if type(weight) is Float8Tensor else cached
+    forward_gemm = getattr(FP8GlobalStateManager.get_fp8_recipe(), "fp8_gemm_fprop", None)
+    return (
+        *map(_cast, (of_input, of_weight, of_gradient or of_input)),
+        None if cast_weight is None else getattr(cast_weight, "_fp8_dtype", 0),
+        forward_gemm.use_split_accumulator if forward_gemm else base._2X_ACC_FPROP,
+    )
+
+
+def _fp8(args: Any, facts: tuple[Any, ...], weight: Tensor) -> Fp8 | None:
+    """None for a recipe that is not served."""
+    of_input, of_weight, of_gradient, weight_type, splits_forward = facts
+    if (
+        None in facts[:3]
+        or any(size % 16 for size in weight.shape)
+        or utils.is_non_tn_fp8_gemm_supported()
+    ):
+        return None
+    if weight_type is not None and _FP8_NAMES.get(weight_type) != of_weight.dtype:
+        return None
+    splits = splits_forward, args.dgrad_use_split_accumulator, args.wgrad_use_split_accumulator
+    recasts_input = bool(of_input.current_scaling and getattr(args, "save_original_input", False))
+    return Fp8(of_input, of_gradient, of_weight.dtype, splits, recasts_input)
+
+
+def _mlp_activation(args: Any) -> Activation | None:
+    """None where TE rounds it once less: in a GEMM's epilogue, or along with a cast."""
+    activation = _ACTIVATIONS.get(args.activation)
+    is_in_epilogue = args.activation == "gelu" and not (args.fp8 or args.bias_gelu_fusion)
+    is_in_cast = (
+        type(args.fc2_input_quantizer) is Float8Quantizer and activation and not activation.is_gated
+    )
+    return None if is_in_epilogue or is_in_cast or not args.set_parallel_mode else activation
+
+
+def _new_kind(
+    function: _Function, args: Any, tensors: Sequence[Any], fp8_facts: Sequence[Any]
+) -> _Kind | None:
+    x, dtype, ranks = tensors[0], args.activation_dtype, args.tp_size
+    is_plain = type(x) in _PLAIN_TENSORS and x.dim() > 1 and dtype in DTYPES
+    are_alike = all(it is None or (it.dtype, it.device) == (dtype, x.device) for it in tensors)
+    if not (is_plain and are_alike and args.sequence_parallel):
+        return None
+    norm = None
+    if tensors[1] is not None:
+        margins = args.fwd_ln_sm_margin, args.bwd_ln_sm_margin
+        norm = Norm(args.normalization == "RMSNorm", args.eps, args.zero_centered_gamma, margins)
+    flags, has_own_gelu = {flag for flag in function.flags if getattr(args, flag)}, False
+    parts: list[tuple[str, bool, Norm | Activation | None]]
+    if not function.is_mlp:
+        is_column = args.parallel_mode == "column"
+        parts, served_flags = [(args.ub_name, is_column, norm)], _COLUMN if is_column else _ROW
+    elif activation := _mlp_activation(args):
+        has_own_gelu, served_flags = args.bias_gelu_fusion, _MLP
+        parts = [("fc1", True, norm), ("fc2", False, None if has_own_gelu else activation)]
+    else:
+        return None
+
+    made, shape = [], tuple(x.shape)
+    for index, (name, is_column, prologue) in enumerate(parts):
+        weight = tensors[3 + 2 * index]
+        fp8 = _fp8(args, fp8_facts[index], weight) if args.fp8 else None
+        is_trained = args.is_grad_enabled and weight.requires_grad
+        # The rules have moved a frozen layer's sum to its dgrad, and to the buffer of that name.
+        sums_with_dgrad = is_column and not is_trained and flags == _FROZEN_COLUMN
+        sum_ = "wgrad" if is_column and not sums_with_dgrad else "dgrad"
+        uses = "fprop", "dgrad" if is_trained else sum_, sum_
+        used = [base._ub_communicators.get((f"{name}_{use}", _MODES[args.fp8])) for use in uses]
+        width = shape[-1] >> (isinstance(prologue, Activation) and prologue.is_gated)
+        is_served = (
+            (type(weight) in _PLAIN_TENSORS or (fp8 and type(weight) is Float8Tensor))
+            and weight.shape[1:] == (width,)
+            and (fp8 or not args.fp8)
+            and all(getattr(buffer, "shape", None) for buffer in used)
+        )
+        if not is_served:
+            return None
+        if (sums_with_dgrad or flags == served_flags) and (is_column or shape[0] % ranks == 0):
+            made.append(Linear(is_column, ranks, shape, weight, is_trained, prologue, fp8, used))
+        shape = (shape[0] * ranks, *shape[1:-1], weight.shape[0])
+    names = [name.removesuffix(rules.BORROWED) for name, _, _ in parts]
+    may_hold = is_trained and args.fuse_wgrad_accumulation and not is_column
+    return _Kind(names, made, may_hold, has_own_gelu)
+
+
+def _kind_of(function: _Function, args: Any, tensors: Sequence[Any]) -> _Kind | None:
+    """None if the call is not served, whatever its count of tokens."""
+    name = "fc1" if function.is_mlp else args.ub_name
+    buffer = base._ub_communicators.get((f"{name}_fprop", _MODES[args.fp8]))
+    if not getattr(buffer, "shape", None) or not guard.is_known_buffers_group(
+        args.tp_group, args.tp_size
+    ):
+        return None
+    for value in function.unserved(args):
+        if value is not None and value is not False:
+            return None
+    if args.wgrad_store is not None and args.wgrad_store.delay_wgrad_compute():
+        return None
+    weights = tensors[3:6:2] if function.is_mlp else tensors[3:4]
+    for weight in weights:
+        # Megatron's FSDP and its sharded weights have their own ways to a gradient.
+        marks = vars(weight)
+        if "__fsdp_param__" in marks or marks.get("is_distributed_weight"):
+            return None
+        if not (args.fp8 or weight.is_contiguous()):
+            return None
+    fp8_facts: Sequence[Any] = ()
+    if args.fp8:
+        fp8_facts = tuple(
+            [
+                _fp8_facts(state(args), it)
+                for state, it in zip(function.fp8_states, weights, strict=True)
+            ]
+        )
+    key = (
+        function.settings(args),
+        fp8_facts,
+        *[it if it is None else _tensor_facts(it) for it in tensors],
+    )
+    kinds = buffer.shape.kinds_of_call
+    if (kind := kinds.get(key, kinds)) is kinds:
+        if len(kinds) >= _MAX_KINDS:
+            kinds.clear()
+        kind = kinds[key] = _new_kind(function, args, tensors, fp8_facts)
+    return kind if tensors[0].is_contiguous() else None
 
 
 class _Projection(Layer):
-    """One of a module's linears, with TE's buffers, FP8 state and `main_grad`."""
+    """One of a call's linears, with TE's FP8 state and `main_grad`."""
 
-    def __init__(
+    gradient_scaler = new_workspace = None
+
+    def run(
         self,
         args: Any,
-        name: str,
-        is_column: bool,
-        weight: Tensor,
-        prologue: Norm | Activation | None,
-    ) -> None:
-        self.name, self.is_column, self.parameter, self.prologue = name, is_column, weight, prologue
-        self.ranks, self.is_trained = args.tp_size, args.is_grad_enabled and weight.requires_grad
-        self.has_main_grad, self.is_first = args.fuse_wgrad_accumulation, args.is_first_microbatch
-
-    def find_buffers(self, is_fp8: bool, sums_on: str) -> bool:
-        """Whether all of its buffers are there. A column-parallel dgrad is summed on `sums_on`."""
-        find, name = base._ub_communicators.get, self.name
-        mode = _FP8_MODE if is_fp8 else _PLAIN_MODE
-        self.forward_buffer = forward = find((f"{name}_fprop", mode))
-        self.gather_buffer = gather = sum = find((f"{name}_dgrad", mode))
-        if self.is_column:
-            self.sum_buffer = sum = find((f"{name}_{sums_on}", mode))
-            self.gather_buffer = gather if self.is_trained else sum
-        return bool(forward and gather and sum and forward.shape and gather.shape and sum.shape)
-
-    def takes(self, width: int, dtype: torch.dtype, quantizers: Sequence[Any] | None) -> bool:
-        """Whether the weight and the quantizers are served, for an input of this width and type."""
-        weight = self.parameter
-        if weight.dtype is not dtype or weight.dim() != 2 or weight.shape[1] != width:
-            return False
-        # Megatron's FSDP and its sharded weights have their own ways to a gradient.
-        if hasattr(weight, "__fsdp_param__") or getattr(weight, "is_distributed_weight", False):
-            return False
-        if quantizers is None:
-            return type(weight) in _PLAIN_TENSORS and weight.is_contiguous()
-        return (
-            (type(weight) in _PLAIN_TENSORS or type(weight) is Float8Tensor)
-            and all(it is None or type(it) in _QUANTIZERS for it in quantizers)
-            and not (weight.shape[0] % 16 or width % 16)
-            and not utils.is_non_tn_fp8_gemm_supported()
+        state: Any,
+        x: Tensor,
+        parameter: Tensor,
+        vectors: Sequence[Any],
+        is_linear: bool,
+    ) -> tuple[Tensor, tuple[Any, ...]]:
+        """The output, and the tensors for the backward pass. `state` reads the FP8 state."""
+        self.parameter, self.needs_dbias = (
+            parameter,
+            vectors[2] is not None and vectors[2].requires_grad,
         )
+        self.has_main_grad, self.is_first = args.fuse_wgrad_accumulation, args.is_first_microbatch
+        weight = for_dgrad = parameter
+        scale_inv = scaler = None
+        if args.fp8:
+            of_input, of_weight, of_gradient, cached = state(args)
+            if type(of_input) is Float8Quantizer:
+                scaler, self.gradient_scaler = of_input, of_gradient
+            # Only te.Linear caches the transpose that a recomputation will want.
+            needs_transpose = args.is_grad_enabled or (
+                is_linear
+                and distributed.is_fp8_activation_recompute_enabled()
+                and not distributed.in_fp8_activation_recompute_phase()
+            )
+            cast = self._cast_weight(args, of_weight, cached, needs_transpose)
+            weight, for_dgrad, scale_inv = cast._data, cast._transpose, cast._scale_inv
+        y, saved = self.forward(x, weight, scale_inv, vectors, scaler)
+        return y, (x if self.linear.needs_x else None, for_dgrad, scale_inv, vectors[0], saved)
 
-    def weight(
-        self, args: Any, quantizers: Sequence[Any] | None, cached: Any, needs_transpose: bool
-    ) -> tuple[Weight, Any]:
-        """The weight, and anything new for the module's cache. In FP8 it also sets the recipe."""
-        if quantizers is None:
-            return Weight(self.parameter, self.parameter, None), None
-        of_input, of_weight, of_gradient = quantizers
+    def _cast_weight(self, args: Any, quantizer: Any, cached: Any, needs_transpose: bool) -> Any:
         if type(self.parameter) is Float8Tensor:
-            of_weight = self.parameter._quantizer
+            quantizer = self.parameter._quantizer
         else:
-            of_weight.set_usage(rowwise=True, columnwise=needs_transpose)
-        weight, new = base.quantize_weight(
+            quantizer.set_usage(rowwise=True, columnwise=needs_transpose)
+        cast, self.new_workspace = base.quantize_weight(
             tensor=self.parameter,
-            quantizer=of_weight,
+            quantizer=quantizer,
             workspace=cached,
-            update_workspace=self.is_first is not False,
+            update_workspace=self.is_first is None or self.is_first,
             skip_update_flag=args.skip_fp8_weight_update,
             workspace_dtype=args.activation_dtype,
             cache=args.cache_weight,
         )
-        weight.update_usage(rowwise_usage=True, columnwise_usage=args.is_grad_enabled or None)
-        forward_gemm = getattr(FP8GlobalStateManager.get_fp8_recipe(), "fp8_gemm_fprop", None)
-        splits = (
-            forward_gemm.use_split_accumulator if forward_gemm else base._2X_ACC_FPROP,
-            args.dgrad_use_split_accumulator,
-            args.wgrad_use_split_accumulator,
+        if cast._data is None or (args.is_grad_enabled and cast._transpose_invalid):
+            cast.update_usage(rowwise_usage=True, columnwise_usage=args.is_grad_enabled or None)
+        return cast
+
+    def gradients(self, dy: Tensor, kept: Sequence[Any]) -> tuple[Any, ...]:
+        """Those of the input, gamma, beta, the weight and the bias."""
+        weight, target, dweight = self.parameter, None, None
+        if self.linear.is_trained and not self.has_main_grad:
+            dweight = dy.new_empty(self.linear.weight_shape)
+            target = dweight, False
+        elif self.linear.is_trained:
+            marks = vars(weight)
+            target = weight.main_grad, not (self.is_first or marks.get("overwrite_main_grad"))
+            # Megatron's DDP needs some gradient, so that its hook runs.
+            if "grad_added_to_main_grad" in marks:
+                marks["grad_added_to_main_grad"] = True
+                dweight = base.get_dummy_wgrad(
+                    self.linear.weight_shape,
+                    self.linear.dtype,
+                    zero=marks.get("zero_out_wgrad", False),
+                    zero_tensor=marks.get("zero_tensor_dummy_wgrad", False),
+                )
+        dx, dgamma, dbeta, dbias = self.backward(
+            dy, kept, target, self.needs_dbias, self.gradient_scaler
         )
-        casts = _cast(of_input), _cast(of_gradient or of_input)
-        self.scalers = (of_input, of_gradient) if type(of_input) is Float8Quantizer else None
-        recasts_input = not self.scalers and getattr(args, "save_original_input", False)
-        self.fp8 = Fp8(*casts, _FP8_NAMES[weight._fp8_dtype], splits, recasts_input)
-        return Weight(weight._data, weight._transpose, weight._scale_inv), new
+        return dx, dgamma, dbeta, dweight, dbias
 
-    def gradient_target(self) -> tuple[Tensor, bool, Tensor | None]:
-        weight = self.parameter
-        if not self.has_main_grad:
-            gradient = torch.empty(weight.shape, dtype=self.dtype, device=self.device)
-            return gradient, False, gradient
-        adds = not (self.is_first or getattr(weight, "overwrite_main_grad", False))
-        if not hasattr(weight, "grad_added_to_main_grad"):
-            return weight.main_grad, adds, None
-        # Megatron's DDP needs some gradient, so that its hook runs.
-        weight.grad_added_to_main_grad = True
-        dummy = base.get_dummy_wgrad(
-            list(weight.shape),
-            weight.dtype,
-            zero=getattr(weight, "zero_out_wgrad", False),
-            zero_tensor=getattr(weight, "zero_tensor_dummy_wgrad", False),
+
+def _forward(
+    function: _Function,
+    kind: _Kind,
+    layers: Sequence[_Projection],
+    args: Any,
+    tensors: Sequence[Any],
+) -> tuple[Tensor, tuple[Any, ...]]:
+    """The output, and five tensors to save for each linear. The GELU's two come last."""
+    (x, gamma, beta, weight, bias, second_weight, _), states = tensors, function.fp8_states
+    vectors = gamma, beta, None if kind.has_own_gelu else bias
+    y, kept = layers[0].run(args, states[0], x, weight, vectors, function is _LINEAR)
+    if not function.is_mlp:
+        return y, kept
+    inner, for_gelu = (jit.bias_gelu_fused(y, bias), (y, bias)) if kind.has_own_gelu else (y, ())
+    y, more = layers[1].run(args, states[1], inner, second_weight, (None, None, None), False)
+    return y, (*kept, *more, *for_gelu)
+
+
+def _gradients(layers: Sequence[_Projection], dy: Tensor, kept: Sequence[Any]) -> tuple[Any, ...]:
+    if len(layers) == 1:
+        return layers[0].gradients(dy, kept)
+    dinner, _, _, dsecond, _ = layers[1].gradients(dy, kept[5:10])
+    if not kept[10:]:
+        return *layers[0].gradients(dinner, kept[:5]), dsecond, None
+    dbias, dinner = jit.bgrad_dgelu_fused(dinner, *kept[10:])
+    return *layers[0].gradients(dinner, kept[:5])[:4], dbias, dsecond, None
+
+
+def _outputs(function: _Function, layers: Sequence[_Projection], y: Tensor) -> tuple[Any, ...]:
+    """What TE's function returns: any norm's result, which is not served, and new FP8 weights."""
+    new = [vars(layer).pop("new_workspace", None) for layer in layers]
+    return (y, *new) if function is _LINEAR else (y, None, *new)
+
+
+class _Node(torch.autograd.Function):  # type: ignore[misc]
+    """It takes the tensors in TE's order, so that their hooks run in one order on both paths."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, ...], *inputs: Any) -> Tensor:
+        """The last input is the token of `moves.pair`, or None."""
+        ctx.function, _, ctx.layers, args, _ = call
+        y, kept = _forward(*call)
+        ctx.save_for_backward(*kept)
+        for index, layer in enumerate(ctx.layers):
+            layer.enter(ctx, kept[5 * index + 4])
+        # The first FP8 module of a forward pass updates the scales at the end of the backward pass.
+        ctx.updates_scales = (
+            args.fp8 and any(ctx.needs_input_grad) and _common.check_fp8_reduce_and_update()
         )
-        return weight.main_grad, adds, dummy
+        return y
 
-
-class _Call:
-    """A call of one of TE's functions. A subclass takes that function's tensors, in its order."""
-
-    # Where the input is among the tensors, and TE's arguments that must be unset.
-    INPUT: int
-    unserved: Any
-
-    layers: list[_Projection]
-    has_served_flags: bool
-    """Whether its overlap flags are on. The rules turn them off for some counts of tokens."""
-    updates_scales = False
-
-    def __init__(self, args: Any, *tensors: Any) -> None:
-        raise NotImplementedError
-
-    def takes(self, x: Tensor) -> bool:
-        """Whether the layers are served, apart from what `_is_served` checks for all modules."""
-        raise NotImplementedError
-
-    def forward(self, *tensors: Any) -> tuple[Tensor, Tensors]:
-        raise NotImplementedError
-
-    def outputs(self, y: Tensor) -> tuple[Any, ...]:
-        """What TE's function returns."""
-        raise NotImplementedError
-
-    def gradients(self, dy: Tensor, saved: Any) -> Tensors:
-        raise NotImplementedError
-
-    def backward(self, dy: Tensor, saved: Tensors) -> Tensors:
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
         try:
-            gradients = self.gradients(dy, saved)
+            gradients = _gradients(ctx.layers, dy, ctx.saved_tensors)
         except BaseException as error:
             buffers.count_refusal(error)
             raise
-        # The first FP8 module of a forward pass is the last of the backward pass.
-        if self.updates_scales and not graph.is_graph_capturing():
+        if ctx.updates_scales and not graph.is_graph_capturing():
             FP8GlobalStateManager.reduce_and_update_fp8_tensors(forward=False)
-        return gradients
+        return None, *ctx.function.in_own_order(gradients), None
 
 
-class _LinearCall(_Call):
-    INPUT = 1
-    unserved = attrgetter(*_UNSERVED, *_OUTPUT_QUANTIZERS, "custom")
-
-    def __init__(self, args: Any, weight: Tensor, *_: Any, norm: Norm | None = None) -> None:
-        is_column, flags = args.parallel_mode == "column", _flags(args)
-        layer = _Projection(args, args.ub_name, is_column, weight, norm)
-        sums_with_dgrad = flags == _FROZEN_COLUMN and not layer.is_trained
-        self.args, self.layers, self.sums_on = (
-            args,
-            [layer],
-            "dgrad" if sums_with_dgrad else "wgrad",
-        )
-        self.has_served_flags = sums_with_dgrad or flags == (_COLUMN if is_column else _ROW)
-        quantizers = args.input_quantizer, args.weight_quantizer, args.grad_output_quantizer
-        self.quantizers = quantizers if args.fp8 else None
-
-    def takes(self, x: Tensor) -> bool:
-        (layer,) = self.layers
-        has_buffers = layer.find_buffers(self.args.fp8, self.sums_on)
-        return has_buffers and layer.takes(x.shape[-1], x.dtype, self.quantizers)
-
-    def _run(self, x: Tensor, needs_transpose: bool, *vectors: Any) -> tuple[Tensor, Tensors]:
-        (layer,), args = self.layers, self.args
-        weight, self.new_workspace = layer.weight(
-            args, self.quantizers, args.weight_workspace, needs_transpose
-        )
-        return layer.forward(x, weight, *vectors)
-
-    def forward(self, *tensors: Any) -> tuple[Tensor, Tensors]:
-        _, x, bias = tensors
-        # A recomputation will want the transpose of the weight that is cached now.
-        needs_transpose = self.args.is_grad_enabled or (
-            distributed.is_fp8_activation_recompute_enabled()
-            and not distributed.in_fp8_activation_recompute_phase()
-        )
-        return self._run(x, needs_transpose, bias, None, None)
-
-    def outputs(self, y: Tensor) -> tuple[Any, ...]:
-        return y, self.new_workspace
-
-    def gradients(self, dy: Tensor, saved: Any) -> Tensors:
-        dx, _, _, dweight, dbias = self.layers[0].backward(dy, *saved)
-        return dweight, dx, dbias
-
-
-class _NormLinearCall(_LinearCall):
-    INPUT = 0
-    unserved = attrgetter(*_UNSERVED, *_OUTPUT_QUANTIZERS, *_RETURNS_NORM)
-
-    def __init__(self, args: Any, *tensors: Any) -> None:
-        super().__init__(args, tensors[3], norm=_norm(args))
-
-    def forward(self, *tensors: Any) -> tuple[Tensor, Tensors]:
-        x, gamma, beta, _, bias = tensors
-        return self._run(x, self.args.is_grad_enabled, bias, gamma, beta)
-
-    def outputs(self, y: Tensor) -> tuple[Any, ...]:
-        return y, None, self.new_workspace
-
-    def gradients(self, dy: Tensor, saved: Any) -> Tensors:
-        return self.layers[0].backward(dy, *saved)
-
-
-class _MlpCall(_Call):
-    INPUT = 0
-    unserved = attrgetter(
-        *_UNSERVED,
-        *_RETURNS_NORM,
-        *(f"{name}_{quantizer}" for name in ("fc1", "fc2") for quantizer in _OUTPUT_QUANTIZERS),
-        *("activation_params", "checkpoint", "gemm_gelu_fusion", "fc2_bias"),
-    )
-
-    def __init__(self, args: Any, *tensors: Any) -> None:
-        # TE adds this GELU's bias in a compiled function, which runs between the two layers.
-        self.args, self.has_own_gelu = args, args.bias_gelu_fusion
-        activation = None if self.has_own_gelu else _ACTIVATIONS.get(args.activation)
-        self.layers = [
-            _Projection(args, "fc1", True, tensors[3], _norm(args)),
-            _Projection(args, "fc2", False, tensors[5], activation),
-        ]
-        self.has_served_flags = _mlp_flags(args) == _MLP
-        self.quantizers = [it(args) if args.fp8 else None for it in _mlp_quantizers]
-
-    def takes(self, x: Tensor) -> bool:
-        args, (fc1, fc2) = self.args, self.layers
-        if (activation := _ACTIVATIONS.get(args.activation)) is None or not args.set_parallel_mode:
-            return False
-        # TE rounds these once less, in a GEMM's epilogue or along with a cast.
-        is_delayed = type(args.fc2_input_quantizer) is Float8Quantizer
-        is_in_epilogue = args.activation == "gelu" and not (args.fp8 or self.has_own_gelu)
-        if is_in_epilogue or (is_delayed and not activation.is_gated):
-            return False
-        widths = x.shape[-1], fc1.parameter.shape[0] >> activation.is_gated
-        return fc2.parameter.shape[0] == widths[0] and all(
-            layer.find_buffers(args.fp8, "wgrad") and layer.takes(width, x.dtype, quantizers)
-            for layer, width, quantizers in zip(self.layers, widths, self.quantizers, strict=True)
-        )
-
-    def forward(self, *tensors: Any) -> tuple[Tensor, Tensors]:
-        (x, gamma, beta, _, bias, _, _), (fc1, fc2), args = tensors, self.layers, self.args
-        cached = args.fc1_weight_workspace, args.fc2_weight_workspace
-        (first, self.new_first), (second, self.new_second) = (
-            layer.weight(args, quantizers, workspace, args.is_grad_enabled)
-            for layer, quantizers, workspace in zip(
-                self.layers, self.quantizers, cached, strict=True
-            )
-        )
-        inner, saved = fc1.forward(x, first, None if self.has_own_gelu else bias, gamma, beta)
-        for_gelu = (inner, bias) if self.has_own_gelu else (None, None)
-        y, more = fc2.forward(
-            jit.bias_gelu_fused(*for_gelu) if self.has_own_gelu else inner, second, None, None, None
-        )
-        return y, (*for_gelu, *saved, *more)
-
-    def outputs(self, y: Tensor) -> tuple[Any, ...]:
-        return y, None, self.new_first, self.new_second
-
-    def gradients(self, dy: Tensor, saved: Any) -> Tensors:
-        (fc1, fc2), middle = self.layers, 1 + len(saved) // 2
-        dinner, _, _, dsecond, _ = fc2.backward(dy, *saved[middle:])
-        if self.has_own_gelu:
-            gelu_dbias, dinner = jit.bgrad_dgelu_fused(dinner, *saved[:2])
-        *others, dbias = fc1.backward(dinner, *saved[2:middle])
-        return *others, gelu_dbias if self.has_own_gelu else dbias, dsecond, None
-
-
-def _is_served(call: Any, args: Any, x: Tensor, tensors: Sequence[Tensor | None]) -> bool:
-    """Whether the call is served, provided that its count of tokens is."""
-    dtype, device = args.activation_dtype, x.device
-    if dtype not in DTYPES or type(x) not in _PLAIN_TENSORS or x.dim() < 2:
-        return False
-    if not args.sequence_parallel or any(
-        it is not None and it is not False for it in call.unserved(args)
-    ):
-        return False
-    if args.wgrad_store is not None and args.wgrad_store.delay_wgrad_compute():
-        return False
-    for tensor in tensors:
-        if tensor is not None and (tensor.dtype is not dtype or tensor.device != device):
-            return False
-    return guard.is_known_buffers_group(args.tp_group, args.tp_size) and bool(call.takes(x))
+_run_node = moves.applier(_Node)
 
 
 def _patch_detector(module: ModuleType, function: Any, names: Sequence[str]) -> Callable[[], bool]:
@@ -377,56 +407,51 @@ def _patch_detector(module: ModuleType, function: Any, names: Sequence[str]) -> 
 
 
 def _take_over(
-    module: ModuleType, function: Any, call_class: type[_Call], names: Sequence[str]
+    module: ModuleType, te_class: Any, function: _Function, names: Sequence[str]
 ) -> None:
-    te_apply, te_forward, is_mlp = function.apply, function.forward, call_class is _MlpCall
+    te_apply, te_forward = te_class.apply, te_class.forward
 
-    def examine(tensors: Sequence[Any], args: Any) -> tuple[Any, bool]:
-        """The call if it is served with some count of tokens, and whether it is with this count."""
-        if not base._ub_communicators or not (is_mlp or args.ub_name) or is_patched():
-            return None, False
-        call, x = call_class(args, *tensors), tensors[call_class.INPUT]
-        if not _is_served(call, args, x, tensors):
-            return None, False
-        is_even = call.layers[0].is_column or x.shape[0] % args.tp_size == 0
-        return call, call.has_served_flags and is_even and x.is_contiguous()
+    def examine(inputs: Sequence[Any]) -> tuple[_Kind | None, Sequence[Any]]:
+        """`inputs` are the function's tensors, and then its other arguments."""
+        args, tensors = inputs[-1], function.in_common_order((*inputs, None))
+        has_buffers = base._ub_communicators and (function.is_mlp or args.ub_name)
+        return _kind_of(
+            function, args, tensors
+        ) if has_buffers and not is_patched() else None, tensors
 
     def apply(*inputs: Any) -> Any:
-        *tensors, args = inputs
-        call, is_served = examine(tensors, args)
-        if call is None:
+        kind, tensors = examine(inputs)
+        if kind is None:
             return te_apply(*inputs)
-        for layer in call.layers:
-            # Megatron's DDP is known to read main_grad only in the weight's hook.
-            weight, name = layer.parameter, layer.name.removesuffix(rules.BORROWED)
-            is_hooked = layer.has_main_grad and hasattr(weight, "grad_added_to_main_grad")
-            may_hold = is_hooked and layer.is_trained and not layer.is_column
-            token = moves.pair(name, layer if is_served else None, weight, may_hold)
-        if not is_served:
-            if token is not None:
-                tensors[call.INPUT] = moves.tie(tensors[call.INPUT], token)
-            return te_apply(*tensors, args)
-        y = Node.apply(call, *tensors, token)
-        call.updates_scales = args.fp8 and y.requires_grad and _common.check_fp8_reduce_and_update()
-        return finish(call, y)
+        *own, args = inputs
+        layers, weight = (
+            [_Projection(it) for it in kind.linears],
+            tensors[5 if function.is_mlp else 3],
+        )
+        if function.is_mlp:
+            moves.pair(kind.names[0], layers[0] if layers else None, tensors[3], False)
+        # Megatron's DDP is known to read main_grad only in the weight's hook.
+        may_hold = kind.may_hold and "grad_added_to_main_grad" in vars(weight)
+        token = moves.pair(kind.names[-1], layers[-1] if layers else None, weight, may_hold)
+        if layers:
+            return _outputs(
+                function, layers, _run_node((function, kind, layers, args, tensors), *own, token)
+            )
+        if token is not None:
+            own[function.input] = moves.tie(own[function.input], token)
+        return te_apply(*own, args)
 
     @functools.wraps(te_forward)
     def forward(ctx: Any, *inputs: Any) -> Any:
         """Under no_grad TE calls this, with no context."""
-        if ctx is None:
-            call, is_served = examine(inputs[:-1], inputs[-1])
-            if is_served:
-                return finish(call, call.forward(*inputs[:-1])[0])
-        return te_forward(ctx, *inputs)
+        kind, tensors = examine(inputs) if ctx is None else (None, ())
+        if not (kind and kind.linears):
+            return te_forward(ctx, *inputs)
+        layers = [_Projection(it) for it in kind.linears]
+        return _outputs(function, layers, _forward(function, kind, layers, inputs[-1], tensors)[0])
 
-    def finish(call: Any, y: Tensor) -> Any:
-        """The call outlives its forward pass, and must keep no tensor but the parameters."""
-        outputs = call.outputs(y)
-        call.args = call.new_workspace = call.new_first = call.new_second = None
-        return outputs
-
-    function.apply, function.forward = staticmethod(apply), staticmethod(forward)
-    is_patched = _patch_detector(module, function, (*names, "general_gemm", "quantize_weight"))
+    te_class.apply, te_class.forward = staticmethod(apply), staticmethod(forward)
+    is_patched = _patch_detector(module, te_class, (*names, "general_gemm", "quantize_weight"))
 
 
 def _vacating(get_ub: Callable[..., Any]) -> Callable[..., Any]:
@@ -443,21 +468,16 @@ def _vacating(get_ub: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def install() -> None:
-    """For TE 2.21. A build whose arguments have other names, by their checksum, stays as it is."""
     if any(os.environ.get(name, "0") != "0" for name in _CUDNN_NORMS):
         return
     norm = ("apply_normalization",)
-    for module, name, checksum, call_class, skipped in (
-        (linear, "Linear", 0xA5CFE90B, _LinearCall, ()),
-        (layernorm_linear, "LayerNormLinear", 0xE8CFD6B3, _NormLinearCall, norm),
-        (layernorm_mlp, "LayerNormMLP", 0x5C112CEE, _MlpCall, (*norm, "_act_func")),
+    for module, te_class, function, skipped in (
+        (linear, linear._Linear, _LINEAR, ()),
+        (layernorm_linear, layernorm_linear._LayerNormLinear, _NORM_LINEAR, norm),
+        (layernorm_mlp, layernorm_mlp._LayerNormMLP, _NORM_MLP, (*norm, "_act_func")),
     ):
-        arguments = " ".join(
-            it.name for it in dataclasses.fields(getattr(module, f"{name}FwdArgs"))
-        )
-        function = getattr(module, f"_{name}")
-        if zlib.crc32(arguments.encode()) == checksum and "apply" not in vars(function):
-            stem = module.__name__.rpartition(".")[2]
+        stem = module.__name__.rpartition(".")[2]
+        if "apply" not in vars(te_class):
             passes = f"_{stem}_forward_impl", f"_{stem}_backward_impl"
-            _take_over(module, function, call_class, (*skipped, *passes))
+            _take_over(module, te_class, function, (*skipped, *passes))
     buffers.rebind("get_ub", _vacating(base.get_ub))

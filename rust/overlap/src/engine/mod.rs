@@ -52,6 +52,10 @@ pub struct Options {
     pub gemm_priority: i32,
     /// The CUDA priority of communication. If both priorities are 0 it is the highest.
     pub comm_priority: i32,
+    /// Whether it signals and copies on the same streams as the group's other objects that ask for this.
+    /// All ranks must then call those objects in one order, also from different streams. With several
+    /// hardware queues that is faster, as each queue that waits slows all others.
+    pub shares_streams: bool,
     /// Further names and values. The constructor fails if the ranks differ in any.
     pub terms: Vec<(&'static str, String)>,
 }
@@ -65,6 +69,7 @@ impl Options {
             dtype,
             gemm_priority: 0,
             comm_priority: 0,
+            shares_streams: false,
             terms: Vec::new(),
         }
     }
@@ -84,6 +89,8 @@ struct State {
 #[derive(Clone, Copy)]
 enum Beside<'a> {
     Nothing,
+    /// Nothing, and its own steps run one after another on the caller's stream.
+    NothingInLine,
     /// The work that is on the caller's stream already. The call follows the streams in `after` instead.
     Queued {
         after: &'a [Stream<'a>],
@@ -129,7 +136,7 @@ impl Engine {
         let shape = BufferShape::new(options.rows, options.cols, options.dtype);
         let prepare = || {
             let capacity = Capacity::new(shape, group.ranks())?;
-            let lanes = Lanes::new(&**device, options.gemm_priority, options.comm_priority)?;
+            let lanes = Lanes::new(group, options)?;
             let pool = sums.then(|| group.staging(capacity.bytes)).transpose()?;
             let (executor, turns) = (Executor::new(&**device)?, Turns::new(device.clone())?);
             Ok((capacity, lanes, pool, executor, turns))
@@ -242,7 +249,7 @@ impl Engine {
         stream: Stream,
     ) -> Result<bool> {
         let (sources, side_work) = match beside {
-            Beside::Nothing => (&[][..], None),
+            Beside::Nothing | Beside::NothingInLine => (&[][..], None),
             Beside::Queued { after } => (after, None),
             Beside::Work(work) => (&[][..], Some(work)),
         };
@@ -261,6 +268,7 @@ impl Engine {
             let planned = self.plan(&mut state, &call, gemm)?;
             let execution = Execution {
                 side_work,
+                is_in_line: matches!(beside, Beside::NothingInLine),
                 ..self.execution(&call, &planned, gemm)
             };
 
@@ -374,6 +382,7 @@ impl Engine {
             gemm,
             fused: planned.fused,
             side_work: None,
+            is_in_line: false,
             sms: self.gemm_sms(),
             lanes: &self.lanes,
             window: &self.window,

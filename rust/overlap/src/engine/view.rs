@@ -54,9 +54,14 @@ impl View<'_> {
         self.matrix().some_rows(&slots.of(self.buffers.rank))
     }
 
-    /// Queues a call that has a GEMM, or a collective alone.
-    pub fn run(&self, work: Work, gemm: Option<&dyn Gemm>, stream: Stream) -> Result<()> {
-        self.queue(work, Beside::Nothing, gemm, stream)
+    /// Queues a call that has a GEMM.
+    pub fn run(&self, work: Work, gemm: &dyn Gemm, stream: Stream) -> Result<()> {
+        self.queue(work, Beside::Nothing, Some(gemm), stream)
+    }
+
+    /// Gathers all slots on `stream` alone, which for a few bytes takes the least time.
+    pub fn all_gather_in_line(&self, stream: Stream) -> Result<()> {
+        self.queue(Work::AllGather(None), Beside::NothingInLine, None, stream)
     }
 
     /// Queues a bulk collective that has no GEMM, and `side_work` beside it.

@@ -37,7 +37,7 @@ use events::StepEvents;
 pub(crate) use execution::Execution;
 pub use execution::SideWork;
 pub(crate) use fusion::{Fusion, Planned};
-pub(crate) use lanes::Lanes;
+pub(crate) use lanes::{Lanes, SideStreams};
 pub(crate) use plans::Plans;
 use steps::{CallState, StepQueue};
 
@@ -125,9 +125,13 @@ impl Executor {
         };
         for (id, step) in plan.steps.iter().enumerate().skip(queue.state.next_step) {
             queue.state.next_step = id + 1;
-            (self.events).await_predecessors(execution.device(), plan, step, &streams)?;
-            queue.push(id, &step.action, streams[step.lane as usize])?;
-            self.events.mark_queued(id, step);
+            if execution.is_in_line {
+                queue.push(id, &step.action, main)?;
+            } else {
+                (self.events).await_predecessors(execution.device(), plan, step, &streams)?;
+                queue.push(id, &step.action, streams[step.lane as usize])?;
+                self.events.mark_queued(id, step);
+            }
             if step.action == Action::Yield {
                 break;
             }

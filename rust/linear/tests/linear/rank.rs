@@ -1,0 +1,78 @@
+//! One rank's device and buffers.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::time::Duration;
+
+use te_overlap::engine::Engine;
+use te_overlap::{
+    Array, Bootstrap, Collective, CpuGemm, DType, Device, DeviceKind, Group, Options,
+};
+use te_overlap::{OwnedStream, Result, Settings, Stream, open_device};
+use te_overlap_linear::{Buffer, Gemms, HostKernels, Queue};
+use te_overlap_plan::Fit;
+
+pub struct Counted {
+    pub object: Collective,
+    pub calls: Cell<usize>,
+}
+
+impl Buffer for Counted {
+    fn engine(&self) -> &Engine {
+        (*self.object).as_ref()
+    }
+
+    fn count_call(&self, _: Stream) -> Result<()> {
+        self.calls.set(self.calls.get() + 1);
+        Ok(())
+    }
+}
+
+pub struct Rank {
+    pub group: Arc<Group>,
+    kernels: HostKernels,
+    gemms: Gemms,
+    stream: OwnedStream,
+    scratch: Array,
+}
+
+impl Rank {
+    /// It plans for GEMMs whose time is their arithmetic alone, on a link of this speed.
+    pub fn new(bootstrap: &dyn Bootstrap, link_gbps: f64) -> Self {
+        let device = open_device(Some(DeviceKind::Host), 0).unwrap();
+        let mut settings = Settings::default();
+        (settings.timeout, settings.link_gbps) = (Some(Duration::from_secs(60)), Some(link_gbps));
+        settings.cost_model = Some("sm_gflops=5,tile_bytes=0.001,idle_loss=0.001".parse::<Fit>().unwrap());
+        Self {
+            kernels: HostKernels(device.clone()),
+            gemms: Gemms::Cpu(CpuGemm::new(&device).unwrap()),
+            stream: device.create_stream(0).unwrap(),
+            scratch: Array::zeros(&device, 33, 1 << 20, DType::Byte).unwrap(),
+            group: Group::new(device, settings, bootstrap.rank(), bootstrap.ranks()).unwrap(),
+        }
+    }
+
+    pub fn device(&self) -> &Arc<dyn Device> {
+        self.group.device()
+    }
+
+    pub fn buffer(&self, bootstrap: &mut dyn Bootstrap, rows: usize, cols: usize) -> Counted {
+        let mut options = Options::new(rows, cols, DType::Bf16);
+        options.shares_streams = true;
+        let object = Collective::new(&self.group, bootstrap, &options).unwrap();
+        Counted {
+            object,
+            calls: Cell::new(0),
+        }
+    }
+
+    pub fn queue(&self) -> Queue<'_> {
+        Queue {
+            device: &**self.device(),
+            kernels: &self.kernels,
+            gemms: &self.gemms,
+            scratch: self.scratch.tensor().rowwise.data,
+            stream: self.stream.stream(),
+        }
+    }
+}
