@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_void};
 use std::marker::PhantomData;
 use std::ptr::from_ref;
 
+use crate::dtype::DType;
 use crate::error::Result;
 use crate::memory::Address;
 use crate::stream::Event;
@@ -137,8 +138,8 @@ impl Grid {
 pub struct TiledTensor {
     /// A multiple of 16, as are the bytes in a row.
     pub address: Address,
-    /// 1 or 2.
-    pub element_bytes: usize,
+    /// The elements' type. A kernel may also add to any but FP8.
+    pub dtype: DType,
     /// Planes, rows and columns.
     pub shape: [usize; 3],
     /// Rows and columns. A tile's rows have 64 or 128 bytes, and are swizzled at that width.

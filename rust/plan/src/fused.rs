@@ -174,6 +174,42 @@ pub struct FusedGemm {
 }
 
 impl FusedGemm {
+    /// A GEMM of one rank that waits for nothing and sends nothing, as one tile group. Its product is
+    /// `[rows, m]`, and `k_bytes` its contracted width. Its `swizzle` counts columns of tiles.
+    pub fn whole(
+        kernel: &'static FusedKernel,
+        [rows, m, k_bytes]: [usize; 3],
+        width: usize,
+        clusters: usize,
+        swizzle: usize,
+    ) -> Self {
+        let tiling = Tiling {
+            kernel,
+            width,
+            peers: Peers { rank: 0, ranks: 1 },
+            first_slot: 0,
+            slot_rows: rows,
+            slot_blocks: rows.div_ceil(kernel.tile_rows),
+            columns: m.div_ceil(width),
+            k_blocks: k_bytes.div_ceil(kernel.k_block_bytes),
+            tile_row_bytes: 0,
+            row_bytes: 0,
+        };
+        let all = TileGroup {
+            blocks: 0..tiling.slot_blocks,
+            columns: 0..tiling.columns,
+            swizzle,
+            urgent: false,
+        };
+        Self {
+            tiling,
+            clusters,
+            tile_groups: vec![all],
+            input_chunks: Vec::new(),
+            sums: false,
+        }
+    }
+
     /// How many tiles the kernel counts for a tile group, with the empty ones of idle SMs.
     pub fn tiles_counted_in(&self, tile_group: usize) -> usize {
         self.tiling.kernel.cluster_size

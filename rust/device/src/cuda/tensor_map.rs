@@ -1,12 +1,15 @@
 //! Descriptors for the tensor memory accelerator (TMA).
 
 use super::driver::driver;
+use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::kernel::{TensorMap, TiledTensor};
 
 // Values of the driver's `CUtensorMap*` enums.
 const UINT8: u32 = 0;
-const UINT16: u32 = 1;
+const FLOAT16: u32 = 6;
+const FLOAT32: u32 = 7;
+const BFLOAT16: u32 = 9;
 const INTERLEAVE_NONE: u32 = 0;
 const SWIZZLE_64B: u32 = 2;
 const SWIZZLE_128B: u32 = 3;
@@ -16,12 +19,16 @@ const FILL_WITH_ZEROS: u32 = 0;
 /// Call it with the context current.
 pub(super) fn encode(tensor: &TiledTensor) -> Result<TensorMap> {
     let ([planes, rows, columns], [tile_rows, tile_columns]) = (tensor.shape, tensor.tile);
-    let [row_bytes, tile_bytes] = [columns, tile_columns].map(|it| it * tensor.element_bytes);
-    let (element, swizzle) = match (tensor.element_bytes, tile_bytes) {
-        (1, 64) => (UINT8, SWIZZLE_64B),
-        (1, 128) => (UINT8, SWIZZLE_128B),
-        (2, 64) => (UINT16, SWIZZLE_64B),
-        (2, 128) => (UINT16, SWIZZLE_128B),
+    let [row_bytes, tile_bytes] = [columns, tile_columns].map(|it| it * tensor.dtype.size());
+    let element = match tensor.dtype {
+        DType::Byte | DType::E4M3 | DType::E5M2 => UINT8,
+        DType::F16 => FLOAT16,
+        DType::Bf16 => BFLOAT16,
+        DType::F32 => FLOAT32,
+    };
+    let swizzle = match tile_bytes {
+        64 => SWIZZLE_64B,
+        128 => SWIZZLE_128B,
         _ => return Err(Error::Invalid(format!("{tensor:?} has no swizzle"))),
     };
     // The driver has the innermost dimension first, and refuses a tile that is too large.

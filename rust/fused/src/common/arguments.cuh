@@ -4,9 +4,12 @@
 //
 //   TILE_ROWS, WIDTH    rows and columns of a tile
 //   CLUSTER_SIZE        CTAs in a cluster, which make the same columns of neighbouring row blocks
-//   X_TYPE, W_TYPE      the inputs, and D_TYPE the result: one of the four types below
-//   W_MN_MAJOR          W is [k, m] (NN), and not [m, k] (TN)
+//   X_TYPE, W_TYPE      the inputs, and D_TYPE the result: one of the five types below
+//   W_MN_MAJOR          W is [k, m] (NN or NT), and not [m, k] (TN)
+//   X_MN_MAJOR          X is [k, rows] (NT), and not [rows, k]
 //   SPLIT_ACCUMULATION  each k block's FP8 products are added to the total in fp32
+//   ADDS_TO_RESULT      the epilogue's values, once rounded, are added to those that D holds
+//   IS_WHOLE            there is no collective, so no tile waits, or is counted or summed
 #pragma once
 
 #include "base.cuh"
@@ -14,12 +17,14 @@
 #define DEVICE __device__ __forceinline__
 
 // The values of Rust's `DType`.
+#define FP32 1
 #define FP16 2
 #define BF16 3
 #define E4M3 4
 #define E5M2 5
 
 constexpr bool kIsFp8 = X_TYPE == E4M3 || X_TYPE == E5M2;
+constexpr bool kIsFp32Result = D_TYPE == FP32;
 constexpr int kMaxFlags = 32;  // One for each lane of a warp.
 constexpr u32 kMaxRanks = 8;
 constexpr int kMaxOperands = 2;
@@ -48,7 +53,7 @@ struct TileGroup {
   u32 end_ticket;
   u32 first_block, end_block;
   u32 first_column, columns;
-  u32 swizzle;  // So many rows of cluster tiles go through the columns together.
+  u32 swizzle;  // So many rows of cluster tiles go through the columns together: see `tile_of`.
   u32 urgent;   // Its tiles are stored before the next tile starts.
   u32 stores;   // What its word in `Progress::storing` reaches in the end.
 };

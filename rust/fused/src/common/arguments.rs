@@ -96,12 +96,12 @@ impl Arguments {
         let map = |matrix: Matrix, planes: usize, tile| {
             gpu.tensor_map(&TiledTensor {
                 address: matrix.address,
-                element_bytes: matrix.dtype.size(),
+                dtype: matrix.dtype,
                 shape: [planes, matrix.rows / planes, matrix.columns],
                 tile,
             })
         };
-        let [x_box, w_box, d_box] = (call.generation.boxes)(&call.variant(tiling.width));
+        let [x_box, w_box, d_box] = (call.generation.boxes)(&launch.variant());
         Ok(Self {
             x: map(call.x, tiling.peers.ranks, x_box)?,
             w: map(call.w, 1, w_box)?,
@@ -124,7 +124,7 @@ impl Arguments {
             first_slot: narrow(tiling.first_slot)?,
             slot_rows: narrow(tiling.slot_rows)?,
             slot_blocks: narrow(tiling.slot_blocks)?,
-            m: narrow(call.m())?,
+            m: narrow(call.shape().m)?,
             k_blocks: narrow(tiling.k_blocks)?,
             first_ticket: last_skipped.map_or(0, |group| group.end_ticket),
             tickets: narrow(tickets)?,

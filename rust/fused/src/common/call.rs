@@ -4,11 +4,12 @@ use std::fmt;
 
 use te_overlap_device::{Address, DType, Device, DeviceInfo, DeviceKind};
 use te_overlap_device::{Program, Result, Source, Variant};
+use te_overlap_gemm::{Accumulation, RawOperands, Scaling, Shape, swapped_if};
 use te_overlap_plan::{Fusable, FusedKernel};
 
 use super::matrix::Matrix;
-use crate::GENERATIONS;
 use crate::epilogue::{Epilogue, EpilogueKind};
+use crate::{GENERATIONS, WholeTiles};
 
 /// The kernel of one GPU generation.
 pub struct Generation {
@@ -18,7 +19,7 @@ pub struct Generation {
     pub(crate) program: &'static Program,
     /// Threads in each block.
     pub(crate) threads: u32,
-    /// How many warps count their own part of each tile as stored.
+    /// How many warps store a part of each tile, and count it.
     pub(crate) storing_warps: usize,
     /// Whether it takes a call's types and result.
     pub(crate) takes: fn(&FusedCall) -> bool,
@@ -26,6 +27,10 @@ pub struct Generation {
     pub kernel: fn(Form) -> &'static FusedKernel,
     /// The rows and columns of the TMA boxes in which it moves X, W and the result.
     pub(crate) boxes: fn(&FusedVariant) -> [[usize; 2]; 3],
+    /// The tile widths that it has for a GEMM that runs whole, the widest first.
+    pub whole_widths: fn(&FusedCall) -> &'static [usize],
+    /// How it makes a GEMM that runs whole on so many SMs; `None` if a library is expected to be faster.
+    pub(crate) whole_tiles: fn(&FusedCall, usize) -> Option<WholeTiles>,
 }
 
 impl Generation {
@@ -38,15 +43,28 @@ impl Generation {
     }
 }
 
-/// How W lies in memory, and how products are accumulated.
+/// How the inputs lie in memory, and how products are accumulated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
     /// W is `[m, k]` (TN).
     KMajor,
     /// W is `[k, m]` (NN).
     MnMajor,
+    /// W is `[k, m]` and X is `[k, rows]` (NT).
+    BothMnMajor,
     /// As `KMajor` in FP8, with each k block's products added to the total in fp32.
     SplitAccumulation,
+}
+
+impl Form {
+    /// Whether the contracted dimension is the outer one of X, and of W.
+    pub(crate) fn is_mn_major(self) -> [bool; 2] {
+        match self {
+            Self::KMajor | Self::SplitAccumulation => [false, false],
+            Self::MnMajor => [false, true],
+            Self::BothMnMajor => [true, true],
+        }
+    }
 }
 
 /// One GEMM: the epilogue of X times W.
@@ -54,9 +72,9 @@ pub enum Form {
 pub struct FusedCall {
     /// The device's.
     pub generation: &'static Generation,
-    /// How W lies, and how products are accumulated.
+    /// How the inputs lie, and how products are accumulated.
     pub form: Form,
-    /// `[rows, k]`.
+    /// `[rows, k]` or `[k, rows]`, as the form says.
     pub x: Matrix,
     /// `[m, k]` or `[k, m]`, as the form says.
     pub w: Matrix,
@@ -67,28 +85,94 @@ pub struct FusedCall {
 }
 
 impl FusedCall {
-    /// Columns of the product.
-    pub(crate) fn m(&self) -> usize {
-        match self.form {
-            Form::MnMajor => self.w.columns,
-            Form::KMajor | Form::SplitAccumulation => self.w.rows,
-        }
+    /// `None` if the GEMM has a scaling, layout or epilogue that only a library serves. The types and
+    /// the matrices' alignment are not yet looked at.
+    pub fn of(
+        generation: &'static Generation,
+        operands: &RawOperands,
+        accumulation: Accumulation,
+    ) -> Option<Self> {
+        let RawOperands { a, b, d, bias, .. } = operands;
+        let ([w, x], Shape { m, n, k }) = (operands.readings(), operands.shape());
+        let form = match (w.k_inner, x.k_inner) {
+            (true, true) if a.dtype.is_fp8() && accumulation == Accumulation::Split => {
+                Form::SplitAccumulation
+            }
+            (true, true) => Form::KMajor,
+            (false, true) => Form::MnMajor,
+            (false, false) => Form::BothMnMajor,
+            (true, false) => return None,
+        };
+        let matrix = |address, (rows, columns), dtype| Matrix {
+            address,
+            rows,
+            columns,
+            dtype,
+        };
+        let result = matrix(d.rowwise.data, (n, m), d.dtype);
+        let epilogue = match bias {
+            _ if operands.gelu.is_some() || operands.has_bias_gradient() => return None,
+            None => Epilogue::plain(result),
+            Some(bias) => Epilogue::bias(result, matrix(bias.rowwise.data, (1, m), bias.dtype))?,
+        };
+        // cuBLAS refuses two E5M2 inputs, and what is refused must not depend on the sizes.
+        let types_fit = [a.dtype, b.dtype] != [DType::E5M2; 2]
+            && [a.scaling, b.scaling] == [Scaling::PerTensor; 2];
+        types_fit.then_some(Self {
+            generation,
+            form,
+            x: matrix(x.usage.data, swapped_if(!x.k_inner, (n, k)), b.dtype),
+            w: matrix(w.usage.data, swapped_if(!w.k_inner, (m, k)), a.dtype),
+            scales: [x.usage.scale_inv, w.usage.scale_inv],
+            epilogue: Epilogue {
+                adds_to_result: operands.accumulate,
+                ..epilogue
+            },
+        })
     }
 
-    /// What the planner needs to know of the kernel. `None` if that does not take these operands.
-    pub fn fusable(&self, forced: bool) -> Option<Fusable> {
-        let (result, operands) = (self.epilogue.result, self.epilogue.operands);
-        let matrices = [self.x, self.w, result];
+    /// The product is `[n, m]`.
+    pub(crate) fn shape(&self) -> Shape {
+        let [is_x_mn_major, is_w_mn_major] = self.form.is_mn_major();
+        let (n, k) = swapped_if(is_x_mn_major, (self.x.rows, self.x.columns));
+        let (m, _) = swapped_if(is_w_mn_major, (self.w.rows, self.w.columns));
+        Shape { m, n, k }
+    }
+
+    /// Whether the kernel takes these operands.
+    pub(crate) fn is_taken(&self) -> bool {
+        let (matrices, operands) = (
+            [self.x, self.w, self.epilogue.result],
+            self.epilogue.operands,
+        );
         let is_aligned = (matrices.iter().chain(operands.iter().flatten())).all(Matrix::is_aligned);
-        let result_bytes = (result.columns * result.dtype.size()).checked_div(self.m())?;
-        (is_aligned && (self.generation.takes)(self)).then(|| Fusable {
+        is_aligned && (self.generation.takes)(self)
+    }
+
+    /// What the planner needs to know of the kernel. `None` if that does not take these operands in a
+    /// collective, where X comes by rows and the result is written in 16 bits.
+    pub fn fusable(&self, forced: bool) -> Option<Fusable> {
+        let result = self.epilogue.result;
+        let is_only_whole = self.form == Form::BothMnMajor
+            || result.dtype == DType::F32
+            || self.epilogue.adds_to_result;
+        let result_bytes = (result.columns * result.dtype.size()).checked_div(self.shape().m)?;
+        (!is_only_whole && self.is_taken()).then(|| Fusable {
             kernel: (self.generation.kernel)(self.form),
             result_bytes,
             forced,
         })
     }
 
-    /// The variant that runs it with tiles of `width` columns.
+    /// The variant that runs it whole, with tiles of `width` columns.
+    pub fn whole_variant(&self, width: usize) -> FusedVariant {
+        FusedVariant {
+            is_whole: true,
+            ..self.variant(width)
+        }
+    }
+
+    /// The variant that runs it in a collective, with tiles of `width` columns.
     pub fn variant(&self, width: usize) -> FusedVariant {
         FusedVariant {
             program: self.generation.program,
@@ -97,6 +181,8 @@ impl FusedCall {
             width,
             types: [self.x.dtype, self.w.dtype, self.epilogue.result.dtype],
             epilogue: self.epilogue.kind,
+            adds_to_result: self.epilogue.adds_to_result,
+            is_whole: false,
         }
     }
 }
@@ -111,13 +197,16 @@ pub struct FusedVariant {
     /// Of X, W and the result.
     pub(crate) types: [DType; 3],
     epilogue: &'static EpilogueKind,
+    adds_to_result: bool,
+    is_whole: bool,
 }
 
 impl FusedVariant {
     /// Runs `work` on the program with this variant's macros, which `arguments.cuh` lists, and its epilogue.
     pub(crate) fn with_source<T>(&self, work: impl FnOnce(Variant) -> T) -> T {
         let [x_type, w_type, d_type] = self.types.map(|dtype| dtype as usize);
-        let is = |form| usize::from(self.form == form);
+        let [x_mn_major, w_mn_major] = self.form.is_mn_major().map(usize::from);
+        let splits = self.form == Form::SplitAccumulation;
         let defines = [
             ("WIDTH", self.width),
             ("TILE_ROWS", self.kernel.tile_rows),
@@ -125,8 +214,11 @@ impl FusedVariant {
             ("X_TYPE", x_type),
             ("W_TYPE", w_type),
             ("D_TYPE", d_type),
-            ("W_MN_MAJOR", is(Form::MnMajor)),
-            ("SPLIT_ACCUMULATION", is(Form::SplitAccumulation)),
+            ("X_MN_MAJOR", x_mn_major),
+            ("W_MN_MAJOR", w_mn_major),
+            ("SPLIT_ACCUMULATION", splits.into()),
+            ("ADDS_TO_RESULT", self.adds_to_result.into()),
+            ("IS_WHOLE", self.is_whole.into()),
         ];
         let (name, text) = ("epilogue.cuh", self.epilogue.source);
         work(Variant {
@@ -147,8 +239,14 @@ impl fmt::Display for FusedVariant {
         let form = match self.form {
             Form::KMajor => "TN",
             Form::MnMajor => "NN",
+            Form::BothMnMajor => "NT",
             Form::SplitAccumulation => "TN with split accumulation",
         };
-        write!(f, "{x} x {w} to {d}{epilogue}, {form}, {width} wide")
+        let to = if self.adds_to_result {
+            "added to"
+        } else {
+            "to"
+        };
+        write!(f, "{x} x {w} {to} {d}{epilogue}, {form}, {width} wide")
     }
 }

@@ -62,7 +62,7 @@ DEVICE u32 await_ready_flag(const Arguments &arguments, u32 flag) {
 // The readers are a stream and a copy engine, which only the system's scope covers. A release at
 // that scope is slow, so the tile group's last warp makes it for all.
 DEVICE void count_stores(const Arguments &arguments, u32 counter) {
-  if (counter != kNone && lane_id() == 0) {
+  if (!IS_WHOLE && counter != kNone && lane_id() == 0) {
     asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
     u32 before;
     asm volatile("atom.release.gpu.global.add.u32 %0, [%1], 1;"

@@ -30,6 +30,11 @@ impl ProgressWords {
     /// Their size.
     pub const BYTES: usize = size_of::<Progress>();
 
+    /// For a whole GEMM, which touches none of them but the ticket counter, 32 bits at `address`.
+    pub(crate) fn around_ticket_counter(address: Address) -> Self {
+        Self(address - offset_of!(Progress, next_ticket))
+    }
+
     /// Tells the kernel that an input chunk is complete.
     pub fn set_ready_flag(self, input_chunk: usize) -> SignalOp {
         SignalOp::Store(self.ready(input_chunk), 1)

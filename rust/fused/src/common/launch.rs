@@ -8,7 +8,7 @@ use te_overlap_device::{Result, Stream, Variant};
 use te_overlap_plan::FusedGemm;
 
 use super::arguments::{Arguments, narrow};
-use super::{FusedCall, ProgressWords, twin};
+use super::{FusedCall, FusedVariant, ProgressWords, twin};
 
 /// Which of a call's two launches. Between them they store each tile exactly once.
 #[derive(Clone, Copy)]
@@ -43,6 +43,17 @@ pub struct FusedLaunch {
 }
 
 impl FusedLaunch {
+    pub(crate) fn is_whole(&self) -> bool {
+        self.gemm.tiling.peers.ranks == 1
+    }
+
+    pub(crate) fn variant(&self) -> FusedVariant {
+        match self.is_whole() {
+            true => self.call.whole_variant(self.gemm.tiling.width),
+            false => self.call.variant(self.gemm.tiling.width),
+        }
+    }
+
     /// Queues one of the two launches.
     ///
     /// # Safety
@@ -57,7 +68,7 @@ struct OneLaunch<'a>(&'a FusedLaunch, Pass<'a>);
 
 impl Kernel for OneLaunch<'_> {
     unsafe fn launch(&self, gpu: &dyn Launcher) -> Result<()> {
-        let (FusedLaunch { call, gemm, .. }, generation) = (self.0, self.0.call.generation);
+        let (gemm, generation) = (&self.0.gemm, self.0.call.generation);
         let arguments = Arguments::of(self.0, self.1, gpu)?;
         let grid = Grid {
             blocks: narrow(gemm.tiling.kernel.cluster_size * gemm.clusters)?,
@@ -67,7 +78,7 @@ impl Kernel for OneLaunch<'_> {
         // SAFETY: the struct is the kernel's one parameter, and the caller vouches for the ranges.
         let launch =
             |source: Variant| unsafe { gpu.launch(source, 0, grid, &[Argument::of(&arguments)]) };
-        call.variant(gemm.tiling.width).with_source(launch)
+        self.0.variant().with_source(launch)
     }
 
     unsafe fn host_twin(&self) -> HostTwin {

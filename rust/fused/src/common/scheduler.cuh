@@ -29,19 +29,24 @@ DEVICE u32 draw_ticket(const Arguments &arguments) {
 
 // The tile of the cluster's CTA `rank` for a ticket in tile group `index`. Each swizzle goes
 // through the columns in the other direction than the one before, so it starts with what is in L2.
+//
+// In a whole GEMM rows and columns change places, so that neighbouring tickets share their rows of
+// X. The clusters of a GPC tend to draw such tickets, and L2 is then read once for several of them.
 DEVICE Tile tile_of(const Arguments &arguments, u32 index, u32 ticket, u32 rank) {
   const TileGroup &group = arguments.tile_groups[index];
   const u32 number = ticket - (index > 0 ? arguments.tile_groups[index - 1].end_ticket : 0);
-  const u32 swizzles_before = number / (group.swizzle * group.columns);
-  const u32 first_row = swizzles_before * group.swizzle;
-  const u32 within = number - first_row * group.columns;
-  const u32 all_rows = (group.end_block - group.first_block + CLUSTER_SIZE - 1) / CLUSTER_SIZE;
-  const u32 rows = min(group.swizzle, all_rows - first_row);
-  const u32 step = within / rows;
-  const u32 column = (swizzles_before + index) % 2 ? group.columns - 1 - step : step;
+  const u32 rows = (group.end_block - group.first_block + CLUSTER_SIZE - 1) / CLUSTER_SIZE;
+  const u32 lines = IS_WHOLE ? group.columns : rows, length = IS_WHOLE ? rows : group.columns;
+  const u32 swizzles_before = number / (group.swizzle * length);
+  const u32 first_line = swizzles_before * group.swizzle;
+  const u32 within = number - first_line * length;
+  const u32 together = min(group.swizzle, lines - first_line);
+  const u32 line = first_line + within % together, step = within / together;
+  const u32 place = (swizzles_before + index) % 2 ? length - 1 - step : step;
+  const u32 row = IS_WHOLE ? place : line, column = IS_WHOLE ? line : place;
 
   Tile tile;
-  tile.block = group.first_block + CLUSTER_SIZE * (first_row + within % rows) + rank;
+  tile.block = group.first_block + CLUSTER_SIZE * row + rank;
   tile.slot = (arguments.first_slot + tile.block / arguments.slot_blocks) % arguments.ranks;
   // A CTA with no row block left still loads its share of W, and multiplies zeros.
   if (tile.block >= group.end_block) tile.block = group.end_block - 1, tile.slot = arguments.ranks;

@@ -10,7 +10,26 @@ use super::*;
 use crate::GENERATIONS;
 use crate::epilogue::{Epilogue, MAX_OPERANDS};
 
-/// A call of each form, with each epilogue.
+/// The plain product of matrices with these types of X, W and the result.
+fn call(generation: &'static Generation, form: Form, types: [DType; 3]) -> FusedCall {
+    let (address, rows, columns) = (0, 16, 16);
+    let [x, w, d] = types.map(|dtype| Matrix {
+        address,
+        rows,
+        columns,
+        dtype,
+    });
+    FusedCall {
+        generation,
+        form,
+        x,
+        w,
+        scales: [0; 2],
+        epilogue: Epilogue::plain(d),
+    }
+}
+
+/// A call of each form that a collective takes, with each epilogue.
 fn calls(generation: &'static Generation) -> Vec<FusedCall> {
     use DType::{Bf16, E4M3, E5M2, F16};
     let mut calls = Vec::new();
@@ -19,24 +38,10 @@ fn calls(generation: &'static Generation) -> Vec<FusedCall> {
         (Form::MnMajor, [F16; 3]),
         (Form::SplitAccumulation, [E5M2, E4M3, Bf16]),
     ] {
-        let (address, rows, columns) = (0, 16, 16);
-        let [x, w, d] = types.map(|dtype| Matrix {
-            address,
-            rows,
-            columns,
-            dtype,
-        });
-        let with_bias = Epilogue::bias(d, Matrix { rows: 1, ..d }).unwrap();
-        for epilogue in [Epilogue::plain(d), with_bias] {
-            calls.push(FusedCall {
-                generation,
-                form,
-                x,
-                w,
-                scales: [0; 2],
-                epilogue,
-            });
-        }
+        let plain = call(generation, form, types);
+        let d = plain.epilogue.result;
+        let epilogue = Epilogue::bias(d, Matrix { rows: 1, ..d }).unwrap();
+        calls.extend([plain, FusedCall { epilogue, ..plain }]);
     }
     calls
 }
@@ -46,9 +51,9 @@ fn widest(call: &FusedCall) -> usize {
 }
 
 /// The compiler's warnings or errors for a variant, with `text` in place of its epilogue.
-fn complaints(call: &FusedCall, width: usize, text: String) -> String {
+fn complaints(call: &FusedCall, variant: FusedVariant, text: String) -> String {
     let (name, text) = ("epilogue.cuh", text.leak());
-    let messages = call.variant(width).with_source(|variant| {
+    let messages = variant.with_source(|variant| {
         let header = Some(Source { name, text });
         compiler_messages(Variant { header, ..variant }, call.generation.capability)
     });
@@ -60,8 +65,32 @@ fn complaints(call: &FusedCall, width: usize, text: String) -> String {
 #[ignore = "needs NVRTC"]
 fn the_widest_variants_compile_with_no_spill_or_other_warning() {
     for call in GENERATIONS.iter().copied().flat_map(calls) {
-        let complaints = complaints(&call, widest(&call), call.epilogue.kind.source.into());
+        let complaints = complaints(
+            &call,
+            call.variant(widest(&call)),
+            call.epilogue.kind.source.into(),
+        );
         assert_eq!(complaints, "", "{}", call.variant(widest(&call)));
+    }
+}
+
+/// Those of whole GEMMs fill the registers in other ways.
+#[test]
+#[ignore = "needs NVRTC"]
+fn the_widest_whole_variants_compile_with_no_spill_or_other_warning() {
+    use DType::{Bf16, E4M3, E5M2, F32};
+    for &generation in GENERATIONS {
+        for (form, types) in [
+            (Form::BothMnMajor, [Bf16, Bf16, F32]),
+            (Form::SplitAccumulation, [E5M2, E4M3, F32]),
+            (Form::SplitAccumulation, [E5M2, E4M3, Bf16]),
+        ] {
+            let mut call = call(generation, form, types);
+            call.epilogue.adds_to_result = true;
+            let variant = call.whole_variant((generation.whole_widths)(&call)[0]);
+            let complaints = complaints(&call, variant, call.epilogue.kind.source.into());
+            assert_eq!(complaints, "", "{variant}");
+        }
     }
 }
 
@@ -69,7 +98,11 @@ fn the_widest_variants_compile_with_no_spill_or_other_warning() {
 #[ignore = "needs NVRTC"]
 fn a_tile_that_needs_too_many_registers_is_a_warning() {
     let split = calls(&crate::SM90)[4];
-    let complaints = complaints(&split, 224, split.epilogue.kind.source.into());
+    let complaints = complaints(
+        &split,
+        split.variant(224),
+        split.epilogue.kind.source.into(),
+    );
     assert!(complaints.contains("spill"), "{complaints}");
 }
 
@@ -104,15 +137,16 @@ fn shared_facts(call: &FusedCall) -> Facts {
         ("kMaxRanks", MAX_RANKS),
         ("kMaxOperands", MAX_OPERANDS),
         ("kGaveUp", GAVE_UP.try_into().unwrap()),
+        ("FP32", DType::F32 as usize),
         ("FP16", DType::F16 as usize),
         ("BF16", DType::Bf16 as usize),
         ("E4M3", DType::E4M3 as usize),
         ("E5M2", DType::E5M2 as usize),
         ("kThreads", generation.threads as usize),
         ("kSharedBytes", generation.program.max_shared_bytes as usize),
-        ("kMathWarps", generation.storing_warps),
+        ("kMathWarpgroups", generation.storing_warps),
         ("kBlockBytes", kernel.k_block_bytes),
-        ("kWarpRows", d_box[0]),
+        ("kBoxRows", d_box[0]),
         ("kBoxColumns", d_box[1]),
     ];
     [
@@ -136,7 +170,7 @@ fn disagreements(call: &FusedCall, facts: &Facts) -> String {
     for (fact, value) in facts {
         text += &format!("static_assert({fact} == {value}, \"Rust has {fact} == {value}\");\n");
     }
-    complaints(call, widest(call), text)
+    complaints(call, call.variant(widest(call)), text)
 }
 
 #[test]

@@ -11,10 +11,10 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use te_overlap_device::{Address, futex, host_memory};
+use te_overlap_device::{Address, DType, futex, host_memory};
 
 use super::flags::GAVE_UP;
-use super::{Form, FusedLaunch, MAX_FLAGS, Matrix};
+use super::{FusedLaunch, MAX_FLAGS, Matrix};
 use crate::epilogue::Tile;
 
 const POLL: Duration = Duration::from_micros(50);
@@ -31,11 +31,21 @@ unsafe fn word<'a>(address: Address) -> &'a AtomicU32 {
     unsafe { AtomicU32::from_ptr(address as _) }
 }
 
+fn round(dtype: DType, values: &mut [f32]) {
+    let mut bytes = vec![0; values.len() * dtype.size()];
+    dtype.encode(values, &mut bytes);
+    dtype.decode(&bytes, values);
+}
+
 pub(super) unsafe fn run(launch: &FusedLaunch, is_retry: bool) {
     let (progress, gemm) = (launch.progress, &launch.gemm);
     // SAFETY: the words are within `progress`, and the plan's checks keep each tile in the matrices.
     unsafe {
-        let accepted_word = AtomicU64::from_ptr(progress.accepted() as _);
+        // A whole GEMM has no flags.
+        let accepted_word = match launch.is_whole() {
+            true => &AtomicU64::new(0),
+            false => AtomicU64::from_ptr(progress.accepted() as _),
+        };
         let accepted = accepted_word.swap(0, SeqCst);
         if is_retry && !end_call(launch, accepted & GAVE_UP != 0) {
             return;
@@ -48,7 +58,7 @@ pub(super) unsafe fn run(launch: &FusedLaunch, is_retry: bool) {
         let counted = gemm.counted_tile_groups();
         let groups = gemm.tile_groups.iter().enumerate();
         for (index, group) in groups.skip(if is_retry { counted } else { 0 }) {
-            let column = |tile: usize| launch.call.m().min(tile * gemm.tiling.width);
+            let column = |tile: usize| launch.call.shape().m.min(tile * gemm.tiling.width);
             let columns = column(group.columns.start)..column(group.columns.end);
             for block in group.blocks.clone() {
                 twin.make_tiles(block, &columns);
@@ -115,6 +125,11 @@ impl Twin<'_> {
                     values: self.multiply(&x, columns),
                 };
                 (call.epilogue.kind.twin)(&call.epilogue, &mut tile);
+                if call.epilogue.adds_to_result {
+                    round(call.epilogue.result.dtype, &mut tile.values);
+                    let old = call.epilogue.result.read(&tile.rows, &tile.columns);
+                    (tile.values.iter_mut().zip(old)).for_each(|(value, old)| *value += old);
+                }
                 match is_summed {
                     true => self.sum(tile),
                     false => (call.epilogue.result).write(&tile.rows, &tile.columns, &tile.values),
@@ -127,6 +142,10 @@ impl Twin<'_> {
     /// set too early shows. Also returns whether all of those flags were accepted.
     unsafe fn load_rows(&mut self, block: usize, rows: &Range<usize>) -> (Vec<f32>, bool) {
         let (x, gemm) = (self.launch.call.x, &self.launch.gemm);
+        if let [true, _] = self.launch.call.form.is_mn_major() {
+            // SAFETY: the caller's. Such an X is never gathered.
+            return (unsafe { x.read(&(0..x.rows), rows) }, true);
+        }
         let k_block = gemm.tiling.kernel.k_block_bytes / x.dtype.size();
         let chunks = gemm.input_chunks.iter().enumerate();
         let needed = chunks.filter(|(_, chunk)| chunk.blocks.contains(&block));
@@ -146,17 +165,22 @@ impl Twin<'_> {
         (values, is_on_time)
     }
 
-    /// The scaled product of some rows of X with `columns` of W.
+    /// The scaled product of some rows of X, laid out as X is, with `columns` of W.
     unsafe fn multiply(&self, x: &[f32], columns: &Range<usize>) -> Vec<f32> {
         let (call, width) = (&self.launch.call, columns.len());
-        let (rows, k) = (x.len() / call.x.columns, call.x.columns);
+        let (k, [is_x_mn_major, is_w_mn_major]) = (call.shape().k, call.form.is_mn_major());
+        let rows = x.len() / k;
         let (k_stride, width_stride) = (k.cast_signed(), width.cast_signed());
         let mut product = vec![0.0; rows * width];
         // SAFETY: the caller's, and the three slices have the sizes and strides that `sgemm` is told.
         unsafe {
-            let (w, down, across) = match call.form == Form::MnMajor {
+            let (w, down, across) = match is_w_mn_major {
                 true => (call.w.read(&(0..k), columns), width_stride, 1),
                 false => (call.w.read(columns, &(0..k)), 1, k_stride),
+            };
+            let (x_down, x_across) = match is_x_mn_major {
+                true => (1, rows.cast_signed()),
+                false => (k_stride, 1),
             };
             let scales = call.scales.iter().filter(|_| call.x.dtype.is_fp8());
             let scale = scales.map(|&at| host_memory::read_f32(at)).product();
@@ -167,8 +191,8 @@ impl Twin<'_> {
                 width,
                 scale,
                 x,
-                k_stride,
-                1,
+                x_down,
+                x_across,
                 w,
                 down,
                 across,
@@ -191,9 +215,7 @@ impl Twin<'_> {
             let start = slot * tiling.slot_rows + first_row;
             start..start + own.rows.len()
         };
-        let mut bytes = vec![0; own.values.len() * result.dtype.size()];
-        result.dtype.encode(&own.values, &mut bytes);
-        result.dtype.decode(&bytes, &mut own.values);
+        round(result.dtype, &mut own.values);
         // Adding to -0 changes nothing.
         let mut totals = vec![-0.0; own.values.len()];
         // SAFETY: the caller's.

@@ -10,13 +10,13 @@ static BIAS: EpilogueKind = EpilogueKind {
 };
 
 impl Epilogue {
-    /// `None` unless the bias is one row like those of `result`, of the same type.
+    /// `None` unless the bias is one row like those of `result`, of the same 16-bit type.
     pub fn bias(result: Matrix, bias: Matrix) -> Option<Self> {
         let fits = (bias.rows, bias.columns, bias.dtype) == (1, result.columns, result.dtype);
-        fits.then_some(Self {
+        (fits && result.dtype.size() == 2).then_some(Self {
             kind: &BIAS,
-            result,
             operands: [Some(bias), None],
+            ..Self::plain(result)
         })
     }
 }

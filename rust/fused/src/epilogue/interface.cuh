@@ -4,9 +4,9 @@
 
 #include "../common/arguments.cuh"
 
-// Two values as a pair of the result's elements, and back.
+// Two values as a pair of a 16-bit result's elements, and back.
 DEVICE u32 pack(float low, float high) {
-  u32 pair;
+  u32 pair = 0;
   if (D_TYPE == FP16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   if (D_TYPE == BF16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;

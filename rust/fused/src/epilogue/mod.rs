@@ -20,6 +20,8 @@ pub struct Epilogue {
     pub kind: &'static EpilogueKind,
     /// What it writes. The planner learns only how many bytes that is.
     pub result: Matrix,
+    /// Its values are rounded to the result's type and added to those that the result holds, as cuBLASLt does.
+    pub adds_to_result: bool,
     /// Its further operands, which the kernel finds in `Arguments::operands`.
     pub operands: [Option<Matrix>; MAX_OPERANDS],
 }

@@ -15,6 +15,7 @@ impl Epilogue {
         Self {
             kind: &PLAIN,
             result,
+            adds_to_result: false,
             operands: [None; MAX_OPERANDS],
         }
     }

@@ -33,6 +33,17 @@ DEVICE void arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// One arrival for the warp, on a barrier of its own CTA. It publishes what the warp has written
+// there.
+DEVICE void arrive_as_warp(const u64 *barrier) {
+  __syncwarp();
+  if (lane_id() == 0) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier))
+                 : "memory");
+  }
+  __syncwarp();
+}
+
 // Publishes this thread's writes to those who `await_published`.
 DEVICE void arrive_and_publish(u32 barrier) {
   asm volatile("mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%0];" ::"r"(barrier)

@@ -23,7 +23,14 @@ DEVICE void load_block(const Arguments &arguments, const Tile &tile, u32 k, u32 
     const u32 half = cluster_rank() * (WIDTH / 2);
     multicast_box(w + half * kBlockBytes, arguments.w, {k, tile.column + half, 0}, full);
   }
-  load_box(stage, arguments.x, {k, tile.row, tile.slot}, full);
+  if (X_MN_MAJOR) {
+#pragma unroll
+    for (u32 row = 0; row < TILE_ROWS; row += kBlockK) {
+      load_box(stage + row * kBlockBytes, arguments.x, {tile.row + row, k, tile.slot}, full);
+    }
+  } else {
+    load_box(stage, arguments.x, {k, tile.row, tile.slot}, full);
+  }
 }
 
 // In the retry launch, `missed` has the input chunks that the first launch did not accept.
@@ -34,7 +41,7 @@ DEVICE void load_block(const Arguments &arguments, const Tile &tile, u32 k, u32 
 DEVICE void load_tiles(const Arguments &arguments, Shared &shared, u32 missed) {
   Cursor<kStages> at;
   TileQueue queue;
-  u32 pending = arguments.is_retry ? 0 : arguments.input_chunk_mask;
+  u32 pending = IS_WHOLE || arguments.is_retry ? 0 : arguments.input_chunk_mask;
   const u32 draw_at = arguments.k_blocks - min(arguments.k_blocks, kDrawAhead);
   while (Tile *const queued = queue.next(shared)) {
     const Tile tile = *queued;

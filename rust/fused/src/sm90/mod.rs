@@ -1,5 +1,7 @@
 //! The kernel for Hopper, and what the planner is told of it. `gemm.cu` is the place to start reading.
 
+mod whole;
+
 use te_overlap_device::{DType, Program, source};
 use te_overlap_plan::{FusedKernel, KernelCosts};
 
@@ -7,21 +9,24 @@ use crate::common::{Form, FusedCall, FusedVariant, Generation, MAX_FLAGS, MAX_RA
 
 const TILE_ROWS: usize = 128;
 const K_BLOCK_BYTES: usize = 128;
-const MATH_WARPS: usize = 8;
+const CLUSTER_SIZE: usize = 2;
+const MATH_WARPGROUPS: usize = 2;
 
 /// Compute capability 9.0.
 pub static SM90: Generation = Generation {
     capability: 90,
     program: &PROGRAM,
     threads: 384,
-    storing_warps: MATH_WARPS,
+    storing_warps: MATH_WARPGROUPS,
     takes,
     kernel: |form| match form {
         Form::KMajor => &K_MAJOR,
-        Form::MnMajor => &MN_MAJOR,
+        Form::MnMajor | Form::BothMnMajor => &MN_MAJOR,
         Form::SplitAccumulation => &SPLIT_ACCUMULATION,
     },
     boxes,
+    whole_widths: whole::widths,
+    whole_tiles: whole::tiles,
 };
 
 static PROGRAM: Program = Program {
@@ -36,6 +41,7 @@ static PROGRAM: Program = Program {
         source!("loader.cuh"),
         source!("product.cuh"),
         source!("store.cuh"),
+        source!("storer.cuh"),
         source!("sum.cuh"),
         source!("tile_queue.cuh"),
         source!("tma.cuh"),
@@ -46,31 +52,33 @@ static PROGRAM: Program = Program {
     max_shared_bytes: 226 << 10,
 };
 
-/// It stores a 16-bit result of the product's shape. The inputs have that type, or are FP8 as TN.
+/// It stores a result of the product's shape, in 16 bits or fp32. The inputs are FP8 as TN, or have one
+/// 16-bit type, which a 16-bit result shares.
 fn takes(call: &FusedCall) -> bool {
-    let (inputs, result) = ([call.x.dtype, call.w.dtype], call.epilogue.result);
-    let inputs_fit = match call.form {
-        _ if inputs == [result.dtype; 2] => call.form != Form::SplitAccumulation,
-        Form::MnMajor => false,
-        Form::KMajor | Form::SplitAccumulation => inputs.iter().all(|dtype| dtype.is_fp8()),
+    use DType::{Bf16, F16, F32};
+    let (result, shape) = (call.epilogue.result, call.shape());
+    let types_fit = match [call.x.dtype, call.w.dtype, result.dtype] {
+        [Bf16, Bf16, Bf16 | F32] | [F16, F16, F16 | F32] => call.form != Form::SplitAccumulation,
+        [x, w, Bf16 | F16 | F32] => {
+            x.is_fp8() && w.is_fp8() && call.form.is_mn_major() == [false; 2]
+        }
+        _ => false,
     };
-    let has_products_shape = (result.rows, result.columns) == (call.x.rows, call.m());
-    inputs_fit && has_products_shape && matches!(result.dtype, DType::Bf16 | DType::F16)
+    types_fit && (result.rows, result.columns) == (shape.n, shape.m)
 }
 
-/// As `loader.cuh` and `store.cuh` move them. Each SM of a cluster loads half of W for both.
+/// As `loader.cuh` and `storer.cuh` move them. Each SM of a cluster loads half of W for both.
 fn boxes(variant: &FusedVariant) -> [[usize; 2]; 3] {
     let (width, block_k) = (variant.width, K_BLOCK_BYTES / variant.types[0].size());
-    let w_rows = if variant.form == Form::MnMajor {
-        block_k
-    } else {
-        width
-    };
-    let d_columns = if width.is_multiple_of(128) { 64 } else { 32 };
+    let [is_x_mn_major, is_w_mn_major] = variant.form.is_mn_major();
+    let x_rows = if is_x_mn_major { block_k } else { TILE_ROWS };
+    let w_rows = if is_w_mn_major { block_k } else { width };
+    let has_wide_boxes = width.is_multiple_of(128) && variant.types[2] != DType::F32;
+    let d_columns = if has_wide_boxes { 64 } else { 32 };
     [
-        [TILE_ROWS, block_k],
+        [x_rows, block_k],
         [w_rows / 2, block_k],
-        [TILE_ROWS / MATH_WARPS, d_columns],
+        [TILE_ROWS / MATH_WARPGROUPS, d_columns],
     ]
 }
 
@@ -95,7 +103,7 @@ const fn kernel(widths: &'static [(usize, f64)], mma_share: f64) -> FusedKernel 
     FusedKernel {
         tile_rows: TILE_ROWS,
         k_block_bytes: K_BLOCK_BYTES,
-        cluster_size: 2,
+        cluster_size: CLUSTER_SIZE,
         widths,
         max_ranks: MAX_RANKS,
         max_flags: MAX_FLAGS,

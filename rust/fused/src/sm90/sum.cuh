@@ -2,6 +2,7 @@
 // sum kernel, the parts have been rounded, and are added in fp32 and in rank order.
 #pragma once
 
+#include "../common/flags.cuh"
 #include "store.cuh"
 
 // A part is read once, so it must not push the GEMM's operands out of the cache.
@@ -138,14 +139,15 @@ using LateSum = Half<kLateBoxes, false>;
 // Sums an outgoing tile, once the peers' parts are there. If the wait for them gives up, the tile
 // is moved below the slot's last row, where nothing is stored.
 template <typename Work>
-DEVICE void sum_tile(const Arguments &arguments, Outgoing &tile, u32 boxes, Work meanwhile) {
+DEVICE void sum_tile(const Arguments &arguments, Outgoing &tile, Work meanwhile) {
   if (!arguments.is_retry && !(await_ready_flag(arguments, 0) & 1))
     tile.at.row = arguments.slot_rows;
   __syncwarp();
-  EarlySum{arguments, boxes, tile.at}.sum(meanwhile);
-  fill_boxes(boxes, tile.late);
+  EarlySum{arguments, tile.boxes, tile.at}.sum(meanwhile);
+  __syncwarp();
+  fill_boxes<kLateBoxes>(tile.boxes, tile.late);
   __syncwarp();
   tile.at.column += kEarlyBoxes * kBoxColumns;
-  LateSum{arguments, boxes, tile.at}.sum(meanwhile);
+  LateSum{arguments, tile.boxes, tile.at}.sum(meanwhile);
   tile.at.column = kNone;
 }

@@ -4,10 +4,6 @@
 
 #include "barrier.cuh"
 
-struct Corner {
-  u32 column, row, plane;
-};
-
 #define LOAD_BOX "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
 
 DEVICE void prefetch_map(const TensorMap &map) {
@@ -32,15 +28,15 @@ DEVICE void multicast_box(u32 to, const TensorMap &map, Corner at, u32 barrier) 
                : "memory");
 }
 
+#define STORE_OPERANDS                                                                  \
+  " [%0, {%1, %2, %3}], [%4];" ::"l"(&map), "r"(at.column), "r"(at.row), "r"(at.plane), \
+      "r"(from) : "memory"
+
 DEVICE void store_box(const TensorMap &map, Corner at, u32 from) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
-      "r"(at.column), "r"(at.row), "r"(at.plane), "r"(from)
-      : "memory");
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group" STORE_OPERANDS);
 }
 
-// Waits until lane 0's stores have read their shared memory.
-DEVICE void await_stores_read() {
-  if (lane_id() == 0) asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
-  __syncwarp();
+// L2 adds each element to the tensor's, and rounds the sum. In fp32 it takes subnormal values as 0.
+DEVICE void add_box(const TensorMap &map, Corner at, u32 from) {
+  asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group" STORE_OPERANDS);
 }

@@ -1,9 +1,10 @@
-// The tensor cores: one warpgroup multiplies 64 rows of a stage by all of its W.
+// The tensor cores: one warpgroup multiplies 64 rows of a stage by its W.
 #pragma once
 
 #include "layout.cuh"
 
 using Accumulators = float[WIDTH / 2];
+using MmaSums = float[MMA_WIDTH / 2];
 
 // The descriptors are operands 0 and 1, so an accumulator has the same number at every width.
 #define NAMES_128                                                                            \
@@ -31,50 +32,76 @@ using Accumulators = float[WIDTH / 2];
 #define TYPE_5 ".e5m2"
 #if X_TYPE == E4M3 || X_TYPE == E5M2
 #define SHAPE_K "k32"
-#define TRANSPOSED(mn_major) ""
+#define TRANSPOSED(x, w) ""
 #else
 #define SHAPE_K "k16"
-#define TRANSPOSED(mn_major) ", 0, " #mn_major
+#define TRANSPOSED(x, w) ", " #x ", " #w
 #endif
 
-#define WGMMA_OF(width, x_type, w_type, mn_major, adds, use)         \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #width SHAPE_K    \
-               ".f32" TYPE_##x_type TYPE_##w_type " {" NAMES_##width \
-               "}, %0, %1, " adds ", 1, 1" TRANSPOSED(mn_major) ";"  \
+#define WGMMA_OF(width, x_type, w_type, x_mn, w_mn, adds, use)        \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #width SHAPE_K     \
+               ".f32" TYPE_##x_type TYPE_##w_type " {" NAMES_##width  \
+               "}, %0, %1, " adds ", 1, 1" TRANSPOSED(x_mn, w_mn) ";" \
                : "+l"(x), "+l"(w), OPERANDS_##width(use))
 #define EXPAND(macro, ...) macro(__VA_ARGS__)
-#define WGMMA(adds, use) EXPAND(WGMMA_OF, WIDTH, X_TYPE, W_TYPE, W_MN_MAJOR, adds, use)
+#define WGMMA(adds, use) \
+  EXPAND(WGMMA_OF, MMA_WIDTH, X_TYPE, W_TYPE, X_MN_MAJOR, W_MN_MAJOR, adds, use)
 
 // A product that starts the sums only writes them, which leaves their registers free before it.
-enum class Product { kStarts, kAdds };
+// One that restarts them does the same in the registers that they had, which ptxas would not reuse.
+enum class Product { kStarts, kRestarts, kAdds };
 
 template <Product product>
-DEVICE void wgmma(Accumulators &sums, u64 x, u64 w) {
+DEVICE void wgmma(MmaSums &sums, u64 x, u64 w) {
   if constexpr (product == Product::kStarts) {
     WGMMA("0", "=f");
+  } else if constexpr (product == Product::kRestarts) {
+    WGMMA("0", "+f");
   } else {
     WGMMA("1", "+f");
   }
 }
 
-// The 128-byte swizzle, with 1024 bytes from one group of eight rows to the next.
-DEVICE u64 descriptor(u32 address, u32 leading_bytes) {
-  const u32 low = (address & 0x3ffff) / 16 | (leading_bytes / 16) << 16;
-  return u64{1} << 62 | u64{1024 / 16} << 32 | low;
-}
+// The descriptors of an input in the stages: the 128-byte swizzle, with 1024 bytes from one group
+// of eight rows to the next.
+template <bool is_mn_major>
+class Descriptors {
+ public:
+  // `address` is in the first stage. The shuffle keeps ptxas from working this out anew for each k
+  // block.
+  DEVICE Descriptors(u32 address)
+      : first_(__shfl_sync(~0u, (address & 0x3ffff) / 16 | kLeadingBytes / 16 << 16, 0)) {}
 
-// Starts the four products of one k block, as one group.
+  // A `quarter` of a k block is a quarter of each row, or of an MN-major input's rows.
+  DEVICE u64 of(u32 stage, u32 quarter, u32 column = 0) const {
+    constexpr u32 kQuarterBytes = (is_mn_major ? kSquareBytes : kBlockBytes) / 4;
+    const u32 within = (quarter * kQuarterBytes + column * kBlockBytes) / 16;
+    return u64{1} << 62 | u64{1024 / 16} << 32 | first_ + stage * (kStageBytes / 16) + within;
+  }
+
+ private:
+  static constexpr u32 kLeadingBytes = is_mn_major ? kSquareBytes : 16;
+  const u32 first_;
+};
+
+// What one warpgroup multiplies.
+struct Inputs {
+  Descriptors<X_MN_MAJOR> x;
+  Descriptors<W_MN_MAJOR> w;
+
+  DEVICE Inputs(u32 stages, u32 warpgroup)
+      : x(stages + warpgroup * (kXBytes / kMathWarpgroups)), w(stages + kXBytes) {}
+};
+
+// Starts the four products of one k block, from `column` of the tile on, as one group.
 template <Product product>
-DEVICE void multiply_block(Accumulators &sums, u32 stage, u32 warpgroup) {
-  // In units of 16 bytes: a quarter of a row, or where W is MN-major, a quarter of its rows.
-  constexpr int kXStep = kBlockBytes / 4 / 16;
-  constexpr int kWStep = W_MN_MAJOR ? kBlockK / 4 * kBlockBytes / 16 : kXStep;
-  const u64 x = descriptor(stage + warpgroup * (kXBytes / 2), 16);
-  const u64 w = descriptor(stage + kXBytes, W_MN_MAJOR ? kBlockK * kBlockBytes : 16);
+DEVICE void multiply_block(MmaSums &sums, const Inputs &inputs, u32 stage, u32 column = 0) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  wgmma<product>(sums, x, w);
+  wgmma<product>(sums, inputs.x.of(stage, 0), inputs.w.of(stage, 0, column));
 #pragma unroll
-  for (int i = 1; i < 4; i++) wgmma<Product::kAdds>(sums, x + kXStep * i, w + kWStep * i);
+  for (int i = 1; i < 4; i++) {
+    wgmma<Product::kAdds>(sums, inputs.x.of(stage, i), inputs.w.of(stage, i, column));
+  }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
@@ -85,7 +112,7 @@ DEVICE void await_products() {
 }
 
 // Keeps the compiler from reading the sums before the wait that precedes this.
-DEVICE void pin(Accumulators &sums) {
+DEVICE void pin(MmaSums &sums) {
 #pragma unroll
   for (float &sum : sums) asm volatile("" : "+f"(sum)::"memory");
 }

@@ -12,8 +12,8 @@ use te_overlap_plan::{Problem, Region, RowCopy, Schedule, Space, Step};
 use crate::buffer::Buffer;
 
 /// Bytes behind each result, which must stay as they are.
-const GUARD: usize = 4096;
-const SCALES: [f32; 2] = [0.5, 4.0];
+pub const GUARD: usize = 4096;
+pub const SCALES: [f32; 2] = [0.5, 4.0];
 /// What rows hold before they arrive. It is finite, so that a tile made of it shows among NaNs.
 const STALE: f32 = 3.0;
 
@@ -161,7 +161,7 @@ pub fn cases(variant: Variant, scale: usize) -> Vec<Case> {
 }
 
 /// Integers from -2 to 2, which every type has, and whose sums FP8's accumulators keep exact.
-fn numbers(seed: u32, count: usize) -> Vec<f32> {
+pub fn numbers(seed: u32, count: usize) -> Vec<f32> {
     let mut state = seed.wrapping_mul(0x9e37_79b9) | 1;
     let next = || {
         state ^= state << 13;
@@ -172,13 +172,13 @@ fn numbers(seed: u32, count: usize) -> Vec<f32> {
     std::iter::repeat_with(next).take(count).collect()
 }
 
-fn encode(dtype: DType, values: &[f32]) -> Vec<u8> {
+pub fn encode(dtype: DType, values: &[f32]) -> Vec<u8> {
     let mut bytes = vec![0; values.len() * dtype.size()];
     dtype.encode(values, &mut bytes);
     bytes
 }
 
-fn decode(dtype: DType, bytes: &[u8]) -> Vec<f32> {
+pub fn decode(dtype: DType, bytes: &[u8]) -> Vec<f32> {
     let mut values = vec![0.0; bytes.len() / dtype.size()];
     dtype.decode(bytes, &mut values);
     values
@@ -241,8 +241,8 @@ impl Case {
                 Ending::Bias => Epilogue::bias(result, matrix(bias, 1, m, d_type)).unwrap(),
                 Ending::AddToResult => Epilogue {
                     kind: &ADD_TO_RESULT,
-                    result,
                     operands: [Some(result), None],
+                    ..Epilogue::plain(result)
                 },
             },
         };

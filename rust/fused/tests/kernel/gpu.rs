@@ -8,9 +8,10 @@ use te_overlap_device::{Address, Argument, Device, Grid, HostTwin, Kernel};
 use te_overlap_device::{DeviceKind, Launcher, Program, Result, open_device, source};
 
 use crate::case::{Call, Peers, Work, cases, variants};
+use crate::whole::WholeCase;
 
 /// Runs one test at a time, since each wants all SMs.
-fn on_gpu(test: impl FnOnce(&Arc<dyn Device>) -> Result<()>) {
+pub fn on_gpu(test: impl FnOnce(&Arc<dyn Device>) -> Result<()>) {
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     test(&open_device(Some(DeviceKind::Cuda), 0).unwrap()).unwrap();
@@ -104,6 +105,8 @@ fn it_finishes_on_the_sms_that_another_kernel_leaves() {
                 .filter(|case| case.sums),
         );
         let all_clusters = gpu.info().sms / 2;
+        let whole = WholeCase::of_many_tiles();
+        whole.check(gpu, all_clusters, &|work| work())?;
         for case in &summing {
             case.check(
                 gpu,
@@ -147,6 +150,7 @@ fn it_finishes_on_the_sms_that_another_kernel_leaves() {
             {
                 case.check(gpu, &[call])?;
             }
+            whole.check(gpu, all_clusters, &around)?;
             let peers = Peers::BehindStart { lacks_sms: true };
             for case in &summing {
                 case.check(gpu, &[Call { peers, ..call }])?;

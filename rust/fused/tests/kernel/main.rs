@@ -10,6 +10,7 @@
 mod buffer;
 mod case;
 mod gpu;
+mod whole;
 
 use case::{Call, Peers, cases, variants};
 use te_overlap_device::open_host;
