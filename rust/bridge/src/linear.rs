@@ -5,7 +5,7 @@
 
 use te_overlap::engine::Engine;
 use te_overlap::process::guarded;
-use te_overlap::{CpuGemm, DeviceKind, Error, Result, Stream};
+use te_overlap::{CpuGemm, DeviceKind, Error, GemmChoice, Result, Stream};
 use te_overlap_device::ensure;
 use te_overlap_linear::{Buffer, Call, Gemms, HostKernels, Kernels, Linear, Neighbours, Queue};
 use te_overlap_linear::{Sizes, Tensors, words};
@@ -119,9 +119,11 @@ pub(crate) unsafe fn run_linear(pass: usize, callback: &KernelCallback) -> Resul
                 sms: device.info().sms,
             },
         );
+        let is_library_only = any_object.core().group().gemm_choice() == GemmChoice::Library;
+        let whole = any_object.current.whole_gemm.filter(|_| !is_library_only);
         let (kernels, gemms): (&dyn Kernels, _) = match (device.info().kind, any_object.backend) {
             (DeviceKind::Host, _) => (&on_host, Gemms::Cpu(CpuGemm::new(device)?)),
-            (_, GemmBackend::Te(Some(runner))) => (&on_gpu, Gemms::CublasLt(runner)),
+            (_, GemmBackend::Te(Some(runner))) => (&on_gpu, Gemms::CublasLt(runner, whole)),
             _ => {
                 return Err(Error::Unavailable(
                     "TE's cuBLASLt has not been found".into(),

@@ -3,12 +3,13 @@
 use std::ops::Range;
 
 use te_overlap_device::{Address, Device, Result, Stream};
+use te_overlap_fused::WholeGemm;
 use te_overlap_gemm::{Accumulation, CpuGemm, CublasLtRunner, Gemm, Names, Operands};
 
 /// What multiplies on a device.
 pub enum Gemms {
-    /// On CUDA.
-    CublasLt(&'static CublasLtRunner),
+    /// On CUDA. The second takes those GEMMs that run whole for which it is faster.
+    CublasLt(&'static CublasLtRunner, Option<&'static WholeGemm>),
     /// On the host device.
     Cpu(CpuGemm),
 }
@@ -44,7 +45,13 @@ impl Gemm for BoundGemm<'_> {
 
     fn run(&self, operands: &Operands, sms: usize, stream: Stream) -> Result<()> {
         operands.check(self.device.info().id)?;
-        // SAFETY: they have just been checked.
+        if let Gemms::CublasLt(_, Some(whole)) = self.gemms
+            // SAFETY: they have just been checked.
+            && unsafe { whole.queue(&operands.map(|it| *it), self.accumulation, sms, stream)? }
+        {
+            return Ok(());
+        }
+        // SAFETY: the same.
         unsafe { self.run_checked(operands, sms, stream) }
     }
 
@@ -54,7 +61,7 @@ impl Gemm for BoundGemm<'_> {
         unsafe {
             match self.gemms {
                 Gemms::Cpu(gemm) => gemm.run_checked(operands, sms, stream),
-                Gemms::CublasLt(runner) => {
+                Gemms::CublasLt(runner, _) => {
                     let operands = operands.raw_on(self.device.info().id, &Names::TE)?;
                     runner.queue(
                         &operands,

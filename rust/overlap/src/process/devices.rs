@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use te_overlap_device::{
     Device, DeviceKind, Result, Stream, current_context, lock, open_device, open_host,
 };
+use te_overlap_fused::WholeGemm;
 use te_overlap_gemm::CublasLtRunner;
 
 use super::calls::{self, Replays, Tally};
@@ -25,6 +26,8 @@ static RUNNERS: ByContext<&CublasLtRunner> = Mutex::new(BTreeMap::new());
 pub struct CurrentDevice {
     /// The device itself.
     pub device: Arc<dyn Device>,
+    /// For the GEMMs of a linear layer that run whole. The host has none.
+    pub whole_gemm: Option<&'static WholeGemm>,
     /// The number of its CUDA context; 0 on the host.
     pub(super) context: usize,
     /// Callers in other languages cannot capture on the host.
@@ -48,6 +51,7 @@ impl CurrentDevice {
             };
             return Ok(Self {
                 device,
+                whole_gemm: None,
                 context: 0,
                 replays: None,
             });
@@ -60,7 +64,10 @@ impl CurrentDevice {
         // A thread that had no context has one now, and it may be a known one.
         let context = current_context()?;
         let uncounted = |why: &_| log::info!("a captured call will count once: {why}");
+        let unused = |why: &_| log::info!("a library will run all whole GEMMs: {why}");
         let opened = || Self {
+            whole_gemm: (WholeGemm::new(&device).inspect_err(unused).ok())
+                .map(|it| &*Box::leak(Box::new(it))),
             replays: Replays::leak(&*device).inspect_err(uncounted).ok(),
             device,
             context,
