@@ -32,7 +32,7 @@ class Blocks(Model):
     """Two transformer layers, whose weights have a main_grad as under Megatron's DDP."""
 
     halves = ("attention", "mlp") * 2
-    has_main_grads = True
+    has_main_grads = has_hooks = True
 
     def __init__(self, case, overlap):
         super().__init__(case, overlap)
@@ -42,19 +42,20 @@ class Blocks(Model):
             for weight in self.weights:
                 weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)
                 weight.grad_added_to_main_grad = False
-            watch_main_grads(self.module, self.seen)
+            if self.has_hooks:
+                watch_main_grads(self.module, self.seen)
 
     def half(self, kind):
-        first, second, width = (
-            ("qkv", "proj", HIDDEN) if kind == "attention" else ("fc1", "fc2", WIDE)
-        )
+        hidden, is_mlp = self.case.hidden, kind == "mlp"
+        first, second, width = ("fc1", "fc2", WIDE) if is_mlp else ("qkv", "proj", hidden)
         on, common = self.overlap, self.parallel | {"fuse_wgrad_accumulation": self.has_main_grads}
+        common["bias"] = hidden == HIDDEN  # The fused GEMM makes no bias gradient.
         column = dict.fromkeys(("ub_overlap_ag", "ub_bulk_dgrad", "ub_bulk_wgrad"), on) | common
         row = dict.fromkeys(("ub_overlap_ag", "ub_overlap_rs"), on) | common
         return Half(
-            te.LayerNormLinear(HIDDEN, width, parallel_mode="column", ub_name=first, **column),
+            te.LayerNormLinear(hidden, width, parallel_mode="column", ub_name=first, **column),
             torch.nn.Tanh(),
-            te.Linear(width, HIDDEN, parallel_mode="row", ub_name=second, **row),
+            te.Linear(width, hidden, parallel_mode="row", ub_name=second, **row),
         )
 
     def build(self):
@@ -129,6 +130,21 @@ def lower_sequence_numbers(node, number):
             lower_sequence_numbers(earlier, number)
 
 
+class ReducedByModule(Blocks):
+    """As FSDP does, something other than Megatron's DDP reads gradients when a module is done."""
+
+    has_hooks = False
+
+    def __init__(self, case, overlap):
+        super().__init__(case, overlap)
+        for weight in self.weights:
+            del weight.grad_added_to_main_grad
+        self.parts[1].register_full_backward_hook(self.read_gradient)
+
+    def read_gradient(self, mlp, *_):
+        self.seen["fc2's main_grad after its module"] = mlp[-1].weight.main_grad.clone()
+
+
 class Fsdp(Blocks):
     """Each half frees its weights and reduces their gradients as soon as its backward pass ends."""
 
@@ -148,5 +164,6 @@ MODELS = {
     "across_graphs": AcrossGraphs,
     "checkpointed": Checkpointed,
     "two_mlps": TwoMlps,
+    "reduced_by_module": ReducedByModule,
     "fsdp": Fsdp,
 }

@@ -27,6 +27,9 @@ class Case:
     """Some counts of `_layer/linear/moves.py`, for each step."""
     tokens: tuple[int, ...] = (CAPACITY,)
     """For each micro-batch of a step."""
+    hidden: int = HIDDEN
+    capacity: int = CAPACITY
+    """Only the models of blocks.py take other sizes."""
     model: str = "gpt"
     """Megatron's GPT of two layers, or a key of `MODELS` in te_models.py or blocks.py."""
     config: dict = field(default_factory=dict)
@@ -100,6 +103,8 @@ LLAMA = Case(
     },
     change="wrap_in_ddp",
 )
+# Its dgrads and wgrads are large enough for the fused GEMM.
+LARGE_BLOCKS = Case(2 * LAYER, {"backward": 8}, (4096,), hidden=4096, capacity=4096, model="blocks")
 NO_PASSES = {"forward": 0, "backward": 0}
 
 
@@ -212,6 +217,9 @@ CASES = {
     "blocks_with_two_mlps": Case(
         LAYER + 5, passes(6, moved=2, early=1, copied=1), model="two_mlps", recipe="tensorwise"
     ),
+    "blocks_reduced_by_module": Case(2 * LAYER, passes(8, early=2), model="reduced_by_module"),
+    "large_blocks": LARGE_BLOCKS,
+    "large_blocks_fp8": replace(LARGE_BLOCKS, recipe="tensorwise"),
     "blocks_under_fsdp": Case(2 * LAYER, NO_PASSES, model="fsdp", replicas=2),
     "swapped_function": Case(5, NO_PASSES, model="swapped"),
     # TE's other ways into overlap, which Megatron's GPT does not take by default.

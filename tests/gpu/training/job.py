@@ -64,7 +64,9 @@ def relative_errors(results, expected):
 
 def run(case):
     makes_moves = case.change in ("wrap_in_ddp", "wrap_in_bf16_ddp") or case.model in blocks.MODELS
-    os.environ.update((cases.SLOW if makes_moves else {}) | case.environment)
+    os.environ.update(
+        (cases.SLOW if makes_moves and case.hidden == cases.HIDDEN else {}) | case.environment
+    )
     # Only a layer that is there before initialize_ub() can waive multicast.
     if hasattr(te.module.base.initialize_ub, "__wrapped__"):
         os.environ.pop("UB_SKIPMC", None)
@@ -77,7 +79,7 @@ def run(case):
     # As Megatron calls it: with no dtype.
     modes = te.UserBufferQuantizationMode
     te.module.base.initialize_ub(
-        shape=[cases.CAPACITY, cases.HIDDEN],
+        shape=[case.capacity, case.hidden],
         tp_size=cases.TP,
         quantization_modes=[modes.FP8 if case.recipe else modes.NONE],
         ub_cfgs=case.ub_cfgs,

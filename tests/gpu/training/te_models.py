@@ -59,7 +59,7 @@ class Model:
     def step(self, generator):
         outputs = {}
         for number, count in enumerate(self.case.tokens):
-            shards = torch.randn(2, TP, count // TP // 2, 2, HIDDEN, generator=generator)
+            shards = torch.randn(2, TP, count // TP // 2, 2, self.case.hidden, generator=generator)
             tokens, gradient = shards[:, dist.get_rank() % TP].to("cuda", self.dtype)
             tokens = tokens.clone().requires_grad_()
             with self.autocast():

@@ -16,6 +16,10 @@ pub use host::HostKernels;
 /// that is raised to the largest magnitude before any scaling or rounding.
 #[derive(Clone, Copy, Debug)]
 #[allow(
+    clippy::large_enum_variant,
+    reason = "it lives on the stack for one launch"
+)]
+#[allow(
     missing_docs,
     reason = "x is the input, z the result, and d marks a gradient"
 )]

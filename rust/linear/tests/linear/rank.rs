@@ -42,7 +42,11 @@ impl Rank {
         let device = open_device(Some(DeviceKind::Host), 0).unwrap();
         let mut settings = Settings::default();
         (settings.timeout, settings.link_gbps) = (Some(Duration::from_secs(60)), Some(link_gbps));
-        settings.cost_model = Some("sm_gflops=5,tile_bytes=0.001,idle_loss=0.001".parse::<Fit>().unwrap());
+        settings.cost_model = Some(
+            "sm_gflops=5,tile_bytes=0.001,idle_loss=0.001"
+                .parse::<Fit>()
+                .unwrap(),
+        );
         Self {
             kernels: HostKernels(device.clone()),
             gemms: Gemms::Cpu(CpuGemm::new(&device).unwrap()),
