@@ -198,6 +198,18 @@ def test_data_that_waits_in_a_buffer_survives_another_user(model, name):
     assert model.moved() == ([2, 0, 1, 1] if name == "fc2" else [2, 0, 0, 0])
 
 
+def test_a_layer_moves_the_tenant_out_of_its_own_buffer(model):
+    def run_another_mlp(_):
+        with torch.enable_grad():
+            model.mlp(start(5.0), "'").backward()
+
+    middle = model.attention(start())
+    middle.register_hook(run_another_mlp)
+    model.mlp(middle).backward()
+    assert dict(model.hooks) == dict.fromkeys(NAMES, 8) | {"fc1'": 10, "fc2'": 10}
+    assert model.moved() == [2, 0, 1, 1]
+
+
 def test_a_wgrad_runs_by_itself_if_its_partners_pass_has_gone_first(model):
     middle = model.attention(start())
     # The two halves are parallel branches, and autograd runs the higher number first.

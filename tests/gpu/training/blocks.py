@@ -117,7 +117,7 @@ class TwoMlps(Blocks):
         attention, first, second = self.parts
         tokens = attention(tokens)
         # Autograd goes by these numbers, so it runs the first MLP's nodes before the second's.
-        paired, other = first(tokens), second(tokens)
+        paired, other = first(tokens), -second(tokens)
         lowest = tokens.grad_fn._sequence_nr()
         lower_sequence_numbers(other.grad_fn, lowest)
         return paired + other
