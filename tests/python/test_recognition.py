@@ -11,6 +11,11 @@ def test_every_release_is_recognised(te_python):
     assert recognition.difference(te_python) is None
 
 
+def test_the_linears_serve_only_the_source_of_one_release(te_python, request):
+    is_served = request.node.callspec.params["te_python"] == "2.21.0"
+    assert recognition.has_known_linears(te_python) == is_served
+
+
 @pytest.mark.parametrize("te_python", ["2.21.0"], indirect=True)
 @pytest.mark.parametrize(
     ("file", "old", "new", "named"),
@@ -27,6 +32,7 @@ def test_a_change_that_matters_is_named(te_python, tmp_path, file, old, new, nam
     path.write_text(path.read_text().replace(old, new))
     difference = recognition.difference(altered)
     assert file in difference and named in difference
+    assert recognition.has_known_linears(altered) == (file == "base.py")
 
 
 def test_a_te_without_source_is_not_recognised(tmp_path):
