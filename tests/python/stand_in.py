@@ -264,6 +264,7 @@ def _install_torch():
         "torch",
         **{"uint8": UINT8, "float32": FP32, "float16": FP16, "bfloat16": BF16},
         **{"dtype": DType, "Tensor": Tensor},
+        __version__="2.10.0a0+local",
         is_grad_enabled=lambda: state.grad_enabled,
         is_autocast_enabled=lambda: state.autocast is not None,
         get_autocast_dtype=lambda _: state.autocast,

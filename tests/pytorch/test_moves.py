@@ -127,7 +127,7 @@ class Node(torch.autograd.Function):
         else:
             layer.linear.gather_buffer.vacate()
             layer.weight.main_grad += layer.x * layer.dy
-        return None, 2 * dy, torch.zeros(1), None
+        return None, 2 * dy, layer.hand_over(torch.zeros(1)), None
 
 
 @pytest.fixture
@@ -143,6 +143,14 @@ def test_a_hook_sees_the_wgrad_that_was_held_back(model):
     model.mlp(model.attention(start())).backward()
     assert model.hooks == [("fc1", 8), ("fc2", 8), ("qkv", 8), ("proj", 8)]
     assert model.moved() == [2, 0, 1, 0]
+
+
+def test_a_weight_gets_its_gradient_from_a_node_that_follows_the_wgrad(model):
+    loss, given = model.mlp(model.attention(start())), []
+    release, weight = model.layers[-1].release(), model.weights["fc2"]
+    release.register_hook(lambda results, _: given.append((results[0], weight.main_grad)))
+    loss.backward()
+    assert given == [(torch.zeros(1), 8)]
 
 
 def test_hooks_come_in_the_same_order_on_tes_path(model):

@@ -48,7 +48,9 @@ def install() -> None:
     block_fp8.install()
     modules.install()
     fusible.install()
-    if recognition.has_known_linears(folder):
+    # The linears use private functions of autograd.
+    torch_release = tuple(map(int, sys.modules["torch"].__version__.split(".")[:2]))
+    if torch_release >= (2, 10) and recognition.has_known_linears(folder):
         from .linear import te
 
         te.install()

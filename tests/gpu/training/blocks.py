@@ -145,6 +145,27 @@ class ReducedByModule(Blocks):
         self.seen["fc2's main_grad after its module"] = mlp[-1].weight.main_grad.clone()
 
 
+class HooksOnAnotherStream(Blocks):
+    """Megatron Bridge builds DDP on a side stream, on which the weights' hooks then run."""
+
+    def __init__(self, case, overlap):
+        super().__init__(case, overlap)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            self.accumulators = [it.expand_as(it).grad_fn.next_functions for it in self.weights]
+
+    def forward(self, tokens):
+        for part in self.parts:
+            tokens = part(tokens)
+            tokens.register_hook(lambda _: torch.cuda._sleep(10**8))
+        return tokens
+
+
+class Fp8Weights(Blocks):
+    def build(self):
+        with te.quantized_model_init(recipe=self.recipe):
+            return super().build()
+
+
 class Fsdp(Blocks):
     """Each half frees its weights and reduces their gradients as soon as its backward pass ends."""
 
@@ -165,5 +186,7 @@ MODELS = {
     "checkpointed": Checkpointed,
     "two_mlps": TwoMlps,
     "reduced_by_module": ReducedByModule,
+    "hooks_on_another_stream": HooksOnAnotherStream,
+    "blocks_of_fp8_weights": Fp8Weights,
     "fsdp": Fsdp,
 }

@@ -103,6 +103,7 @@ LLAMA = Case(
     },
     change="wrap_in_ddp",
 )
+BLOCKS = Case(2 * LAYER, passes(8, moved=4, early=2), model="blocks")
 # Its dgrads and wgrads are large enough for the fused GEMM.
 LARGE_BLOCKS = Case(2 * LAYER, {"backward": 8}, (4096,), hidden=4096, capacity=4096, model="blocks")
 NO_PASSES = {"forward": 0, "backward": 0}
@@ -208,8 +209,8 @@ CASES = {
         chunks=2,
         steps=1,
     ),
-    "blocks": Case(2 * LAYER, passes(8, moved=4, early=2), model="blocks"),
-    "blocks_fp8": Case(2 * LAYER, passes(8, moved=4, early=2), model="blocks", recipe="delayed"),
+    "blocks": BLOCKS,
+    "blocks_fp8": replace(BLOCKS, recipe="delayed"),
     "blocks_in_one_graph": Case(2 * LAYER, NO_PASSES, model="one_graph"),
     "blocks_in_separate_graphs": Case(2 * LAYER, NO_PASSES, model="separate_graphs"),
     "blocks_across_graphs": Case(2 * LAYER, passes(4), model="across_graphs"),
@@ -218,6 +219,10 @@ CASES = {
         LAYER + 5, passes(6, moved=2, early=1, copied=1), model="two_mlps", recipe="tensorwise"
     ),
     "blocks_reduced_by_module": Case(2 * LAYER, passes(8, early=2), model="reduced_by_module"),
+    "blocks_with_hooks_on_another_stream": replace(
+        BLOCKS, model="hooks_on_another_stream", environment={"CUDA_DEVICE_MAX_CONNECTIONS": "32"}
+    ),
+    "blocks_fp8_weights": replace(BLOCKS, model="blocks_of_fp8_weights", recipe="delayed", steps=1),
     "large_blocks": LARGE_BLOCKS,
     "large_blocks_fp8": replace(LARGE_BLOCKS, recipe="tensorwise"),
     "blocks_under_fsdp": Case(2 * LAYER, NO_PASSES, model="fsdp", replicas=2),

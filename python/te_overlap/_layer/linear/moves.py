@@ -6,7 +6,7 @@ pair up in the forward pass, so it does not matter in which order a pipeline run
 No result depends on the partner's pass ever running:
 
 - A held wgrad has an autograd node of its own, `_Release`, which leads to the weight. So hooks on
-  the weight, such as DDP's, wait for that node, and the node runs the wgrad if no pass has.
+  the weight, such as DDP's, wait for that node and its stream. It runs the wgrad if no pass has.
 - Data that waits in a buffer has a `tenant` there, which any other user of the buffer moves out.
 """
 
@@ -65,6 +65,8 @@ class Member:
     held: _HeldWgrad | None = None
     gathered_in: int | None = None
     """The backward call in which a later layer has gathered its input."""
+    unreleased: Tensor | None = None
+    """The gradient that its `_Release` will give the weight."""
 
     def enter(self, node: Any, saved: Tensor | None) -> None:
         """Comes once `node` has saved the block `saved` for the backward pass."""
@@ -101,6 +103,16 @@ class Member:
             earlier.later = linear.gather_buffer.shape.tenant = weakref.ref(self)
         else:
             earlier.gathered_in, earlier.linear.gather_buffer.shape.tenant = task, self.earlier
+
+    def hand_over(self, dweight: Tensor | None) -> Tensor | None:
+        """What its own node returns for the weight. Any `_Release` returns `dweight` instead.
+
+        A hook may run on another stream, which waits only for the nodes that give it a gradient.
+        """
+        if not self.release:
+            return dweight
+        self.unreleased = dweight
+        return None
 
     def _earlier_to_help(self) -> Any:
         """The paired layer, if its pass will run in this backward call and on this stream."""
@@ -155,13 +167,17 @@ class _Release(torch.autograd.Function):  # type: ignore[misc]
     def forward(ctx: Any, weight: Tensor, member: Member | None) -> Tensor:
         ctx.member = member
         ctx.set_materialize_grads(False)
-        return weight.new_empty(0)
+        return torch.empty(0, device=weight.device)
 
     @staticmethod
-    def backward(ctx: Any, _: None) -> tuple[None, None]:
-        if ctx.member and ctx.member.held:
-            ctx.member.run_held_wgrad()
-        return None, None
+    def backward(ctx: Any, _: None) -> tuple[Tensor | None, None]:
+        if not (member := ctx.member):
+            return None, None
+        if member.held:
+            member.run_held_wgrad()
+        # Autograd would copy a gradient that has another owner.
+        dweight, member.unreleased = member.unreleased, None
+        return dweight, None
 
 
 _release = applier(_Release)

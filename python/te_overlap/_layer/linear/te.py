@@ -77,7 +77,8 @@ class _Function:
         )
         self.in_own_order = itemgetter(*places)
         results = [_QUANTIZED_RESULTS.format(prefix) for prefix in prefixes]
-        self.unserved = attrgetter(*" ".join([_UNSERVED, unserved, *results]).split())
+        self.quantized_results = attrgetter(*" ".join(results).split())
+        self.unserved = attrgetter(*f"{_UNSERVED} {unserved}".split())
         self.settings = attrgetter(*f"{_SETTINGS} {settings}".split(), *self.flags)
         # For each linear: three quantizers, and the cached FP8 weight.
         fp8_state = (
@@ -105,7 +106,7 @@ class _Kind(NamedTuple):
     names: Sequence[str]
     """Of its linears."""
     linears: Sequence[Linear]
-    """None of them if only the count of tokens keeps the call on TE's path."""
+    """None of them if the call takes TE's path, where another count of tokens might not."""
     may_hold: bool
     """Whether the last linear's wgrad may be held back, if its weight is under Megatron's DDP."""
     has_own_gelu: bool = False
@@ -240,12 +241,17 @@ def _kind_of(function: _Function, args: Any, tensors: Sequence[Any]) -> _Kind | 
         fp8_facts,
         *[it if it is None else _tensor_facts(it) for it in tensors],
     )
-    kinds = buffer.shape.kinds_of_call
-    if (kind := kinds.get(key, kinds)) is kinds:
+    kinds: dict[Any, _Kind | None] = buffer.shape.kinds_of_call
+    try:
+        kind = kinds[key]
+    except KeyError:
         if len(kinds) >= _MAX_KINDS:
             kinds.clear()
         kind = kinds[key] = _new_kind(function, args, tensors, fp8_facts)
-    return kind if tensors[0].is_contiguous() else None
+    # `fp8_buf` quantizes the results only of calls that fit their buffer.
+    if kind and (any(function.quantized_results(args)) or not tensors[0].is_contiguous()):
+        return kind._replace(linears=())
+    return kind
 
 
 class _Projection(Layer):
@@ -324,7 +330,7 @@ class _Projection(Layer):
         dx, dgamma, dbeta, dbias = self.backward(
             dy, kept, target, self.needs_dbias, self.gradient_scaler
         )
-        return dx, dgamma, dbeta, dweight, dbias
+        return dx, dgamma, dbeta, self.hand_over(dweight), dbias
 
 
 def _forward(
