@@ -102,6 +102,7 @@ pub(crate) unsafe fn run_linear(pass: usize, callback: &KernelCallback) -> Resul
             raw_call(address).map(|RawCall { layer, tensors }| Call {
                 linear: &(*(layer.described as *const Described)).linear,
                 tensors,
+                siblings: &[],
                 gather: object(layer.gather).map(|it| it as &dyn Buffer),
                 sum: object(layer.sum).map(|it| it as &dyn Buffer),
             })

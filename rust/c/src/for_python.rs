@@ -4,12 +4,16 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::time::Duration;
 
+use te_overlap::Stream;
 use te_overlap::comm_gemm::Pattern;
+use te_overlap_linear::Sibling;
 
-use crate::bootstrap::ReleaseCache;
+use crate::bootstrap::{AllGather, ReleaseCache};
+use crate::group::Purpose;
+use crate::linear::{self, Pass};
 use crate::matrix::CMatrix;
 use crate::status::{Status, entry};
-use crate::{Group, required};
+use crate::{Group, create, required};
 
 const PATTERNS: [Pattern; 3] = [
     Pattern::AllGather,
@@ -44,6 +48,54 @@ pub unsafe extern "C" fn nvte_overlap_private_matmul(
             let note = CStr::from_ptr(note).to_string_lossy();
             required("group", group)?.run(pattern, [a, b, d, gathered, bias], &note, stream)
         }
+    })
+}
+
+/// Makes a group for [`nvte_overlap_private_linear`].
+///
+/// # Safety
+/// As [`crate::nvte_overlap_group_create`].
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nvte_overlap_private_group_for_linears(
+    group: *mut *mut Group,
+    rank: c_int,
+    ranks: c_int,
+    device: c_int,
+    all_gather: Option<AllGather>,
+    user: *mut c_void,
+) -> Status {
+    // SAFETY: the caller's promise is passed on.
+    unsafe {
+        create(
+            Purpose::Linears,
+            group,
+            [rank, ranks, device],
+            all_gather,
+            user,
+        )
+    }
+}
+
+/// Queues one pass of the linear layers that share an input. The ranks must agree on `note` too.
+///
+/// # Safety
+/// `pass` is followed in memory by its weights, and `note` is a C string. The tensors and the stream
+/// must be valid on the group's device until the work has run.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nvte_overlap_private_linear(
+    group: &Group,
+    pass: *const Pass,
+    note: *const c_char,
+    stream: *mut c_void,
+) -> Status {
+    // SAFETY: the caller vouches for each address.
+    entry("te_overlap.torch", || unsafe {
+        let weights = std::slice::from_raw_parts(pass.add(1).cast::<Sibling>(), (*pass).weights);
+        let (note, stream) = (
+            CStr::from_ptr(note).to_string_lossy(),
+            Stream::from_raw(stream as usize),
+        );
+        (group.engine).guard(|| linear::run(group, &*pass, weights, &note, stream))
     })
 }
 

@@ -6,16 +6,26 @@ use std::sync::{Arc, OnceLock};
 use te_overlap::comm_gemm::Pattern;
 use te_overlap::engine::Engine;
 use te_overlap::process::{self, CurrentDevice};
-use te_overlap::{CpuGemm, CublasLt, DeviceKind, Gemm, Result, Stream};
+use te_overlap::{CpuGemm, CublasLt, DeviceKind, Error, Gemm, Result, Stream};
 use te_overlap_device::ensure;
 use te_overlap_userbuffers::refuse;
 
 use crate::bootstrap::{Callback, ReleaseCache};
+use crate::linear::Passes;
 use crate::matmul::{self, Matrices};
+
+/// What a group runs. A linear layer's pass keeps data in the engine's memory between its collectives,
+/// so it shares no engine with products.
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    Products,
+    Linears,
+}
 
 enum OwnGemm {
     Cpu(CpuGemm),
     Cuda(Box<CublasLt>),
+    OfLinears(Box<Passes>),
 }
 
 pub struct Context {
@@ -23,16 +33,23 @@ pub struct Context {
     /// Shared with the bootstrap, which calls it when memory runs out.
     pub release_cache: Arc<OnceLock<ReleaseCache>>,
     gemm: OwnGemm,
-    current: CurrentDevice,
+    pub current: CurrentDevice,
 }
 
 impl Context {
     /// Makes it together with all other ranks. If one fails, or has no `kind`, all fail.
-    pub fn new(kind: Result<DeviceKind>, mut bootstrap: Callback) -> Result<Self> {
+    pub fn new(
+        purpose: Purpose,
+        kind: Result<DeviceKind>,
+        mut bootstrap: Callback,
+    ) -> Result<Self> {
         let prepared = kind.and_then(|kind| {
             let (settings, current) = (process::settings()?, CurrentDevice::of_kind(kind)?);
-            let gemm = match kind {
-                DeviceKind::Host => OwnGemm::Cpu(CpuGemm::new(&current.device)?),
+            let gemm = match (purpose, kind) {
+                (Purpose::Linears, _) => {
+                    OwnGemm::OfLinears(Box::new(Passes::new(&current, &settings)?))
+                }
+                (_, DeviceKind::Host) => OwnGemm::Cpu(CpuGemm::new(&current.device)?),
                 // SAFETY: only the engine uses it, and a growing engine's calls follow each other.
                 _ => OwnGemm::Cuda(Box::new(unsafe {
                     CublasLt::without_turns(&current.device)?
@@ -47,6 +64,14 @@ impl Context {
             gemm,
             current,
         })
+    }
+
+    /// An error unless it is for linear layers.
+    pub fn passes(&self) -> Result<&Passes> {
+        match &self.gemm {
+            OwnGemm::OfLinears(passes) => Ok(passes),
+            _ => Err(Error::Invalid("the group is for products".into())),
+        }
     }
 
     /// Queues a product.
@@ -74,6 +99,9 @@ impl Context {
                 OwnGemm::Cpu(gemm) => {
                     ensure!(stream.raw() == 0, "on the host the stream must be null");
                     gemm
+                }
+                OwnGemm::OfLinears(_) => {
+                    return Err(Error::Invalid("the group is for linear layers".into()));
                 }
             };
             match self.engine.run(&request, Some(gemm), stream)? {

@@ -6,6 +6,7 @@
 mod bootstrap;
 mod for_python;
 mod group;
+mod linear;
 mod matmul;
 mod matrix;
 mod status;
@@ -17,7 +18,7 @@ use te_overlap::process::{self, ProcessOwned};
 use te_overlap::{DeviceKind, Error, Result};
 
 use bootstrap::{AllGather, Callback};
-use group::Context;
+use group::{Context, Purpose};
 use matrix::CMatrix;
 use status::{Status, entry};
 
@@ -53,6 +54,27 @@ pub unsafe extern "C" fn nvte_overlap_group_create(
     all_gather: Option<AllGather>,
     user: *mut c_void,
 ) -> Status {
+    // SAFETY: the caller's promise is passed on.
+    unsafe {
+        create(
+            Purpose::Products,
+            group,
+            [rank, ranks, device],
+            all_gather,
+            user,
+        )
+    }
+}
+
+/// # Safety
+/// As [`nvte_overlap_group_create`].
+unsafe fn create(
+    purpose: Purpose,
+    group: *mut *mut Group,
+    [rank, ranks, device]: [c_int; 3],
+    all_gather: Option<AllGather>,
+    user: *mut c_void,
+) -> Status {
     let mut created = None;
     let status = entry("nvte_overlap_group_create", || {
         // SAFETY: the caller vouches for the callback.
@@ -67,7 +89,7 @@ pub unsafe extern "C" fn nvte_overlap_group_create(
                 "there is no device number {device}"
             ))),
         };
-        created = Some(Box::new(Group::new(Context::new(kind, callback)?)));
+        created = Some(Box::new(Group::new(Context::new(purpose, kind, callback)?)));
         Ok(())
     });
     if !group.is_null() {

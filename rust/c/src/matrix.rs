@@ -16,6 +16,18 @@ pub struct CMatrix {
     scale: *const f32,
 }
 
+/// The type that has this number in the header.
+pub fn dtype_numbered(number: c_int) -> Option<DType> {
+    match number {
+        1 => Some(DType::F32),
+        2 => Some(DType::F16),
+        3 => Some(DType::Bf16),
+        4 => Some(DType::E4M3),
+        5 => Some(DType::E5M2),
+        _ => None,
+    }
+}
+
 impl CMatrix {
     pub fn is_column_major(&self) -> bool {
         self.layout == 1
@@ -25,14 +37,8 @@ impl CMatrix {
     /// As [`Tensor::from_raw`].
     pub unsafe fn read<'a>(&self, name: &str) -> Result<Tensor<'a>> {
         let invalid = |problem: String| Error::Invalid(format!("{name} has {problem}"));
-        let dtype = match self.dtype {
-            1 => DType::F32,
-            2 => DType::F16,
-            3 => DType::Bf16,
-            4 => DType::E4M3,
-            5 => DType::E5M2,
-            other => return Err(invalid(format!("the unknown type {other}"))),
-        };
+        let unknown = || invalid(format!("the unknown type {}", self.dtype));
+        let dtype = dtype_numbered(self.dtype).ok_or_else(unknown)?;
         match self.layout {
             0 => {}
             1 if name == "b" => {}

@@ -20,7 +20,7 @@ use te_overlap_device::{Result, Stream};
 pub use array::Array;
 pub use check::{Names, check_bias, check_input, check_plain};
 pub use cpu::{CpuGemm, gelu};
-pub use cublaslt::{CublasLt, CublasLtRunner, WORKSPACE_BYTES};
+pub use cublaslt::{CUBLASLT_FILES, CublasLt, CublasLtRunner, WORKSPACE_BYTES};
 pub use format::{BYTES_PER_SCALE_BYTE, BlockScales, Form, Scaling, swapped_if};
 pub use operands::{Operands, OperandsOf, RawOperands, Reading, Shape};
 pub use tensor::{RawTensor, Tensor, Usage, overlap, scalar_extent};

@@ -8,7 +8,7 @@ use crate::call::{Product, Shaped, scaled, transposed};
 use crate::layout::{BackwardScratch, Recast};
 use crate::operand::Operand;
 use crate::schedule::{self, Moves, Owner, Step, Work};
-use crate::{Call, Kernel, Prologue, Queue};
+use crate::{Call, Kernel, Prologue, Queue, Sibling};
 
 /// The other layers that a backward pass works for. All ranks must give the same.
 #[derive(Clone, Copy, Default)]
@@ -31,9 +31,15 @@ impl Queue<'_> {
     /// See [`Queue`].
     pub unsafe fn backward(&self, call: &Call, neighbours: Neighbours) -> Result<bool> {
         let (linear, mut pass) = (call.linear, Pass::new(self, call)?);
+        call.check_siblings()?;
+        ensure!(
+            !linear.has_all_tokens || linear.is_column(),
+            "this layer's backward pass has no collective"
+        );
         ensure!(
             call.tensors.dbias == 0
-                || (pass.sums_in_buffer()
+                || (linear.is_column()
+                    && linear.is_trained
                     && !linear.fp8.is_some_and(|fp8| fp8.gradient.is_current())),
             "only a trained column-parallel layer without current scaling makes a bias gradient"
         );
@@ -132,6 +138,9 @@ impl<'a> Layer<'a> {
 
     /// The rows of all ranks: a column-parallel layer's input, or a row-parallel layer's gradient.
     fn gathered(&self) -> RawTensor {
+        if self.call.linear.has_all_tokens {
+            return self.call.like_x(self.call.tensors.x);
+        }
         let (mut all, saved) = (self.gather.view.matrix(), self.call.saved());
         if self.call.tensors.gathered_copy != 0 {
             all.rowwise.data = self.call.tensors.gathered_copy;
@@ -182,7 +191,7 @@ impl<'a> Pass<'a> {
     }
 
     fn sums_in_buffer(&self) -> bool {
-        self.own.call.linear.is_column() && self.own.call.linear.is_trained
+        self.own.call.linear.gathers_input_again() || self.own.call.linear.siblings > 0
     }
 
     fn sum(&self) -> &Shaped<'a> {
@@ -222,16 +231,41 @@ impl<'a> Pass<'a> {
     fn dgrad_result(&self) -> RawTensor {
         let (linear, tensors) = (self.own.call.linear, self.own.call.tensors);
         let data = match self.scratch.dgrad {
-            _ if self.sums_in_buffer() => return self.sum().view.own_slot(),
+            _ if !linear.has_all_tokens && self.sums_in_buffer() => {
+                return self.sum().view.own_slot();
+            }
+            _ if self.sums_in_buffer() => return self.dgrad_in_buffer(),
             0 => tensors.dx,
             private => private,
         };
         RawTensor::new(data, linear.rows()[0], linear.inputs, linear.dtype)
     }
 
+    /// This rank's part of a column-parallel layer's dgrad, or after an all-reduce the whole.
+    fn dgrad_in_buffer(&self) -> RawTensor {
+        let (mut all, tokens) = (self.sum().view.matrix(), self.own.call.linear.tokens);
+        all.rows = tokens;
+        all
+    }
+
+    fn sibling_dgrad(&self, sibling: &Sibling) -> RawOperands {
+        let [weight, gradient] = self.own.call.sibling_matrices(sibling);
+        let mut operands = RawOperands::new(weight, gradient, self.dgrad_in_buffer());
+        (operands.transa, operands.accumulate) = (false, true);
+        operands
+    }
+
+    fn sibling_wgrad(&self, sibling: &Sibling) -> RawOperands {
+        let [mut dweight, gradient] = self.own.call.sibling_matrices(sibling);
+        dweight.rowwise.data = sibling.dweight;
+        let mut operands = RawOperands::new(self.own.gathered(), gradient, dweight);
+        (operands.transa, operands.transb, operands.grad) = (false, true, true);
+        operands
+    }
+
     fn dgrad(&self) -> RawOperands {
         let (gradient, product) = match &self.sum {
-            Some(sum) => (self.column_gradient().to, sum.view.matrix()),
+            Some(_) => (self.column_gradient().to, self.dgrad_in_buffer()),
             None => (self.own.gathered(), self.dgrad_result()),
         };
         let mut operands =
@@ -312,7 +346,8 @@ impl<'a> Pass<'a> {
                     },
                 );
             }
-            let own = (call.linear.is_trained && !moves.is_gathered).then_some(&self.own);
+            let own =
+                (call.linear.gathers_input_again() && !moves.is_gathered).then_some(&self.own);
             let mut layers = own.into_iter().chain(&self.earlier);
             layers.try_for_each(|layer| {
                 self.queue
@@ -345,9 +380,13 @@ impl<'a> Pass<'a> {
                     self.dgrad(),
                     &gemm,
                 ),
-                Step::DgradIntoSum => {
-                    queue.multiply_and_scatter(self.sum(), self.dgrad(), self.dgrad_result(), &gemm)
-                }
+                Step::DgradIntoSum => queue.multiply_and_sum(
+                    linear,
+                    self.sum(),
+                    self.dgrad(),
+                    self.dgrad_result(),
+                    &gemm,
+                ),
                 Step::Gather { beside, then_early } => {
                     run_beside(gather, engine::Work::AllGather(None), beside, *then_early)
                 }
@@ -392,6 +431,18 @@ impl<'a> Pass<'a> {
                 Work::Wgrad(owner) => {
                     multiply(layer_of(owner), Product::Wgrad, self.wgrad(layer_of(owner)))
                 }
+                Work::SiblingDgrad(index) => {
+                    let operands = self.sibling_dgrad(&self.own.call.siblings[index]);
+                    let operands = queue.trust_all(operands);
+                    // The fused kernel is not known to add to a dgrad, so this goes to the library.
+                    operands.check(queue.device.info().id)?;
+                    (queue.gemm(self.own.call.linear, Product::Dgrad))
+                        .run_checked(&operands, sms, stream)
+                }
+                Work::SiblingWgrad(index) => match &self.own.call.siblings[index] {
+                    Sibling { dweight: 0, .. } => Ok(()),
+                    sibling => multiply(&self.own, Product::Wgrad, self.sibling_wgrad(sibling)),
+                },
             })
         }
     }
@@ -441,12 +492,18 @@ struct Beside<'a> {
 impl SideWork for Beside<'_> {
     fn queue_first(&self, stream: Stream) -> Result<()> {
         // SAFETY: see the struct.
-        unsafe { self.pass.run(&self.work[..1], stream) }
+        unsafe {
+            self.pass
+                .run(self.work.get(..1).unwrap_or_default(), stream)
+        }
     }
 
     fn queue_rest(&self, stream: Stream, transfers: &[Stream]) -> Result<()> {
         // SAFETY: see the struct.
-        unsafe { self.pass.run(&self.work[1..], stream)? };
+        unsafe {
+            self.pass
+                .run(self.work.get(1..).unwrap_or_default(), stream)?
+        };
         let Some(earlier) = self.pass.earlier.as_ref().filter(|_| self.then_early) else {
             return Ok(());
         };

@@ -3,11 +3,12 @@
 use std::ops::Range;
 
 use te_overlap::BufferShape;
-use te_overlap::engine::{Engine, View};
+use te_overlap::engine::{Engine, MAX_SIZE, View};
 use te_overlap_device::{Address, DType, Device, Result, Stream, ensure};
 use te_overlap_gemm::{
     Accumulation, Operands, RawOperands, RawTensor, Tensor, Usage, WORKSPACE_BYTES,
 };
+use te_overlap_plan::TailBasis;
 
 use crate::gemm::BoundGemm;
 use crate::layout::Saved;
@@ -38,7 +39,7 @@ words! {
         weight,
         /// In FP8.
         weight_scale_inv,
-        /// Added to a column-parallel layer's output.
+        /// Added to the output. In a row-parallel layer, rank 0 adds it to its part of the sum.
         bias,
         /// Of the norm.
         gamma,
@@ -74,10 +75,35 @@ words! {
     }
 }
 
-/// An object with a fixed buffer, which all layers of one name share.
+words! {
+    /// A further weight on a column-parallel layer's input. It shares the layer's collectives, and its
+    /// dgrad is added to the layer's. The addresses are as in [`Tensors`].
+    Sibling {
+        /// The rows of this rank's weight.
+        outputs,
+        /// `[outputs, inputs]`.
+        weight,
+        /// Added to the output.
+        bias,
+        /// The output, or in a backward pass its gradient.
+        y,
+        /// Gets the weight's gradient in the layer's type, unless it is 0. It needs a trained layer.
+        dweight,
+    }
+}
+
+/// Memory that peers map: an object's fixed buffer, or a part of an engine that grows.
 pub trait Buffer {
     /// Its engine.
     fn engine(&self) -> &Engine;
+    /// It in `shape`, or an error if that does not fit.
+    fn view(&self, shape: BufferShape) -> Result<View<'_>> {
+        self.engine().view(shape)
+    }
+    /// What the ranks know of each other's GEMMs that feed its sums.
+    fn tail_basis(&self) -> TailBasis {
+        TailBasis::OwnGemm
+    }
     /// Is told of each collective that has been queued on `stream`.
     fn count_call(&self, stream: Stream) -> Result<()>;
 }
@@ -89,10 +115,14 @@ pub struct Call<'a> {
     pub linear: &'a Linear,
     /// The tensors.
     pub tensors: &'a Tensors,
+    /// As many as the layer says. Only the layer's own weight overlaps the forward pass's gather, so
+    /// that should be the widest.
+    pub siblings: &'a [Sibling],
     /// For a column-parallel layer's gathers, or a row-parallel layer's: TE's `_fprop` buffer in the
     /// forward pass, and its `_dgrad` buffer in the backward pass.
     pub gather: Option<&'a dyn Buffer>,
     /// For its sums: TE's `_fprop` buffer in the forward pass, and its `_wgrad` buffer in the backward pass.
+    /// Without sequence parallelism it must be `gather` too, on an engine that grows.
     pub sum: Option<&'a dyn Buffer>,
 }
 
@@ -140,12 +170,45 @@ impl<'a> Call<'a> {
         buffer: Option<&'a dyn Buffer>,
         dtype: DType,
     ) -> Result<Shaped<'a>> {
-        let Linear { ranks, tokens, .. } = *self.linear;
+        let ranks = self.linear.ranks;
         let buffer = buffer.filter(|buffer| buffer.engine().group().ranks() == ranks);
         ensure!(buffer.is_some(), "the pass needs a buffer on {ranks} ranks");
         let buffer = buffer.expect("it has just been checked");
-        let view = (buffer.engine()).view(BufferShape::new(tokens, self.linear.hidden(), dtype))?;
+        let view = buffer.view(self.linear.buffer_shape(dtype))?;
         Ok(Shaped { buffer, view })
+    }
+
+    /// An error unless the siblings are those of the layer.
+    pub(crate) fn check_siblings(&self) -> Result<()> {
+        let (linear, given) = (self.linear, self.siblings.len());
+        ensure!(
+            given == linear.siblings,
+            "the layer has {} siblings, and the call {given}",
+            linear.siblings
+        );
+        for Sibling {
+            outputs, dweight, ..
+        } in self.siblings
+        {
+            ensure!(
+                (1..=MAX_SIZE / 2).contains(outputs),
+                "a sibling's weight cannot have {outputs} rows"
+            );
+            ensure!(
+                *dweight == 0 || linear.is_trained,
+                "only a trained layer has trained siblings"
+            );
+        }
+        Ok(())
+    }
+
+    /// A sibling's weight, and its output or the gradient of that.
+    pub(crate) fn sibling_matrices(&self, sibling: &Sibling) -> [RawTensor; 2] {
+        let linear = self.linear;
+        [
+            RawTensor::new(sibling.weight, sibling.outputs, linear.inputs, linear.dtype),
+            RawTensor::new(sibling.y, linear.tokens, sibling.outputs, linear.dtype),
+        ]
     }
 
     /// The input, or a tensor like it.

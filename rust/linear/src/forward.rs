@@ -1,14 +1,13 @@
 //! The forward pass.
 
 use te_overlap::engine::{GatherGemm, GemmSum, Work};
-use te_overlap_device::Result;
+use te_overlap_device::{Result, ensure};
 use te_overlap_gemm::{Gemm, RawOperands, RawTensor};
-use te_overlap_plan::TailBasis;
 
 use crate::call::{Product, Shaped, scaled};
 use crate::layout::ForwardScratch;
 use crate::operand::Operand;
-use crate::{Call, Cast, Queue};
+use crate::{Call, Cast, Linear, Queue};
 
 impl Queue<'_> {
     /// Writes the output and the saved block.
@@ -16,6 +15,11 @@ impl Queue<'_> {
     /// # Safety
     /// See [`Queue`].
     pub unsafe fn forward(&self, call: &Call) -> Result<()> {
+        call.check_siblings()?;
+        ensure!(
+            !(call.linear.has_all_tokens && call.linear.is_column()),
+            "this layer's forward pass has no collective"
+        );
         // SAFETY: the caller's promise is passed on.
         unsafe {
             match call.linear.is_column() {
@@ -61,6 +65,17 @@ impl Queue<'_> {
                 operands,
                 &self.gemm(linear, Product::Forward),
             )?;
+            for sibling in call.siblings {
+                let [weight, y] = call.sibling_matrices(sibling);
+                let mut operands = RawOperands::new(weight, all, y);
+                operands.bias = (sibling.bias != 0).then(|| call.vector(sibling.bias, y.cols));
+                let sms = gather.buffer.engine().gemm_sms();
+                (self.gemm(linear, Product::Forward)).run(
+                    &self.trust_all(operands),
+                    sms,
+                    self.stream,
+                )?;
+            }
             match saved.input {
                 0 => Ok(()),
                 to => self.copy(
@@ -89,13 +104,17 @@ impl Queue<'_> {
             transpose,
             ..self.input(call, to)
         };
-        let operands = RawOperands::new(call.weight(Product::Forward), input.to, sum.view.matrix());
+        let mut operands =
+            RawOperands::new(call.weight(Product::Forward), input.to, sum.view.matrix());
+        let bias = call.tensors.bias;
+        operands.bias = (bias != 0).then(|| call.vector(bias, linear.outputs));
         // SAFETY: all are the call's tensors.
         unsafe {
             if place.is_some() {
                 self.make(call, &input)?;
             }
-            self.multiply_and_scatter(
+            self.multiply_and_sum(
+                linear,
                 &sum,
                 operands,
                 call.y(),
@@ -126,25 +145,31 @@ impl Queue<'_> {
         gather.buffer.count_call(self.stream)
     }
 
-    /// Leaves this rank's rows of the sum of all ranks' products in `output`. D only gives their type.
+    /// Leaves this rank's tokens of the sum of all ranks' products in `output`. D only gives their type.
     ///
     /// # Safety
     /// The operands and `output` must be parts of a call's memory.
-    pub(crate) unsafe fn multiply_and_scatter(
+    pub(crate) unsafe fn multiply_and_sum(
         &self,
+        linear: &Linear,
         sum: &Shaped,
-        operands: RawOperands,
+        mut operands: RawOperands,
         output: RawTensor,
         gemm: &dyn Gemm,
     ) -> Result<()> {
+        // A sum into D may have any number of rows.
+        let is_all_reduce = linear.has_all_tokens;
+        if is_all_reduce {
+            operands.d = output;
+        }
         // SAFETY: the caller's promise is passed on.
-        let (operands, output) = unsafe { (self.trust_all(operands), Some(self.trust(output))) };
+        let (operands, output) = unsafe { (self.trust_all(operands), self.trust(output)) };
         let work = Work::GemmSum(GemmSum {
             operands,
-            output,
-            is_all_reduce: false,
-            adds_bias: false,
-            tail_basis: TailBasis::OwnGemm,
+            output: (!is_all_reduce).then_some(output),
+            is_all_reduce,
+            adds_bias: operands.bias.is_some() && sum.buffer.engine().group().rank() == 0,
+            tail_basis: sum.buffer.tail_basis(),
         });
         sum.view.run(work, gemm, self.stream)?;
         sum.buffer.count_call(self.stream)

@@ -1,6 +1,7 @@
 //! The description of a layer. It holds no address, and all ranks have the same.
 
 use serde::{Deserialize, Deserializer, de};
+use te_overlap::BufferShape;
 use te_overlap::engine::MAX_SIZE;
 use te_overlap_device::{DType, Result, ensure};
 
@@ -18,7 +19,7 @@ pub struct Linear {
     pub inputs: usize,
     /// The rows of this rank's weight.
     pub outputs: usize,
-    /// Of the input, the output and their gradients: bf16 or fp16.
+    /// Of the input, the output and their gradients: bf16, fp16, or with no prologue or FP8 also fp32.
     #[serde(deserialize_with = "dtype")]
     pub dtype: DType,
     /// What the input goes through before the GEMM.
@@ -27,6 +28,13 @@ pub struct Linear {
     pub fp8: Option<Fp8>,
     /// Whether the weight gets a gradient.
     pub is_trained: bool,
+    /// Whether there is no sequence parallelism. Only the pass that has a collective can then be run:
+    /// a row-parallel layer's forward pass, and a column-parallel layer's backward pass.
+    #[serde(default)]
+    pub has_all_tokens: bool,
+    /// How many [`Sibling`](crate::Sibling)s a column-parallel layer has.
+    #[serde(default)]
+    pub siblings: usize,
 }
 
 /// See the [crate](crate).
@@ -152,7 +160,7 @@ impl Linear {
         let sizes = [ranks, tokens, inputs, outputs];
         ensure!(
             sizes.iter().all(|size| (1..=MAX_SIZE / 2).contains(size))
-                && tokens.is_multiple_of(ranks),
+                && (self.has_all_tokens || tokens.is_multiple_of(ranks)),
             "{ranks} ranks cannot share {tokens} tokens of a layer whose weight is [{outputs}, {inputs}]"
         );
         ensure!(!dtype.is_fp8(), "a layer's input cannot be {dtype}");
@@ -164,6 +172,15 @@ impl Linear {
                     | (Parallelism::Row, Some(Prologue::Activation(_)))
             ),
             "a norm goes with a column-parallel layer, and an activation with a row-parallel one"
+        );
+        ensure!(
+            self.siblings == 0 || self.is_column(),
+            "only column-parallel layers share an input"
+        );
+        ensure!(
+            (self.prologue.is_none() && self.fp8.is_none())
+                || (!self.has_all_tokens && self.siblings == 0 && dtype != DType::F32),
+            "a prologue or FP8 needs sequence parallelism, one weight and an input in 16 bits"
         );
         if let Some(fp8) = self.fp8 {
             ensure!(
@@ -202,10 +219,26 @@ impl Linear {
         }
     }
 
+    /// What a buffer holds for it: a row of `dtype` for each token, and then any that fill the last slots.
+    pub fn buffer_shape(&self, dtype: DType) -> BufferShape {
+        let rows = match self.has_all_tokens {
+            true => self.tokens.next_multiple_of(self.ranks),
+            false => self.tokens,
+        };
+        BufferShape::new(rows, self.hidden(), dtype)
+    }
+
+    /// Whether the backward pass gathers the input, and so needs two buffers at once.
+    pub fn gathers_input_again(&self) -> bool {
+        self.is_column() && self.is_trained && !self.has_all_tokens
+    }
+
     /// The tokens of the input and of the output on one rank.
     pub(crate) fn rows(&self) -> [usize; 2] {
         let (own, all) = (self.tokens / self.ranks, self.tokens);
-        if self.is_column() {
+        if self.has_all_tokens {
+            [all, all]
+        } else if self.is_column() {
             [own, all]
         } else {
             [all, own]

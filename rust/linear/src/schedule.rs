@@ -29,6 +29,10 @@ pub enum Work {
     Transpose(Owner),
     /// The weight's gradient.
     Wgrad(Owner),
+    /// Adds the dgrad of the sibling with this index.
+    SiblingDgrad(usize),
+    /// The wgrad of the sibling with this index, if it is trained.
+    SiblingWgrad(usize),
 }
 
 /// Whose wgrad it is.
@@ -88,6 +92,12 @@ pub fn steps(linear: &Linear, moves: Moves) -> Vec<Step> {
     };
     let later_wgrad = wgrad_if(moves.takes_wgrad, Owner::Later);
     let cast = Vec::from_iter(linear.fp8.map(|_| Work::Cast));
+    let for_siblings = |work: fn(usize) -> Work| (0..linear.siblings).map(work);
+    let dgrads = || {
+        [Work::Dgrad]
+            .into_iter()
+            .chain(for_siblings(Work::SiblingDgrad))
+    };
     match linear.parallelism {
         Parallelism::Row => {
             let own_wgrad = Step::Run(wgrad_if(
@@ -105,9 +115,24 @@ pub fn steps(linear: &Linear, moves: Moves) -> Vec<Step> {
                 }
             }
         }
-        Parallelism::Column if !linear.is_trained => vec![Step::Run(cast), Step::DgradIntoSum],
+        Parallelism::Column if linear.has_all_tokens => {
+            let own_wgrad = wgrad_if(linear.is_trained, Owner::Own);
+            if linear.siblings == 0 {
+                return vec![Step::DgradIntoSum, Step::Run(own_wgrad)];
+            }
+            // The all-reduce is a sum and then a gather, each beside some of the wgrads.
+            let gather = Step::Gather {
+                beside: for_siblings(Work::SiblingWgrad).collect(),
+                then_early: false,
+            };
+            vec![Step::Run(dgrads().collect()), Step::Sum(own_wgrad), gather]
+        }
+        Parallelism::Column if !linear.is_trained => match linear.siblings {
+            0 => vec![Step::Run(cast), Step::DgradIntoSum],
+            _ => vec![Step::Run(dgrads().collect()), Step::Sum(Vec::new())],
+        },
         Parallelism::Column => {
-            let beside = [cast, vec![Work::Dgrad]].concat();
+            let beside = cast.into_iter().chain(dgrads()).collect();
             let dgrad = match moves.is_gathered {
                 true => Step::Run(beside),
                 false => Step::Gather {
@@ -115,15 +140,14 @@ pub fn steps(linear: &Linear, moves: Moves) -> Vec<Step> {
                     then_early: moves.helps_earlier,
                 },
             };
-            vec![
-                dgrad,
-                Step::Sum([wgrad(linear, Owner::Own), later_wgrad].concat()),
-            ]
+            let mut wgrads = wgrad(linear, Owner::Own);
+            wgrads.extend(for_siblings(Work::SiblingWgrad).chain(later_wgrad));
+            vec![dgrad, Step::Sum(wgrads)]
         }
     }
 }
 
-/// Whether work can move between two layers: they must be trained, and gather alike.
+/// Whether work can move between two layers: they must be trained, have one weight, and gather alike.
 pub fn can_share(one: &Linear, other: &Linear) -> bool {
     let traits = |it: &Linear| {
         (
@@ -132,9 +156,11 @@ pub fn can_share(one: &Linear, other: &Linear) -> bool {
             it.tokens,
             it.hidden(),
             it.fp8.is_some(),
+            it.has_all_tokens,
+            it.siblings,
         )
     };
-    one.is_trained && traits(one) == traits(other)
+    one.is_trained && !one.has_all_tokens && one.siblings == 0 && traits(one) == traits(other)
 }
 
 /// Whether the stream is expected to wait less for the link if `linear` [helps](Moves::helps_earlier) `earlier`.

@@ -13,7 +13,8 @@ pub use runner::CublasLtRunner;
 /// The workspace that NVIDIA recommends from Hopper on.
 pub const WORKSPACE_BYTES: usize = 32 << 20;
 
-const FILES: [&str; 3] = [
+/// Where cuBLASLt is looked for if the process does not show one.
+pub const CUBLASLT_FILES: [&str; 3] = [
     "libcublasLt.so.13",
     "libcublasLt.so.12",
     "/usr/local/cuda/lib64/libcublasLt.so",
@@ -54,7 +55,7 @@ impl CublasLt {
         ensure!(is_cuda, "the cuBLASLt GEMM needs the cuda device");
         Ok(Self {
             workspace: device.allocate_unzeroed(WORKSPACE_BYTES)?,
-            runner: CublasLtRunner::new(&FILES)?,
+            runner: CublasLtRunner::new(&CUBLASLT_FILES)?,
             turns: None,
             device: device.clone(),
         })

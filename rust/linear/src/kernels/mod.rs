@@ -4,7 +4,7 @@ mod host;
 
 use std::ops::Range;
 
-use te_overlap_device::{Address, Result, Stream};
+use te_overlap_device::{Address, Error, Result, Stream};
 use te_overlap_gemm::RawTensor;
 
 use crate::{Activation, Norm};
@@ -88,4 +88,15 @@ pub trait Kernels {
         workspace: Range<Address>,
         stream: Stream,
     ) -> Result<()>;
+}
+
+/// For layers with no prologue and no FP8, which launch none.
+pub struct NoKernels;
+
+impl Kernels for NoKernels {
+    unsafe fn launch(&self, kernel: &Kernel, _: Range<Address>, _: Stream) -> Result<()> {
+        Err(Error::Unavailable(format!(
+            "there is no kernel for {kernel:?}"
+        )))
+    }
 }

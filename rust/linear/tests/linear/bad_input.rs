@@ -68,6 +68,30 @@ fn a_layer_that_cannot_run_is_refused_by_its_cause() {
             },
             "needs current scaling",
         ),
+        (
+            Linear {
+                parallelism: Row,
+                siblings: 1,
+                ..base
+            },
+            "only column-parallel layers share",
+        ),
+        (
+            Linear {
+                fp8: Some(delayed),
+                siblings: 1,
+                ..base
+            },
+            "one weight",
+        ),
+        (
+            Linear {
+                fp8: Some(delayed),
+                has_all_tokens: true,
+                ..base
+            },
+            "needs sequence parallelism",
+        ),
     ] {
         let error = linear.check().unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");

@@ -29,6 +29,8 @@ fn plain(
         prologue: None,
         fp8: None,
         is_trained: true,
+        has_all_tokens: false,
+        siblings: 0,
     }
 }
 

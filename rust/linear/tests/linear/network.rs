@@ -167,6 +167,7 @@ impl Layer {
         Call {
             linear: &self.linear,
             tensors: &self.backward,
+            siblings: &[],
             gather: Some(gather),
             sum: Some(sum),
         }
@@ -184,6 +185,7 @@ impl Layer {
         let call = Call {
             linear,
             tensors: &self.forward,
+            siblings: &[],
             gather: Some(buffer),
             sum: Some(buffer),
         };

@@ -184,3 +184,28 @@ fn work_moves_only_where_a_collective_would_be_exposed() {
         [false; 3]
     );
 }
+
+#[test]
+fn siblings_share_the_collectives_and_run_beside_them() {
+    let mut linear = plain(Column, 2, 32, [16, 16]);
+    linear.siblings = 1;
+    let dgrads = vec![Work::Dgrad, Work::SiblingDgrad(0)];
+    let wgrads = [Work::Wgrad(Owner::Own), Work::SiblingWgrad(0)];
+    let gather = |beside| Step::Gather {
+        beside,
+        then_early: false,
+    };
+    assert_eq!(
+        steps(&linear, Moves::default()),
+        [gather(dgrads.clone()), Step::Sum(wgrads.into())]
+    );
+    linear.has_all_tokens = true;
+    assert_eq!(
+        steps(&linear, Moves::default()),
+        [
+            Step::Run(dgrads),
+            Step::Sum(vec![wgrads[0]]),
+            gather(vec![wgrads[1]])
+        ]
+    );
+}

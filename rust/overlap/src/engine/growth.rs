@@ -2,10 +2,10 @@
 
 use std::sync::{Arc, Mutex};
 
-use te_overlap_device::{DType, Device, Result, Stream, ensure};
+use te_overlap_device::{DType, Device, Error, Result, Stream, ensure, lock};
 use te_overlap_userbuffers::{Bootstrap, GrowingMemory, agree, refuse};
 
-use super::{Engine, Label, Options, Work};
+use super::{Engine, Label, Options, Reserved, Work};
 use crate::capacity::{BufferShape, Buffers, Capacity};
 use crate::group::Group;
 use crate::process::bench_hooks;
@@ -55,6 +55,47 @@ impl Engine {
         };
         engine.growing = Some(Mutex::new(Growing { memory, bootstrap }));
         Ok(engine)
+    }
+
+    /// Grows to hold `N` buffers of `shape`, each apart from the others. They share one staging space if
+    /// there will be `sums`. The ranks must agree on `note`, here and in each call on the buffers.
+    ///
+    /// The engine orders only its calls. The caller must order its own use of the buffers with those of
+    /// other streams.
+    pub fn reserve<'a, const N: usize>(
+        &'a self,
+        shape: BufferShape,
+        sums: bool,
+        note: &'a str,
+        stream: Stream,
+    ) -> Result<[Reserved<'a>; N]> {
+        self.guard(|| {
+            let is_fixed = || Error::Invalid("the engine's buffer is fixed".into());
+            let (growing, ranks) = (
+                self.growing.as_ref().ok_or_else(is_fixed)?,
+                self.group.ranks(),
+            );
+            self.window.check()?;
+            let capture = self.group.device().capture_of(stream)?;
+            let capacity = capacity_for(&shape, ranks)?;
+            let stride = capacity.packed_scales().end.next_multiple_of(GROWTH_STEP);
+            let together = match N {
+                1 => capacity,
+                _ => capacity_for(&BufferShape::new(N, stride, DType::Byte), 1)?,
+            };
+            let needs = (together, [usize::from(sums) * capacity.bytes, 0, 0]);
+            let describe = || format!("a pass on {shape}{}", Label::Text(note));
+            let all = self.grow_to_fit(&mut lock(growing), needs, describe, stream, capture)?;
+            Ok(std::array::from_fn(|index| Reserved {
+                engine: self,
+                buffers: Buffers {
+                    addresses: all.addresses.iter().map(|it| it + index * stride).collect(),
+                    capacity,
+                    ..all
+                },
+                note,
+            }))
+        })
     }
 
     /// `describe` puts the call in words, on which the ranks must agree before they allocate.

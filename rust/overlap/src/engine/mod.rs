@@ -31,7 +31,7 @@ use crate::staging::{Staging, StagingBorrower};
 use growth::Growing;
 pub(crate) use growth::{GROWTH_STEP, check_may_grow};
 pub use pending::Pending;
-pub use view::View;
+pub use view::{Reserved, View};
 pub(crate) use words::Words;
 
 /// NCCL moves data with kernels, so its GEMMs leave this many SMs free.
@@ -324,6 +324,14 @@ impl Engine {
             self.is_in_a_graph.store(true, SeqCst);
         }
         let reserve = |operation: Operation, travels: &BufferShape, private| {
+            if view.reserved_for.is_some() && private == PrivateBytes::default() {
+                ensure!(
+                    view.buffers.staging != 0 || !operation.reduces(),
+                    "the memory was not reserved for a sum"
+                );
+                view.buffers.capacity.check("what travels", travels)?;
+                return Ok(view.buffers.clone());
+            }
             if let Some(growing) = &self.growing {
                 let describe = || format!("{operation} of {travels}{}", request.label);
                 let capacity = growth::capacity_for(travels, self.group.ranks())?;

@@ -1,4 +1,4 @@
-//! Calls on a fixed buffer in a shape of the caller's choice, whatever shape its object has.
+//! Calls on a buffer in a shape of the caller's choice, whatever shape its object has.
 
 use te_overlap_device::{DType, Result, Stream, lock};
 use te_overlap_gemm::{Gemm, RawTensor};
@@ -12,6 +12,32 @@ pub struct View<'a> {
     engine: &'a Engine,
     pub(super) buffers: &'a Buffers,
     pub(super) shape: BufferShape,
+    /// There if it is a view of [`Reserved`] memory: what else the ranks must agree on.
+    pub(super) reserved_for: Option<&'a str>,
+}
+
+/// A part of a growing engine's memory, which its caller fills and reads like a fixed buffer. It keeps
+/// its contents until a call on any memory that was not [reserved](Engine::reserve) together with it.
+pub struct Reserved<'a> {
+    pub(super) engine: &'a Engine,
+    pub(super) buffers: Buffers,
+    pub(super) note: &'a str,
+}
+
+impl<'a> Reserved<'a> {
+    /// The engine that it belongs to.
+    pub fn engine(&self) -> &'a Engine {
+        self.engine
+    }
+
+    /// It in `shape`, or an error if that does not fit.
+    pub fn view(&self, shape: BufferShape) -> Result<View<'_>> {
+        (self.engine).guard(|| self.buffers.capacity.check("the shape", &shape))?;
+        Ok(View {
+            reserved_for: Some(self.note),
+            ..self.engine.view_of(&self.buffers, shape)
+        })
+    }
 }
 
 impl Engine {
@@ -38,6 +64,7 @@ impl Engine {
             engine,
             buffers,
             shape,
+            reserved_for: None,
         }
     }
 }
@@ -81,7 +108,7 @@ impl View<'_> {
     }
 
     fn queue(&self, work: Work, beside: Beside, gemm: Option<&dyn Gemm>, on: Stream) -> Result<()> {
-        let request = work.labelled(Label::NONE);
+        let request = work.labelled(self.reserved_for.map_or(Label::NONE, Label::Text));
         (self.engine.run_on(self, &request, beside, gemm, on)).map(drop)
     }
 }

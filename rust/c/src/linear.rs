@@ -1,0 +1,201 @@
+//! Runs the passes of `overlap_linears` in `te_overlap_linear`, on an engine that grows.
+
+use std::collections::btree_map::{BTreeMap, Entry};
+use std::sync::Mutex;
+
+use te_overlap::engine::{Engine, Reserved, View};
+use te_overlap::process::CurrentDevice;
+use te_overlap::{BufferShape, CpuGemm, DeviceKind, Error, GemmChoice, Result, Settings, Stream};
+use te_overlap_device::{Memory, Turns, current_context, ensure, lock};
+use te_overlap_gemm::{CUBLASLT_FILES, CublasLtRunner, WORKSPACE_BYTES};
+use te_overlap_linear::{Buffer, Call, Gemms, Linear, Neighbours, NoKernels, Parallelism};
+use te_overlap_linear::{Queue, Sibling, Tensors};
+use te_overlap_plan::TailBasis;
+
+use crate::group::Context;
+use crate::matrix::dtype_numbered;
+
+/// One pass. `_passes.py` gives these words in this order, and then those of a [`Sibling`] for each weight.
+#[repr(C)]
+pub struct Pass {
+    is_backward: usize,
+    is_column: usize,
+    /// See [`Linear`] for these three.
+    has_all_tokens: usize,
+    tokens: usize,
+    inputs: usize,
+    /// As in `matmul.h`.
+    dtype: usize,
+    /// A rank's share of the width that the first weight has on all ranks together, rounded up. All
+    /// ranks give the same.
+    full_share: usize,
+    /// See [`Tensors`] for these two.
+    x: usize,
+    dx: usize,
+    /// Gets all ranks' rows of a row-parallel layer's gradient, unless it is 0.
+    gathered_copy: usize,
+    /// How many weights follow.
+    pub weights: usize,
+}
+
+/// What a group's passes share.
+pub struct Passes {
+    /// They share the engine's memory and the workspace, so each follows the one before on any stream.
+    turns: Turns,
+    gemms: Gemms,
+    /// All the scratch memory of a layer with no prologue or FP8.
+    workspace: Memory,
+}
+
+impl Passes {
+    pub fn new(current: &CurrentDevice, settings: &Settings) -> Result<Self> {
+        let device = &current.device;
+        let gemms = match device.info().kind {
+            DeviceKind::Host => Gemms::Cpu(CpuGemm::new(device)?),
+            _ => {
+                let whole = (current.whole_gemm).filter(|_| settings.gemm != GemmChoice::Library);
+                Gemms::CublasLt(runner()?, whole)
+            }
+        };
+        Ok(Self {
+            turns: Turns::new(device.clone())?,
+            gemms,
+            workspace: device.allocate_unzeroed(WORKSPACE_BYTES)?,
+        })
+    }
+}
+
+/// cuBLASLt in the current CUDA context. PyTorch keeps its copy out of the process's global symbols.
+fn runner() -> Result<&'static CublasLtRunner> {
+    static BY_CONTEXT: Mutex<BTreeMap<usize, &CublasLtRunner>> = Mutex::new(BTreeMap::new());
+    Ok(match lock(&BY_CONTEXT).entry(current_context()?) {
+        Entry::Occupied(known) => known.get(),
+        Entry::Vacant(place) => {
+            place.insert(Box::leak(Box::new(CublasLtRunner::new(&CUBLASLT_FILES)?)))
+        }
+    })
+}
+
+struct GrownBuffer<'a> {
+    memory: Reserved<'a>,
+    tail_basis: TailBasis,
+    current: &'a CurrentDevice,
+}
+
+impl Buffer for GrownBuffer<'_> {
+    fn engine(&self) -> &Engine {
+        self.memory.engine()
+    }
+
+    fn view(&self, shape: BufferShape) -> Result<View<'_>> {
+        self.memory.view(shape)
+    }
+
+    fn tail_basis(&self) -> TailBasis {
+        self.tail_basis
+    }
+
+    fn count_call(&self, stream: Stream) -> Result<()> {
+        self.current.count_call(None, stream)
+    }
+}
+
+impl Pass {
+    /// The checked layer whose own weight is `own`.
+    fn linear(&self, ranks: usize, own: &Sibling) -> Result<Linear> {
+        let dtype = self.dtype.try_into().ok().and_then(dtype_numbered);
+        let linear = Linear {
+            parallelism: match self.is_column {
+                0 => Parallelism::Row,
+                _ => Parallelism::Column,
+            },
+            ranks,
+            tokens: self.tokens,
+            inputs: self.inputs,
+            outputs: own.outputs,
+            dtype: dtype.ok_or_else(|| Error::Invalid("the type is unknown".into()))?,
+            prologue: None,
+            fp8: None,
+            is_trained: own.dweight != 0,
+            has_all_tokens: self.has_all_tokens != 0,
+            siblings: self.weights - 1,
+        };
+        linear.check().map(|()| linear)
+    }
+}
+
+/// Grows the engine for `pass` if need be, and queues it.
+///
+/// # Safety
+/// See [`Queue`].
+pub unsafe fn run(
+    group: &Context,
+    pass: &Pass,
+    weights: &[Sibling],
+    note: &str,
+    stream: Stream,
+) -> Result<()> {
+    let (passes, engine, current) = (group.passes()?, &group.engine, &group.current);
+    let (device, is_backward) = (&**engine.group().device(), pass.is_backward != 0);
+    ensure!(!weights.is_empty(), "the pass has no weight");
+    let (own, siblings) = (&weights[0], &weights[1..]);
+    let linear = pass.linear(engine.group().ranks(), own)?;
+    // Autograd's thread may have no CUDA context yet, and any call on the device gives it the right one.
+    let capture = device.capture_of(stream)?;
+
+    let shape = linear.buffer_shape(linear.dtype);
+    let sums = is_backward == (linear.parallelism == Parallelism::Column);
+    let grown = |memory| GrownBuffer {
+        memory,
+        tail_basis: TailBasis::KBytes(pass.full_share * linear.dtype.size()),
+        current,
+    };
+    let (gather, second) = if is_backward && linear.gathers_input_again() {
+        let [gather, sum] = engine.reserve(shape, sums, note, stream)?.map(grown);
+        (gather, Some(sum))
+    } else {
+        let [only] = engine.reserve(shape, sums, note, stream)?.map(grown);
+        (only, None)
+    };
+
+    let tensors = Tensors {
+        x: pass.x,
+        dx: pass.dx,
+        weight: own.weight,
+        bias: own.bias,
+        y: own.y,
+        dweight: own.dweight,
+        ..Tensors::default()
+    };
+    let call = Call {
+        linear: &linear,
+        tensors: &tensors,
+        siblings,
+        gather: Some(&gather),
+        sum: Some(second.as_ref().unwrap_or(&gather)),
+    };
+    let queue = Queue {
+        device,
+        kernels: &NoKernels,
+        gemms: &passes.gemms,
+        scratch: passes.workspace.address(),
+        stream,
+    };
+    // SAFETY: the caller vouches for the tensors, and the turn gives this stream the workspace.
+    let queue_all = || unsafe {
+        if !is_backward {
+            return queue.forward(&call);
+        }
+        queue.backward(&call, Neighbours::default())?;
+        if pass.gathered_copy == 0 {
+            return Ok(());
+        }
+        let tensors = &Tensors {
+            gathered_copy: pass.gathered_copy,
+            ..tensors
+        };
+        queue.copy_gathered(&Call { tensors, ..call })
+    };
+    let turn = passes.turns.take(stream, capture)?;
+    queue_all().and(turn.end(stream))
+}
