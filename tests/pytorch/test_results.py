@@ -226,13 +226,14 @@ def test_a_call_from_another_thread():
 
 def test_a_process_group_takes_its_buffers_with_it():
     def shared_mappings():
+        """By inode, since an earlier test's group may go meanwhile."""
         gc.collect()
         with open("/proc/self/maps") as maps:
-            return sum("memfd:" in line for line in maps)
+            return {line.split()[4] for line in maps if "memfd:" in line}
 
     before, group = shared_mappings(), dist.new_group()
     Problem(SCATTER).check(group)
-    assert shared_mappings() > before
+    assert shared_mappings() - before
     dist.barrier()
     dist.destroy_process_group(group)
     del group

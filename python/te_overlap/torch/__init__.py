@@ -3,11 +3,15 @@
 Transformer Engine is not needed. All ranks of the process group must make the same calls in the
 same order, and what travels must have one shape and type. docs/pytorch.md has the details.
 
-In all three functions `a` is `[..., k]` and `b` is `[k, m]`, such as a linear layer's `weight.T`.
+`overlap_linears` serves a whole model, and the three matmuls serve code that calls them.
+
+In all three matmuls `a` is `[..., k]` and `b` is `[k, m]`, such as a linear layer's `weight.T`.
 `group` defaults to all ranks. With `a_scale` and `b_scale`, which hold one fp32 each, the product
 is taken in FP8: an FP8 operand stands for itself times its scale, and any other is first divided
 by its scale and rounded to E4M3.
 """
+
+import warnings
 
 import torch
 import torch.distributed as dist
@@ -15,8 +19,34 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from te_overlap.torch import _groups, _ops, _symm_mem
 from te_overlap.torch._operands import GATHER, REDUCE, SCATTER, Operands
+from te_overlap.torch._report import Report
 
-__all__ = ["all_gather_matmul", "matmul_all_reduce", "matmul_reduce_scatter", "route_symm_mem"]
+__all__ = [
+    "Report",
+    "all_gather_matmul",
+    "matmul_all_reduce",
+    "matmul_reduce_scatter",
+    "overlap_linears",
+    "route_symm_mem",
+]
+
+
+def overlap_linears(model: torch.nn.Module) -> Report:
+    """Overlap the collectives of the linears that `parallelize_module` or `tp_plan` has sharded.
+
+    Every rank must call this. It changes `model` in place, and keeps its parameters, state dict and
+    hooks. The report names each linear that it took over, and each that it left, with the reason.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise ValueError(f"te-overlap: model must be a torch.nn.Module, not {type(model).__name__}")
+    # It imports DTensor and Dynamo, which takes seconds.
+    from te_overlap.torch import _takeover
+
+    report = _takeover.take_over(model)
+    if not report.taken:
+        reasons = "; ".join(dict.fromkeys(report.left.values())) or "it has no nn.Linear"
+        warnings.warn(f"te-overlap: no linear of model was taken over: {reasons}", stacklevel=2)
+    return report
 
 
 def all_gather_matmul(

@@ -1,4 +1,4 @@
-"""The three operations as ops that torch.compile takes for collectives of PyTorch's own.
+"""Ops that torch.compile takes for collectives of PyTorch's own, and the three operations as such.
 
 Ranks must keep their collectives, and in one order, whatever else their graphs hold. PyTorch knows
 its own by three marks, and these have them all:
@@ -14,6 +14,7 @@ taken for a group of another size.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,23 +26,36 @@ OPERANDS = "Tensor a, Tensor b, Tensor? a_scale, Tensor? b_scale, ScalarType? ou
 _LIBRARY = torch.library.Library("_c10d_functional", "FRAGMENT")
 
 
+def define(signature: str, kernel: Callable[..., Any], new_results: Callable[..., Any]) -> Any:
+    """An op with the first and the last mark. Its first argument is a tensor, or a list of them."""
+
+    def fake(first: Any, *others: Any) -> Any:
+        if not (first[0] if isinstance(first, list) else first).is_meta:  # Something is tracing.
+            _register_lowering(op)
+        return new_results(first, *others)
+
+    name = _LIBRARY.define(f"te_overlap_{signature} -> Tensor[]")
+    op = getattr(torch.ops._c10d_functional, name).default
+    torch.library.register_kernel(op, ("cuda", "cpu"), kernel, lib=_LIBRARY)
+    torch.library.register_fake(op, fake, lib=_LIBRARY)
+    return op
+
+
+def awaited(results: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [torch.ops._c10d_functional.wait_tensor.default(result) for result in results]
+
+
 def _define(operation: str) -> Any:
     def kernel(*arguments: Any) -> list[torch.Tensor]:
         *operands, dim, keep_gathered, _, group = arguments
         return _run.run(operation, Operands(*operands), dim, keep_gathered, _groups.named(group))
 
-    def fake(*arguments: Any) -> list[torch.Tensor]:
+    def new_results(*arguments: Any) -> list[torch.Tensor]:
         *operands, dim, keep_gathered, ranks, _ = arguments
-        if not operands[0].is_meta:  # Then something is tracing.
-            _register_lowerings()
         return _run.new_results(operation, Operands(*operands), dim, keep_gathered, ranks)
 
     others = "int dim, bool keep_gathered, int ranks, str group_name"
-    name = _LIBRARY.define(f"te_overlap_{operation}({OPERANDS}, {others}) -> Tensor[]")
-    op = getattr(torch.ops._c10d_functional, name).default
-    torch.library.register_kernel(op, ("cuda", "cpu"), kernel, lib=_LIBRARY)
-    torch.library.register_fake(op, fake, lib=_LIBRARY)
-    return op
+    return define(f"{operation}({OPERANDS}, {others})", kernel, new_results)
 
 
 OPS = {operation: _define(operation) for operation in OPERATIONS}
@@ -51,22 +65,22 @@ def run(
     operation: str, operands: Operands, dim: int, keep_gathered: bool, ranks: int, group: str
 ) -> list[torch.Tensor]:
     """The product, and then all ranks' `a` if that is to be kept. They have no gradient."""
-    results = OPS[operation](*operands.with_dim_first(dim), dim, keep_gathered, ranks, group)
-    return [torch.ops._c10d_functional.wait_tensor.default(result) for result in results]
+    return awaited(OPS[operation](*operands.with_dim_first(dim), dim, keep_gathered, ranks, group))
 
 
 @functools.cache
-def _register_lowerings() -> None:
+def _register_lowering(op: Any) -> None:
     """Importing Inductor takes seconds, which a program that compiles nothing is spared."""
     from torch._inductor import ir
     from torch._inductor.lowering import register_lowering
 
-    def lower(op: Any, a: Any, *others: Any) -> Any:
+    def in_memory(a: Any) -> Any:
         # Whatever makes `a` can write it transposed. A separate copy is left to the op's guard.
-        if not ir.is_storage_and_layout(a):
-            a = ir.ExternKernel.require_contiguous(a)
-        results = ir._CollectiveKernel.create_out_of_place(op, a, *others)
+        return a if ir.is_storage_and_layout(a) else ir.ExternKernel.require_contiguous(a)
+
+    def lower(first: Any, *others: Any) -> Any:
+        first = [in_memory(it) for it in first] if isinstance(first, list) else in_memory(first)
+        results = ir._CollectiveKernel.create_out_of_place(op, first, *others)
         return [ir.TensorBox.create(result) for result in results]
 
-    for op in OPS.values():
-        register_lowering(op, type_promotion_kind=None)(functools.partial(lower, op))
+    register_lowering(op, type_promotion_kind=None)(lower)

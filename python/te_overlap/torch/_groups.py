@@ -23,7 +23,9 @@ _RELEASE_CACHE = _native.ReleaseCache(torch.cuda.empty_cache)
 class Group:
     """Owns an `NVTEOverlapGroup`. It must not keep its process group alive."""
 
-    def __init__(self, process_group: dist.ProcessGroup, device: torch.device) -> None:
+    def __init__(
+        self, process_group: dist.ProcessGroup, device: torch.device, for_linears: bool
+    ) -> None:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "te-overlap: a group cannot be set up while a CUDA graph is being captured. Make "
@@ -33,10 +35,13 @@ class Group:
         self._bootstrap = _Bootstrap(weakref.ref(process_group), device)
         self._callback = _native.AllGather(self._bootstrap.all_gather)
         library = _native.library()
+        create = library.nvte_overlap_group_create
+        if for_linears:
+            create = library.nvte_overlap_private_group_for_linears
         with self._current():
             # Later the library asks for this when it runs out of memory.
             torch.cuda.empty_cache()
-            status = library.nvte_overlap_group_create(
+            status = create(
                 self._handle,
                 process_group.rank(),
                 process_group.size(),
@@ -60,6 +65,15 @@ class Group:
             on_gpu = self._device.type == "cuda"
             stream = torch.cuda.current_stream().cuda_stream if on_gpu else None
             self._check(run(self._handle, pattern, *arguments, stream), is_counted=True)
+
+    def queue_pass(self, words: object, note: bytes) -> None:
+        """Queues `nvte_overlap_private_linear` on the device's current stream."""
+        self._timeout.follow()
+        run, index = _native.library().nvte_overlap_private_linear, self._device.index
+        with self._current():
+            on_gpu = self._device.type == "cuda"
+            stream = torch._C._cuda_getCurrentRawStream(index) if on_gpu else None
+            self._check(run(self._handle, words, note, stream), is_counted=True)
 
     def count_refusals(self, calls: int, reason: str) -> None:
         text = reason.encode(errors="replace")
@@ -121,7 +135,8 @@ def _bytes_at(address: int, size: int) -> torch.Tensor:
 class _Groups:
     """Those of one process group."""
 
-    by_device: dict[torch.device, Group] = field(default_factory=dict)
+    # By the device, and by whether it is for the passes of linears.
+    by_use: dict[tuple[torch.device, bool], Group] = field(default_factory=dict)
     # How many calls this rank has refused before they reached the library, and why it did the last.
     refusals: int = 0
     reason: str = ""
@@ -142,15 +157,16 @@ def has_its_name(process_group: dist.ProcessGroup) -> bool:
         return False
 
 
-def of(process_group: dist.ProcessGroup, device: torch.device) -> Group:
+def of(process_group: dist.ProcessGroup, device: torch.device, for_linears: bool = False) -> Group:
     """All ranks must make their first call for a device together."""
     groups = _GROUPS.setdefault(process_group, _Groups())
-    if device not in groups.by_device:
-        group = Group(process_group, device)
+    group = groups.by_use.get((device, for_linears))
+    if group is None:
+        group = Group(process_group, device, for_linears)
         if groups.refusals:
             group.count_refusals(groups.refusals, groups.reason)
-        groups.by_device[device] = group
-    return groups.by_device[device]
+        groups.by_use[device, for_linears] = group
+    return group
 
 
 def count_skipped(process_group: dist.ProcessGroup, reason: str) -> None:
@@ -158,7 +174,7 @@ def count_skipped(process_group: dist.ProcessGroup, reason: str) -> None:
     its peers are in, so ranks that differ in this count get a report."""
     groups = _GROUPS.setdefault(process_group, _Groups())
     groups.refusals, groups.reason = groups.refusals + 1, reason
-    for group in groups.by_device.values():
+    for group in groups.by_use.values():
         group.count_refusals(1, reason)
 
 

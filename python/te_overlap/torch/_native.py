@@ -10,7 +10,7 @@ import torch
 from te_overlap import _library
 
 DEVICES = {"cuda": 0, "cpu": 1}
-_TYPES = {
+TYPES = {
     torch.float32: 1,
     torch.float16: 2,
     torch.bfloat16: 3,
@@ -39,7 +39,7 @@ def rows(tensor: torch.Tensor, scale: torch.Tensor | None = None) -> Matrix:
     """The rows of a tensor that has no gaps, in their order in memory."""
     *leading, width = tensor.shape
     scale_address = None if scale is None else scale.data_ptr()
-    kind = _TYPES[tensor.dtype], _ROW_MAJOR
+    kind = TYPES[tensor.dtype], _ROW_MAJOR
     return Matrix(tensor.data_ptr(), math.prod(leading), width, *kind, scale_address)
 
 
@@ -59,6 +59,8 @@ def library() -> ctypes.CDLL:
         "group_create": [POINTER(c_void_p), c_int, c_int, c_int, AllGather, c_void_p],
         "group_destroy": [c_void_p],
         "private_matmul": [c_void_p, c_int, *[given] * 5, c_char_p, c_void_p],
+        "private_group_for_linears": [POINTER(c_void_p), c_int, c_int, c_int, AllGather, c_void_p],
+        "private_linear": [c_void_p, c_void_p, c_char_p, c_void_p],
         "private_group_refused": [c_void_p, c_uint64, c_char_p],
         "private_group_configure": [c_void_p, c_uint64, ReleaseCache],
     }

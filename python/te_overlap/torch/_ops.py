@@ -73,7 +73,7 @@ _BACKWARDS: dict[str, Callable[[_Saved, torch.Tensor], _Gradients]] = {
 }
 
 
-def _is_asked_for(node: Any) -> bool:
+def is_asked_for(node: Any) -> bool:
     """Whether this backward pass needs the gradient that goes to `node`."""
     try:
         return node is not None and bool(torch._C._will_engine_execute_node(node))
@@ -102,7 +102,7 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
         if torch.compiler.is_dynamo_compiling():  # Compiled autograd.
             return _backward(ctx, gradient, *ctx.needs_input_grad[:2])
         with _groups.Guard(_groups.named(ctx.group)):
-            wanted = [_is_asked_for(node) for node, _ in ctx.next_functions[:2]]
+            wanted = [is_asked_for(node) for node, _ in ctx.next_functions[:2]]
             return _backward(ctx, gradient, *wanted)
 
 

@@ -1,0 +1,105 @@
+"""Runs linears that share an input at the first one's call, and keeps the others' outputs.
+
+An output is handed over only to a call that would have computed the same. Any other runs alone. So
+a wrong guess at which linears share an input costs time, and changes no result.
+
+Dynamo does not look inside `run`, which AOTAutograd traces as plain Python. No graph therefore has
+a side effect, which activation checkpointing would refuse.
+"""
+
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from te_overlap.torch import _groups
+from te_overlap.torch._passes import Linears, Sharding
+
+
+class _Kept(NamedTuple):
+    operands: tuple[Tensor | None, ...]
+    state: tuple[Any, ...]
+    output: Tensor
+
+
+class _Latest(threading.local):
+    """The outputs of the thread's latest call with several weights, until they are asked for."""
+
+    def __init__(self) -> None:
+        self.kept: list[_Kept] = []
+
+
+_latest = _Latest()
+
+
+def _state(operands: Sequence[Tensor | None], *settings: Any) -> tuple[Any, ...]:
+    """All that an output depends on, besides which tensors its operands are."""
+    tracked = [it for it in operands if it is not None and not it.is_inference()]
+    return torch.is_grad_enabled(), *settings, *[(it._version, it.requires_grad) for it in tracked]
+
+
+def _take(operands: tuple[Tensor | None, ...], *settings: Any) -> Tensor | None:
+    for index, kept in enumerate(_latest.kept):
+        if all(one is other for one, other in zip(kept.operands, operands, strict=True)):
+            del _latest.kept[index]
+            return kept.output if kept.state == _state(operands, *settings) else None
+    return None
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def run(
+    x: Tensor,
+    weights: list[DTensor],
+    biases: list[DTensor | None],
+    is_column: bool,
+    dim: int | None,
+    dtype: torch.dtype,
+    as_dtensor: bool,
+) -> Tensor:
+    """The output for the first weight, in `dtype`. `dim` is as in `_passes`."""
+    y = _take((x, weights[0], biases[0]), dim, dtype) if len(weights) == 1 else None
+    if y is None:
+        y, *others = _compute(x, weights, biases, is_column, dim, dtype)
+        if others:
+            operands = [(x, *pair) for pair in zip(weights[1:], biases[1:], strict=True)]
+            pairs = zip(operands, others, strict=True)
+            _latest.kept = [_Kept(it, _state(it, dim, dtype), output) for it, output in pairs]
+    return _as_dtensor(y, weights[0], is_column, dim) if as_dtensor else y
+
+
+# Dynamo could otherwise compile it as a frame of its own, after a graph break.
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _compute(
+    x: Tensor,
+    weights: list[DTensor],
+    biases: list[DTensor | None],
+    is_column: bool,
+    dim: int | None,
+    dtype: torch.dtype,
+) -> list[Tensor]:
+    group = weights[0].device_mesh.get_group()
+    with _groups.Guard(group):
+        order = sorted(range(len(weights)), key=lambda index: -weights[index].shape[0])
+        parameters = [weights[index] for index in order] + [biases[index] for index in order]
+        local = x.to_local() if isinstance(x, DTensor) else x
+        operands = [
+            it if it is None or it.dtype == dtype else it.to(dtype) for it in (local, *parameters)
+        ]
+        ranks, width = group.size(), parameters[0].shape[0 if is_column else 1]
+        sharding = Sharding(is_column, dim, (width + ranks - 1) // ranks, ranks, group.group_name)
+        outputs = Linears.apply(sharding, *operands)
+        return [outputs[order.index(index)] for index in range(len(weights))]
+
+
+def _as_dtensor(y: Tensor, weight: DTensor, is_column: bool, dim: int | None) -> DTensor:
+    mesh = weight.device_mesh
+    if not is_column:
+        return DTensor.from_local(y, mesh, [Replicate() if dim is None else Shard(dim)])
+    # The ranks' shards may differ in width.
+    shape, strides = torch.Size([*y.shape[:-1], weight.shape[0]]), [1]
+    for size in shape[:0:-1]:
+        strides.insert(0, strides[0] * size)
+    return DTensor.from_local(y, mesh, [Shard(y.dim() - 1)], shape=shape, stride=tuple(strides))
