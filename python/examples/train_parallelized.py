@@ -57,9 +57,9 @@ def parallel_model(mesh: DeviceMesh) -> nn.Module:
 def train(model: nn.Module, device: str) -> torch.Tensor:
     """The loss of this rank's tokens in each step."""
     torch.manual_seed(dist.get_rank())
-    optimizer, losses = torch.optim.SGD(model.parameters(), lr=2.0), []
+    optimizer, losses = torch.optim.Adam(model.parameters(), lr=2e-3), []
+    x = torch.randn(2, 32, HIDDEN, device=device)
     for _ in range(STEPS):
-        x = torch.randn(2, 32, HIDDEN, device=device)
         with torch.autocast(device, torch.bfloat16):
             loss = mse_loss(model(x).float(), x.roll(1, dims=-1))
         optimizer.zero_grad()
