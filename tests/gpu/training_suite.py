@@ -78,6 +78,7 @@ def start(name, folder):
         os.dup2(log, 1)
         os.dup2(log, 2)
         os.environ.update(
+            cases.CASES[name].environment,
             TE_SUITE_CASE=str(folder),
             TE_SUITE_RANKS=str(ranks_of(name)),
         )

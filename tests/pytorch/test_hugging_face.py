@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from models_for_tests import CALLS_WITHOUT, LINEARS_IN_A_BLOCK, assert_alike
-from numbers_for_tests import DEVICE, RANKS
+from models_for_tests import CALLS_WITHOUT, LINEARS_IN_A_BLOCK, assert_alike, mesh
+from numbers_for_tests import DEVICE, ON_GPU, RANKS
 
 from te_overlap.torch import overlap_linears
 
@@ -33,7 +33,9 @@ def models(tmp_path, monkeypatch):
     pytest.importorskip("safetensors.torch").save_model(whole, tmp_path / "model.safetensors")
     monkeypatch.setenv("LOCAL_RANK", str(DEVICE.index or 0))  # Ranks may share a GPU.
     load = transformers.LlamaForCausalLM.from_pretrained
-    both = [load(tmp_path, tp_plan="auto", local_files_only=True) for _ in range(2)]
+    # The tests' default group is Gloo's, on which DTensor cannot gather CUDA tensors.
+    options = {"device_mesh": mesh() if ON_GPU else None, "local_files_only": True}
+    both = [load(tmp_path, tp_plan="auto", **options) for _ in range(2)]
     report = overlap_linears(both[0])
     in_layers = [name for name in report.taken if ".layers." in name]
     assert len(in_layers) == LAYERS * LINEARS_IN_A_BLOCK and not report.left, report

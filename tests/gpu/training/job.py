@@ -64,9 +64,8 @@ def relative_errors(results, expected):
 
 def run(case):
     makes_moves = case.change in ("wrap_in_ddp", "wrap_in_bf16_ddp") or case.model in blocks.MODELS
-    os.environ.update(
-        (cases.SLOW if makes_moves and case.hidden == cases.HIDDEN else {}) | case.environment
-    )
+    if makes_moves and case.hidden == cases.HIDDEN:
+        os.environ.update(cases.SLOW)
     # Only a layer that is there before initialize_ub() can waive multicast.
     if hasattr(te.module.base.initialize_ub, "__wrapped__"):
         os.environ.pop("UB_SKIPMC", None)
