@@ -282,6 +282,51 @@ def test_sharing_changes_no_result(kind, batch):
     assert_same_step(*models, tokens(batch, 3, is_sharded=False))
 
 
+def test_sharing_changes_no_result_in_inference_mode():
+    model, reference = served_twins(lambda: mlp(ChangesAnAlias(), None, REPLICATED, parent=False))
+    x = tokens(1, 3, is_sharded=False)
+    wanted = reference(x).detach()
+    with torch.inference_mode():
+        assert_alike(model(x), wanted)
+
+
+class ReturnsEarly(Mlp):
+    def forward(self, x):
+        gate = self.w1(x)
+        if not self.training:
+            return self.w2(gate)
+        return self.w2(gate * self.w3(x))
+
+
+def test_nothing_is_computed_for_a_call_after_an_early_return():
+    report = overlap_linears(mlp(ReturnsEarly(), None, REPLICATED, parent=False))
+    assert "shared" not in report.taken["w1"]
+
+
+class AddsInPlace(nn.Module):
+    def __init__(self, placement, **options):
+        super().__init__()
+        self.placement, self.inner = placement, mlp(**options)
+
+    def forward(self, x):
+        hidden = DTensor.from_local(2 * x, mesh(), [self.placement])
+        hidden += self.inner(hidden)
+        return hidden
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_gathered_input_may_change_in_place(batch):
+    models = served_twins(lambda: AddsInPlace(Shard(1), row={"use_local_output": False}))
+    assert_same_step(*models, tokens(batch, 3))
+
+
+def test_another_input_may_not_change_in_place():
+    row = REPLICATED | {"use_local_output": False}
+    for model in served_twins(lambda: AddsInPlace(Replicate(), row=row, parent=False)):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            step(model, tokens(1, 3, is_sharded=False))
+
+
 def test_an_output_is_not_kept_past_a_change_of_its_weight():
     model, reference = served_twins(lambda: mlp(column=SHARDED, parent=False))
     x = tokens(1, 3)

@@ -189,13 +189,17 @@ def _like(parameter: DTensor, local: Tensor) -> DTensor:
 
 
 class Linears(torch.autograd.Function):  # type: ignore[misc]
-    """Takes a `Sharding`, this rank's input, the weights and a bias or None for each.
+    """Takes a `Sharding` and the caller's input, then this rank's input, the weights and biases.
 
-    The parameters are contiguous DTensors. The first weight should be the widest.
+    The parameters are contiguous DTensors, or None for no bias. The first weight should be the
+    widest.
     """
 
     @staticmethod
-    def forward(ctx: Any, sharding: Sharding, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, call: tuple[Sharding, Tensor], x: Tensor, *parameters: Any
+    ) -> tuple[Tensor, ...]:
+        sharding, given = call
         count, dim = len(parameters) // 2, sharding.dim
         local = [None if it is None else it._local_tensor for it in parameters]
         weights, biases = local[:count], local[count:]
@@ -207,8 +211,13 @@ class Linears(torch.autograd.Function):  # type: ignore[misc]
             ys = [linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
         else:
             ys = _run_forward([x, *local], x, weights, biases, *sharding)
-        needs_x = any(ctx.needs_input_grad[2 : 2 + count])
-        ctx.save_for_backward(x if needs_x else None, *parameters[:count])
+        if not any(ctx.needs_input_grad[2 : 2 + count]):
+            x = None
+        elif not ctx.moved and x.dtype == given.dtype:
+            # PyTorch saves a gathered copy, so a caller may change its shard in place. Any other
+            # change is an error, which only the caller's own tensor would show.
+            x = x.clone() if sharding.is_column and dim is not None else given
+        ctx.save_for_backward(x, *parameters[:count])
         ctx.biases = parameters[count:]
         ctx.set_materialize_grads(False)
         outputs = tuple(_moved(y, 0, ctx.moved) for y in ys)
@@ -235,6 +244,7 @@ def _gradients(ctx: Any, all_dys: Sequence[Tensor | None]) -> list[Tensor | None
     Compiled autograd must not trace it: Dynamo does not keep alive what only an address refers to.
     """
     (x, *parameters), sharding, count = ctx.saved_tensors, ctx.sharding, len(all_dys)
+    x = x._local_tensor if isinstance(x, DTensor) else x
     wants_dx, *wanted = (is_asked_for(node) for node, _ in ctx.next_functions[: 1 + count])
     given = {i: _moved(dy, ctx.moved, 0) for i, dy in enumerate(all_dys) if dy is not None}
     gradients: list[Tensor | None] = [None] * (1 + 2 * count)

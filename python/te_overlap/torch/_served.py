@@ -20,7 +20,7 @@ from te_overlap.torch._passes import PLAIN_TYPES
 from te_overlap.torch._styles import Style
 
 _INPUT_TYPES = (*PLAIN_TYPES, AsyncCollectiveTensor)
-HOOKS_SEE_GATHERED = "a hook must see the gathered input"
+HOOKS_SEE_GATHERED = "a hook must see the gathered input, so all ranks need that hook"
 
 
 def count_hooks(module: nn.Module) -> int:
@@ -112,7 +112,16 @@ class ServedLinear:
         is_placed = not self.is_column or _is_shard(self.output, x.dim() - 1, x.dim())
         is_final = is_placed and self.has_local_output and not is_prepared
         dim, dtype = self._token_dim(x), _gemm_type(x)
-        y = _sharing.run(x, weights, biases, self.is_column, dim, dtype, not is_final)
+        y = _sharing.run(
+            x,
+            weights,
+            biases,
+            self.is_column,
+            dim,
+            dtype,
+            not is_final,
+            not self.gathers_for_parent,
+        )
         if is_final or self.has_hooks:
             return y
         return y.redistribute(placements=[self.output]).to_local()

@@ -58,8 +58,11 @@ def run(
     dim: int | None,
     dtype: torch.dtype,
     as_dtensor: bool,
+    may_have_alias: bool,
 ) -> Tensor:
     """The output for the first weight, in `dtype`. `dim` is as in `_passes`."""
+    if may_have_alias and x.is_inference():  # It has no version that would show a change.
+        weights, biases = weights[:1], biases[:1]
     y = _take((x, weights[0], biases[0]), dim, dtype) if len(weights) == 1 else None
     if y is None:
         y, *others = _compute(x, weights, biases, is_column, dim, dtype)
@@ -90,7 +93,7 @@ def _compute(
         ]
         ranks, width = group.size(), parameters[0].shape[0 if is_column else 1]
         sharding = Sharding(is_column, dim, (width + ranks - 1) // ranks, ranks, group.group_name)
-        outputs = Linears.apply(sharding, *operands)
+        outputs = Linears.apply((sharding, x), *operands)
         return [outputs[order.index(index)] for index in range(len(weights))]
 
 

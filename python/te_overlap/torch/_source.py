@@ -72,6 +72,9 @@ class Forward:
                     yield growing.pop(variable, [])
                 else:
                     growing.setdefault(variable, []).append(linear)
+            if any(isinstance(it, ast.Return) for it in ast.walk(statement)):
+                yield from growing.values()
+                growing = {}
             for branch in inner:
                 yield from self._groups(branch)
         yield from growing.values()
