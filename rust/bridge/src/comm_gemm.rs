@@ -51,7 +51,7 @@ pub(crate) fn create_comm_gemm(
                 let known = BACKENDS.iter().find(|it| it.0 == backend);
                 settings.backend = known.ok_or_else(unknown)?.1;
             }
-            gemm = GemmBackend::choose(&*device, &settings);
+            gemm = GemmBackend::choose(&current, &settings);
             if !matches!(gemm, GemmBackend::Cpu) && settings.backend != Backend::CublasMp {
                 workspace = Some(Array::zeros(&device, 1, WORKSPACE_BYTES, DType::Byte)?);
             }

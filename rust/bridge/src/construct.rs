@@ -40,11 +40,12 @@ pub(crate) fn construct(
                 _ => Collective::new(&group, bootstrap, &options).map(Overlap::Collective),
             };
             if overlap.is_ok() || !group.is_retired() {
+                let (overlap, current) = (overlap?, current?);
                 return Ok(Box::new(Object {
-                    overlap: ProcessOwned::new(overlap?),
+                    overlap: ProcessOwned::new(overlap),
                     spare_event: ProcessOwned::new(event),
-                    backend: GemmBackend::choose(&**group.device(), group.settings()),
-                    current: current?,
+                    backend: GemmBackend::choose(&current, group.settings()),
+                    current,
                     calls: Tally::new(),
                 }));
             }

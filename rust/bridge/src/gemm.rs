@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use te_overlap::{Accumulation, CpuGemm, DType, Device, DeviceKind, Gemm, Operands, Result};
-use te_overlap::{Scaling, Settings, Stream, Tensor, process};
+use te_overlap::{Scaling, Settings, Stream, Tensor, process::CurrentDevice};
 use te_overlap_gemm::{CublasLtRunner, RawOperands, RawTensor};
 
 use crate::ffi::{GemmArguments, GemmCallback, Matrix, callback_result};
@@ -32,11 +32,11 @@ pub(crate) enum GemmBackend {
 }
 
 impl GemmBackend {
-    pub fn choose(device: &dyn Device, settings: &Settings) -> Self {
-        match device.info().kind {
+    pub fn choose(current: &CurrentDevice, settings: &Settings) -> Self {
+        match current.device.info().kind {
             DeviceKind::Host if settings.host_as_gpu => Self::StandInForTe,
             DeviceKind::Host => Self::Cpu,
-            _ => Self::Te(process::cublaslt()),
+            _ => Self::Te(current.cublaslt(&[]).ok()),
         }
     }
 

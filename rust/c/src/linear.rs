@@ -1,13 +1,10 @@
 //! Runs the passes of `overlap_linears` in `te_overlap_linear`, on an engine that grows.
 
-use std::collections::btree_map::{BTreeMap, Entry};
-use std::sync::Mutex;
-
 use te_overlap::engine::{Engine, Reserved, View};
 use te_overlap::process::CurrentDevice;
 use te_overlap::{BufferShape, CpuGemm, DeviceKind, Error, GemmChoice, Result, Settings, Stream};
-use te_overlap_device::{Memory, Turns, current_context, ensure, lock};
-use te_overlap_gemm::{CUBLASLT_FILES, CublasLtRunner, WORKSPACE_BYTES};
+use te_overlap_device::{Memory, Turns, ensure};
+use te_overlap_gemm::{CUBLASLT_FILES, WORKSPACE_BYTES};
 use te_overlap_linear::{Buffer, Call, Gemms, Linear, Neighbours, NoKernels, Parallelism};
 use te_overlap_linear::{Queue, Sibling, Tensors};
 use te_overlap_plan::TailBasis;
@@ -54,7 +51,8 @@ impl Passes {
             DeviceKind::Host => Gemms::Cpu(CpuGemm::new(device)?),
             _ => {
                 let whole = (current.whole_gemm).filter(|_| settings.gemm != GemmChoice::Library);
-                Gemms::CublasLt(runner()?, whole)
+                // PyTorch keeps its cuBLASLt out of the process's global symbols.
+                Gemms::CublasLt(current.cublaslt(&CUBLASLT_FILES)?, whole)
             }
         };
         Ok(Self {
@@ -63,17 +61,6 @@ impl Passes {
             workspace: device.allocate_unzeroed(WORKSPACE_BYTES)?,
         })
     }
-}
-
-/// cuBLASLt in the current CUDA context. PyTorch keeps its copy out of the process's global symbols.
-fn runner() -> Result<&'static CublasLtRunner> {
-    static BY_CONTEXT: Mutex<BTreeMap<usize, &CublasLtRunner>> = Mutex::new(BTreeMap::new());
-    Ok(match lock(&BY_CONTEXT).entry(current_context()?) {
-        Entry::Occupied(known) => known.get(),
-        Entry::Vacant(place) => {
-            place.insert(Box::leak(Box::new(CublasLtRunner::new(&CUBLASLT_FILES)?)))
-        }
-    })
 }
 
 struct GrownBuffer<'a> {

@@ -1,7 +1,7 @@
 //! What the process keeps for each CUDA context.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use te_overlap_device::{
     Device, DeviceKind, Result, Stream, current_context, lock, open_device, open_host,
@@ -15,11 +15,8 @@ use crate::Settings;
 /// Enough for a margin, and for NCCL to be left its share.
 const SMS_OF_HOST_AS_GPU: usize = 64;
 
-type ByContext<T> = Mutex<BTreeMap<usize, T>>;
-
 /// They are kept, as opening one loads its kernels. A context that has been reset has a new number.
-static CUDA_DEVICES: ByContext<CurrentDevice> = Mutex::new(BTreeMap::new());
-static RUNNERS: ByContext<&CublasLtRunner> = Mutex::new(BTreeMap::new());
+static CUDA_DEVICES: Mutex<BTreeMap<usize, CurrentDevice>> = Mutex::new(BTreeMap::new());
 
 /// The device on which the calling thread's tensors are.
 #[derive(Clone)]
@@ -32,6 +29,7 @@ pub struct CurrentDevice {
     pub(super) context: usize,
     /// Callers in other languages cannot capture on the host.
     replays: Option<&'static Replays>,
+    cublaslt: Arc<OnceLock<&'static CublasLtRunner>>,
 }
 
 impl CurrentDevice {
@@ -54,6 +52,7 @@ impl CurrentDevice {
                 whole_gemm: None,
                 context: 0,
                 replays: None,
+                cublaslt: Arc::default(),
             });
         }
         let mut devices = lock(&CUDA_DEVICES);
@@ -69,28 +68,25 @@ impl CurrentDevice {
             whole_gemm: (WholeGemm::new(&device).inspect_err(unused).ok())
                 .map(|it| &*Box::leak(Box::new(it))),
             replays: Replays::leak(&*device).inspect_err(uncounted).ok(),
+            cublaslt: Arc::default(),
             device,
             context,
         };
         Ok(devices.entry(context).or_insert_with(opened).clone())
     }
 
+    /// cuBLASLt in its CUDA context, which must be the thread's. If the process has no such library, it
+    /// loads the first of `files`.
+    pub fn cublaslt(&self, files: &[&str]) -> Result<&'static CublasLtRunner> {
+        if let Some(known) = self.cublaslt.get() {
+            return Ok(known);
+        }
+        let new = CublasLtRunner::new(files).inspect_err(|why| log::info!("no cuBLASLt: {why}"))?;
+        Ok(self.cublaslt.get_or_init(|| Box::leak(Box::new(new))))
+    }
+
     /// Counts an operation that has just been queued on `stream`, for the process and in `own`.
     pub fn count_call(&self, own: Option<&Tally>, stream: Stream) -> Result<()> {
         calls::count(&*self.device, self.replays, own, stream)
     }
-}
-
-/// The process's own cuBLASLt in the current CUDA context, if that library can be found.
-pub fn cublaslt() -> Option<&'static CublasLtRunner> {
-    let mut all = lock(&RUNNERS);
-    let context = current_context().ok()?;
-    if let Some(&known) = all.get(&context) {
-        return Some(known);
-    }
-    let new =
-        CublasLtRunner::new(&[]).inspect_err(|why| log::info!("all GEMMs go through TE: {why}"));
-    let new = &*Box::leak(Box::new(new.ok()?));
-    all.insert(context, new);
-    Some(new)
 }

@@ -16,7 +16,7 @@ use te_overlap_device::Result;
 use crate::Settings;
 use crate::bench_hooks::BenchHooks;
 pub use calls::{Tally, calls};
-pub use devices::{CurrentDevice, cublaslt};
+pub use devices::CurrentDevice;
 pub use groups::group;
 pub use guards::{ProcessOwned, guarded};
 pub use logging::start_log;
