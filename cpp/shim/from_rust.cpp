@@ -11,7 +11,7 @@ namespace {
     &nvte_overlap_last_error,        &nvte_overlap_group_create,
     &nvte_overlap_group_check,       &nvte_overlap_group_destroy,
     &nvte_overlap_all_gather_matmul, &nvte_overlap_matmul_reduce_scatter,
-    &nvte_overlap_matmul_all_reduce,
+    &nvte_overlap_matmul_all_reduce, &nvte_overlap_matmul,
 };
 
 }  // namespace

@@ -79,7 +79,7 @@ typedef struct NVTEOverlapMatrix {
   NVTEOverlapType type;
   NVTEOverlapLayout layout;
   // For an FP8 `a` or `b`, the number by which its elements are multiplied, in the same kind of
-  // memory as `data`. Otherwise null.
+  // memory as `data`. Otherwise null. See kNVTEOverlapRowScales for more than one.
   const float *scale;
 } NVTEOverlapMatrix;
 
@@ -112,6 +112,34 @@ NVTEOverlapStatus nvte_overlap_matmul_all_reduce(NVTEOverlapGroup *group,
                                                  const NVTEOverlapMatrix *a,
                                                  const NVTEOverlapMatrix *b,
                                                  const NVTEOverlapMatrix *d, void *stream);
+
+typedef enum NVTEOverlapCollective {
+  kNVTEOverlapAllGather = 1,
+  kNVTEOverlapReduceScatter = 2,
+  kNVTEOverlapAllReduce = 3
+} NVTEOverlapCollective;
+
+// Both need FP8 inputs.
+typedef enum NVTEOverlapFlags {
+  // `a` has a scale for each of its rows, and `b` for each of its columns, at addresses that are
+  // multiples of 16. It needs Hopper and cuBLAS 12.9 or later.
+  //
+  // In an all-gather the scales travel with the rows, of which all ranks must have equally many.
+  // If `gathered` has a `scale`, all n of them are written there.
+  kNVTEOverlapRowScales = 1,
+  // Products are added up in the tensor cores alone, which is faster and less exact.
+  kNVTEOverlapFastAccumulation = 2
+} NVTEOverlapFlags;
+
+// Any of the three, with any NVTEOverlapFlags or-ed together. Only an all-gather may have
+// `gathered`.
+//
+// Unless it is null, `bias` [1, m] is added once to each row of `d`: a sum takes rank 0's. It has
+// the type of `d`, which must have 16 bits if the inputs are FP8.
+NVTEOverlapStatus nvte_overlap_matmul(NVTEOverlapGroup *group, NVTEOverlapCollective collective,
+                                      const NVTEOverlapMatrix *a, const NVTEOverlapMatrix *b,
+                                      const NVTEOverlapMatrix *d, const NVTEOverlapMatrix *gathered,
+                                      const NVTEOverlapMatrix *bias, unsigned flags, void *stream);
 
 #ifdef __cplusplus
 }  // extern "C"

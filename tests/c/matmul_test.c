@@ -209,14 +209,75 @@ static void every_operation_type_and_length(Rank *rank) {
   nvte_overlap_group_destroy(group);
 }
 
+// Powers of two, of which neighbours differ.
+static float row_scale(int64_t row) { return (float)(1 << row % 3) / 2; }
+
+static float *new_row_scales(int64_t first, int64_t count) {
+  float *scales = calloc(count + 1, sizeof(float));
+  for (int64_t i = 0; i < count; i++) scales[i] = row_scale(first + i);
+  return scales;
+}
+
+static void check_with_row_scales(NVTEOverlapGroup *group, const Case *c, const Rank *rank,
+                                  bool has_bias) {
+  const int64_t first = first_row(c->n, rank->rank, rank->ranks);
+  Call call = new_call(c, rank, 0);
+  float *const scales[] = {new_row_scales(gathers(c) ? first : 0, call.a.rows),
+                           new_row_scales(1, c->m), new_row_scales(1, c->n)};
+  call.a.scale = scales[0], call.b.scale = scales[1], call.gathered.scale = scales[2];
+  const NVTEOverlapMatrix bias = new_matrix(1, c->m, c->d_type);
+  fill(&bias, 7, 0);
+  const bool keeps = c->operation == kGatherAndKeep;
+  const NVTEOverlapCollective collective = gathers(c)                 ? kNVTEOverlapAllGather
+                                           : c->operation == kScatter ? kNVTEOverlapReduceScatter
+                                                                      : kNVTEOverlapAllReduce;
+  const unsigned flags = kNVTEOverlapRowScales | (has_bias ? kNVTEOverlapFastAccumulation : 0);
+  EXPECT(nvte_overlap_matmul(group, collective, &call.a, &call.b, &call.d,
+                             keeps ? &call.gathered : NULL, has_bias ? &bias : NULL, flags,
+                             NULL) == kNVTEOverlapSuccess);
+  for (int64_t row = 0; row < call.d.rows; row++) {
+    const int64_t at = c->operation == kScatter ? first + row : row;
+    for (int64_t col = 0; col < c->m; col++) {
+      const float sum = expected(c, rank, 0, at, col) / (kAScale * kBScale);
+      const float added = has_bias ? drawn(7, 0, col) : 0;
+      EXPECT(holds(&call.d, row, col, sum * row_scale(at) * row_scale(col + 1) + added));
+    }
+    EXPECT(!keeps || scales[2][row] == row_scale(row));
+  }
+  for (int i = 0; i < 3; i++) free(scales[i]);
+  free(bias.data);
+  free_call(&call);
+}
+
+static void row_scales_and_a_bias(Rank *rank) {
+  static const int64_t kShares[] = {1, 6, 132};
+  NVTEOverlapGroup *group = new_group(rank);
+  Case c = kSmall;
+  c.a_type = c.b_type = kNVTEOverlapFloat8E4M3, c.d_type = kNVTEOverlapFloat16;
+  for (c.operation = kGather; c.operation <= kAllReduce; c.operation++) {
+    for (int i = 0; i < 6; i++) {
+      c.n = kShares[i / 2] * rank->ranks + !gathers(&c) * (i == 2);
+      check_with_row_scales(group, &c, rank, i % 2);
+    }
+  }
+  nvte_overlap_group_destroy(group);
+}
+
+static void the_same_in_the_fused_gemm(Rank *rank) {
+  setenv("TE_OVERLAP_GEMM", "fused", 1);
+  row_scales_and_a_bias(rank);
+}
+
 static void the_same_in_many_pieces(Rank *rank) {
   setenv("TE_OVERLAP_CUTS", "finest", 1);
   every_operation_type_and_length(rank);
+  row_scales_and_a_bias(rank);
 }
 
 static void the_same_on_the_neighbour_ring(Rank *rank) {
   setenv("TE_OVERLAP_ALL_GATHER", "ring", 1);
   every_operation_type_and_length(rank);
+  row_scales_and_a_bias(rank);
 }
 
 static void a_group_grows(Rank *rank) {
@@ -310,6 +371,51 @@ static void bad_input_is_refused_and_the_group_goes_on(Rank *rank) {
   free_call(&good);
 
   check(group, &kSmall, rank, 1);
+  nvte_overlap_group_destroy(group);
+}
+
+// `change` spoils `call`, `bias`, `flags` or `collective`.
+#define EXPECT_OPTION_REFUSAL(change, words)                                                 \
+  do {                                                                                       \
+    Call call = good;                                                                        \
+    NVTEOverlapMatrix bias = good_bias;                                                      \
+    unsigned flags = kNVTEOverlapRowScales;                                                  \
+    NVTEOverlapCollective collective = kNVTEOverlapAllGather;                                \
+    change;                                                                                  \
+    EXPECT(nvte_overlap_matmul(group, collective, &call.a, &call.b, &call.d, &call.gathered, \
+                               &bias, flags, NULL) == kNVTEOverlapInvalid &&                 \
+           says(words));                                                                     \
+  } while (0)
+
+static void bad_options_are_refused(Rank *rank) {
+  NVTEOverlapGroup *group = new_group(rank);
+  Case c = kSmall;
+  c.a_type = c.b_type = kNVTEOverlapFloat8E4M3;
+  // It has room for each change of type.
+  c.d_type = kNVTEOverlapFloat32;
+  Call good = new_call(&c, rank, 0);
+  float *const scales = new_row_scales(0, 32);
+  good.a.scale = good.b.scale = scales, good.d.type = c.d_type = kNVTEOverlapFloat16;
+  const NVTEOverlapMatrix good_bias = new_matrix(1, c.m, c.d_type);
+  EXPECT_OPTION_REFUSAL(collective = 0, "no collective number 0");
+  EXPECT_OPTION_REFUSAL(flags = 5, "the unknown bits 0x4");
+  EXPECT_OPTION_REFUSAL(collective = kNVTEOverlapAllReduce, "gathered must be null");
+  EXPECT_OPTION_REFUSAL(bias.cols = 8, "bias is [1, 8] fp16, and must be [1, 16] fp16");
+  EXPECT_OPTION_REFUSAL(bias.type = call.d.type = kNVTEOverlapFloat32, "only one of 16 bits");
+  EXPECT_OPTION_REFUSAL(bias.data = NULL, "bias has elements, and its data is null");
+  EXPECT_OPTION_REFUSAL(bias.data = call.d.data, "d overlaps bias");
+  EXPECT_OPTION_REFUSAL(call.a.scale = NULL, "a is [3, 16] e4m3, and needs its scales");
+  EXPECT_OPTION_REFUSAL(call.b.scale = scales + 1, "its scales at a multiple of 16");
+  EXPECT_OPTION_REFUSAL(call.gathered.scale = scales + 12, "gathered overlaps b");
+  EXPECT_OPTION_REFUSAL((flags = 0, call.gathered.scale = scales + 16), "gathered has a scale");
+  EXPECT_OPTION_REFUSAL(call.a.type = call.b.type = call.gathered.type = c.d_type, "need FP8");
+  EXPECT_OPTION_REFUSAL((call.d.rows = call.gathered.rows = 5, call.a.rows -= rank->rank),
+                        "needs the same number of rows");
+  EXPECT(nvte_overlap_calls() == 0);
+  free(scales);
+  free(good_bias.data);
+  free_call(&good);
+  check_with_row_scales(group, &c, rank, true);
   nvte_overlap_group_destroy(group);
 }
 
@@ -443,11 +549,14 @@ static void a_dead_peer_is_reported(Rank *rank) {
 int main(void) {
   int failures = 0;
   for (int ranks = 1; ranks <= 4; ranks++) ON_RANKS(ranks, every_operation_type_and_length);
+  for (int ranks = 1; ranks <= 2; ranks++) ON_RANKS(ranks, row_scales_and_a_bias);
+  ON_RANKS(3, the_same_in_the_fused_gemm);
   ON_RANKS(3, the_same_in_many_pieces);
   ON_RANKS(4, the_same_on_the_neighbour_ring);
   ON_RANKS(2, a_group_grows);
   ON_RANKS(2, a_group_can_be_checked_while_it_grows);
   ON_RANKS(2, bad_input_is_refused_and_the_group_goes_on);
+  ON_RANKS(2, bad_options_are_refused);
   ON_RANKS(3, one_ranks_bad_argument_fails_set_up_on_all);
   ON_RANKS(2, a_rank_that_alone_was_refused_is_reported);
   ON_RANKS(2, ranks_that_gather_different_widths_are_reported_with_both_shapes);

@@ -35,6 +35,12 @@ def scale(value):
     return torch.tensor(float(value), device=DEVICE)
 
 
+def row_scales(*shape, seed=0):
+    """Powers of two from 1/4 to 4."""
+    exponents = torch.randint(-2, 3, shape, generator=torch.Generator().manual_seed(seed))
+    return torch.exp2(exponents.float()).to(DEVICE)
+
+
 def assert_same(result, wanted, dtype=None):
     assert dtype is None or result.dtype == dtype
     torch.testing.assert_close(result.detach().cpu().double(), wanted.detach(), rtol=0, atol=0)
@@ -87,6 +93,13 @@ class Problem:
     def b(self, dtype=torch.bfloat16):
         """As a linear layer's `weight.T`."""
         return self.all_b[self.own].detach().float().T.contiguous().to(DEVICE, dtype).T
+
+    def by_rows(self, dtype=E4M3):
+        """`a` and `b` with row scales, by name. Each row, and each rank, has another scale."""
+        a_scale = row_scales(*self.leading, 1, seed=RANK)
+        b_scale = row_scales(1, self.m, seed=RANKS + RANK)
+        a, b = (self.a() / a_scale).to(dtype), (self.b() / b_scale).to(dtype)
+        return {"a": a, "b": b, "a_scale": a_scale, "b_scale": b_scale}
 
     def run(self, a, b, *arguments, **options):
         if self.function is not REDUCE:

@@ -39,9 +39,9 @@ def in_fp8(**changes):
 
 
 def freed(rows, cols):
-    """As FSDP leaves a parameter. Its address is not null."""
+    """As FSDP leaves a parameter, a vector if `rows` is 0. Its address is not null."""
     whole = ones(4 + rows, cols)
-    part = whole[4:]
+    part = whole[4:] if rows else whole[1]
     whole.untyped_storage().resize_(0)
     return part
 
@@ -64,7 +64,16 @@ BAD = {
     "must be fp32 or the operands'": lambda: {"out_dtype": torch.float16},
     "an FP8 operand needs a_scale": lambda: in_fp8(a_scale=None, b_scale=None),
     "b_scale is missing": lambda: in_fp8(b_scale=None),
-    "a_scale is .* must hold one fp32": lambda: in_fp8(a_scale=ones(2 * RANKS, 1).float()),
+    "a_scale is .* must hold one fp32": lambda: in_fp8(a_scale=ones(2 * RANKS).float()),
+    r"b_scale is \[32, 1\] .* or be \[1, 32\]": lambda: in_fp8(b_scale=ones(32, 1).float()),
+    "bias must be a tensor, not int": lambda: {"bias": 1},
+    r"bias is \[16\] .* must be \[32\]": lambda: {"bias": ones(16)},
+    r"bias is \[32\] torch.float16": lambda: {"bias": ones(32).half()},
+    "and bias is on meta": lambda: {"bias": ones(32).to("meta")},
+    "bias needs a storage": lambda: {"bias": freed(0, 32)},
+    "can have a bias": lambda: in_fp8(bias=ones(32).float(), out_dtype=torch.float32),
+    "use_fast_accum is for FP8": lambda: {"use_fast_accum": True},
+    "use_fast_accum must be a bool": lambda: in_fp8(use_fast_accum=None),
     "b_scale is .* must hold one fp32": lambda: in_fp8(b_scale=scale(1).half()),
     "out_dtype is torch.float8_e4m3fn": lambda: in_fp8(out_dtype=E4M3),
     "both E5M2": lambda: in_fp8(a=good()["a"].to(E5M2), b=good()["b"].to(E5M2)),
@@ -99,7 +108,8 @@ def test_rows_that_cannot_be_shared_out():
 def test_an_op_that_is_called_directly_checks_too():
     a, b, name = ones(4, 16, dtype=E4M3), ones(16, 16, dtype=E4M3), dist.group.WORLD.group_name
     with pytest.raises(ValueError, match="must hold one fp32"):
-        torch.ops.te_overlap.product(REDUCE.__name__, a, b, ones(1), ones(1), None, 0, RANKS, name)
+        operands = a, b, ones(1), ones(1), None, None, False
+        torch.ops.te_overlap.product(REDUCE.__name__, *operands, 0, RANKS, name)
 
 
 @needs_gpu
@@ -195,6 +205,12 @@ def test_ranks_whose_matrices_alone_agree_are_reported(own_group, differ_in):
 def test_ranks_that_gather_with_different_scales_get_nothing_readable(own_group):
     operands = in_fp8(a_scale=scale(1 + RANK))
     expect_report("different values of its scale", lambda: GATHER(**operands, group=own_group))
+
+
+def test_ranks_of_which_only_one_gathers_row_scales_are_reported(own_group):
+    Problem(GATHER).check(own_group)
+    operands = in_fp8(b_scale=ones(1, 32).float()) if RANK == 0 else in_fp8()
+    expect_report("in row-scaled FP8", lambda: GATHER(**operands, group=own_group))
 
 
 def test_a_wait_lasts_as_long_as_the_process_group_allows(own_group):

@@ -23,6 +23,7 @@ from numbers_for_tests import (
     drawn,
     each_function,
     needs_gpu,
+    row_scales,
     scale,
 )
 from torch.distributed.device_mesh import init_device_mesh
@@ -133,6 +134,55 @@ def test_wide_operands_with_scales_are_multiplied_in_fp8_and_have_gradients(func
     # E4M3 has no 1.03125, and nothing above 448.
     rounded = function(1.03125 * a, 1000 * b, a_scale=scale(1), b_scale=scale(1))
     assert_same(rounded / 64, 7 * problem.wanted)
+
+
+@each_function
+@pytest.mark.parametrize(
+    "leading, dim, options",
+    [
+        ((RANKS,), 0, {}),
+        ((3, 5 * RANKS), 1, {"use_fast_accum": True, "out_dtype": torch.float16}),
+        ((8 * RANKS,), 0, {"out_dtype": torch.float32}),
+    ],
+)
+def test_row_scales(function, leading, dim, options):
+    problem = Problem(function, leading, dim=dim)
+    assert_same(problem.run(**problem.by_rows(), **options), problem.wanted)
+
+
+@each_function
+@pytest.mark.parametrize("by_row", ["a", "b"])
+def test_one_operand_has_row_scales_and_the_other_one_scale_on_each_rank(function, by_row):
+    problem, other = Problem(function), "b" if by_row == "a" else "a"
+    values = (getattr(problem, other)() / 2**RANK).to(E5M2)
+    operands = problem.by_rows() | {other: values, f"{other}_scale": scale(2**RANK)}
+    assert_same(function(**operands), problem.wanted)
+
+
+@each_function
+def test_wide_operands_with_row_scales_have_gradients(function):
+    problem = Problem(function, (2, 3 * RANKS), dim=1)
+    a, b = problem.a().requires_grad_(), problem.b().requires_grad_()
+    problem.check_backward(problem.run(**problem.by_rows() | {"a": a, "b": b}), a, b)
+
+
+@each_function
+@pytest.mark.parametrize("kind", ["bf16", "to fp32", "fp8", "row scales", "autocast", "k=0"])
+def test_a_bias_is_added_once_and_gets_the_gradient_of_all_rows(function, kind):
+    problem = Problem(function, (2, 4 * RANKS), k=0 if kind == "k=0" else 32, dim=1)
+    operands = {"a": problem.a(), "b": problem.b()} | {
+        "to fp32": {"out_dtype": torch.float32},
+        "fp8": {"a_scale": scale(2), "b_scale": scale(0.5), "use_fast_accum": True},
+        "row scales": problem.by_rows(),
+    }.get(kind, {})
+    dtype = torch.float32 if kind in ("to fp32", "autocast") else torch.bfloat16
+    bias = shifted((4 * row_scales(problem.m)).to(dtype)).requires_grad_()
+    with torch.autocast(DEVICE.type, torch.bfloat16, enabled=kind == "autocast"):
+        result = problem.run(**operands, bias=bias)
+    assert_same(result, problem.wanted + bias.detach().cpu())
+    result.sum().backward()
+    rows = result[..., 0].numel() * (RANKS if function is SCATTER else 1)
+    assert_same(bias.grad, torch.full([problem.m], float(rows)).double(), dtype)
 
 
 @each_function
@@ -248,6 +298,8 @@ def test_a_layer_of_real_size(function):
     problem.check_backward(function(a, b), a, b)
     a, b = problem.a(E4M3), problem.b(E4M3)
     assert_same(function(a, b, a_scale=scale(2), b_scale=scale(0.5)), problem.wanted)
+    for is_fast in (False, True):
+        assert_same(function(**problem.by_rows(), use_fast_accum=is_fast), problem.wanted)
 
 
 @needs_gpu

@@ -1,6 +1,5 @@
 """PyTorch's fused ops after `route_symm_mem`. Here its own kernels only say that they ran."""
 
-import math
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -17,6 +16,7 @@ from numbers_for_tests import (
     Problem,
     assert_same,
     expect_report,
+    row_scales,
     scale,
 )
 
@@ -73,19 +73,20 @@ def by_name(op, **given):
     """From 2.16 on, these ops are told the kind of each scale, and take none for the result."""
     given |= {"group_name": world(), "result_scale": None}
     given |= {f"{kind}_type_{side}": 0 for kind in ("scaling", "swizzle") for side in "ab"}
-    given["scaling_type_a"] = int(given["A_scale"].dim() > 0)
+    given["scaling_type_a"] = given["scaling_type_b"] = int(given["A_scale"].dim() > 0)
     return call(op, *(given[argument.name] for argument in op.default._schema.arguments))
 
 
-def gather_scaled(a, bs, a_scale, dim, dtypes, biases=None):
+def gather_scaled(a, bs, a_scale, dim, dtypes, biases=None, b_scales=None):
     nothing, op = [None] * len(bs), OPS.fused_all_gather_scaled_matmul
-    given = {"A_scale": a_scale, "B_scales": [scale(0.5)] * len(bs), "gather_dim": dim}
+    given = {"A_scale": a_scale, "B_scales": b_scales or [scale(0.5)] * len(bs), "gather_dim": dim}
     given |= {"biases": biases or nothing, "result_scales": nothing, "out_dtypes": dtypes}
-    return by_name(op, A=a, Bs=bs, use_fast_accum=[False] * len(bs), **given)
+    return by_name(op, A=a, Bs=bs, use_fast_accum=[True] * len(bs), **given)
 
 
-def scatter_scaled(a, b, dims, shape, a_scale=None, bias=None, out_dtype=BF16):
-    given = {"A_scale": scale(4) if a_scale is None else a_scale, "B_scale": scale(0.5)}
+def scatter_scaled(a, b, dims, shape, a_scale=None, b_scale=None, bias=None, out_dtype=BF16):
+    scales = (scale(4), scale(0.5)) if a_scale is None else (a_scale, b_scale)
+    given = {"A_scale": scales[0], "B_scale": scales[1]}
     given |= {"orig_scatter_dim": dims[0], "scatter_dim_after_maybe_reshape": dims[1]}
     given |= {"output_shape": list(shape), "bias": bias, "out_dtype": out_dtype}
     op = OPS.fused_scaled_matmul_reduce_scatter
@@ -127,6 +128,32 @@ def test_scaled_all_gather(dim, calls):
     assert calls() == 1
 
 
+@pytest.mark.parametrize("leading, dim", [(LEADING, 0), (LEADING, 1), ((1,), 0)])
+@pytest.mark.parametrize("is_replicated", [False, True])
+def test_all_gather_with_row_scales(leading, dim, is_replicated, calls):
+    problems = [Problem(GATHER, leading, m=m, dim=dim) for m in (32, 48)]
+    first, second = (problem.by_rows() for problem in problems)
+    all_scales = torch.cat([row_scales(*leading, 1, seed=rank) for rank in range(RANKS)], dim)
+    a_scale = all_scales if is_replicated else first["a_scale"]
+    bs, b_scales = ([it[name] for it in (first, second)] for name in ("b", "b_scale"))
+    biases = [torch.ones(problem.m, device=DEVICE, dtype=BF16) for problem in problems]
+    gathered, results = gather_scaled(first["a"], bs, a_scale, dim, [BF16] * 2, biases, b_scales)
+    assert_same(gathered.float() * all_scales, torch.cat(problems[0].all_a, dim))
+    for result, problem in zip(results, problems, strict=True):
+        assert_same(result, problem.wanted + 1)
+    assert calls() == 1
+
+
+def test_the_scale_of_a_single_row_travels_also_beside_one_scale_for_the_weight():
+    problem, op = Problem(GATHER, (1,)), OPS.fused_all_gather_scaled_matmul
+    if "scaling_type_a" in str(op.default._schema):
+        pytest.skip("this release wants one kind of scale for both")
+    given, nothing = problem.by_rows(), [None]
+    scales, options = (given["a_scale"], [scale(1)]), (nothing, nothing, [BF16], [False])
+    _, (result,) = op(given["a"], [problem.b(E4M3)], *scales, 0, world(), *options)
+    assert_same(result, problem.wanted)
+
+
 @pytest.mark.parametrize("leading, dim", [(LEADING, 0), (LEADING, 1), ((1, 2 * RANKS), 1)])
 @pytest.mark.parametrize("reduce_op", ["sum", "avg"])
 def test_reduce_scatter(leading, dim, reduce_op, calls):
@@ -150,7 +177,12 @@ def test_scaled_reduce_scatter(leading, dim, is_flat, calls):
     a = problem.a(E4M3).flatten(0, -2) if is_flat else problem.a(E4M3)
     result = scatter_scaled(a, problem.b(E4M3), (dim, 0 if is_flat else dim), (*leading, 48))
     assert_same(result, 2 * problem.wanted)
-    assert calls() == 1
+    given = problem.by_rows()
+    if is_flat:
+        given |= {name: given[name].flatten(0, -2) for name in ("a", "a_scale")}
+    result = scatter_scaled(dims=(dim, 0 if is_flat else dim), shape=(*leading, 48), **given)
+    assert_same(result, problem.wanted)
+    assert calls() == 2
 
 
 def test_a_bias_on_one_rank_alone(calls):
@@ -170,10 +202,10 @@ def test_what_pytorchs_pipeline_would_scatter_wrongly_takes_its_plain_collective
 
     monkeypatch.setattr(symm_mem, "_fused_scaled_matmul_reduce_scatter_fallback", plain)
     problem = Problem(SCATTER, LEADING, dim=1)
-    flat, by_row = problem.a(E4M3).flatten(0, 1), torch.ones(math.prod(LEADING), 1, device=DEVICE)
+    flat = problem.a(E4M3).flatten(0, 1)
     count = len(OPS.fused_scaled_matmul_reduce_scatter.default._schema.arguments)
     with pytest.raises(LookupError, match=str(count)):
-        scatter_scaled(flat, problem.b(E4M3), (1, 0), (*LEADING, 48), a_scale=by_row)
+        scatter_scaled(flat, problem.b(E4M3), (1, 0), (*LEADING, 48), out_dtype=E4M3)
 
 
 def test_ranks_may_have_weights_of_different_widths(calls):
@@ -189,7 +221,6 @@ def test_what_is_not_served_is_left_to_pytorch(calls):
     a, b, a8, b8 = problem.a(), problem.b(), problem.a(E4M3), problem.b(E4M3)
     by_row, shape = torch.ones(*LEADING, 1, device=DEVICE), (*LEADING, 48)
     gather, scatter = OPS.fused_all_gather_matmul, OPS.fused_matmul_reduce_scatter
-    flat = a8.view(math.prod(LEADING), -1)
     for unserved in [
         lambda: gather(a, [b.repeat(RANKS, 1)], 2, world()),
         lambda: gather(a, [b], -2, world()),
@@ -197,8 +228,8 @@ def test_what_is_not_served_is_left_to_pytorch(calls):
         lambda: gather(a, [b, b.T], 0, world()),
         lambda: gather(a, [b, b.clone().requires_grad_()], 0, world()),
         lambda: gather(a.double(), [b.double()], 0, world()),
-        lambda: gather_scaled(a8, [b8], by_row, 0, [BF16]),
-        lambda: gather_scaled(flat[:1], [b8], scale(1).view(1, 1), 0, [BF16]),
+        lambda: gather_scaled(a8, [b8], by_row.repeat(1, 1, 2), 0, [BF16]),
+        lambda: gather_scaled(a8, [b8], scale(1), 0, [BF16], b_scales=[row_scales(1, 48)]),
         lambda: gather_scaled(a8, [b8], scale(1), 0, [None]),
         lambda: gather_scaled(a, [b8], scale(1), 0, [BF16]),
         lambda: scatter(a, b, "sum", 2, world()),
@@ -206,7 +237,7 @@ def test_what_is_not_served_is_left_to_pytorch(calls):
         lambda: scatter(a.clone().requires_grad_(), b, "sum", 0, world()),
         lambda: scatter(a[1:], b, "sum", 0, world()),
         lambda: scatter(a.half(), b.half(), "avg", 0, world()),
-        lambda: scatter_scaled(a8, b8, (0, 0), shape, a_scale=by_row),
+        lambda: scatter_scaled(a8, b8, (0, 0), shape, by_row[1:], row_scales(1, 48)),
         lambda: scatter_scaled(a8, b8, (0, 0), shape, bias=b[0].half()),
         lambda: scatter_scaled(a8, b8, (0, 0), shape, out_dtype=None),
     ]:

@@ -6,9 +6,10 @@ same order, and what travels must have one shape and type. docs/pytorch.md has t
 `overlap_linears` serves a whole model, and the three matmuls serve code that calls them.
 
 In all three matmuls `a` is `[..., k]` and `b` is `[k, m]`, such as a linear layer's `weight.T`.
-`group` defaults to all ranks. With `a_scale` and `b_scale`, which hold one fp32 each, the product
-is taken in FP8: an FP8 operand stands for itself times its scale, and any other is first divided
-by its scale and rounded to E4M3.
+`group` defaults to all ranks. `bias` is `[m]`, and is added once, so in a sum all ranks give the
+same. With `a_scale` and `b_scale`, which hold one fp32 each or are `[..., 1]` and `[1, m]`, the
+product is taken in FP8: an FP8 operand stands for itself times its scale, and any other is first
+divided by its scale and rounded to E4M3. `use_fast_accum` is as in `torch._scaled_mm`.
 """
 
 import warnings
@@ -58,12 +59,15 @@ def all_gather_matmul(
     a_scale: torch.Tensor | None = None,
     b_scale: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    bias: torch.Tensor | None = None,
+    use_fast_accum: bool = False,
 ) -> torch.Tensor:
     """All ranks' `a`, joined along `dim`, times this rank's `b`.
 
-    `a_scale` must have one value on all ranks.
+    If each scale is one number, `a_scale` must be the same on all ranks.
     """
-    return _call(GATHER, Operands(a, b, a_scale, b_scale, out_dtype), dim, group)
+    operands = Operands(a, b, a_scale, b_scale, out_dtype, bias, use_fast_accum)
+    return _call(GATHER, operands, dim, group)
 
 
 def matmul_reduce_scatter(
@@ -75,9 +79,12 @@ def matmul_reduce_scatter(
     a_scale: torch.Tensor | None = None,
     b_scale: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    bias: torch.Tensor | None = None,
+    use_fast_accum: bool = False,
 ) -> torch.Tensor:
     """This rank's part, along `dim`, of the sum of all ranks' `a @ b`."""
-    return _call(SCATTER, Operands(a, b, a_scale, b_scale, out_dtype), dim, group)
+    operands = Operands(a, b, a_scale, b_scale, out_dtype, bias, use_fast_accum)
+    return _call(SCATTER, operands, dim, group)
 
 
 def matmul_all_reduce(
@@ -88,13 +95,16 @@ def matmul_all_reduce(
     a_scale: torch.Tensor | None = None,
     b_scale: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    bias: torch.Tensor | None = None,
+    use_fast_accum: bool = False,
 ) -> torch.Tensor:
     """The sum of all ranks' `a @ b`, with the same bits on every rank.
 
     As in Megatron's row-parallel layer, the ranks' results count as one tensor. So each must get
     the same gradient, and the backward pass does not communicate.
     """
-    return _call(REDUCE, Operands(a, b, a_scale, b_scale, out_dtype), 0, group)
+    operands = Operands(a, b, a_scale, b_scale, out_dtype, bias, use_fast_accum)
+    return _call(REDUCE, operands, 0, group)
 
 
 def route_symm_mem() -> None:

@@ -20,9 +20,12 @@ from typing import Any
 import torch
 
 from te_overlap.torch import _groups, _run
-from te_overlap.torch._operands import OPERATIONS, Operands
+from te_overlap.torch._operands import GATHER, OPERATIONS, Operands
 
-OPERANDS = "Tensor a, Tensor b, Tensor? a_scale, Tensor? b_scale, ScalarType? out_dtype"
+OPERANDS = (
+    "Tensor a, Tensor b, Tensor? a_scale, Tensor? b_scale, ScalarType? out_dtype, Tensor? bias, "
+    "bool use_fast_accum"
+)
 _LIBRARY = torch.library.Library("_c10d_functional", "FRAGMENT")
 
 
@@ -47,8 +50,10 @@ def awaited(results: list[torch.Tensor]) -> list[torch.Tensor]:
 
 def _define(operation: str) -> Any:
     def kernel(*arguments: Any) -> list[torch.Tensor]:
-        *operands, dim, keep_gathered, _, group = arguments
-        return _run.run(operation, Operands(*operands), dim, keep_gathered, _groups.named(group))
+        *given, dim, keep_gathered, _, name = arguments
+        operands, group = Operands(*given), _groups.named(name)
+        adds_bias = operation == GATHER or group.rank() == 0
+        return _run.run(operation, operands, dim, keep_gathered, group, adds_bias)
 
     def new_results(*arguments: Any) -> list[torch.Tensor]:
         *operands, dim, keep_gathered, ranks, _ = arguments
@@ -64,7 +69,7 @@ OPS = {operation: _define(operation) for operation in OPERATIONS}
 def run(
     operation: str, operands: Operands, dim: int, keep_gathered: bool, ranks: int, group: str
 ) -> list[torch.Tensor]:
-    """The product, and then all ranks' `a` if that is to be kept. They have no gradient."""
+    """Those of `_run.new_results`, which have no gradient. A sum takes rank 0's bias."""
     return awaited(OPS[operation](*operands.with_dim_first(dim), dim, keep_gathered, ranks, group))
 
 

@@ -57,14 +57,14 @@ class Group:
         self._timeout = TimeoutFollower(process_group, lambda ms: configure(ms, _RELEASE_CACHE))
         _library.plain_groups.add(self)
 
-    def queue(self, operation: str, *arguments: _native.Matrix | bytes | None) -> None:
+    def queue(self, operation: str, *arguments: _native.Matrix | int | bytes | None) -> None:
         """Queues `nvte_overlap_private_matmul` on the device's current stream."""
         self._timeout.follow()
-        run, pattern = _native.library().nvte_overlap_private_matmul, OPERATIONS.index(operation)
+        run, number = _native.library().nvte_overlap_private_matmul, 1 + OPERATIONS.index(operation)
         with self._current():
             on_gpu = self._device.type == "cuda"
             stream = torch.cuda.current_stream().cuda_stream if on_gpu else None
-            self._check(run(self._handle, pattern, *arguments, stream), is_counted=True)
+            self._check(run(self._handle, number, *arguments, stream), is_counted=True)
 
     def queue_pass(self, words: object, note: bytes) -> None:
         """Queues `nvte_overlap_private_linear` on the device's current stream."""

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import math
-from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint64, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint, c_uint64, c_void_p
 
 import torch
 
@@ -18,6 +18,7 @@ TYPES = {
     torch.float8_e5m2: 5,
 }
 _ROW_MAJOR, _COLUMN_MAJOR = 0, 1
+ROW_SCALES, FAST_ACCUMULATION = 1, 2
 _SUCCESS, _INVALID = 0, 1
 
 AllGather = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p, c_size_t)
@@ -58,7 +59,7 @@ def library() -> ctypes.CDLL:
     signatures: dict[str, list[type]] = {
         "group_create": [POINTER(c_void_p), c_int, c_int, c_int, AllGather, c_void_p],
         "group_destroy": [c_void_p],
-        "private_matmul": [c_void_p, c_int, *[given] * 5, c_char_p, c_void_p],
+        "private_matmul": [c_void_p, c_int, *[given] * 5, c_uint, c_char_p, c_void_p],
         "private_group_for_linears": [POINTER(c_void_p), c_int, c_int, c_int, AllGather, c_void_p],
         "private_linear": [c_void_p, c_void_p, c_char_p, c_void_p],
         "private_group_refused": [c_void_p, c_uint64, c_char_p],

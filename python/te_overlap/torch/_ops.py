@@ -16,7 +16,9 @@ from te_overlap.torch._operands import (
     widened,
 )
 
-_Gradients = tuple[torch.Tensor | None, torch.Tensor | None]
+# Those of `a`, `b` and the bias.
+_Gradients = tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
+_BIAS = Operands._fields.index("bias")
 
 
 class _Saved(NamedTuple):
@@ -30,6 +32,7 @@ class _Saved(NamedTuple):
     group: str
     a_wants_gradient: bool
     b_wants_gradient: bool
+    bias_wants_gradient: bool
 
     def b(self) -> torch.Tensor:
         return widened(self.operands.b, self.operands.b_scale, self.dtype)
@@ -40,8 +43,16 @@ class _Saved(NamedTuple):
         where = self.ranks, self.group
         return _collectives.run(operation, Operands(a, b), self.dim, keep_gathered, *where)
 
-    def gradient_of_b(self, gradient: torch.Tensor) -> torch.Tensor | None:
-        """From that of the whole product. It is laid out like `b`, or autograd would copy it."""
+    def gradients_of_weights(
+        self, gradient: torch.Tensor
+    ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        """Those of `b` and the bias, from that of the whole product."""
+        rows = tuple(range(gradient.dim() - 1))
+        of_bias = gradient.sum(rows, dtype=torch.float32) if self.bias_wants_gradient else None
+        return self._gradient_of_b(gradient), of_bias
+
+    def _gradient_of_b(self, gradient: torch.Tensor) -> torch.Tensor | None:
+        """It is laid out like `b`, or autograd would copy it."""
         if not self.b_wants_gradient:
             return None
         a = as_matrix(widened(self.operands.a, self.operands.a_scale, self.dtype), self.dim)
@@ -51,19 +62,21 @@ class _Saved(NamedTuple):
 
 def _gather_backward(saved: _Saved, gradient: torch.Tensor) -> _Gradients:
     of_a = saved.run(SCATTER, gradient, saved.b().T)[0] if saved.a_wants_gradient else None
-    return of_a, saved.gradient_of_b(gradient)
+    return of_a, *saved.gradients_of_weights(gradient)
 
 
 def _scatter_backward(saved: _Saved, gradient: torch.Tensor) -> _Gradients:
     # A weight with no columns leaves only the all-gather.
     weight = saved.b().T if saved.a_wants_gradient else gradient.new_empty(gradient.shape[-1], 0)
-    results = saved.run(GATHER, gradient, weight, saved.b_wants_gradient)
-    return results[0] if saved.a_wants_gradient else None, saved.gradient_of_b(results[-1])
+    results = saved.run(
+        GATHER, gradient, weight, saved.b_wants_gradient or saved.bias_wants_gradient
+    )
+    return results[0] if saved.a_wants_gradient else None, *saved.gradients_of_weights(results[-1])
 
 
 def _reduce_backward(saved: _Saved, gradient: torch.Tensor) -> _Gradients:
     of_a = gradient @ saved.b().T if saved.a_wants_gradient else None
-    return of_a, saved.gradient_of_b(gradient)
+    return of_a, *saved.gradients_of_weights(gradient)
 
 
 _BACKWARDS: dict[str, Callable[[_Saved, torch.Tensor], _Gradients]] = {
@@ -91,7 +104,8 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
         # Only what will be read is saved. A frozen weight's activation can then be freed, and
         # delayed scaling can update a wide operand's scale in place.
         a, b = results[1] if keep_gathered else operands.a, operands.b
-        a_scale = operands.a_scale if needs_a and a.dtype in FP8_TYPES else None
+        a_scale = results[2] if len(results) > 2 else operands.a_scale
+        a_scale = a_scale if needs_a and a.dtype in FP8_TYPES else None
         b_scale = operands.b_scale if b.dtype in FP8_TYPES else None
         ctx.save_for_backward(a if needs_a else None, b, a_scale, b_scale)
         ctx.dtype = operands.wide_type()
@@ -110,9 +124,12 @@ def _backward(ctx: Any, gradient: torch.Tensor, *wanted: bool) -> tuple[torch.Te
     if torch.is_grad_enabled():
         raise RuntimeError("te-overlap: these ops have no second derivative (create_graph)")
     operands = Operands(*ctx.saved_tensors)
+    wanted = *wanted, ctx.needs_input_grad[_BIAS]
     saved = _Saved(operands, ctx.dtype, ctx.dim, ctx.ranks, ctx.group, *wanted)
-    gradients = _BACKWARDS[ctx.operation](saved, gradient.to(ctx.dtype))
-    return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
+    gradients: list[torch.Tensor | None] = [None] * len(ctx.needs_input_grad)
+    backward = _BACKWARDS[ctx.operation]
+    gradients[0], gradients[1], gradients[_BIAS] = backward(saved, gradient.to(ctx.dtype))
+    return tuple(gradients)
 
 
 def _differentiable(operation: str, *arguments: Any) -> Any:

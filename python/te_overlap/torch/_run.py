@@ -16,7 +16,7 @@ from te_overlap.torch._operands import FP8_TYPES, GATHER, SCATTER, Operands
 def new_results(
     operation: str, operands: Operands, dim: int, keep_gathered: bool, ranks: int
 ) -> list[torch.Tensor]:
-    """The product, and then all ranks' `a` if that is to be kept."""
+    """The product, and then all ranks' `a` and any row scales of it, if those are to be kept."""
     a, length = operands.a, operands.a.shape[0]
     length = length * ranks if operation == GATHER else length
     length = length // ranks if operation == SCATTER else length
@@ -26,6 +26,8 @@ def new_results(
         is_rounded = operands.a_scale is not None and a.dtype not in FP8_TYPES
         dtype = torch.float8_e4m3fn if is_rounded else a.dtype
         results.append(_new_rows(a, dim, length, a.shape[-1], dtype))
+        if operands.has_row_scales():
+            results.append(_new_rows(a, dim, length, 1, torch.float32))
     return results
 
 
@@ -50,18 +52,17 @@ def run(
     dim: int,
     keep_gathered: bool,
     group: dist.ProcessGroup,
-    bias: torch.Tensor | None = None,
+    adds_bias: bool = True,
 ) -> list[torch.Tensor]:
-    """Fills `new_results`. `bias` goes into this rank's product."""
+    """Fills `new_results`. The bias is checked, and with `adds_bias` goes into this rank's product."""
     with _groups.Guard(group):
-        if fault := operands.fault_in_memory(bias):
+        if fault := operands.fault_in_memory():
             raise ValueError(f"te-overlap: {fault}")
         stored = operands.as_stored()
         results = new_results(operation, stored, dim, keep_gathered, group.size())
-        a, b, a_scale, b_scale, _ = stored
-        bias = None if bias is None else bias.contiguous()
+        a, b, a_scale, b_scale, _, bias, use_fast_accum = stored
         if operation == GATHER and a.shape[-1] == 0:
-            results[0].zero_()
+            results[0][...] = 0 if bias is None else bias
             _groups.count_skipped(group, "it had nothing to gather")
             return results
         _groups.of(group, a.device).queue(
@@ -69,8 +70,10 @@ def run(
             _native.rows(a, a_scale),
             _native.weight(b, b_scale),
             _native.rows(results[0]),
-            _native.rows(results[1]) if keep_gathered else None,
-            None if bias is None else _native.rows(bias),
+            _native.rows(*results[1:]) if keep_gathered else None,
+            _native.rows(bias) if bias is not None and adds_bias else None,
+            _native.ROW_SCALES * stored.has_row_scales()
+            | _native.FAST_ACCUMULATION * use_fast_accum,
             _note(a.shape[:-1], dim),
         )
         return results

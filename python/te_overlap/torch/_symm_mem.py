@@ -10,87 +10,84 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.compiler.config
 import torch.distributed._symmetric_memory as symm_mem
 
 from te_overlap.torch import _groups, _run
-from te_overlap.torch._operands import FP8_TYPES, GATHER, SCATTER, Operands, as_matrix
+from te_overlap.torch._operands import (
+    FP8_TYPES,
+    GATHER,
+    SCATTER,
+    Operands,
+    as_matrix,
+    takes_row_scales,
+)
 
 Gathered = tuple[torch.Tensor | None, list[torch.Tensor]]
 
-# Arguments that only some releases have, with the value that means one plain scale for a tensor.
-_PLAIN = {
-    "scaling_type_a": 0,
-    "scaling_type_b": 0,
-    "swizzle_type_a": 0,
-    "swizzle_type_b": 0,
-    "result_scale": None,
+# Arguments that only some releases have, with the values that are served. The scaling types are
+# those for a tensor and for rows, which the scales' shapes show too.
+_SERVED = {
+    "scaling_type_a": (0, 1),
+    "scaling_type_b": (0, 1),
+    "swizzle_type_a": (0,),
+    "swizzle_type_b": (0,),
+    "result_scale": (None,),
 }
 
 
-class _Product(NamedTuple):
-    operands: Operands
-    bias: torch.Tensor | None = None
-
-    def is_served(self, dim: int) -> bool:
-        (a, b, a_scale, *_), bias = self
-        if dim < 0 or self.operands.fault(dim) is not None:
-            return False
-        # The fused ops have no gradient, which PyTorch's kernels say with an error.
-        if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad):
-            return False
-        if bias is not None:
-            wanted = b.shape[1:], self.operands.result_type(), b.device
-            if (bias.shape, bias.dtype, bias.device) != wanted or bias.dtype == torch.float32:
-                return False
-        if a_scale is not None:
-            return a.dtype in FP8_TYPES and b.dtype in FP8_TYPES
-        # The library never rounds fp32 to TF32, and so would be the slower.
-        return not (
-            a.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        )
-
-    def run(self, operation: str, dim: int, keep_gathered: bool, group: Any) -> list[torch.Tensor]:
-        operands = self.operands.with_dim_first(dim)
-        return _run.run(operation, operands, dim, keep_gathered, group, self.bias)
+def _is_served(operands: Operands, dim: int) -> bool:
+    a, b, a_scale, _, _, bias, _ = operands
+    if dim < 0 or operands.fault(dim) is not None:
+        return False
+    # The fused ops have no gradient, which PyTorch's kernels say with an error.
+    if torch.is_grad_enabled() and any(it is not None and it.requires_grad for it in (a, b, bias)):
+        return False
+    if a_scale is not None:
+        has_gemm = not operands.has_row_scales() or takes_row_scales(a.device)
+        return has_gemm and a.dtype in FP8_TYPES and b.dtype in FP8_TYPES
+    # The library never rounds fp32 to TF32, and so would be the slower.
+    return not (a.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def _gather(
-    products: Sequence[_Product | None],
-    multiply: Callable[[torch.Tensor, int], torch.Tensor],
+    products: Sequence[Operands | None],
+    multiply: Callable[..., torch.Tensor],
     dim: int,
     group_name: str,
     return_a: bool,
 ) -> Gathered | None:
     """`products` has None for each that is not served. The widest of the rest overlaps with the
-    all-gather, and `multiply` then makes all others from the gathered rows."""
+    all-gather. `multiply` then makes each other from its index, the gathered rows and any scales of
+    theirs."""
     served = {index: product for index, product in enumerate(products) if product is not None}
     if not served:
         return None
-    widest = max(served, key=lambda index: served[index].operands.b.shape[1])
+    widest = max(served, key=lambda index: served[index].b.shape[1])
     keep_gathered, group = return_a or len(products) > 1, _groups.named(group_name)
-    product, *gathered = served[widest].run(GATHER, dim, keep_gathered, group)
+    operands = served[widest].with_dim_first(dim)
+    product, *gathered = _run.run(GATHER, operands, dim, keep_gathered, group)
 
     def other(index: int) -> torch.Tensor:
-        rows = multiply(as_matrix(gathered[0], dim), index)
+        rows = multiply(index, *(as_matrix(it, dim) for it in gathered))
         return rows.unflatten(0, product.movedim(dim, 0).shape[:-1]).movedim(0, dim)
 
     results = [product if index == widest else other(index) for index in range(len(products))]
     return gathered[0] if return_a else None, results
 
 
-def _scatter(product: _Product, reduce_op: str, dim: int, group_name: str) -> torch.Tensor | None:
-    group, operands = _groups.named(group_name), product.operands
+def _scatter(operands: Operands, reduce_op: str, dim: int, group_name: str) -> torch.Tensor | None:
+    group = _groups.named(group_name)
     # A sum in fp16 may overflow where the mean would not.
     reductions = ("sum",) if operands.result_type() == torch.float16 else ("sum", "avg")
-    if reduce_op not in reductions or not product.is_served(dim):
+    if reduce_op not in reductions or not _is_served(operands, dim):
         return None
     if operands.a.shape[dim] % group.size() != 0:
         return None
-    (result,) = product.run(SCATTER, dim, False, group)
+    (result,) = _run.run(SCATTER, operands.with_dim_first(dim), dim, False, group)
     if reduce_op == "avg":
         result /= group.size()
     # Unlike `contiguous`, `view` also gives a dimension of size 1 the usual stride.
@@ -100,11 +97,11 @@ def _scatter(product: _Product, reduce_op: str, dim: int, group_name: str) -> to
 def _all_gather_matmul(
     A: torch.Tensor, Bs: list[torch.Tensor], gather_dim: int, group_name: str, return_A: bool
 ) -> Gathered | None:
-    products = [_Product(Operands(A, b)) for b in Bs]
-    if not all(product.is_served(gather_dim) for product in products):
+    products = [Operands(A, b) for b in Bs]
+    if not all(_is_served(product, gather_dim) for product in products):
         return None
 
-    def multiply(rows: torch.Tensor, i: int) -> torch.Tensor:
+    def multiply(i: int, rows: torch.Tensor) -> torch.Tensor:
         # With `out`, autocast does not apply, as it does not to PyTorch's own kernel.
         return torch.mm(rows, Bs[i], out=rows.new_empty(len(rows), Bs[i].shape[1]))
 
@@ -126,19 +123,29 @@ def _all_gather_scaled_matmul(
     scales = [None] * len(Bs) if result_scales is None else result_scales
     if any(len(it) != len(Bs) for it in (B_scales, biases, scales, out_dtypes, use_fast_accum)):
         return None
-    # To PyTorch this is a scale for each of the rank's rows, even if that is one, and is gathered.
-    if A_scale.shape[:-1] == A.shape[:-1]:
+    if not 0 <= gather_dim < A.dim() - 1:
         return None
+    group, length = _groups.named(group_name), A.shape[gather_dim]
+    if A_scale.dim() == A.dim() and A_scale.shape[gather_dim] == length * group.size():
+        A_scale = A_scale.narrow(gather_dim, length * group.rank(), length)  # It has all ranks'.
+    # To PyTorch this is a scale for each of the rank's rows, even if that is one, and is gathered.
+    by_row = A_scale.shape[:-1] == A.shape[:-1]
     dtypes = symm_mem._maybe_convert_scalar_types_to_dtypes(out_dtypes)
     dtypes = [dtype or b.dtype for dtype, b in zip(dtypes, Bs, strict=True)]
 
-    def if_served(i: int) -> _Product | None:
-        product = _Product(Operands(A, Bs[i], A_scale, B_scales[i], dtypes[i]), biases[i])
-        return product if scales[i] is None and product.is_served(gather_dim) else None
+    def operands(i: int, a: torch.Tensor, a_scale: torch.Tensor = A_scale) -> Operands:
+        b_scale = B_scales[i]
+        if by_row and b_scale.numel() == 1:
+            b_scale = b_scale.reshape(1, 1).repeat(1, Bs[i].shape[-1])
+        return Operands(a, Bs[i], a_scale, b_scale, dtypes[i], biases[i], use_fast_accum[i])
 
-    def multiply(rows: torch.Tensor, i: int) -> torch.Tensor:
-        options = biases[i], scales[i], dtypes[i], use_fast_accum[i]
-        return torch._scaled_mm(rows, Bs[i], A_scale, B_scales[i], *options)
+    def if_served(i: int) -> Operands | None:
+        product = operands(i, A)
+        fits = scales[i] is None and product.has_row_scales() == by_row
+        return product if fits and _is_served(product, gather_dim) else None
+
+    def multiply(i: int, *gathered: torch.Tensor) -> torch.Tensor:
+        return operands(i, *gathered).multiply_in_fp8(scales[i])
 
     products = [if_served(i) for i in range(len(Bs))]
     return _gather(products, multiply, gather_dim, group_name, return_a=True)
@@ -147,7 +154,7 @@ def _all_gather_scaled_matmul(
 def _matmul_reduce_scatter(
     A: torch.Tensor, B: torch.Tensor, reduce_op: str, scatter_dim: int, group_name: str
 ) -> torch.Tensor | None:
-    return _scatter(_Product(Operands(A, B)), reduce_op, scatter_dim, group_name)
+    return _scatter(Operands(A, B), reduce_op, scatter_dim, group_name)
 
 
 def _scaled_matmul_reduce_scatter(
@@ -169,8 +176,11 @@ def _scaled_matmul_reduce_scatter(
         return None
     if math.prod(output_shape[:-1]) != math.prod(A.shape[:-1]):
         return None
-    operands = Operands(A.reshape(*output_shape[:-1], A.shape[-1]), B, A_scale, B_scale, out_dtype)
-    return _scatter(_Product(operands, bias), reduce_op, orig_scatter_dim, group_name)
+    if A_scale.shape == (*A.shape[:-1], 1):
+        A_scale = A_scale.reshape(*output_shape[:-1], 1)
+    A = A.reshape(*output_shape[:-1], A.shape[-1])
+    operands = Operands(A, B, A_scale, B_scale, out_dtype, bias, use_fast_accum)
+    return _scatter(operands, reduce_op, orig_scatter_dim, group_name)
 
 
 def _pytorch_would_scatter_wrong_rows(given: dict[str, Any]) -> bool:
@@ -197,9 +207,9 @@ def _ahead_of_pytorch(name: str, dispatch_key: str) -> Callable[..., Any]:
     has_kernel = op.has_kernel_for_dispatch_key(dispatch_key)
     pytorchs = torch.library.get_kernel(op, dispatch_key) if has_kernel else None
     defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
-    plain = {name: value for name, value in _PLAIN.items() if name in defaults}
+    optional = {name: values for name, values in _SERVED.items() if name in defaults}
     # An argument that a later release adds leaves all calls to PyTorch.
-    names = [name for name in defaults if name not in plain]
+    names = [name for name in defaults if name not in optional]
     is_known = set(names) <= set(inspect.signature(ours).parameters)
 
     def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
@@ -208,7 +218,7 @@ def _ahead_of_pytorch(name: str, dispatch_key: str) -> Callable[..., Any]:
         with _groups.Guard(_groups.named(given["group_name"])):
             # In its test mode PyTorch runs the plain collectives, as a reference.
             may_serve = is_known and not symm_mem._is_test_mode
-            if may_serve and all(given[name] is value for name, value in plain.items()):
+            if may_serve and all(given[name] in values for name, values in optional.items()):
                 result = ours(**{name: given[name] for name in names})
                 if result is not None:
                     return result

@@ -1,52 +1,44 @@
 //! What `te_overlap.torch` needs besides `matmul.h`. No header declares it, as the package and its
 //! library always have one version.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::time::Duration;
 
 use te_overlap::Stream;
-use te_overlap::comm_gemm::Pattern;
 use te_overlap_linear::Sibling;
 
 use crate::bootstrap::{AllGather, ReleaseCache};
 use crate::group::Purpose;
 use crate::linear::{self, Pass};
+use crate::matmul::Product;
 use crate::matrix::CMatrix;
 use crate::status::{Status, entry};
 use crate::{Group, create, required};
 
-const PATTERNS: [Pattern; 3] = [
-    Pattern::AllGather,
-    Pattern::ReduceScatter,
-    Pattern::AllReduce,
-];
-
-/// The operation at index `pattern` of [`PATTERNS`]. This rank's product gets its `bias`, if it has
-/// one. The ranks must agree on `note` too.
+/// As [`crate::nvte_overlap_matmul`], but in a sum each rank's product gets its own `bias`.
+/// The ranks must agree on `note` too.
 ///
 /// # Safety
 /// As [`crate::nvte_overlap_all_gather_matmul`], and `note` is a C string.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nvte_overlap_private_matmul(
     group: Option<&Group>,
-    pattern: c_int,
+    collective: c_int,
     a: Option<&CMatrix>,
     b: Option<&CMatrix>,
     d: Option<&CMatrix>,
     gathered: Option<&CMatrix>,
     bias: Option<&CMatrix>,
+    flags: c_uint,
     note: *const c_char,
     stream: *mut c_void,
 ) -> Status {
     entry("te_overlap.torch", || {
-        let pattern = *required(
-            "the operation",
-            PATTERNS.get(pattern.cast_unsigned() as usize),
-        )?;
+        let product = Product::numbered(collective, flags)?;
         // SAFETY: the caller's promise is passed on.
         unsafe {
             let note = CStr::from_ptr(note).to_string_lossy();
-            required("group", group)?.run(pattern, [a, b, d, gathered, bias], &note, stream)
+            required("group", group)?.run(product, [a, b, d, gathered, bias], &note, stream)
         }
     })
 }

@@ -3,7 +3,6 @@
 use std::ffi::c_void;
 use std::sync::{Arc, OnceLock};
 
-use te_overlap::comm_gemm::Pattern;
 use te_overlap::engine::Engine;
 use te_overlap::process::{self, CurrentDevice};
 use te_overlap::{CpuGemm, CublasLt, DeviceKind, Error, Gemm, Result, Stream};
@@ -12,7 +11,7 @@ use te_overlap_userbuffers::refuse;
 
 use crate::bootstrap::{Callback, ReleaseCache};
 use crate::linear::Passes;
-use crate::matmul::{self, Matrices};
+use crate::matmul::{self, Matrices, Product};
 
 /// What a group runs. A linear layer's pass keeps data in the engine's memory between its collectives,
 /// so it shares no engine with products.
@@ -80,7 +79,7 @@ impl Context {
     /// As [`crate::nvte_overlap_all_gather_matmul`].
     pub unsafe fn run(
         &self,
-        pattern: Pattern,
+        product: Product,
         matrices: Matrices,
         note: &str,
         stream: *mut c_void,
@@ -89,12 +88,18 @@ impl Context {
         let stream = unsafe { Stream::from_raw(stream as usize) };
         self.engine.guard(|| {
             // SAFETY: and for the memory.
-            let request = unsafe { matmul::request(pattern, matrices, note)? };
+            let request = unsafe { matmul::request(product, matrices, note)? };
+            let on_gpu;
             let gemm: &dyn Gemm = match &self.gemm {
                 OwnGemm::Cuda(gemm) => {
                     // Any call on the device gives the thread its context, if it has none.
                     self.current.device.capture_of(stream)?;
-                    gemm.check_context().map(|()| &**gemm)?
+                    gemm.check_context()?;
+                    if product.has_row_scales {
+                        gemm.check_row_scales()?;
+                    }
+                    on_gpu = gemm.accumulating(product.accumulation);
+                    &on_gpu
                 }
                 OwnGemm::Cpu(gemm) => {
                     ensure!(stream.raw() == 0, "on the host the stream must be null");

@@ -11,7 +11,7 @@ mod matmul;
 mod matrix;
 mod status;
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use te_overlap::comm_gemm::Pattern;
 use te_overlap::process::{self, ProcessOwned};
@@ -19,6 +19,7 @@ use te_overlap::{DeviceKind, Error, Result};
 
 use bootstrap::{AllGather, Callback};
 use group::{Context, Purpose};
+use matmul::Product;
 use matrix::CMatrix;
 use status::{Status, entry};
 
@@ -130,7 +131,7 @@ pub unsafe extern "C" fn nvte_overlap_all_gather_matmul(
     let matrices = [a, b, d, gathered, None];
     // SAFETY: the caller's promise is passed on.
     entry("nvte_overlap_all_gather_matmul", || unsafe {
-        required("group", group)?.run(Pattern::AllGather, matrices, "", stream)
+        required("group", group)?.run(Product::plain(Pattern::AllGather), matrices, "", stream)
     })
 }
 
@@ -149,7 +150,7 @@ pub unsafe extern "C" fn nvte_overlap_matmul_reduce_scatter(
     let matrices = [a, b, d, None, None];
     // SAFETY: the caller's promise is passed on.
     entry("nvte_overlap_matmul_reduce_scatter", || unsafe {
-        required("group", group)?.run(Pattern::ReduceScatter, matrices, "", stream)
+        required("group", group)?.run(Product::plain(Pattern::ReduceScatter), matrices, "", stream)
     })
 }
 
@@ -168,6 +169,35 @@ pub unsafe extern "C" fn nvte_overlap_matmul_all_reduce(
     let matrices = [a, b, d, None, None];
     // SAFETY: the caller's promise is passed on.
     entry("nvte_overlap_matmul_all_reduce", || unsafe {
-        required("group", group)?.run(Pattern::AllReduce, matrices, "", stream)
+        required("group", group)?.run(Product::plain(Pattern::AllReduce), matrices, "", stream)
+    })
+}
+
+/// Any of the three, with a bias and flags.
+///
+/// # Safety
+/// As [`nvte_overlap_all_gather_matmul`].
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nvte_overlap_matmul(
+    group: Option<&Group>,
+    collective: c_int,
+    a: Option<&CMatrix>,
+    b: Option<&CMatrix>,
+    d: Option<&CMatrix>,
+    gathered: Option<&CMatrix>,
+    bias: Option<&CMatrix>,
+    flags: c_uint,
+    stream: *mut c_void,
+) -> Status {
+    entry("nvte_overlap_matmul", || {
+        let group = required("group", group)?;
+        let product = Product {
+            adds_bias: group.engine.group().rank() == 0,
+            ..group
+                .engine
+                .guard(|| Product::numbered(collective, flags))?
+        };
+        // SAFETY: the caller's promise is passed on.
+        unsafe { group.run(product, [a, b, d, gathered, bias], "", stream) }
     })
 }

@@ -1,10 +1,12 @@
 //! A product in the terms of `matmul.h`, the header's own rules for it, and its request.
 
+use std::ffi::{c_int, c_uint};
+
 use te_overlap::comm_gemm::Pattern;
 use te_overlap::engine::{GatherGemm, GemmSum, Label, Request, Work};
-use te_overlap::{DType, Operands, RawTensor, Result};
+use te_overlap::{DType, Error, Operands, RawTensor, Result, Scaling};
 use te_overlap_device::ensure;
-use te_overlap_gemm::{Names, overlap};
+use te_overlap_gemm::{Accumulation, Names, Usage, overlap};
 use te_overlap_plan::TailBasis;
 
 use crate::{CMatrix, required};
@@ -22,8 +24,54 @@ const NAMES: Names = Names {
 };
 
 /// This rank's `a`, `b`, `d`, `gathered` and `bias`. An all-gather leaves all ranks' `a` in `gathered`.
-/// The bias is one row, which this rank adds to each row of its product.
 pub type Matrices<'a> = [Option<&'a CMatrix>; 5];
+
+/// What to do with the matrices.
+#[derive(Clone, Copy)]
+pub struct Product {
+    pub pattern: Pattern,
+    pub has_row_scales: bool,
+    pub accumulation: Accumulation,
+    /// Whether this rank's part of a sum gets the bias.
+    pub adds_bias: bool,
+}
+
+impl Product {
+    /// From an `NVTEOverlapCollective` and `NVTEOverlapFlags`.
+    pub fn numbered(collective: c_int, flags: c_uint) -> Result<Self> {
+        const ROW_SCALES: c_uint = 1;
+        const FAST_ACCUMULATION: c_uint = 2;
+        let pattern = match collective {
+            1 => Pattern::AllGather,
+            2 => Pattern::ReduceScatter,
+            3 => Pattern::AllReduce,
+            _ => {
+                return Err(Error::Invalid(format!(
+                    "there is no collective number {collective}"
+                )));
+            }
+        };
+        let unknown = flags & !(ROW_SCALES | FAST_ACCUMULATION);
+        ensure!(unknown == 0, "flags has the unknown bits {unknown:#x}");
+        Ok(Self {
+            has_row_scales: flags & ROW_SCALES != 0,
+            accumulation: match flags & FAST_ACCUMULATION {
+                0 => Accumulation::Split,
+                _ => Accumulation::Fast,
+            },
+            ..Self::plain(pattern)
+        })
+    }
+
+    pub fn plain(pattern: Pattern) -> Self {
+        Self {
+            pattern,
+            has_row_scales: false,
+            accumulation: Accumulation::Split,
+            adds_bias: true,
+        }
+    }
+}
 
 /// `d = a x b`. The `note` is what else the ranks must agree on, for a caller whose rows stand for more
 /// dimensions. The engine checks the shapes, and all else that any GEMM needs.
@@ -31,18 +79,21 @@ pub type Matrices<'a> = [Option<&'a CMatrix>; 5];
 /// # Safety
 /// The matrices' memory must be valid until the work has run.
 pub unsafe fn request<'a>(
-    pattern: Pattern,
+    product: Product,
     [a, b, d, gathered, bias]: Matrices,
     note: &'a str,
 ) -> Result<Request<'a>> {
     // SAFETY: the caller vouches for the memory.
-    let read = |name, matrix: Option<&CMatrix>| unsafe { required(name, matrix)?.read(name) };
+    let read = |name, matrix: Option<&CMatrix>| unsafe {
+        required(name, matrix)?.read(name, product.has_row_scales)
+    };
     let b_is_column_major = b.is_some_and(CMatrix::is_column_major);
     let (a, b, d) = (read("a", a)?, read("b", b)?, read("d", d)?);
     let gathered = gathered.map(|_| read("gathered", gathered)).transpose()?;
     let bias = bias.map(|_| read("bias", bias)).transpose()?;
     check_types([*a, *b, *d], gathered.as_deref(), b_is_column_major)?;
-    check_memory([*a, *b, *d], gathered.as_deref())?;
+    check_options(product, [*a, *d], gathered.is_some(), bias.as_deref())?;
+    check_memory([*a, *b, *d], [gathered, bias].map(|it| it.map(|it| *it)))?;
 
     let weight = match b_is_column_major {
         true => b.reshape(b.cols, b.rows)?,
@@ -50,7 +101,7 @@ pub unsafe fn request<'a>(
     };
     let mut operands = Operands::new(weight, a, d);
     (operands.transa, operands.bias) = (b_is_column_major, bias);
-    let work = match pattern {
+    let work = match product.pattern {
         Pattern::AllGather => Work::GatherGemm(GatherGemm {
             operands,
             is_in_buffer: false,
@@ -61,7 +112,7 @@ pub unsafe fn request<'a>(
             operands,
             output: None,
             is_all_reduce: pattern == Pattern::AllReduce,
-            adds_bias: true,
+            adds_bias: product.adds_bias,
             tail_basis: TailBasis::AssumeLinkBound,
         }),
     };
@@ -112,19 +163,65 @@ fn check_types(
     Ok(())
 }
 
-fn check_memory([a, b, d]: [RawTensor; 3], gathered: Option<&RawTensor>) -> Result<()> {
-    const INPUTS: usize = 2;
-    let gathered = gathered.map(|gathered| ("gathered", *gathered));
-    let all = || [("a", a), ("b", b), ("d", d)].into_iter().chain(gathered);
-    for (index, (name, matrix)) in all().enumerate() {
-        // A rank with no rows needs no memory, but its scale is still compared with its peers'.
-        let needs_scale = index < INPUTS && matrix.dtype.is_fp8();
-        match (needs_scale, matrix.rowwise.scale_inv) {
-            (true, scale) => ensure!(
+fn check_options(
+    product: Product,
+    [a, d]: [RawTensor; 2],
+    has_gathered: bool,
+    bias: Option<&RawTensor>,
+) -> Result<()> {
+    ensure!(
+        !has_gathered || product.pattern == Pattern::AllGather,
+        "gathered must be null in a sum"
+    );
+    let has_flags = product.has_row_scales || product.accumulation == Accumulation::Fast;
+    ensure!(
+        a.dtype.is_fp8() || !has_flags,
+        "a is {a}, and row scales and fast accumulation need FP8"
+    );
+    if let Some(bias) = bias {
+        ensure!(
+            (bias.rows, bias.cols, bias.dtype) == (1, d.cols, d.dtype),
+            "bias is {bias}, and must be [1, {}] {} like a row of d",
+            d.cols,
+            d.dtype
+        );
+        ensure!(
+            !a.dtype.is_fp8() || d.dtype != DType::F32,
+            "d is {d}, and with FP8 inputs only one of 16 bits can have a bias"
+        );
+    }
+    Ok(())
+}
+
+fn check_memory([a, b, d]: [RawTensor; 3], [gathered, bias]: [Option<RawTensor>; 2]) -> Result<()> {
+    const OUTPUTS: [&str; 2] = ["d", "gathered"];
+    let given = [
+        ("a", Some(a)),
+        ("b", Some(b)),
+        ("d", Some(d)),
+        ("gathered", gathered),
+        ("bias", bias),
+    ];
+    let all = || (given.iter()).filter_map(|(name, matrix)| Some((*name, matrix.as_ref()?)));
+    for (name, matrix) in all() {
+        let Usage {
+            scale_inv: scale,
+            scales,
+            ..
+        } = matrix.rowwise;
+        if matrix.scaling == Scaling::PerRow {
+            ensure!(
+                scales == 0 || (scale != 0 && scale.is_multiple_of(FP8_MULTIPLE)),
+                "{name} is {matrix}, and needs its scales at a multiple of {FP8_MULTIPLE}"
+            );
+        } else if matrix.dtype.is_fp8() && name != "gathered" {
+            // A rank with no rows needs no memory, but its scale is still compared with its peers'.
+            ensure!(
                 scale != 0 && scale.is_multiple_of(size_of::<f32>()),
                 "{name} is {matrix}, and needs the address of its scale"
-            ),
-            (false, scale) => ensure!(scale == 0, "{name} has a scale, and is no FP8 input"),
+            );
+        } else {
+            ensure!(scale == 0, "{name} has a scale, and is no FP8 input");
         }
         let needs_alignment = a.dtype.is_fp8() && matrix.count() > 0;
         ensure!(
@@ -133,11 +230,19 @@ fn check_memory([a, b, d]: [RawTensor; 3], gathered: Option<&RawTensor>) -> Resu
         );
     }
     // Pieces of the product are written while others are still to be read.
-    for (output, written) in all().skip(INPUTS) {
-        for (name, matrix) in all().filter(|(name, _)| *name != output) {
-            let used = [matrix.addresses(), matrix.scales_extent(matrix.rowwise)];
-            let overlaps = used.iter().any(|used| overlap(used, &written.addresses()));
-            ensure!(!overlaps, "{output} overlaps {name} in memory");
+    let memory = |matrix: &RawTensor| [matrix.addresses(), matrix.scales_extent(matrix.rowwise)];
+    for (output, matrix) in all().filter(|(name, _)| OUTPUTS.contains(name)) {
+        let written = memory(matrix);
+        ensure!(
+            !overlap(&written[0], &written[1]),
+            "{output} overlaps its scales in memory"
+        );
+        for (name, other) in all().filter(|(name, _)| *name != output) {
+            let is_written = |used| written.iter().any(|written| overlap(used, written));
+            ensure!(
+                !memory(other).iter().any(is_written),
+                "{output} overlaps {name} in memory"
+            );
         }
     }
     Ok(())

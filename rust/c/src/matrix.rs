@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 
 use te_overlap::engine::MAX_SIZE;
-use te_overlap::{DType, Error, RawTensor, Result, Tensor};
+use te_overlap::{DType, Error, RawTensor, Result, Scaling, Tensor};
 
 /// Its enums are integers here, as C lets them have any value.
 #[repr(C)]
@@ -33,9 +33,11 @@ impl CMatrix {
         self.layout == 1
     }
 
+    /// With `has_row_scales` an FP8 matrix has a scale for each row, or as `b` for each column.
+    ///
     /// # Safety
     /// As [`Tensor::from_raw`].
-    pub unsafe fn read<'a>(&self, name: &str) -> Result<Tensor<'a>> {
+    pub unsafe fn read<'a>(&self, name: &str, has_row_scales: bool) -> Result<Tensor<'a>> {
         let invalid = |problem: String| Error::Invalid(format!("{name} has {problem}"));
         let unknown = || invalid(format!("the unknown type {}", self.dtype));
         let dtype = dtype_numbered(self.dtype).ok_or_else(unknown)?;
@@ -56,6 +58,11 @@ impl CMatrix {
         let mut raw = RawTensor::new(self.data as usize, rows, cols, dtype);
         raw.rowwise.scale_inv = self.scale as usize;
         raw.rowwise.scales = usize::from(!self.scale.is_null());
+        let is_plain = name == "gathered" && self.scale.is_null();
+        if has_row_scales && dtype.is_fp8() && !is_plain {
+            raw.scaling = Scaling::PerRow;
+            raw.rowwise.scales = if name == "b" { cols } else { rows };
+        }
         // SAFETY: the caller's promise is passed on.
         Ok(unsafe { Tensor::from_raw(raw) })
     }

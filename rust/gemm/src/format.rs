@@ -8,7 +8,8 @@ use te_overlap_device::{Error, Result, ensure};
 
 use crate::RawTensor;
 
-/// No format has more than one byte of scales for so many of elements, padding aside.
+/// A buffer has room for one byte of scales for so many of elements. None of TE's formats needs more,
+/// padding aside.
 pub const BYTES_PER_SCALE_BYTE: usize = 32;
 
 /// How FP8 elements are scaled.
@@ -17,6 +18,8 @@ pub const BYTES_PER_SCALE_BYTE: usize = 32;
 pub enum Scaling {
     /// By one `f32`. Types other than FP8 have this too, and ignore it.
     PerTensor,
+    /// By an `f32` for each outer index: PyTorch's row-wise scaling, and cuBLAS's outer vectors.
+    PerRow,
     /// By a power of two for each 32 elements.
     Mxfp8 {
         /// Whether the scales are in the order that cuBLAS reads.
@@ -58,6 +61,8 @@ const PITCH_MULTIPLE: usize = 4;
 /// The layouts that cuBLAS reads of scales that each cover a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BlockScales {
+    /// A scale for each outer index, whose block is all of `k`.
+    Rows,
     /// Bytes, in tiles that follow each other along `k`. Both dimensions are padded to whole tiles.
     Mxfp8,
     /// A row for each block along `k`, with a scale for each outer index. So the scales of some outer
@@ -70,6 +75,7 @@ pub enum BlockScales {
 impl std::fmt::Display for BlockScales {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         f.pad(match self {
+            Self::Rows => "row-scaled FP8",
             Self::Mxfp8 => "MXFP8",
             Self::OneDimensional => "1D block-scaled FP8",
             Self::TwoDimensional => "2D block-scaled FP8",
@@ -82,7 +88,7 @@ impl BlockScales {
     pub fn size(self) -> usize {
         match self {
             Self::Mxfp8 => 1,
-            Self::OneDimensional | Self::TwoDimensional => size_of::<f32>(),
+            Self::Rows | Self::OneDimensional | Self::TwoDimensional => size_of::<f32>(),
         }
     }
 
@@ -90,6 +96,7 @@ impl BlockScales {
     pub fn shape(self, outers: usize, k: usize) -> (usize, usize) {
         let (outer_blocks, k_blocks) = (outers.div_ceil(SIDE), k.div_ceil(SIDE));
         match self {
+            Self::Rows => (outers, 1),
             Self::Mxfp8 => (outer_blocks * SIDE, k_blocks * (SIDE / MX_BLOCK)),
             Self::OneDimensional => (k_blocks, outers.next_multiple_of(PITCH_MULTIPLE)),
             Self::TwoDimensional => (outer_blocks, k_blocks.next_multiple_of(PITCH_MULTIPLE)),
@@ -111,6 +118,7 @@ impl BlockScales {
     pub fn index(self, outer: usize, inner: usize, outers: usize, k: usize) -> usize {
         let (_, pitch) = self.shape(outers, k);
         match self {
+            Self::Rows => outer,
             Self::Mxfp8 => {
                 // In a tile, the runs of so many outer indices are interleaved.
                 const RUN: usize = 32;
@@ -126,7 +134,7 @@ impl BlockScales {
     /// Whether one GEMM can read a tensor with these scales and one with `other`.
     pub fn go_with(self, other: Self) -> bool {
         match (self, other) {
-            (Self::Mxfp8, _) | (_, Self::Mxfp8) => self == other,
+            (Self::Rows | Self::Mxfp8, _) | (_, Self::Rows | Self::Mxfp8) => self == other,
             _ => self == Self::OneDimensional || other == Self::OneDimensional,
         }
     }
@@ -146,6 +154,7 @@ impl RawTensor {
     /// The layout of its scales, if it has one for each block and we know it.
     pub fn block_scales(&self) -> Option<BlockScales> {
         match self.scaling {
+            Scaling::PerRow => Some(BlockScales::Rows),
             Scaling::Mxfp8 { .. } => Some(BlockScales::Mxfp8),
             Scaling::Block1d => Some(BlockScales::OneDimensional),
             Scaling::Block2d => Some(BlockScales::TwoDimensional),
@@ -179,6 +188,8 @@ impl RawTensor {
     pub fn cut_multiple(&self) -> usize {
         match self.block_scales() {
             None => 1,
+            // cuBLAS wants a piece's scales aligned to 16 bytes.
+            Some(BlockScales::Rows) => PITCH_MULTIPLE,
             // The scales would allow any. TE's GEMM takes no other count of rows.
             Some(BlockScales::OneDimensional) => 8,
             Some(BlockScales::Mxfp8 | BlockScales::TwoDimensional) => SIDE,
@@ -265,7 +276,11 @@ mod tests {
 
     #[test]
     fn a_piece_finds_its_scales_where_the_whole_has_them() {
-        for scaling in [Scaling::Mxfp8 { swizzled: true }, Scaling::Block2d] {
+        for scaling in [
+            Scaling::PerRow,
+            Scaling::Mxfp8 { swizzled: true },
+            Scaling::Block2d,
+        ] {
             let format = tensor(scaling);
             let (scales, cut) = (format.block_scales().unwrap(), 2 * format.cut_multiple());
             for k in [32, 128, 160, 640] {

@@ -91,7 +91,7 @@ pub enum Scales {
     PerRank,
     /// All gathered rows have one `f32` scale, and the ranks check that theirs are equal.
     Equal,
-    /// An all-gather also gathers this many bytes of block scales from each rank. Every slot has rows.
+    /// An all-gather also gathers this many bytes of block or row scales from each rank. Every slot has rows.
     Blocks(usize),
 }
 
@@ -114,6 +114,8 @@ pub struct LocalWork {
     pub fill_slot: bool,
     /// An all-gather that feeds a GEMM also leaves all rows in [`Space::Copy`](crate::Space::Copy).
     pub keep_copy: bool,
+    /// It also leaves any gathered scales in [`Space::ScalesCopy`](crate::Space::ScalesCopy).
+    pub keep_scales: bool,
     /// A sum of products is added to the output, rather than replacing it.
     pub accumulate: bool,
     /// A sum of products ends with GELU.

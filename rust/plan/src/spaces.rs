@@ -24,11 +24,13 @@ pub enum Space {
     Scale,
     /// A row like that for each rank. Shared as the buffer is.
     Scales,
+    /// The caller's copy of gathered scales.
+    ScalesCopy,
 }
 
 impl Space {
     /// Every space.
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Buffer,
         Self::Staging,
         Self::Input,
@@ -37,6 +39,7 @@ impl Space {
         Self::Addend,
         Self::Scale,
         Self::Scales,
+        Self::ScalesCopy,
     ];
 
     /// Whether peers can reach it, where the transport maps memory at all.
@@ -46,7 +49,7 @@ impl Space {
 
     /// Whether each of its rows holds one rank's scales, rather than a row of a tensor.
     pub fn holds_scales(self) -> bool {
-        matches!(self, Self::Scale | Self::Scales)
+        matches!(self, Self::Scale | Self::Scales | Self::ScalesCopy)
     }
 }
 
@@ -108,13 +111,27 @@ impl Problem {
             Space::Scale if scaled => 1,
             Space::Scale if feeds_gemm && self.local.fill_slot && self.gathers_scales() => 1,
             Space::Scales if scaled || self.gathers_scales() => self.ranks,
+            Space::ScalesCopy if feeds_gemm && self.local.keep_scales && self.gathers_scales() => {
+                self.ranks
+            }
             Space::Staging
             | Space::Input
             | Space::Copy
             | Space::Addend
             | Space::Scale
-            | Space::Scales => 0,
+            | Space::Scales
+            | Space::ScalesCopy => 0,
         }
+    }
+
+    /// The gathered scales that a GEMM reads with `rows`.
+    pub(crate) fn scales_of(&self, rows: &Range<usize>) -> impl Iterator<Item = Region> + use<> {
+        let (rank, block) = (self.rank, self.slots().block());
+        let owners = match self.gathers_scales() && !rows.is_empty() {
+            true => rows.start / block..rows.end.div_ceil(block),
+            false => 0..0,
+        };
+        owners.map(move |owner| Region::scales(rank, owner))
     }
 
     /// Bytes in a row of a space that [holds scales](Space::holds_scales).

@@ -85,12 +85,13 @@ prop_compose! {
         slot_rows in prop_oneof![1..20_usize, (1..40_usize).prop_map(|it| 32 * it), (1..9_usize).prop_map(|it| 1024 * it)],
         m in prop_oneof![1..100_usize, 100..2000_usize],
         k in prop_oneof![1..100_usize, 100..2000_usize],
-        [keep_copy, fill_slot, accumulate, scaled] in any::<[bool; 4]>(),
+        [keep_copy, fill_slot, accumulate] in any::<[bool; 3]>(),
+        scales in prop::sample::select(&[Scales::None, Scales::Equal, Scales::Blocks(64)][..]),
     ) -> Problem {
         Problem {
             fusable: fusable(kernel, true),
-            scales: if scaled && operation == Operation::GatherGemm { Scales::Equal } else { Scales::None },
-            local: LocalWork { fill_slot, keep_copy, accumulate, ..LocalWork::default() },
+            scales: if operation == Operation::GatherGemm { scales } else { Scales::None },
+            local: LocalWork { fill_slot, keep_copy, keep_scales: keep_copy, accumulate, ..LocalWork::default() },
             ..layer(operation, ranks, slot_rows, 8 * m, 8 * k)
         }
     }
@@ -179,10 +180,6 @@ fn what_the_kernel_cannot_be_fed_keeps_library_gemms() {
             ..gather
         },
         Problem {
-            scales: Scales::Blocks(64),
-            ..gather
-        },
-        Problem {
             scales: Scales::PerRank,
             ..scatter
         },
@@ -221,6 +218,25 @@ fn a_ready_flag_that_is_set_before_its_copy_is_caught() {
         is_early
     });
     assert!(!passed.contains(&true), "{passed:?}");
+}
+
+#[test]
+fn scales_that_come_after_their_ready_flag_are_caught() {
+    let problem = Problem {
+        scales: Scales::Blocks(1024),
+        ..layer(Operation::GatherGemm, 3, 256, 512, 512)
+    };
+    let mut plans = each_rank(problem, finest);
+    assert_eq!(thrice(&plans), Ok(()));
+    let steps = plans[1].steps.iter_mut();
+    let mut batches = Vec::from_iter(steps.filter_map(|step| match &mut step.action {
+        Action::Copy { copies } => Some(copies),
+        _ => None,
+    }));
+    let scales = batches[0].pop().unwrap();
+    assert_eq!(scales.to.space, Space::Scales);
+    batches[1].push(scales);
+    assert!(matches!(thrice(&plans), Err(Violation::Race(_))));
 }
 
 #[test]

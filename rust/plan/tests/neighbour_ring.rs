@@ -158,7 +158,7 @@ prop_compose! {
     ) -> Problem {
         let rows = (ranks * block).saturating_sub(short).max(1);
         let side_gemm_rows = if has_side_gemm { rows } else { 0 };
-        let local = LocalWork { fill_slot, keep_copy, accumulate, activate, in_place: false, side_gemm_rows };
+        let local = LocalWork { fill_slot, keep_copy, keep_scales: keep_copy, accumulate, activate, in_place: false, side_gemm_rows };
         let scales = if scaled { operation.per_tensor_scales() } else { Scales::None };
         Problem { transport, grain, scales, local, ..Problem::bf16(operation, 0, ranks, rows, m, k) }
     }

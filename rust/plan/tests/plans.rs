@@ -179,6 +179,7 @@ fn out_of_bounds(verdict: Result<(), Violation>, words: &str) {
 const ALL_LOCAL_WORK: LocalWork = LocalWork {
     fill_slot: true,
     keep_copy: true,
+    keep_scales: true,
     in_place: true,
     side_gemm_rows: 0,
     accumulate: true,
@@ -471,7 +472,7 @@ prop_compose! {
         let rows = (ranks * block).saturating_sub(short).max(1);
         let plain = Problem::bf16(operation, 0, ranks, rows, m, k);
         let side_gemm_rows = if has_side_gemm { rows } else { 0 };
-        let local = LocalWork { fill_slot, keep_copy, accumulate, activate, in_place, side_gemm_rows };
+        let local = LocalWork { fill_slot, keep_copy, keep_scales: keep_copy, accumulate, activate, in_place, side_gemm_rows };
         let scales = match block_scales && operation.gathers() && !plain.slots().any_is_empty() {
             true => Scales::Blocks((block * k).div_ceil(32)),
             false if scaled => operation.per_tensor_scales(),

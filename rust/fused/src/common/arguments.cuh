@@ -27,7 +27,7 @@ constexpr bool kIsFp8 = X_TYPE == E4M3 || X_TYPE == E5M2;
 constexpr bool kIsFp32Result = D_TYPE == FP32;
 constexpr int kMaxFlags = 32;  // One for each lane of a warp.
 constexpr u32 kMaxRanks = 8;
-constexpr int kMaxOperands = 2;
+constexpr int kMaxOperands = 3;
 constexpr u32 kNone = ~0u;
 constexpr u64 kGaveUp = u64{1} << kMaxFlags;
 
@@ -68,7 +68,7 @@ struct Arguments {
   TensorMap x, w, d;  // X and D are [slot, row, column], so that a tile ends with its slot.
   Progress *progress;
   u32 *starved;  // In host memory. It is set once `max_give_ups` calls in a row have given up.
-  const float *scales[2];        // Of X and W, in FP8.
+  const float *scales[2];        // Of X and W, or null.
   void *operands[kMaxOperands];  // The epilogue's.
   const uint4 *parts;            // [rank, row, column]: what the peers add to this rank's slot.
   uint4 *total;                  // [row, column]: the sum.

@@ -4,7 +4,8 @@ use std::fmt;
 
 use te_overlap_device::{Address, DType, Device, DeviceInfo, DeviceKind};
 use te_overlap_device::{Program, Result, Source, Variant};
-use te_overlap_gemm::{Accumulation, RawOperands, Scaling, Shape, swapped_if};
+use te_overlap_gemm::Scaling::{PerRow, PerTensor};
+use te_overlap_gemm::{Accumulation, RawOperands, Shape, swapped_if};
 use te_overlap_plan::{Fusable, FusedKernel};
 
 use super::matrix::Matrix;
@@ -78,7 +79,7 @@ pub struct FusedCall {
     pub x: Matrix,
     /// `[m, k]` or `[k, m]`, as the form says.
     pub w: Matrix,
-    /// For FP8, the `f32`s by which X and W are multiplied.
+    /// For FP8, the `f32`s by which X and W are multiplied. Both are 0 if the epilogue scales them.
     pub scales: [Address; 2],
     /// What becomes of the product.
     pub epilogue: Epilogue,
@@ -110,20 +111,23 @@ impl FusedCall {
             dtype,
         };
         let result = matrix(d.rowwise.data, (n, m), d.dtype);
-        let epilogue = match bias {
+        let bias = bias.map(|bias| matrix(bias.rowwise.data, (1, m), bias.dtype));
+        let scales = [x.usage.scale_inv, w.usage.scale_inv];
+        let (epilogue, scales) = match ([a.scaling, b.scaling], bias) {
             _ if operands.gelu.is_some() || operands.has_bias_gradient() => return None,
-            None => Epilogue::plain(result),
-            Some(bias) => Epilogue::bias(result, matrix(bias.rowwise.data, (1, m), bias.dtype))?,
+            ([PerTensor, PerTensor], None) => (Epilogue::plain(result), scales),
+            ([PerTensor, PerTensor], Some(bias)) => (Epilogue::bias(result, bias)?, scales),
+            ([PerRow, PerRow], _) => (Epilogue::row_scales(result, scales, bias)?, [0; 2]),
+            _ => return None,
         };
         // cuBLAS refuses two E5M2 inputs, and what is refused must not depend on the sizes.
-        let types_fit = [a.dtype, b.dtype] != [DType::E5M2; 2]
-            && [a.scaling, b.scaling] == [Scaling::PerTensor; 2];
+        let types_fit = [a.dtype, b.dtype] != [DType::E5M2; 2];
         types_fit.then_some(Self {
             generation,
             form,
             x: matrix(x.usage.data, swapped_if(!x.k_inner, (n, k)), b.dtype),
             w: matrix(w.usage.data, swapped_if(!w.k_inner, (m, k)), a.dtype),
-            scales: [x.usage.scale_inv, w.usage.scale_inv],
+            scales,
             epilogue: Epilogue {
                 adds_to_result: operands.accumulate,
                 ..epilogue

@@ -43,6 +43,13 @@ fn calls(generation: &'static Generation) -> Vec<FusedCall> {
         let epilogue = Epilogue::bias(d, Matrix { rows: 1, ..d }).unwrap();
         calls.extend([plain, FusedCall { epilogue, ..plain }]);
     }
+    for (form, has_bias) in [(Form::KMajor, false), (Form::SplitAccumulation, true)] {
+        let plain = call(generation, form, [E4M3, E4M3, Bf16]);
+        let d = plain.epilogue.result;
+        let bias = has_bias.then_some(Matrix { rows: 1, ..d });
+        let epilogue = Epilogue::row_scales(d, [0; 2], bias).unwrap();
+        calls.push(FusedCall { epilogue, ..plain });
+    }
     calls
 }
 

@@ -182,7 +182,10 @@ impl Twin<'_> {
                 true => (1, rows.cast_signed()),
                 false => (k_stride, 1),
             };
-            let scales = call.scales.iter().filter(|_| call.x.dtype.is_fp8());
+            let scales = call
+                .scales
+                .iter()
+                .filter(|&&at| call.x.dtype.is_fp8() && at != 0);
             let scale = scales.map(|&at| host_memory::read_f32(at)).product();
             let (x, w, d) = (x.as_ptr(), w.as_ptr(), product.as_mut_ptr());
             matrixmultiply::sgemm(

@@ -15,7 +15,7 @@ impl Epilogue {
         let fits = (bias.rows, bias.columns, bias.dtype) == (1, result.columns, result.dtype);
         (fits && result.dtype.size() == 2).then_some(Self {
             kind: &BIAS,
-            operands: [Some(bias), None],
+            operands: [Some(bias), None, None],
             ..Self::plain(result)
         })
     }

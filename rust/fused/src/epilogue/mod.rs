@@ -5,13 +5,14 @@
 
 mod bias;
 mod plain;
+mod row_scales;
 
 use std::ops::Range;
 
 use crate::common::Matrix;
 
 /// The most operands that an epilogue takes besides its result.
-pub(crate) const MAX_OPERANDS: usize = 2;
+pub(crate) const MAX_OPERANDS: usize = 3;
 
 /// An epilogue with its operands.
 #[derive(Clone, Copy)]
@@ -48,6 +49,6 @@ pub struct Tile {
     pub rows: Range<usize>,
     /// Counted in elements.
     pub columns: Range<usize>,
-    /// Row by row, multiplied by any FP8 scales.
+    /// Row by row, multiplied by the call's FP8 scales.
     pub values: Vec<f32>,
 }

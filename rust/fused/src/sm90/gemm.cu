@@ -18,7 +18,8 @@ constexpr u32 kSumBlocks = 2 + kSumSpacing * (EarlySum::kVectors + LateSum::kVec
 
 // Each tile is stored or summed during the MMAs of the next.
 DEVICE void multiply_tiles(const Arguments &arguments, Shared &shared, u32 warp) {
-  const float scale = kIsFp8 ? __ldg(arguments.scales[0]) * __ldg(arguments.scales[1]) : 1.0f;
+  const bool has_scales = kIsFp8 && arguments.scales[0] != nullptr;
+  const float scale = has_scales ? __ldg(arguments.scales[0]) * __ldg(arguments.scales[1]) : 1.0f;
   // Nothing waits for the tiles of a whole GEMM, so their moves are spread evenly.
   const u32 store_spacing = IS_WHOLE ? arguments.k_blocks / (kMoves + 1) : kStoreSpacing;
   Multiplier multiplier(shared, warp);

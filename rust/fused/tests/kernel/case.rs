@@ -7,7 +7,7 @@ use te_overlap_device::{Address, DType, Device, PitchedTransfer, Reach, Result, 
 use te_overlap_fused::{Epilogue, EpilogueKind, Form, FusedCall, FusedLaunch, Matrix, Pass};
 use te_overlap_fused::{Generation, ProgressWords};
 use te_overlap_plan::{Action, Fusable, FusedKernel, Hardware, Operation, Plan};
-use te_overlap_plan::{Problem, Region, RowCopy, Schedule, Space, Step};
+use te_overlap_plan::{Problem, Region, RowCopy, Scales, Schedule, Space, Step};
 
 use crate::buffer::Buffer;
 
@@ -70,6 +70,7 @@ pub enum Ending {
     Plain,
     Bias,
     AddToResult,
+    RowScales { has_bias: bool },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -121,6 +122,14 @@ pub fn variants(device: &dyn Device) -> Vec<Variant> {
             });
         }
     }
+    for (form, has_bias) in [(KMajor, false), (SplitAccumulation, true), (KMajor, true)] {
+        variants.push(Variant {
+            form,
+            width: (generation.kernel)(form).widths[0].0,
+            types: [E4M3, E4M3, if has_bias { F16 } else { Bf16 }],
+            ending: Ending::RowScales { has_bias },
+        });
+    }
     variants
 }
 
@@ -139,6 +148,11 @@ pub fn cases(variant: Variant, scale: usize) -> Vec<Case> {
     ];
     let mut cases = Vec::new();
     for (ranks, slot_rows, m, k) in shapes {
+        // The kernel takes row scales in whole vectors of four.
+        let slot_rows = match variant.ending {
+            Ending::RowScales { .. } => usize::next_multiple_of(slot_rows, 4),
+            _ => slot_rows,
+        };
         for (operation, sums) in uses {
             // The finest schedule sums on even ranks.
             let rank = match operation.gathers() {
@@ -172,6 +186,12 @@ pub fn numbers(seed: u32, count: usize) -> Vec<f32> {
     std::iter::repeat_with(next).take(count).collect()
 }
 
+/// Powers of two, of which neighbours differ, and so do most that are a tile or a slot apart.
+fn row_scales(count: usize) -> Vec<f32> {
+    let powers = [0.5, 2.0, 1.0, 0.25, -1.0, 4.0, -0.5];
+    powers.into_iter().cycle().take(count).collect()
+}
+
 pub fn encode(dtype: DType, values: &[f32]) -> Vec<u8> {
     let mut bytes = vec![0; values.len() * dtype.size()];
     dtype.encode(values, &mut bytes);
@@ -185,6 +205,10 @@ pub fn decode(dtype: DType, bytes: &[u8]) -> Vec<f32> {
 }
 
 impl Case {
+    fn has_row_scales(&self) -> bool {
+        matches!(self.variant.ending, Ending::RowScales { .. })
+    }
+
     /// Of the plans with the case's width and way, one with the most steps.
     fn plan(&self, generation: &Generation) -> Plan {
         let (variant, size) = (self.variant, self.variant.types[0].size());
@@ -199,6 +223,10 @@ impl Case {
                 forced: true,
             }),
             operand_bytes: size,
+            scales: match self.has_row_scales() && self.operation.gathers() {
+                true => Scales::Blocks(self.slot_rows * size_of::<f32>()),
+                false => Scales::None,
+            },
             row_bytes: if self.operation.gathers() {
                 k * size
             } else {
@@ -211,12 +239,12 @@ impl Case {
         Plan::new(&problem, schedule, &Hardware::H100)
     }
 
-    /// The call on matrices at the addresses of X, W, D and the bias.
+    /// The call on matrices at the addresses of X, W, D and the bias, and of X's and W's scales.
     fn call(
         &self,
         device: &dyn Device,
         [x, w, d, bias]: [Address; 4],
-        scales: Address,
+        scales: [Address; 2],
     ) -> FusedCall {
         let (form, [x_type, w_type, d_type]) = (self.variant.form, self.variant.types);
         let (rows, m, k) = (self.ranks * self.slot_rows, self.m, self.k);
@@ -235,15 +263,23 @@ impl Case {
                 true => matrix(w, k, m, w_type),
                 false => matrix(w, m, k, w_type),
             },
-            scales: [scales, scales + size_of::<f32>()],
+            scales: if self.has_row_scales() {
+                [0; 2]
+            } else {
+                scales
+            },
             epilogue: match self.variant.ending {
                 Ending::Plain => Epilogue::plain(result),
                 Ending::Bias => Epilogue::bias(result, matrix(bias, 1, m, d_type)).unwrap(),
                 Ending::AddToResult => Epilogue {
                     kind: &ADD_TO_RESULT,
-                    operands: [Some(result), None],
+                    operands: [Some(result), None, None],
                     ..Epilogue::plain(result)
                 },
+                Ending::RowScales { has_bias } => {
+                    let bias = has_bias.then_some(matrix(bias, 1, m, d_type));
+                    Epilogue::row_scales(result, scales, bias).unwrap()
+                }
             },
         };
         assert!(call.fusable(true).is_some(), "{self:?}");
@@ -251,18 +287,31 @@ impl Case {
     }
 
     pub fn compile(&self, device: &dyn Device) -> Result<()> {
-        (self.call(device, [0; 4], 0).variant(self.variant.width)).compile(device)
+        (self
+            .call(device, [0; 4], [0; 2])
+            .variant(self.variant.width))
+        .compile(device)
+    }
+
+    /// Those of X and of W: one for each, or for each of their rows.
+    fn scales(&self) -> [Vec<f32>; 2] {
+        match self.variant.types[0].is_fp8() {
+            _ if self.has_row_scales() => [self.ranks * self.slot_rows, self.m].map(row_scales),
+            true => SCALES.map(|scale| vec![scale]),
+            false => [vec![1.0], vec![1.0]],
+        }
     }
 
     /// Adds the product to `d`, and rounds.
     fn product(&self, x: &[f32], w: &[f32], mut d: Vec<f32>) -> Vec<f32> {
         let (m, k, variant) = (self.m, self.k, self.variant);
         let rows = x.len() / k;
-        let scale = if variant.types[0].is_fp8() {
-            SCALES[0] * SCALES[1]
-        } else {
-            1.0
+        let scaled = |values: &[f32], scales: &[f32]| {
+            let rows = values.chunks(values.len() / scales.len()).zip(scales);
+            Vec::from_iter(rows.flat_map(|(row, scale)| row.iter().map(move |it| it * scale)))
         };
+        let [x_scales, w_scales] = self.scales();
+        let (x, w) = (scaled(x, &x_scales), scaled(w, &w_scales));
         let [m_apart, k_apart] = [m, k].map(usize::cast_signed);
         let (down, along) = if variant.form == Form::MnMajor {
             (m_apart, 1)
@@ -273,7 +322,7 @@ impl Case {
         unsafe {
             let (x, w, d) = (x.as_ptr(), w.as_ptr(), d.as_mut_ptr());
             matrixmultiply::sgemm(
-                rows, k, m, scale, x, k_apart, 1, w, down, along, 1.0, d, m_apart, 1,
+                rows, k, m, 1.0, x, k_apart, 1, w, down, along, 1.0, d, m_apart, 1,
             );
         }
         decode(variant.types[2], &encode(variant.types[2], &d))
@@ -287,8 +336,12 @@ impl Case {
         let (x, w) = (numbers(1, rows * self.k), numbers(2, self.m * self.k));
         let (bias, parts) = (numbers(3, self.m), numbers(4, rows * self.m));
         let (first_d, addend) = match self.variant.ending {
-            Ending::Plain => (vec![f32::NAN; rows * self.m], vec![0.0; rows * self.m]),
-            Ending::Bias => (vec![f32::NAN; rows * self.m], bias.repeat(rows)),
+            Ending::Plain | Ending::RowScales { has_bias: false } => {
+                (vec![f32::NAN; rows * self.m], vec![0.0; rows * self.m])
+            }
+            Ending::Bias | Ending::RowScales { has_bias: true } => {
+                (vec![f32::NAN; rows * self.m], bias.repeat(rows))
+            }
             Ending::AddToResult => (numbers(5, rows * self.m), numbers(5, rows * self.m)),
         };
         let mut wanted_d = self.product(&x, &w, addend);
@@ -308,7 +361,8 @@ impl Case {
         let upload = |dtype, values: &[f32]| Buffer::new(device, &encode(dtype, values));
         let guarded = |values: &[f32]| upload(d_type, &[values, &[f32::NAN; GUARD / 2]].concat());
         let (w, bias) = (upload(w_type, &w), upload(d_type, &bias));
-        let scales = Buffer::of_f32(device, &SCALES);
+        let [x_scales, w_scales] = self.scales();
+        let w_scales = Buffer::of_f32(device, &w_scales);
         let progress = Buffer::new(device, &[0; ProgressWords::BYTES]);
         let mut give_ups_running = 0;
         let gathers = self.operation.gathers();
@@ -317,14 +371,15 @@ impl Case {
             true => encode(x_type, &x),
             false => encode(d_type, &parts),
         };
-        let (_keep, outside) = device.allocate_host(2 * theirs.len())?;
-        let (incoming, outgoing) = (outside.address(), outside.address() + theirs.len());
+        let with_scales = [&theirs[..], &encode(DType::F32, &x_scales)].concat();
+        let (_keep, outside) = device.allocate_host(with_scales.len() + theirs.len())?;
+        let (incoming, outgoing) = (outside.address(), outside.address() + with_scales.len());
         // SAFETY: both have that size, and outlive the wait.
         unsafe {
             device.copy(
                 incoming,
-                theirs.as_ptr() as Address,
-                theirs.len(),
+                with_scales.as_ptr() as Address,
+                with_scales.len(),
                 Stream::NULL,
             )?
         };
@@ -337,12 +392,19 @@ impl Case {
             around,
         } in calls
         {
-            let mut first_x = x.clone();
-            let slots = first_x.chunks_mut(x.len() / self.ranks).enumerate();
-            let missing = slots.filter(|(rank, _)| gathers && *rank != self.rank);
-            missing.for_each(|(_, slot)| slot.fill(STALE));
+            let at_first = |values: &[f32], travel: bool| {
+                let mut first = values.to_vec();
+                let slots = first
+                    .chunks_mut(values.len().div_ceil(self.ranks))
+                    .enumerate();
+                let missing = slots.filter(|(rank, _)| travel && *rank != self.rank);
+                missing.for_each(|(_, slot)| slot.fill(STALE));
+                first
+            };
+            let x_scales = at_first(&x_scales, plan.problem.gathers_scales());
+            let x_scales = Buffer::of_f32(device, &x_scales);
             let (x, parts) = (
-                upload(x_type, &first_x),
+                upload(x_type, &at_first(&x, gathers)),
                 guarded(&vec![STALE; rows * self.m]),
             );
             let (d, total) = (guarded(&first_d), guarded(&vec![f32::NAN; slot_size]));
@@ -354,7 +416,7 @@ impl Case {
                 call: self.call(
                     &**device,
                     [&x, &w, &d, &bias].map(Buffer::address),
-                    scales.address(),
+                    [&x_scales, &w_scales].map(Buffer::address),
                 ),
                 gemm,
                 progress: ProgressWords(progress.address()),
@@ -474,7 +536,7 @@ impl Case {
 }
 
 /// Queues the copies, waits and ready flags of `steps` on one stream. Peers' rows come from `incoming`,
-/// and go to `outgoing`, which are laid out like the tensor that travels.
+/// and go to `outgoing`, which are laid out like the tensor that travels. Any scales follow the incoming rows.
 ///
 /// # Safety
 /// The launch's ranges, and those two, must have the problem's sizes.
@@ -486,8 +548,11 @@ unsafe fn play_streams(
     [incoming, outgoing]: [Address; 2],
     stream: Stream,
 ) -> Result<()> {
-    let pitch = problem.row_bytes;
     let transfer = |to: Address, from: Address, region: &Region| {
+        let pitch = match region.space.holds_scales() {
+            true => problem.scale_row_bytes(),
+            false => problem.row_bytes,
+        };
         let columns = region.columns.clone().unwrap_or(0..pitch);
         let offset = region.rows.start * pitch + columns.start;
         PitchedTransfer {
@@ -501,6 +566,10 @@ unsafe fn play_streams(
     };
     let moved = |from: &Region| match from.space {
         Space::Staging => transfer(outgoing, launch.call.epilogue.result.address, from),
+        Space::Scales => {
+            let scales = launch.call.epilogue.operands[0].unwrap().address;
+            transfer(scales, incoming + problem.rows * problem.row_bytes, from)
+        }
         _ => transfer(launch.call.x.address, incoming, from),
     };
     for step in steps {

@@ -9,6 +9,8 @@ use crate::cublas::{COMPUTE_32F, Destroy, Object, Raw, cuda_type};
 pub(super) const EPILOGUE_BIAS: u32 = 4;
 /// `CUBLASLT_EPILOGUE_BGRADB`: the sums of B over the contracted dimension.
 pub(super) const EPILOGUE_BIAS_GRADIENT: u32 = 512;
+/// `CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F`: a scale for each outer index.
+pub(super) const SCALE_OUTER_VECTOR: i32 = 3;
 
 /// `cublasLtMatmulDescAttributes_t`.
 pub(super) mod operation {
@@ -23,6 +25,8 @@ pub(super) mod operation {
     pub const AMAX_D_POINTER: i32 = 21;
     pub const FAST_ACCUM: i32 = 25;
     pub const BIAS_DATA_TYPE: i32 = 26;
+    pub const A_SCALE_MODE: i32 = 31;
+    pub const B_SCALE_MODE: i32 = 32;
 }
 
 /// The `cublasLtReductionScheme_t` that keeps the parts of a split contraction in fp32. The others
@@ -51,6 +55,7 @@ const _: () = assert!(size_of::<Heuristic>() == 96);
 functions! {
     pub(super) struct Api {
         fn cublasLtGetStatusString(c_int) -> *const c_char;
+        fn cublasLtGetVersion() -> usize;
         fn cublasLtCreate(*mut Raw) -> c_int;
         fn cublasLtDestroy(Raw) -> c_int;
         fn cublasLtMatrixLayoutCreate(*mut Raw, c_int, usize, usize, usize) -> c_int;

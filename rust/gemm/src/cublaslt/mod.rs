@@ -23,8 +23,8 @@ pub const CUBLASLT_FILES: [&str; 3] = [
 /// Multiplies with cuBLASLt, which is loaded at run time. Products are accumulated in fp32, and
 /// fp32 inputs are not rounded to TF32.
 ///
-/// It takes bf16, fp16, fp32 and per-tensor FP8, with `bias` and `accumulate`. It refuses `gelu`, a
-/// bias gradient, MXFP8, and a `scale_inv` on an FP8 result. Calls allocate no device memory and can
+/// It takes bf16, fp16, fp32 and FP8 with a scale for each tensor or [row](Self::check_row_scales), with
+/// `bias` and `accumulate`. It refuses `gelu`, a bias gradient, MXFP8, and a `scale_inv` on an FP8 result. Calls allocate no device memory and can
 /// be captured. They share one workspace, so those on different streams take turns.
 ///
 /// Dropping it waits for the device.
@@ -67,6 +67,24 @@ impl CublasLt {
         self.runner.check_context()
     }
 
+    /// [`Error::Unavailable`] unless the GPU and the library take [`Scaling::PerRow`].
+    pub fn check_row_scales(&self) -> Result<()> {
+        let (info, version) = (self.device.info(), self.runner.version());
+        if info.gpu.as_ref().is_some_and(|gpu| gpu.capability == 90) && version >= 120_900 {
+            return Ok(());
+        }
+        let (gpu, major, minor) = (&info.name, version / 10_000, version / 100 % 100);
+        Err(Error::Unavailable(format!(
+            "a scale for each row needs Hopper and cuBLAS 12.9 or later, and this is {gpu} with \
+             cuBLAS {major}.{minor}"
+        )))
+    }
+
+    /// The same GEMM, with FP8 products added up in the given way.
+    pub fn accumulating(&self, accumulation: Accumulation) -> impl Gemm {
+        Accumulating(self, accumulation)
+    }
+
     fn explain_missing_kernel(&self, operands: &RawOperands, cause: &str) -> Error {
         let (RawOperands { a, b, d, .. }, gpu) = (operands, &self.device.info().name);
         let hint = match a.dtype.is_fp8() {
@@ -88,32 +106,50 @@ impl Gemm for CublasLt {
     }
 
     fn run(&self, operands: &Operands, sms: usize, stream: Stream) -> Result<()> {
-        operands.check(self.device.info().id)?;
+        Accumulating(self, Accumulation::Split).run(operands, sms, stream)
+    }
+
+    unsafe fn run_checked(&self, operands: &Operands, sms: usize, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { Accumulating(self, Accumulation::Split).run_checked(operands, sms, stream) }
+    }
+}
+
+struct Accumulating<'a>(&'a CublasLt, Accumulation);
+
+impl Gemm for Accumulating<'_> {
+    fn fused_accumulation(&self) -> Option<Accumulation> {
+        Some(self.1)
+    }
+
+    fn run(&self, operands: &Operands, sms: usize, stream: Stream) -> Result<()> {
+        operands.check(self.0.device.info().id)?;
         // SAFETY: they have just been checked.
         unsafe { self.run_checked(operands, sms, stream) }
     }
 
     unsafe fn run_checked(&self, operands: &Operands, sms: usize, stream: Stream) -> Result<()> {
-        let operands = &operands.raw_on(self.device.info().id, &Names::TE)?;
+        let Self(gemm, accumulation) = *self;
+        let operands = &operands.raw_on(gemm.device.info().id, &Names::TE)?;
         check_supported(operands)?;
         let Shape { m, n, k } = operands.shape();
         if m * n == 0 {
             return Ok(());
         }
         ensure!(k > 0, "the contracted width is 0");
-        let turn = match &self.turns {
-            Some(turns) => Some(turns.take(stream, self.device.capture_of(stream)?)?),
+        let turn = match &gemm.turns {
+            Some(turns) => Some(turns.take(stream, gemm.device.capture_of(stream)?)?),
             None => None,
         };
-        let workspace = self.workspace.address()..self.workspace.address() + WORKSPACE_BYTES;
+        let workspace = gemm.workspace.address()..gemm.workspace.address() + WORKSPACE_BYTES;
         // SAFETY: the operands are checked and supported, and no other GEMM is in the workspace.
         let queued = unsafe {
-            self.runner
-                .queue(operands, Accumulation::Split, sms, workspace, stream)
+            gemm.runner
+                .queue(operands, accumulation, sms, workspace, stream)
         };
         let ended = turn.map_or(Ok(()), |turn| turn.end(stream));
         match queued {
-            Err(Error::Unavailable(cause)) => Err(self.explain_missing_kernel(operands, &cause)),
+            Err(Error::Unavailable(cause)) => Err(gemm.explain_missing_kernel(operands, &cause)),
             _ => queued.and(ended),
         }
     }
@@ -128,8 +164,12 @@ impl Drop for CublasLt {
 fn check_supported(operands: &RawOperands) -> Result<()> {
     let RawOperands { a, b, d, bias, .. } = operands;
     let lacks = |what: &str| format!("the cuBLASLt GEMM has no {what}; Transformer Engine's has");
-    let per_tensor = a.scaling == Scaling::PerTensor && b.scaling == Scaling::PerTensor;
-    ensure!(per_tensor, "{}", lacks("block scaling"));
+    let is_known = matches!(a.scaling, Scaling::PerTensor | Scaling::PerRow);
+    ensure!(
+        is_known && a.scaling == b.scaling,
+        "{}",
+        lacks("block scaling")
+    );
     ensure!(operands.gelu.is_none(), "{}", lacks("GELU"));
     ensure!(!operands.has_bias_gradient(), "{}", lacks("bias gradient"));
     if d.dtype.is_fp8() {

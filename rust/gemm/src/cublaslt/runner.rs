@@ -8,9 +8,11 @@ use std::sync::{Arc, Mutex};
 use lru::LruCache;
 use te_overlap_device::{Address, DType, Error, Result, Stream, ensure, lock, thread_context};
 
-use super::api::{Api, EPILOGUE_BIAS, EPILOGUE_BIAS_GRADIENT, Heuristic, operation};
+use super::api::{
+    Api, EPILOGUE_BIAS, EPILOGUE_BIAS_GRADIENT, Heuristic, SCALE_OUTER_VECTOR, operation,
+};
 use crate::cublas::{Object, cuda_type};
-use crate::{Accumulation, RawOperands, Shape};
+use crate::{Accumulation, RawOperands, Scaling, Shape};
 
 /// A caller whose shapes never repeat must not fill memory with descriptors.
 const MAX_PRODUCTS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
@@ -27,6 +29,7 @@ struct Key {
     has_bias_gradient: bool,
     /// Only FP8 GEMMs have this choice.
     accumulates_fast: bool,
+    has_row_scales: bool,
     /// Of A and B.
     k_inner: [bool; 2],
     sizes: [usize; 3],
@@ -50,6 +53,7 @@ impl Key {
             bias: operands.bias.map(|bias| bias.dtype),
             has_bias_gradient: operands.has_bias_gradient(),
             accumulates_fast: operands.a.dtype.is_fp8() && accumulation == Accumulation::Fast,
+            has_row_scales: operands.a.scaling == Scaling::PerRow,
             k_inner: operands.readings().map(|reading| reading.k_inner),
             sizes: [m, n, k],
             alignments: addresses(operands).map(alignment),
@@ -102,10 +106,16 @@ impl CublasLtRunner {
         Ok(())
     }
 
+    /// The library's version, such as 120901 for 12.9.1.
+    pub(super) fn version(&self) -> usize {
+        // SAFETY: it takes nothing.
+        unsafe { (self.api.cublasLtGetVersion)() }
+    }
+
     /// Queues a GEMM, or gives [`Error::Unavailable`] if the library has no kernel for it.
     ///
     /// # Safety
-    /// The `operands` must be checked and not empty, and have no block scales or GELU.
+    /// The `operands` must be checked and not empty, and have no GELU, and scales only for tensors or rows.
     /// They and the `workspace` must be device memory that is the GEMM's until it has run.
     pub unsafe fn queue(
         &self,
@@ -248,6 +258,10 @@ fn describe(api: &Api, operands: &RawOperands, key: &Key) -> Result<Object> {
     let sms = i32::try_from(key.sms).unwrap_or(0);
     api.describe(&object, operation::SM_COUNT_TARGET, sms)?;
     set_extras(api, &object, operands)?;
+    if key.has_row_scales {
+        api.describe(&object, operation::A_SCALE_MODE, SCALE_OUTER_VECTOR)?;
+        api.describe(&object, operation::B_SCALE_MODE, SCALE_OUTER_VECTOR)?;
+    }
     if key.accumulates_fast {
         api.describe(&object, operation::FAST_ACCUM, 1_i8)?;
     }

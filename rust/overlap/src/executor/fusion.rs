@@ -40,11 +40,12 @@ impl Fusion {
         gemm: Option<&dyn Gemm>,
         window: &Window,
     ) -> Result<Planned> {
-        let kind = call.gemm_kind();
+        let accumulation = gemm.and_then(Gemm::fused_accumulation);
+        let kind = call.gemm_kind(accumulation);
         let info = window.group().device().info();
         let is_orderable = !problem.needs_start_event() || info.start_events;
-        let accumulation = gemm.filter(|_| self.choice != GemmChoice::Library && is_orderable);
-        let fused = (accumulation.and_then(Gemm::fused_accumulation))
+        let fused = accumulation
+            .filter(|_| self.choice != GemmChoice::Library && is_orderable)
             .and_then(|accumulation| call.fused_call(Generation::of(info)?, accumulation));
         let fusable = fused.and_then(|fused| fused.fusable(self.choice == GemmChoice::Fused));
         let plan = plans.get(&Problem { fusable, ..problem }, kind, window)?;

@@ -50,6 +50,7 @@ impl Execution<'_> {
             Space::Output => private.output.clone(),
             Space::Copy => private.copy.clone(),
             Space::Addend => private.addend.clone(),
+            Space::ScalesCopy => private.scales_copy.clone(),
             Space::Scale => private.scale.clone(),
         }
     }
@@ -60,7 +61,7 @@ impl Execution<'_> {
                 self.call.problem.row_bytes
             }
             Space::Output | Space::Addend => self.call.sum_row_bytes(),
-            Space::Scale | Space::Scales => self.call.problem.scale_row_bytes(),
+            Space::Scale | Space::Scales | Space::ScalesCopy => self.call.problem.scale_row_bytes(),
         }
     }
 }

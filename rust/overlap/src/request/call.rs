@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 use te_overlap_device::{Address, DType};
-use te_overlap_gemm::{BlockScales, RawOperands, RawTensor, Scaling, Shape};
+use te_overlap_gemm::{Accumulation, BlockScales, RawOperands, RawTensor, Scaling, Shape};
 use te_overlap_plan::{Problem, Scales};
 
 use super::{Label, Pieces};
@@ -20,6 +20,7 @@ pub(crate) struct CallMemory {
     pub copy: Range<Address>,
     pub addend: Range<Address>,
     pub scale: Range<Address>,
+    pub scales_copy: Range<Address>,
 }
 
 /// What decides, besides the sizes, which kernel a library's GEMM takes.
@@ -27,6 +28,7 @@ pub(crate) struct CallMemory {
 pub(crate) struct GemmKind {
     formats: [(DType, Scaling); 3],
     options: [bool; 6],
+    accumulation: Option<Accumulation>,
 }
 
 /// A problem, and the memory and operands for its plan.
@@ -91,12 +93,13 @@ impl Call<'_> {
         terms
     }
 
-    pub fn gemm_kind(&self) -> Option<GemmKind> {
+    pub fn gemm_kind(&self, accumulation: Option<Accumulation>) -> Option<GemmKind> {
         let all = &self.gemm.as_ref()?.all;
         let (bias, gelu) = (all.bias.is_some(), all.gelu.is_some());
         Some(GemmKind {
             formats: [all.a, all.b, all.d].map(|tensor| (tensor.dtype, tensor.scaling)),
             options: [all.transa, all.transb, all.grad, all.accumulate, bias, gelu],
+            accumulation,
         })
     }
 }

@@ -1,7 +1,8 @@
 //! Checks an all-gather that feeds a GEMM.
 
 use te_overlap_device::{Address, Error, Result, ensure};
-use te_overlap_gemm::{RawOperands, RawTensor, Shape, check_input, scalar_extent, swapped_if};
+use te_overlap_gemm::{BlockScales, RawOperands, RawTensor, Scaling, Shape};
+use te_overlap_gemm::{check_input, scalar_extent, swapped_if};
 use te_overlap_plan::{Grain, Operation, Scales};
 
 use super::context::{Context, UNPLACED, check_element_size, check_sizes};
@@ -40,6 +41,11 @@ impl<'a> Context<'_, 'a> {
         if let Some(gathered) = gathered {
             (call.problem.local.keep_copy, call.memory.copy) = (true, gathered.addresses());
             call.results.push(gathered.addresses());
+            if gathered.scaling == Scaling::PerRow {
+                let scales = gathered.scales_extent(gathered.rowwise);
+                (call.problem.local.keep_scales, call.memory.scales_copy) = (true, scales.clone());
+                call.results.push(scales);
+            }
         }
         if has_gemm {
             let slot_rows = call.problem.slots().block();
@@ -158,6 +164,9 @@ impl<'a> Context<'_, 'a> {
             "the address of {name} must be a multiple of {size}"
         );
         check_element_size(name, &gathered, travels)?;
+        if gathered.scaling == Scaling::PerRow {
+            check_input(name, &gathered, true, self.names)?;
+        }
         self.check_outside(name, &gathered, travels)?;
         Ok(Some(gathered))
     }
@@ -179,6 +188,15 @@ impl<'a> Context<'_, 'a> {
             && (gathers_scales || !is_one_matrix)
         {
             let (multiple, rows) = (b.cut_multiple(), travels.rows);
+            if layout == BlockScales::Rows && is_one_matrix {
+                // Equal slots' scales make one vector, wherever the slots end.
+                ensure!(
+                    rows.is_multiple_of(ranks),
+                    "in {layout} each of the {ranks} ranks needs the same number of rows, and they \
+                     have {rows} together"
+                );
+                return Ok(None);
+            }
             ensure!(
                 rows.is_multiple_of(ranks * multiple),
                 "{layout} is cut only on multiples of {multiple}, so each of the {ranks} ranks needs \

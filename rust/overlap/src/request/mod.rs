@@ -55,7 +55,7 @@ pub struct GatherGemm<'a> {
     pub is_in_buffer: bool,
     /// Whether the ranks have worked out B's one FP8 scale together, so that it need not be compared.
     pub has_common_scale: bool,
-    /// Gets the rows of all ranks.
+    /// Gets the rows of all ranks, and their scales too if it has one for each row.
     pub gathered: Option<Tensor<'a>>,
 }
 

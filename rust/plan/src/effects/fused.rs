@@ -19,7 +19,9 @@ fn products(
     gemm.tiling.rows_of(blocks).flat_map(move |slot| {
         let part = |space| problem.own(space, slot.rows.clone()).only(columns.clone());
         let write = Effect::Write(part(problem.gemm_output()), Formula::Product);
-        [Effect::Read(part(problem.fused_input())), write]
+        let operands =
+            std::iter::once(part(problem.fused_input())).chain(problem.scales_of(&slot.rows));
+        operands.map(Effect::Read).chain([write])
     })
 }
 

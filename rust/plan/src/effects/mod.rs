@@ -11,7 +11,6 @@ mod fused;
 
 use crate::plan::{Action, Phase};
 use crate::problem::Problem;
-use crate::slots::common;
 use crate::spaces::{Region, Space};
 
 /// A word of memory that one step raises, and another awaits.
@@ -144,12 +143,7 @@ impl Action {
                 vec![read, Post(*distance), Complete(*distance), write]
             }
             Self::Gemm { input, output } => {
-                let is_read = |&owner: &usize| {
-                    problem.gathers_scales()
-                        && !common(&problem.slots().of(owner), &input.rows).is_empty()
-                };
-                let scales = (0..peers.ranks).filter(is_read);
-                let scales = scales.map(|owner| Region::scales(peers.rank, owner));
+                let scales = problem.scales_of(&input.rows);
                 let operands = std::iter::once(input.clone()).chain(scales).map(Read);
                 Vec::from_iter(operands.chain([Write(output.clone(), Formula::Product)]))
             }

@@ -7,13 +7,14 @@
 //! ```
 //!
 //! The protocol is that of [`gather`](super::gather). After each input chunk its ready flag is set (A).
+//! A slot's scales come with the first input chunk that has any of its rows.
 
-use super::equal_scales;
 use super::gather_gemm::{copy_buffer_out, copy_input_to};
+use super::{equal_scales, gather};
 use crate::builder::Builder;
 use crate::fused::SlotRows;
 use crate::handshake::{Lowering, Pace};
-use crate::plan::{Action, Lane, Phase, RowCopy, StepId};
+use crate::plan::{Action, BATCH_COPIES, Lane, Phase, RowCopy, StepId};
 use crate::schedule::FusedSchedule;
 use crate::spaces::Space;
 
@@ -34,13 +35,18 @@ pub(super) fn plan(builder: &mut Builder, schedule: &FusedSchedule, filled: Step
             from: (problem.at(distance, Space::Buffer, rows.clone())).only(columns.clone()),
             to: problem.own(target, rows).only(columns.clone()),
         };
-        let fetched = builder.copy(&[], gemm.tiling.rows_of(&chunk.blocks).map(fetch).collect());
+        let slots = || gemm.tiling.rows_of(&chunk.blocks);
+        let starts = slots().filter(|_| chunk.k_blocks.start == 0);
+        let scales = starts.filter_map(|slot| gather::scales_with(problem, &slot.rows));
+        let copies = Vec::from_iter(slots().map(fetch).chain(scales));
+        let batches = copies.chunks(BATCH_COPIES);
+        let fetched = Vec::from_iter(batches.map(|batch| builder.copy(&[], batch.to_vec())));
         // No copy follows the last, so nothing is gained by a hop to another lane.
         let lane = match input_chunk + 1 < chunks.len() {
             true => schedule.progress_lane(),
             false => Lane::Copy,
         };
-        flags_set.push(builder.push(lane, &[fetched], Action::SetReadyFlag { input_chunk }));
+        flags_set.push(builder.push(lane, &fetched, Action::SetReadyFlag { input_chunk }));
     }
     equal_scales::send_to_all(builder);
     builder.report(Phase::Close, pace(chunks.len() - 1), Lowering::InLastSignal);

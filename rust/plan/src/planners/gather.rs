@@ -20,7 +20,7 @@ use super::{equal_scales, neighbour_ring};
 use crate::builder::Builder;
 use crate::handshake::{Lowering, Pace};
 use crate::plan::{Action, Lane, Phase, RowCopy, StepId};
-use crate::problem::Transport;
+use crate::problem::{Problem, Transport};
 use crate::ring_chunks::RingChunks;
 use crate::spaces::{Region, Space};
 
@@ -70,16 +70,23 @@ pub(super) fn plan(
         }
         for rows in cut(&slot, gemms) {
             let mut copies = vec![fetch(distance, rows.clone())];
-            if problem.gathers_scales() && rows.start == slot.start {
-                let [from, to] = [owner, problem.rank].map(|rank| Region::scales(rank, owner));
-                copies.push(RowCopy { from, to });
-            }
+            copies.extend(scales_with(problem, &rows));
             arrivals.add(rows, builder.copy(&[], copies));
         }
     }
     equal_scales::send_to_all(builder);
     builder.report(Phase::Close, pace, Lowering::InLastSignal);
     arrivals
+}
+
+/// The fetch of a slot's block scales, if `rows` are its first.
+pub(super) fn scales_with(problem: &Problem, rows: &Range<usize>) -> Option<RowCopy> {
+    let starts_slot = rows.start.is_multiple_of(problem.slots().block());
+    (problem.gathers_scales() && starts_slot).then(|| {
+        let owner = problem.slots().owner(rows.start);
+        let [from, to] = [owner, problem.rank].map(|rank| Region::scales(rank, owner));
+        RowCopy { from, to }
+    })
 }
 
 fn multicast(builder: &mut Builder, after: StepId) -> ReadyRows {

@@ -19,7 +19,8 @@ use crate::spaces::{Region, Space};
 pub(super) fn plan(builder: &mut Builder, schedule: &Schedule) {
     let (problem, gemms, filled) = (builder.problem, &schedule.gemms, fill_slot(builder));
     if let Some(fused) = &schedule.fused {
-        return fused_gather::plan(builder, fused, filled);
+        fused_gather::plan(builder, fused, filled);
+        return copy_scales_out(builder, &[filled]);
     }
     // Rows that this rank fetches can go straight to the caller's copy, and the GEMMs read them there.
     // Those that peers write reach only the buffer.
@@ -43,10 +44,11 @@ pub(super) fn plan(builder: &mut Builder, schedule: &Schedule) {
             Action::Gemm { input, output },
         );
     }
+    let gathered = [vec![filled], arrivals.providers(&(0..problem.rows))].concat();
     if problem.local.keep_copy && target == Space::Buffer {
-        let after = [vec![filled], arrivals.providers(&(0..problem.rows))].concat();
-        copy_buffer_out(builder, &after);
+        copy_buffer_out(builder, &gathered);
     }
+    copy_scales_out(builder, &gathered);
 }
 
 /// Returns the step after which this rank's rows are in its slot.
@@ -68,6 +70,15 @@ pub(super) fn copy_input_to(builder: &mut Builder, space: Space) -> StepId {
     let from = builder.problem.all_of(Space::Input);
     let to = builder.problem.own(space, builder.problem.own_slot());
     builder.push(Lane::Main, &[], Action::copy(from, to))
+}
+
+/// Gives the caller the gathered scales, if it wants them.
+fn copy_scales_out(builder: &mut Builder, after: &[StepId]) {
+    let problem = builder.problem;
+    if problem.rows_in(Space::ScalesCopy) > 0 {
+        let [from, to] = [Space::Scales, Space::ScalesCopy].map(|space| problem.all_of(space));
+        builder.copy(after, vec![RowCopy { from, to }]);
+    }
 }
 
 /// Fills the caller's copy from the gathered buffer.

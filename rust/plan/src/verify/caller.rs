@@ -96,6 +96,9 @@ pub(super) fn conclude(
     for owner in (0..problem.ranks).filter(|_| problem.gathers_scales()) {
         expect(Space::Scales, owner, 0..1, &|_| Value::Scale(owner))?;
     }
+    for owner in 0..problem.rows_in(Space::ScalesCopy) {
+        expect(Space::ScalesCopy, owner, 0..1, &|_| Value::Scale(owner))?;
+    }
     prepare(problem, memory, clock)
 }
 

@@ -77,7 +77,6 @@ fn narrowest_tiling(problem: &Problem, hardware: &Hardware) -> Option<Tiling> {
         problem.operation == Operation::GatherGemm
             && problem.transport == Transport::Copies
             && RingChunks::of(problem, hardware).is_none()
-            && !problem.gathers_scales()
     };
     let tiling = Tiling::of(problem, fusable.kernel.widths.last()?.0)?;
     let tiles = tiling.row_blocks().saturating_mul(tiling.columns);
