@@ -28,7 +28,7 @@ target_link_libraries(te_overlap_bench_peers
   PRIVATE te_overlap_bench_link "${TE_OVERLAP_CUDA_RUNTIME}")
 set_target_properties(te_overlap_bench_peers PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
-foreach(name __main__ layer native peers products symmetric_memory)
+foreach(name __main__ block layer native peers products symmetric_memory)
   configure_file(python/${name}.py "${PROJECT_BINARY_DIR}/te-overlap-bench-pytorch/${name}.py"
                  COPYONLY)
 endforeach()

@@ -1,8 +1,8 @@
 """The benchmark's worker for PyTorch. It only takes samples, and speaks like bench/cpp/worker.cpp.
 
-Its argument is `layers` or `products`. It has these requests besides:
+Its argument is `layers`, `blocks` or `products`. It has these requests besides:
 
-    layer JSON                       in place of `shape`; `Request` in layer.py has the keys
+    layer JSON                       in place of `shape`; the keys are those of `Request`
     buffers JSON                     in place of `open`; gives the layer new overlap objects
     sustained WAY INDEX WARM_US US   takes samples of a prepared way, with no pause
 """
@@ -20,6 +20,7 @@ from collections.abc import Callable
 from typing import Any
 
 PR_SET_PDEATHSIG = 1
+MODULES = {"layers": "layer", "blocks": "block", "products": "products"}
 
 
 class Worker:
@@ -34,7 +35,7 @@ class Worker:
             # This is what `te-overlap run` does. A Python layer that stands aside is then an error.
             os.environ["TE_OVERLAP_REQUIRE"] = "1"
             te_overlap.enable()
-        self._module = importlib.import_module("layer" if kind == "layers" else "products")
+        self._module = importlib.import_module(MODULES[kind])
         self._cuda = torch.cuda
         # A layer or a product.
         self._subject: Any = None

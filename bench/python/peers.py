@@ -51,6 +51,13 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         part.set_(whole[: len(part)])
         return self._transfer(whole.nbytes - part.nbytes, options)
 
+    # DTensor's collectives come to these two, with one tensor.
+    def allgather_into_tensor_coalesced(self, wholes: Any, parts: Any, options: Any) -> _Work:
+        return self._allgather_base(wholes[0], parts[0], options)
+
+    def reduce_scatter_tensor_coalesced(self, parts: Any, wholes: Any, options: Any) -> _Work:
+        return self._reduce_scatter_base(parts[0], wholes[0], options)
+
     def allreduce(self, tensors: list[torch.Tensor], options: Any) -> _Work:
         """TE's extension calls this from C++, which is why the group is a subclass."""
         size, ranks = tensors[0].nbytes, self.size()

@@ -3,11 +3,13 @@
 That code reaches its peers in two ways: it copies from their buffers, and it waits at barriers.
 """
 
+import functools
 import math
 from typing import Any
 
 import native
 import torch
+import torch.distributed._functional_collectives as collectives
 import torch.distributed._symmetric_memory as symm_mem
 
 
@@ -36,6 +38,36 @@ class Workspace:
         end = storage_offset + math.prod(sizes)
         buffer = self._memory.view(dtype)[storage_offset:end].view(sizes)
         return buffer if rank == self.rank else buffer.as_subclass(_AtPeer)
+
+
+def serve_compiled_code() -> None:
+    """Lets Inductor fuse all that it can. No copy from a peer lands, so its target is noise."""
+    gather = symm_mem._pipelined_multi_all_gather_and_consume
+    exchange = symm_mem._pipelined_produce_and_all2all
+    view_or_copy: Any = getattr(collectives, "_maybe_view_chunk_cat", None)
+
+    @functools.cache
+    def noise(_use: object, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return native.noise(shape, dtype)
+
+    def gather_noise(shards: Any, consumer: Any, wholes: Any, *others: Any, **named: Any) -> None:
+        for whole in wholes:
+            whole.set_(noise(gather, whole.shape, whole.dtype))
+        gather(shards, consumer, wholes, *others, **named)
+
+    def exchange_noise(producer: Any, parts: torch.Tensor, *others: Any, **named: Any) -> None:
+        exchange(producer, parts.set_(noise(exchange, parts.shape, parts.dtype)), *others, **named)
+
+    def join(whole: torch.Tensor, ranks: int, dim: int) -> torch.Tensor:
+        """For a batch of one PyTorch 2.11 takes a view, of which Inductor fuses no all-gather."""
+        if type(whole) is torch.Tensor:  # Nothing is tracing.
+            return view_or_copy(whole, ranks, dim)
+        return torch.cat(whole.chunk(ranks), dim)
+
+    collectives._maybe_view_chunk_cat = join
+    symm_mem.is_symm_mem_enabled_for_group = lambda _group: True
+    symm_mem._pipelined_multi_all_gather_and_consume = gather_noise
+    symm_mem._pipelined_produce_and_all2all = exchange_noise
 
 
 class _AtPeer(torch.Tensor):  # type: ignore[misc]

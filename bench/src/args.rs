@@ -40,6 +40,13 @@ pub struct Args {
     ])]
     pub(crate) whole_layers: bool,
 
+    /// Take a Llama block under PyTorch's parallelize_module as the whole layer; needs no TE
+    ///
+    /// It times overlap_linears beside eager DTensor, and compiled beside async-TP. The default is
+    /// 8 connections.
+    #[arg(long, help_heading = ROWS, requires = "whole_layers", conflicts_with_all = ["dtype", "mode"])]
+    pub(crate) dtensor: bool,
+
     /// Time the comm-gemm, c and torch suites, and set-up
     #[arg(long, help_heading = ROWS, conflicts_with_all = [
         "fit", "suite", "set", "memory", "real", "search",
@@ -243,7 +250,8 @@ impl Args {
         };
         // Only --whole-layers takes the defaults away.
         let no_link = self.link_gbps.is_empty() && self.link_model.is_empty();
-        if no_link && self.mode.is_empty() && self.load.is_empty() && self.connections.is_empty() {
+        let no_launch = self.mode.is_empty() && self.load.is_empty() && self.connections.is_empty();
+        if no_link && no_launch && !self.dtensor {
             let usual = [
                 (NVLINK_GBPS, Plain, Eager, Sustained, 1),
                 (NVLINK_GBPS, Plain, Graph, Sustained, 1),
@@ -259,7 +267,7 @@ impl Args {
             or_own(&self.link_model, Plain),
             or_own(&self.mode, Eager),
             or_own(&self.load, load),
-            or_own(&self.connections, 1),
+            or_own(&self.connections, if self.dtensor { 8 } else { 1 }),
         );
         distinct(all.map(conditions))
     }

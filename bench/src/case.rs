@@ -43,6 +43,9 @@ pub enum Suite {
     /// Whole transformer layers.
     #[value(skip)]
     Layer,
+    /// Whole blocks under PyTorch's `parallelize_module`.
+    #[value(skip)]
+    Dtensor,
     /// The set-up of Megatron's twelve objects, and their memory.
     #[value(skip)]
     Memory,
@@ -128,6 +131,8 @@ pub struct Case {
     #[serde(default)]
     pub dtype: Dtype,
     pub tokens: u32,
+    /// How many sequences a block's tokens are.
+    pub batch: Option<u32>,
     pub hidden: Option<u32>,
     pub m: Option<u32>,
     pub k: Option<u32>,
@@ -168,16 +173,18 @@ impl Case {
     pub fn group(&self) -> String {
         match (self.suite, self.set) {
             (Suite::Layer, _) => "whole layers".to_owned(),
+            (Suite::Dtensor, _) => "blocks under parallelize_module".to_owned(),
             (Suite::Memory, _) => "set-up of Megatron's twelve objects".to_owned(),
             (suite, Some(set)) => format!("{suite} ({set})"),
             (suite, None) => suite.to_string(),
         }
     }
 
-    /// A whole layer's recipe, or a call's collective with what else it does.
+    /// A whole layer's recipe, a block's batch, or a call's collective with what else it does.
     pub fn kind(&self) -> Option<String> {
         let Some(op) = self.op else {
-            return self.recipe.map(|recipe| recipe.to_string());
+            let batch = self.batch.map(|batch| format!("batch of {batch}"));
+            return self.recipe.map(|recipe| recipe.to_string()).or(batch);
         };
         let also = match (self.work, self.returns_a) {
             (Some(Work::Backward), _) => " + backward",

@@ -46,8 +46,11 @@ pub struct Figures {
     /// Async-TP's pipeline, and its one kernel that waits for its input.
     pub pipeline_us: Option<f64>,
     pub native_us: Option<f64>,
-    /// For a single call, the slower of `by_rank`.
+    /// A compiled block with async-TP, whose other collectives Inductor moves beside kernels.
+    pub reordered_us: Option<f64>,
+    /// For a single call, the slower of `by_rank`. A block runs eagerly here.
     pub ours_us: Option<f64>,
+    pub ours_compiled_us: Option<f64>,
 
     /// The CPU's time to queue the work.
     pub floor_cpu_us: Option<f64>,
@@ -156,7 +159,16 @@ impl Row {
     /// The faster of async-TP's two ways.
     pub fn async_tp_us(&self) -> Option<f64> {
         let it = &self.figures;
-        Some(it.pipeline_us?.min(it.native_us.unwrap_or(f64::MAX)))
+        let other_us = it.native_us.or(it.reordered_us);
+        Some(it.pipeline_us?.min(other_us.unwrap_or(f64::MAX)))
+    }
+
+    /// What async-TP is compared with: a block has that only when it is compiled.
+    pub fn ours_beside_async_tp_us(&self) -> Option<f64> {
+        match self.case.suite {
+            Suite::Dtensor => self.figures.ours_compiled_us,
+            _ => self.figures.ours_us,
+        }
     }
 
     /// Whether tuned TE's GPU waits for the CPU, where the way of measuring lets it.

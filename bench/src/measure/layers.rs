@@ -8,7 +8,7 @@ use super::turns::{self, Series, Turn, Way};
 use super::{Sink, row};
 use crate::args::Args;
 use crate::case::{Case, Suite};
-use crate::conditions::{Conditions, Link, LinkModel, Load, Mode};
+use crate::conditions::{Conditions, Link, LinkModel, Mode};
 use crate::record::{Figures, Tuning};
 use crate::rows::{Layer, distinct, group_by};
 use crate::te_options::{TeOptions, UbCfgs};
@@ -121,13 +121,9 @@ fn compare(
     args: &Args,
 ) -> Figures {
     let (steps, transfers) = series.split_at_mut(SERIES.len() - 1);
-    let turn = match conditions.load {
-        Some(Load::Sustained) => Turn::Sustained,
-        _ => {
-            let step_us = turns::rough_us(contenders, transfers[0].contender, Way::Gemm);
-            Turn::rested(args.rest * step_us.unwrap_or(0.0))
-        }
-    };
+    let turn = Turn::of_layer(conditions, args.rest, || {
+        turns::rough_us(contenders, transfers[0].contender, Way::Gemm)
+    });
     // A turn is long and steady, so few do.
     turns::take_turns(contenders, steps, turn, args.samples.div_ceil(8));
     turns::take_turns(contenders, transfers, Turn::rested(0.0), 1);

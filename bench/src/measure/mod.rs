@@ -1,7 +1,8 @@
 //! Decides what the workers measure and in which order, and turns their samples into records.
 //!
-//! `calls`, `layers`, `set_up` and `fit` each make one kind of row. All timing goes through `turns`.
+//! `calls`, `layers`, `blocks`, `set_up` and `fit` each make one kind of row. All timing goes through `turns`.
 
+mod blocks;
 mod calls;
 mod check;
 mod fit;
@@ -65,7 +66,9 @@ impl<'a> Sweep<'a> {
             "--real, --search and --memory take only the ring, pipeline and bulk suites"
         );
         let (mut cases, mut layers) = (Vec::new(), Vec::new());
-        if args.whole_layers {
+        if args.dtensor {
+            layers = rows::layers::select_blocks(args)?;
+        } else if args.whole_layers {
             layers = rows::layers::select(args)?;
         } else if !args.fit {
             cases = rows::calls::select(args, &args.ranks)?;
@@ -96,6 +99,9 @@ impl<'a> Sweep<'a> {
 
     pub fn run(&self, sink: &mut Sink) -> Result<()> {
         let args = self.args;
+        if args.dtensor {
+            return blocks::run(args, &self.programs, &self.layers, sink);
+        }
         if args.whole_layers {
             return layers::run(args, &self.programs, &self.layers, sink);
         }

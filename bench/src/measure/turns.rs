@@ -6,7 +6,8 @@
 use std::collections::HashSet;
 use std::{fmt, slice};
 
-use crate::conditions::{Link, Mode};
+use crate::case::Suite;
+use crate::conditions::{Conditions, Link, Load, Mode};
 use crate::stats::{mean, median};
 use crate::workers::{Contender, Program, Reply, Role};
 
@@ -64,6 +65,18 @@ pub enum Turn {
 impl Turn {
     pub fn rested(rest_us: f64) -> Self {
         Self::Rested(SAMPLES_A_TURN, rest_us)
+    }
+
+    /// A rested layer rests for `rest` times its `step_us`.
+    pub fn of_layer(
+        conditions: Conditions,
+        rest: f64,
+        step_us: impl FnOnce() -> Option<f64>,
+    ) -> Self {
+        match conditions.load {
+            Some(Load::Sustained) => Self::Sustained,
+            _ => Self::rested(rest * step_us().unwrap_or(0.0)),
+        }
     }
 }
 
@@ -145,12 +158,16 @@ impl Series {
     fn doubt(&self, contender: &Contender, reply: &Reply) -> Option<&'static str> {
         let (is_stock, is_modelled) = (contender.role == Role::Stock, contender.is_modelled());
         let is_pytorch = matches!(contender.program, Program::PyTorch(_));
+        // Inductor fuses only some collectives, and `te_overlap.torch` leaves small ones to the group.
+        let must_overlap = !matches!(contender.suite, Some(Suite::Dtensor | Suite::Torch));
         match self.way {
             Way::Serial if is_pytorch && reply.collectives == 0 => {
                 Some("its collectives went past the modelled link")
             }
-            Way::Call(_) if reply.collectives > 0 => Some("it did not overlap all its collectives"),
-            Way::Call(_) if !is_stock && reply.counted == 0 => {
+            Way::Call(_) if reply.collectives > 0 && must_overlap => {
+                Some("it did not overlap all its collectives")
+            }
+            Way::Call(_) if !is_stock && reply.counted + reply.collectives == 0 => {
                 Some("calls did not reach te-overlap")
             }
             Way::Call(_) if is_stock && is_modelled && reply.paced == 0 => Some(

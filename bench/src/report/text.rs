@@ -16,12 +16,16 @@ const LARGE_GEMM_US: f64 = 500.0;
 const UNPACED: &str = "This run was saved when the link did not pace TE's pipeline and bulk kernels, \
     which flatters TE. Its times in brackets are not compared.\n";
 
-/// The contenders whose times are divided by te-overlap's.
-const OTHERS: [(&str, Figure); 4] = [
-    ("no overlap / ours", Row::no_overlap_us),
-    ("TE / ours", Row::te_us),
-    ("tuned TE / ours", Row::te_best_us),
-    ("async-TP / ours", Row::async_tp_us),
+/// Each contender's time, and that of te-overlap's by which it is divided.
+const OTHERS: [(&str, Figure, Figure); 4] = [
+    ("no overlap / ours", Row::no_overlap_us, OURS),
+    ("TE / ours", Row::te_us, OURS),
+    ("tuned TE / ours", Row::te_best_us, OURS),
+    (
+        "async-TP / ours",
+        Row::async_tp_us,
+        Row::ours_beside_async_tp_us,
+    ),
 ];
 
 /// Rows with their title.
@@ -37,7 +41,7 @@ pub fn render(records: &[Record], style: Style) -> String {
         let tables = group_by(&rows, title);
         for (title, rows) in &tables {
             let (unit, in_ms) = match rows[0].case.suite {
-                Suite::Layer | Suite::Memory => ("Milliseconds", true),
+                Suite::Layer | Suite::Dtensor | Suite::Memory => ("Milliseconds", true),
                 _ => ("Microseconds", false),
             };
             blocks.extend([style.heading(title), format!("{unit}. {place}\n")]);
@@ -96,7 +100,7 @@ fn times(rows: &[&Row], in_ms: bool, style: Style) -> String {
     };
     let text = |text: &Option<String>| Some(style.literal(text.as_ref()?));
     let mebibytes = |bytes: Option<u64>| Some(bytes?.div_ceil(1 << 20).to_string());
-    let is_layer = rows[0].case.suite == Suite::Layer;
+    let is_layer = matches!(rows[0].case.suite, Suite::Layer | Suite::Dtensor);
     let mut table = Table::of(rows, style);
     table.left("layer", |it| Some(style.literal(&it.case.name)));
     table.left(if is_layer { "recipe" } else { "op" }, |it| it.case.kind());
@@ -114,9 +118,11 @@ fn times(rows: &[&Row], in_ms: bool, style: Style) -> String {
     table.right("tuned TE", |it| of_te(it, it.figures.te_best_us));
     table.right("async-TP", |it| show(it.figures.pipeline_us));
     table.right("native", |it| show(it.figures.native_us));
+    table.right("reordered", |it| show(it.figures.reordered_us));
     table.right("ours", |it| show(OURS(it)));
-    for (title, other) in OTHERS {
-        table.number(title, 2, |it| ratio(other(it), OURS(it)));
+    table.right("ours, compiled", |it| show(it.figures.ours_compiled_us));
+    for (title, other, ours) in OTHERS {
+        table.number(title, 2, |it| ratio(other(it), ours(it)));
     }
     table.number("ours / floor", 2, |it| ratio(OURS(it), it.floor_us()));
     table.right("no overlap CPU", |it| show(it.figures.no_overlap_cpu_us));
@@ -161,9 +167,9 @@ fn means(lines: &[Titled], style: Style) -> String {
     let mut table = Table::of(lines, style);
     table.left("suite", |line| Some(line.0.clone()));
     table.right("rows", |line| Some(line.1.len().to_string()));
-    for (title, other) in OTHERS {
-        table.number(title, 3, of(other, OURS));
-        table.number("worst", 3, |it| ratios(&it.1, other, OURS).reduce(f64::min));
+    for (title, other, ours) in OTHERS {
+        table.number(title, 3, of(other, ours));
+        table.number("worst", 3, |it| ratios(&it.1, other, ours).reduce(f64::min));
     }
     table.number("tuned TE / floor", 3, of(Row::te_best_us, Row::floor_us));
     table.number("ours / floor", 3, of(OURS, Row::floor_us));
@@ -280,6 +286,16 @@ mod tests {
                 "| a\\|b | AG + A | 8 | bf16 | 64 | 900 | 100 | 100 | 1.00 |",
                 "| 3 | 2.000 | 1.000 |",
             ],
+        );
+    }
+
+    #[test]
+    fn a_blocks_async_tp_is_compared_with_ours_compiled() {
+        let base = json!({"suite": "dtensor", "no_overlap_us": 600, "pipeline_us": 500});
+        let row = json!({"reordered_us": 400, "ours_us": 200, "ours_compiled_us": 100});
+        assert_lines(
+            &report(&base, &[row]),
+            &["| 1 | 3.000 | 3.000 | 4.000 | 4.000 |"],
         );
     }
 

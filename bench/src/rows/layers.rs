@@ -99,31 +99,65 @@ pub fn select(args: &Args) -> Result<Vec<Layer>> {
     for (model, recipe, ranks, dtype, tokens) in entries {
         let (ranks, tokens) = (or_own(&args.ranks, ranks), or_own(&args.tokens, tokens));
         for (ranks, tokens, dtype) in iproduct!(ranks, tokens, or_own(&args.dtype, dtype)) {
-            model.check(ranks, tokens, dtype)?;
-            let case = Case {
-                suite: Suite::Layer,
-                name: model.name.clone(),
-                recipe: Some(recipe),
-                ranks,
-                dtype,
-                tokens,
-                hidden: Some(model.hidden),
-                ..Case::default()
-            };
-            let model = model.clone();
-            layers.push(Layer { model, case });
+            let mut layer = model.layer(Suite::Layer, ranks, tokens, dtype)?;
+            layer.case.recipe = Some(recipe);
+            layers.push(layer);
         }
     }
     Ok(distinct(layers))
 }
 
+/// The blocks of `--dtensor`. A batch of several sequences costs every contender copies.
+pub fn select_blocks(args: &Args) -> Result<Vec<Layer>> {
+    let built_in = [LLAMA_70B.parse().expect("the built-in models are valid")];
+    let models: &[Model] = if args.model.is_empty() {
+        &built_in
+    } else {
+        &args.model
+    };
+    let models = models.iter().filter(|model| args.wants(&model.name));
+    let ranks: &[u32] = if args.ranks.is_empty() {
+        &[4, 8]
+    } else {
+        &args.ranks
+    };
+    let mut blocks = Vec::new();
+    for (model, &ranks, tokens, batch) in
+        iproduct!(models, ranks, or_own(&args.tokens, 8192), [1, 2])
+    {
+        let mut block = model.layer(Suite::Dtensor, ranks, tokens, Bf16)?;
+        block.case.batch = Some(batch);
+        blocks.push(block);
+    }
+    ensure!(
+        !blocks.is_empty(),
+        "no block matches --only. Give other sizes with --model"
+    );
+    Ok(distinct(blocks))
+}
+
 impl Model {
+    fn layer(&self, suite: Suite, ranks: u32, tokens: u32, dtype: Dtype) -> Result<Layer> {
+        self.check(ranks, tokens, dtype)?;
+        let case = Case {
+            suite,
+            name: self.name.clone(),
+            ranks,
+            dtype,
+            tokens,
+            hidden: Some(self.hidden),
+            ..Case::default()
+        };
+        let model = self.clone();
+        Ok(Layer { model, case })
+    }
+
     fn check(&self, ranks: u32, tokens: u32, dtype: Dtype) -> Result<()> {
         let (hidden, ffn, heads, kv_heads) = (self.hidden, self.ffn, self.heads, self.kv_heads);
         let problem = if !kv_heads.is_multiple_of(ranks) {
             format!("{kv_heads} key heads do not divide among {ranks} ranks")
         } else if ![2, 4, 8].contains(&ranks) {
-            "stock TE's layer needs 2, 4 or 8 ranks on a modelled link".to_owned()
+            "a whole layer needs 2, 4 or 8 ranks on a modelled link".to_owned()
         } else if !heads.is_multiple_of(kv_heads) {
             format!("{heads} heads do not divide among {kv_heads} key heads")
         } else if !hidden.is_multiple_of(heads.saturating_mul(16).max(64)) {
@@ -155,6 +189,20 @@ impl Layer {
             "packed": frozen || is(Recipe::Sft), "frozen": frozen, "overlap": overlap,
             // With no wgrad, stock TE's bulk overlap would leave the dgrad unsummed.
             "scatter_with_dgrad": frozen && overlap && is_stock,
+        });
+        format!("layer {request}")
+    }
+
+    /// The same for `bench/python/block.py`.
+    pub fn request_as_dtensor(&self, rank: u32) -> String {
+        let Case {
+            tokens,
+            batch,
+            ranks,
+            ..
+        } = self.case;
+        let request = serde_json::json!({
+            "model": self.model, "tokens": tokens, "batch": batch, "rank": rank, "ranks": ranks,
         });
         format!("layer {request}")
     }

@@ -42,6 +42,7 @@ impl Program {
     /// Single calls from PyTorch.
     pub const PRODUCTS: Self = Self::PyTorch("products");
     pub const LAYERS: Self = Self::PyTorch("layers");
+    pub const BLOCKS: Self = Self::PyTorch("blocks");
 }
 
 pub struct Contender<'a> {
@@ -61,7 +62,7 @@ pub struct Contender<'a> {
     asked: Option<String>,
     link: Option<Link>,
     /// The suite of the current row.
-    suite: Option<Suite>,
+    pub suite: Option<Suite>,
     /// How many rows of that suite it has failed one after another, up to the current one.
     failures_running: u32,
     start_failed: bool,
@@ -231,7 +232,7 @@ impl<'a> Contender<'a> {
 
     fn make_link(&mut self, link: Link) {
         // A whole layer's CPU time counts, and would be the model's.
-        let may_have_traffic = self.program != Program::LAYERS;
+        let may_have_traffic = ![Program::LAYERS, Program::BLOCKS].contains(&self.program);
         let replies = self.ask(&link.request(may_have_traffic));
         self.link = Some(link);
         self.copy_gbps = replies.and_then(|replies| replies[0].copy_gbps);

@@ -160,3 +160,21 @@ fn a_contender_that_fails_or_is_not_what_it_should_be_costs_its_own_figure() {
         assert_contains(&layer["errors"], cause);
     }
 }
+
+#[test]
+fn a_block_under_dtensor_is_compared_eager_with_eager_and_compiled_with_compiled() {
+    let build = Build::with_faults(&["stock*ranks\":4*: prepare call 1*=crash"]);
+    let rows = build.run("--whole-layers --dtensor --samples 1", ExitCode::FAILURE);
+    let kinds = Vec::from_iter(rows.iter().map(|row| json!([row["ranks"], row["batch"]])));
+    assert_eq!(json!(kinds), json!([[4, 1], [4, 2], [8, 1], [8, 2]]));
+    assert_has(&rows[0], json!({"reordered_us": null, "ours_us": 11500.0}));
+    assert_contains(&rows[0]["errors"], "async-TP with reordering");
+    assert_has(
+        &rows[3],
+        json!({
+            "suite": "dtensor", "connections": 8, "load": "sustained", "no_overlap_us": 14500.0,
+            "pipeline_us": 13500.0, "reordered_us": 12500.0, "ours_us": 11500.0,
+            "ours_compiled_us": 10500.0, "errors": [],
+        }),
+    );
+}
