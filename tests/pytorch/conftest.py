@@ -41,6 +41,16 @@ def own_group():
 
 
 @pytest.fixture
+def costed_group(monkeypatch):
+    """A process group on which the cost model decides, as it does outside these tests."""
+    monkeypatch.setenv("TE_OVERLAP_CUTS", "auto")
+    group = dist.new_group(timeout=TIMEOUT, backend="nccl" if DEVICE.type == "cuda" else "gloo")
+    yield group
+    dist.barrier()
+    dist.destroy_process_group(group)
+
+
+@pytest.fixture
 def calls():
     """A function that says how many operations te-overlap has queued in this test."""
     before = te_overlap.calls()

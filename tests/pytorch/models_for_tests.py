@@ -16,10 +16,20 @@ from torch.distributed.tensor.parallel import (
 )
 from torch.nn.functional import scaled_dot_product_attention, silu
 
+from te_overlap.torch import overlap_linears
+
 HIDDEN, HEAD = 32, 8
 LINEARS_IN_A_BLOCK = 7
 # The collectives of a block's forward and backward passes. A column-parallel backward pass has two.
 CALLS_WITH_SEQUENCE_PARALLELISM, CALLS_WITHOUT = (4, 6), (2, 4)
+SHARDED = {"input_layouts": Shard(1)}
+REPLICATED = {"output_layouts": Replicate()}
+# Arguments for `mlp`, after the first.
+PLANS = {
+    "parent gathers": (),
+    "own gather": (SHARDED, None, False),
+    "no gather": (None, REPLICATED, False),
+}
 
 
 @functools.cache
@@ -106,6 +116,13 @@ def twins(make):
         torch.manual_seed(0)
         models.append(make())
     return models
+
+
+def served_twins(make, taken=3):
+    model, reference = twins(make)
+    report = overlap_linears(model)
+    assert len(report.taken) == taken, report
+    return model, reference
 
 
 def tokens(*leading, is_sharded=True, dtype=torch.float32):

@@ -2,9 +2,10 @@
 
 import copy
 import functools
+import gc
 import runpy
 import sys
-import warnings
+import weakref
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,9 @@ from models_for_tests import (
     CALLS_WITHOUT,
     HIDDEN,
     LINEARS_IN_A_BLOCK,
+    PLANS,
+    REPLICATED,
+    SHARDED,
     Mlp,
     assert_alike,
     assert_same_step,
@@ -23,6 +27,7 @@ from models_for_tests import (
     mesh,
     meshes,
     mlp,
+    served_twins,
     step,
     tokens,
     twins,
@@ -35,6 +40,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 )
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -47,8 +53,6 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from te_overlap.torch import _served, overlap_linears
 
 pytestmark = pytest.mark.filterwarnings("error:te-overlap")
-SHARDED = {"input_layouts": Shard(1)}
-REPLICATED = {"output_layouts": Replicate()}
 MLP_CALLS = sum(CALLS_WITH_SEQUENCE_PARALLELISM) // 2
 
 
@@ -56,13 +60,6 @@ MLP_CALLS = sum(CALLS_WITH_SEQUENCE_PARALLELISM) // 2
 def start_afresh():
     torch.compiler.reset()
     _served._warned.clear()
-
-
-def served_twins(make, taken=3):
-    model, reference = twins(make)
-    report = overlap_linears(model)
-    assert len(report.taken) == taken, report
-    return model, reference
 
 
 @pytest.mark.parametrize("bias", [False, True])
@@ -354,22 +351,52 @@ def test_parameters_state_dict_and_hooks_stay_and_a_copy_runs_alone():
     assert_same_step(copied, reference, tokens(1, 3))
 
 
-@pytest.mark.parametrize("is_added_later", [False, True])
-@pytest.mark.parametrize("name", ["", "w1", "w3", "w2"])
-@pytest.mark.parametrize("plan", ["parent gathers", "own gather", "no gather"])
-def test_hooks_get_and_change_what_they_would_without_it(plan, name, is_added_later):
-    warnings.filterwarnings("ignore", "te-overlap")
-    options = {"own gather": (SHARDED, None, False), "no gather": (None, REPLICATED, False)}
-    models, seen = twins(lambda: mlp(None, *options.get(plan, ()))), ([], [])
-    if is_added_later:
-        overlap_linears(models[0])
-    for model, tensors in zip(models, seen, strict=True):
-        module = model.get_submodule(name)
-        module.register_forward_pre_hook(lambda _, inputs: 2 * inputs[0])
-        module.register_forward_hook(lambda _, x, y, to=tensors: to.extend([x[0], y]) or 3 * y)
-    overlap_linears(models[0])
-    assert_same_step(*models, tokens(2, 3, is_sharded=plan != "no gather"))
-    for result, wanted in zip(*seen, strict=True):
+def test_del_frees_the_model():
+    model, _ = served_twins(mlp)
+    step(model, tokens(2, 3))
+    modules = [weakref.ref(it) for it in model.modules()]
+    gc.disable()
+    try:
+        del model
+        assert not any(it() for it in modules)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("plan", PLANS)
+def test_a_zero_bubble_schedule_takes_the_weights_gradients_later(plan, calls):
+    results, counts = [], []
+    for model in served_twins(lambda: mlp(Mlp(bias=True), *PLANS[plan])):
+        x = tokens(2, 3, is_sharded=plan != "no gather").requires_grad_()
+        loss = model(x).sin().sum()
+        _, groups = stage_backward_input([loss], None, [x], model.parameters())
+        counts.append(calls())
+        stage_backward_weight(model.parameters(), groups)
+        results.append([x.grad, *(it.grad for it in model.parameters())])
+    for result, wanted in zip(*results, strict=True):
+        assert_alike(result, wanted)
+    # The weights' gradients need only the two all-gathers.
+    assert calls() - counts[0] == (0 if plan == "no gather" else 2)
+
+
+class ReturnsBoth(Mlp):
+    def forward(self, x):
+        return self.w1(x), self.w3(x)
+
+
+@pytest.mark.parametrize("plan", PLANS)
+def test_outputs_that_share_an_input_may_have_a_backward_call_each(plan):
+    results = []
+    for model in served_twins(lambda: mlp(ReturnsBoth(), *PLANS[plan])):
+        x = tokens(2, 3, is_sharded=plan != "no gather").requires_grad_()
+        gate, up = model(x)
+        # What this call leaves unused must not count in the next.
+        torch.autograd.grad(gate.exp().sum(), x, retain_graph=True)
+        up.sin().sum().backward()
+        assert model.w1.weight.grad is None
+        gate.cos().sum().backward()
+        results.append([x.grad, model.w1.weight.grad, model.w3.weight.grad])
+    for result, wanted in zip(*results, strict=True):
         assert_alike(result, wanted)
 
 
@@ -448,12 +475,31 @@ def test_ranks_whose_inputs_differ_get_a_report(own_group):
     dist.barrier()
 
 
+@pytest.mark.parametrize("sequence_parallel", [True, False])
+def test_small_passes_take_the_process_groups_collectives(sequence_parallel, costed_group, calls):
+    def make():
+        row = RowwiseParallel(output_layouts=Shard(1) if sequence_parallel else Replicate())
+        columns = {name: ColwiseParallel(**SHARDED if sequence_parallel else {}) for name in names}
+        return parallelize_module(Mlp(bias=True).to(DEVICE), own_mesh, columns | {"w2": row})
+
+    # DTensor's caches would take it for an earlier mesh of the same name.
+    label, names = (costed_group.group_name,), ("w1", "w3")
+    own_mesh = DeviceMesh.from_group(costed_group, DEVICE.type, mesh_dim_names=label)
+    model, reference = served_twins(make)
+    for shape in ((1, 3), (2, 3)):
+        assert_same_step(model, reference, tokens(*shape, is_sharded=sequence_parallel))
+    with model.w1.register_forward_hook(lambda *_: None), pytest.warns(match="a hook must see"):
+        assert_same_step(model, reference, tokens(2, 3, is_sharded=sequence_parallel))
+    assert calls() == 0
+
+
 def test_the_example(monkeypatch, calls):
     path = str(Path(__file__).parents[2] / "python/examples/train_parallelized.py")
     monkeypatch.setattr(sys, "argv", [path])
     monkeypatch.setattr(dist, "destroy_process_group", lambda: None)
     steps = runpy.run_path(path, run_name="__main__")["STEPS"]
-    assert calls() == steps * MLP_CALLS
+    # Its input needs no gradient, and so no reduce-scatter.
+    assert calls() == steps * (MLP_CALLS - 1)
 
 
 @needs_gpu

@@ -6,18 +6,29 @@ import functools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from te_overlap import _library
 from te_overlap._job import TimeoutFollower, is_end_of_recomputation
-from te_overlap.torch import _native
+from te_overlap.torch import _native, _plain
 from te_overlap.torch._operands import OPERATIONS
 
 # Marks an exception whose call has been counted as refused.
 _COUNTED = "_te_overlap_counted"
 _RELEASE_CACHE = _native.ReleaseCache(torch.cuda.empty_cache)
+
+
+class CallKind(NamedTuple):
+    """`CallKind` in rust/c/src/break_even.rs. All ranks must give the same."""
+
+    operation: str
+    width: int
+    element_bytes: int
+    share: int
+    operand_bytes: int
 
 
 class Group:
@@ -55,7 +66,25 @@ class Group:
         configure = functools.partial(library.nvte_overlap_private_group_configure, self._handle)
         configure(0, _RELEASE_CACHE)
         self._timeout = TimeoutFollower(process_group, lambda ms: configure(ms, _RELEASE_CACHE))
+        self._has_plain_way = _plain.serves(process_group, device.type)
+        self._break_even_rows: dict[CallKind, int] = {}
+        # Whether this rank has left out a call since the library last compared the ranks' counts.
+        self._has_skipped = False
         _library.plain_groups.add(self)
+
+    def is_small(self, kind: CallKind, rows: int) -> bool:
+        """Whether a call on all ranks' `rows` is to take the process group's collective.
+
+        None does after a refusal: that collective would pass for the call that peers are still in.
+        """
+        if not self._has_plain_way or self._has_skipped:
+            return False
+        if (least := self._break_even_rows.get(kind)) is None:
+            words = (ctypes.c_size_t * len(kind))(OPERATIONS.index(kind.operation), *kind[1:])
+            ask, answer = _native.library().nvte_overlap_private_break_even, ctypes.c_size_t()
+            self._check(ask(self._handle, words, answer))
+            least = self._break_even_rows[kind] = answer.value
+        return rows < least
 
     def queue(self, operation: str, *arguments: _native.Matrix | int | bytes | None) -> None:
         """Queues `nvte_overlap_private_matmul` on the device's current stream."""
@@ -76,7 +105,7 @@ class Group:
             self._check(run(self._handle, words, note, stream), is_counted=True)
 
     def count_refusals(self, calls: int, reason: str) -> None:
-        text = reason.encode(errors="replace")
+        text, self._has_skipped = reason.encode(errors="replace"), True
         _native.library().nvte_overlap_private_group_refused(self._handle, calls, text)
 
     def _current(self) -> contextlib.AbstractContextManager[object]:
@@ -86,6 +115,8 @@ class Group:
         return contextlib.nullcontext()
 
     def _check(self, status: int, *, is_counted: bool = False) -> None:
+        if is_counted:
+            self._has_skipped = status != 0
         if error := _native.error_of(status):
             cause, self._bootstrap.error = self._bootstrap.error, None
             setattr(cause or error, _COUNTED, is_counted)

@@ -62,6 +62,7 @@ def library() -> ctypes.CDLL:
         "private_matmul": [c_void_p, c_int, *[given] * 5, c_uint, c_char_p, c_void_p],
         "private_group_for_linears": [POINTER(c_void_p), c_int, c_int, c_int, AllGather, c_void_p],
         "private_linear": [c_void_p, c_void_p, c_char_p, c_void_p],
+        "private_break_even": [c_void_p, c_void_p, POINTER(c_size_t)],
         "private_group_refused": [c_void_p, c_uint64, c_char_p],
         "private_group_configure": [c_void_p, c_uint64, ReleaseCache],
     }

@@ -1,10 +1,10 @@
-"""The passes of linears that share an input. One that has a collective is one call of rust/linear.
+"""The passes of linears that share an input. One that has a collective is one call of rust/linear,
+unless it is too small to gain.
 
 `dim` is the dimension whose tokens the ranks share out, or None if each rank has all. Then a
 column-parallel forward pass and a row-parallel backward pass do not communicate, and are PyTorch's.
 """
 
-import copy
 import ctypes
 import functools
 import math
@@ -13,11 +13,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
-from torch.nn.functional import linear
 
-from te_overlap.torch import _collectives, _groups, _native
-from te_overlap.torch._ops import is_asked_for
+from te_overlap.torch import _collectives, _groups, _native, _small_passes
+from te_overlap.torch._operands import GATHER, REDUCE, SCATTER
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -41,9 +39,13 @@ class Sharding(NamedTuple):
         return sizes
 
 
-def _new_outputs(x: Tensor, weights: list[Tensor], _biases: object, *sharding: Any) -> list[Tensor]:
+def _new_outputs(
+    x: Tensor, weights: list[Tensor], _biases: object, keeps_gathered: bool, *sharding: Any
+) -> list[Tensor]:
+    """One for each weight, and then all ranks' `x` if that is kept."""
     tokens = Sharding(*sharding).output_tokens(x)
-    return [x.new_empty((*tokens, weight.shape[0])) for weight in weights]
+    widths = [weight.shape[0] for weight in weights] + [x.shape[-1]] * keeps_gathered
+    return [x.new_empty((*tokens, width)) for width in widths]
 
 
 def _new_gradients(
@@ -64,17 +66,28 @@ def _new_gradients(
 
 
 def _forward(
-    x: Tensor, weights: list[Tensor], biases: list[Tensor | None], *sharding: Any
+    x: Tensor,
+    weights: list[Tensor],
+    biases: list[Tensor | None],
+    keeps_gathered: bool,
+    *others: Any,
 ) -> list[Tensor]:
-    ys, memory = _new_outputs(x, weights, biases, *sharding), _Memory(x)
-    inputs, words = x.shape[-1], list[int]()
-    for weight, bias, y in zip(weights, biases, ys, strict=True):
-        rows = weight.shape[0]
-        given = memory.of("weight", weight, rows * inputs), memory.of("bias", bias, rows)
-        words += rows, *given, y.data_ptr(), 0
-    addresses = memory.of("the input", x, x.numel()), 0, 0
-    _queue(False, x, ys[0], addresses, words, Sharding(*sharding))
-    return ys
+    results, sharding = _new_outputs(x, weights, biases, keeps_gathered, *others), Sharding(*others)
+    x, inputs, words = _checked("the input", x, x, x.numel()), x.shape[-1], list[int]()
+    weights = [_checked("weight", it, x, it.shape[0] * inputs) for it in weights]
+    biases = [_checked("bias", it, x, len(of)) for it, of in zip(biases, weights, strict=True)]
+    call = _Call.of(False, x, results[0], sharding)
+    if call.is_small():
+        group, x, matrices = _groups.named(sharding.group), _matrix(x), list(map(_matrix, results))
+        if sharding.is_column:
+            _small_passes.column_forward(group, x, weights, biases, matrices)
+        else:
+            _small_passes.row_forward(group, x, weights[0], biases[0], matrices[0])
+        return results
+    for weight, bias, y in zip(weights, biases, results, strict=False):
+        words += weight.shape[0], weight.data_ptr(), _address(bias), y.data_ptr(), 0
+    call.queue((x.data_ptr(), 0, results[-1].data_ptr() if keeps_gathered else 0), words)
+    return results
 
 
 def _backward(
@@ -83,58 +96,88 @@ def _backward(
     weights: list[Tensor],
     trained: int,
     keeps_gathered: bool,
-    *sharding: Any,
+    *others: Any,
 ) -> list[Tensor]:
-    results = _new_gradients(dys, x, weights, trained, keeps_gathered, *sharding)
-    dx, memory, words = results[0], _Memory(dys[0]), list[int]()
-    inputs, tokens = dx.shape[-1], math.prod(dys[0].shape[:-1])
+    results = _new_gradients(dys, x, weights, trained, keeps_gathered, *others)
+    dx, sharding, words = results[0], Sharding(*others), list[int]()
+    x, tokens = _checked("the input", x, dx, dx.numel()), math.prod(dys[0].shape[:-1])
+    weights = [_checked("weight", it, dx, it.shape[0] * dx.shape[-1]) for it in weights]
+    pairs = zip(dys, weights, strict=True)
+    dys = [_checked("the output's gradient", it, dx, tokens * len(of)) for it, of in pairs]
+    call = _Call.of(True, dx, dys[0], sharding)
+    if call.is_small():
+        group, matrices = _groups.named(sharding.group), list(map(_matrix, results))
+        dys, x = list(map(_matrix, dys)), None if x is None else _matrix(x)
+        if sharding.is_column:
+            _small_passes.column_backward(group, dys, x, weights, matrices)
+        else:
+            _small_passes.row_backward(group, dys[0], x, weights[0], matrices)
+        return results
     for index, (weight, dy) in enumerate(zip(weights, dys, strict=True)):
-        rows, dweight = weight.shape[0], results[1 + index].data_ptr() if index < trained else 0
-        gradient = memory.of("the output's gradient", dy, tokens * rows)
-        words += rows, memory.of("weight", weight, rows * inputs), 0, gradient, dweight
-    gathered = results[-1].data_ptr() if keeps_gathered else 0
-    addresses = memory.of("the input", x, dx.numel()), dx.data_ptr(), gathered
-    _queue(True, dx, dys[0], addresses, words, Sharding(*sharding))
+        dweight = results[1 + index].data_ptr() if index < trained else 0
+        words += weight.shape[0], weight.data_ptr(), 0, dy.data_ptr(), dweight
+    call.queue((_address(x), dx.data_ptr(), results[-1].data_ptr() if keeps_gathered else 0), words)
     return results
 
 
-class _Memory:
-    """Gives the addresses of tensors, which the library takes on trust, and keeps any copies."""
-
-    def __init__(self, like: Tensor) -> None:
-        self._kind, self._kept = (like.dtype, like.device), list[Tensor]()
-
-    def of(self, name: str, tensor: Tensor | None, count: int) -> int:
-        if tensor is None:
-            return 0
-        if (tensor.dtype, tensor.device) != self._kind or tensor.numel() != count:
-            raise ValueError(
-                f"te-overlap: {name} is {list(tensor.shape)} {tensor.dtype} on {tensor.device}, "
-                f"and must have {count} elements of {self._kind[0]} on {self._kind[1]}"
-            )
-        # FSDP frees a tensor's memory and keeps its shape.
-        if tensor.untyped_storage().nbytes() == 0:
-            raise ValueError(f"te-overlap: the memory of {name} has been freed")
-        self._kept.append(tensor := tensor.contiguous())
-        return int(tensor.data_ptr())
+def _checked(name: str, tensor: Tensor | None, like: Tensor, count: int) -> Any:
+    """`tensor`, made contiguous. The library takes its address on trust."""
+    if tensor is None:
+        return None
+    if (tensor.dtype, tensor.device) != (like.dtype, like.device) or tensor.numel() != count:
+        raise ValueError(
+            f"te-overlap: {name} is {list(tensor.shape)} {tensor.dtype} on {tensor.device}, "
+            f"and must have {count} elements of {like.dtype} on {like.device}"
+        )
+    # FSDP frees a tensor's memory and keeps its shape.
+    if tensor.untyped_storage().nbytes() == 0:
+        raise ValueError(f"te-overlap: the memory of {name} has been freed")
+    return tensor.contiguous()
 
 
-def _queue(
-    is_backward: bool,
-    x: Tensor,
-    y: Tensor,
-    addresses: tuple[int, int, int],
-    of_weights: list[int],
-    sharding: Sharding,
-) -> None:
-    """The words are those of `Pass` in rust/c/src/linear.rs, and five for each weight."""
-    is_column, dim, full_share, _, group = sharding
-    tokens = (y if is_column else x).shape[:-1]
-    kind = is_backward, is_column, dim is None
-    sizes = math.prod(tokens), x.shape[-1], _native.TYPES[x.dtype], full_share
-    words = (*kind, *sizes, *addresses, len(of_weights) // 5, *of_weights)
-    library_group = _groups.of(_groups.named(group), x.device, for_linears=True)
-    library_group.queue_pass((ctypes.c_size_t * len(words))(*words), _note(tokens, full_share))
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else int(tensor.data_ptr())
+
+
+def _matrix(tensor: Tensor) -> Tensor:
+    return tensor.flatten(0, -2)
+
+
+class _Call(NamedTuple):
+    """A pass, without its memory."""
+
+    group: _groups.Group
+    is_backward: bool
+    sharding: Sharding
+    # Those of all ranks, and the width of the input.
+    tokens: tuple[int, ...]
+    inputs: int
+    # The width of what travels.
+    hidden: int
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(is_backward: bool, x: Tensor, y: Tensor, sharding: Sharding) -> "_Call":
+        group = _groups.of(_groups.named(sharding.group), x.device, for_linears=True)
+        whole, travels = (y, x) if sharding.is_column else (x, y)
+        sizes = whole.shape[:-1], x.shape[-1], travels.shape[-1]
+        return _Call(group, is_backward, sharding, *sizes, x.dtype)
+
+    def is_small(self) -> bool:
+        sharding, size = self.sharding, self.dtype.itemsize
+        sums = REDUCE if sharding.dim is None else SCATTER
+        operation = sums if self.is_backward == sharding.is_column else GATHER
+        kind = _groups.CallKind(operation, self.hidden, size, sharding.full_share, size)
+        return self.group.is_small(kind, math.prod(self.tokens))
+
+    def queue(self, addresses: tuple[int, int, int], of_weights: list[int]) -> None:
+        """The words are those of `Pass` in rust/c/src/linear.rs, and five for each weight."""
+        is_column, dim, full_share, _, _ = self.sharding
+        kind = self.is_backward, is_column, dim is None
+        sizes = math.prod(self.tokens), self.inputs, _native.TYPES[self.dtype], full_share
+        words = (*kind, *sizes, *addresses, len(of_weights) // 5, *of_weights)
+        packed = (ctypes.c_size_t * len(words))(*words)
+        self.group.queue_pass(packed, _note(self.tokens, full_share))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -161,10 +204,14 @@ def _define(name: str, parameters: str, kernel: Any, new_results: Any) -> Any:
     return run
 
 
-_run_forward = _define(
-    "forward", "Tensor x, Tensor[] weights, Tensor?[] biases", _forward, _new_outputs
+# Each takes a list of all its tensors, and then the op's arguments.
+forward = _define(
+    "forward",
+    "Tensor x, Tensor[] weights, Tensor?[] biases, bool keeps_gathered",
+    _forward,
+    _new_outputs,
 )
-_run_backward = _define(
+backward = _define(
     "backward",
     "Tensor[] dys, Tensor? x, Tensor[] weights, int trained, bool keeps_gathered",
     _backward,
@@ -172,102 +219,12 @@ _run_backward = _define(
 )
 
 
-def _moved(tensor: Tensor, source: int, destination: int) -> Tensor:
-    """It is contiguous and no view, like the result of a linear."""
-    if source == destination:
-        return tensor
-    return tensor.movedim(source, destination).clone(memory_format=torch.contiguous_format)
+def blank_weight(like: Tensor) -> Tensor:
+    """A column-parallel weight of zeros, as narrow as any fast GEMM takes."""
+    return like.new_zeros(8, like.shape[-1])
 
 
-def _sum_of_tokens(tensor: Tensor) -> Tensor:
-    return tensor.sum(tuple(range(tensor.dim() - 1)))
-
-
-def _like(parameter: DTensor, local: Tensor) -> DTensor:
-    """As `from_local`, in a fraction of its time."""
-    return DTensor(local, copy.copy(parameter._spec), requires_grad=False)
-
-
-class Linears(torch.autograd.Function):  # type: ignore[misc]
-    """Takes a `Sharding` and the caller's input, then this rank's input, the weights and biases.
-
-    The parameters are contiguous DTensors, or None for no bias. The first weight should be the
-    widest.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, call: tuple[Sharding, Tensor], x: Tensor, *parameters: Any
-    ) -> tuple[Tensor, ...]:
-        sharding, given = call
-        count, dim = len(parameters) // 2, sharding.dim
-        local = [None if it is None else it._local_tensor for it in parameters]
-        weights, biases = local[:count], local[count:]
-        # A rank's tokens must be neighbours in memory.
-        ctx.moved = dim if dim and math.prod(x.shape[:dim]) != 1 else 0
-        ctx.sharding = sharding = sharding._replace(dim=0) if ctx.moved else sharding
-        x = _moved(x, ctx.moved, 0)
-        if sharding.is_column and dim is None:
-            ys = [linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
-        else:
-            ys = _run_forward([x, *local], x, weights, biases, *sharding)
-        if not any(ctx.needs_input_grad[2 : 2 + count]):
-            x = None
-        elif not ctx.moved and x.dtype == given.dtype:
-            # PyTorch saves a gathered copy, so a caller may change its shard in place. Any other
-            # change is an error, which only the caller's own tensor would show.
-            x = x.clone() if sharding.is_column and dim is not None else given
-        ctx.save_for_backward(x, *parameters[:count])
-        ctx.biases = parameters[count:]
-        ctx.set_materialize_grads(False)
-        outputs = tuple(_moved(y, 0, ctx.moved) for y in ys)
-        if not ctx.needs_input_grad[1]:
-            needs = ctx.needs_input_grad[2:]
-            frozen = [y for i, y in enumerate(outputs) if not (needs[i] or needs[count + i])]
-            ctx.mark_non_differentiable(*frozen)
-        return outputs
-
-    @staticmethod
-    def backward(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
-        with _groups.Guard(_groups.named(ctx.sharding.group)):
-            if torch.is_grad_enabled():
-                raise RuntimeError(
-                    "te-overlap: overlap_linears has no second derivative (create_graph)"
-                )
-            return None, *_gradients(ctx, dys)
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _gradients(ctx: Any, all_dys: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """Those of the input, the weights and the biases. A linear whose output is unused gets none.
-
-    Compiled autograd must not trace it: Dynamo does not keep alive what only an address refers to.
-    """
-    (x, *parameters), sharding, count = ctx.saved_tensors, ctx.sharding, len(all_dys)
-    x = x._local_tensor if isinstance(x, DTensor) else x
-    wants_dx, *wanted = (is_asked_for(node) for node, _ in ctx.next_functions[: 1 + count])
-    given = {i: _moved(dy, ctx.moved, 0) for i, dy in enumerate(all_dys) if dy is not None}
-    gradients: list[Tensor | None] = [None] * (1 + 2 * count)
-    if not given:
-        return gradients
-    trained = [i for i in given if wanted[i]]
-    order = trained + [i for i in given if not wanted[i]]
-    dys, weights = [given[i] for i in order], [parameters[i]._local_tensor for i in order]
-    with_dbias = [i for i in given if ctx.needs_input_grad[2 + count + i]]
-
-    if sharding.dim is None and not (sharding.is_column and wants_dx):
-        dx = dys[0] @ weights[0] if wants_dx else None
-        dweights = [given[i].flatten(0, -2).T @ x.flatten(0, -2) for i in trained]
-    else:
-        keeps_gathered = bool(with_dbias) and not sharding.is_column
-        arguments = dys, x if trained else None, weights, len(trained), keeps_gathered
-        dx, *dweights = _run_backward([x, *dys, *weights], *arguments, *sharding)
-        if keeps_gathered:
-            given[0] = dweights.pop()
-    if wants_dx:
-        gradients[0] = _moved(dx, 0, ctx.moved)
-    for index, dweight in zip(trained, dweights, strict=True):
-        gradients[1 + index] = _like(parameters[index], dweight)
-    for index in with_dbias:
-        gradients[1 + count + index] = _like(ctx.biases[index], _sum_of_tokens(given[index]))
-    return gradients
+def gathered(part: Tensor, sharding: Sharding) -> Tensor:
+    """All ranks' tokens. Peers may be in any pass whose one collective is an all-gather."""
+    blank, as_column = blank_weight(part), sharding._replace(is_column=True)
+    return forward([part, blank], part, [blank], [None], True, *as_column)[1]

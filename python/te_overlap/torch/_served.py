@@ -1,9 +1,12 @@
 """What stands in a model once it has been taken over, and decides call by call. Dynamo traces it.
 
-A decision rests only on what all ranks have in common, such as the global shapes.
+A decision rests only on what all ranks have in common, such as the global shapes. Hooks need
+not be, so they change none of the collectives: see `_watched`.
 """
 
+import copy
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +16,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
+from torch.nn.modules import module as global_state
 
 from te_overlap.torch import _groups, _sharing
 from te_overlap.torch._operands import WIDE_TYPES
@@ -20,12 +24,24 @@ from te_overlap.torch._passes import PLAIN_TYPES
 from te_overlap.torch._styles import Style
 
 _INPUT_TYPES = (*PLAIN_TYPES, AsyncCollectiveTensor)
-HOOKS_SEE_GATHERED = "a hook must see the gathered input, so all ranks need that hook"
 
 
-def count_hooks(module: nn.Module) -> int:
-    forward = len(module._forward_pre_hooks) + len(module._forward_hooks)
-    return forward + len(module._backward_pre_hooks) + len(module._backward_hooks)
+def _count_hooks(module: nn.Module) -> int:
+    """Its own, and those of all modules."""
+    count = len(module._forward_pre_hooks) + len(global_state._global_forward_pre_hooks)
+    count += len(module._forward_hooks) + len(global_state._global_forward_hooks)
+    count += len(module._backward_pre_hooks) + len(global_state._global_backward_pre_hooks)
+    return count + len(module._backward_hooks) + len(global_state._global_backward_hooks)
+
+
+class _Weak:
+    """A module that its own `forward` refers to, and that `del` must still free."""
+
+    def __init__(self, module: nn.Module | None) -> None:
+        self.get: Callable[[], Any] = (lambda: None) if module is None else weakref.ref(module)
+
+    def __deepcopy__(self, copies: dict[int, Any]) -> "_Weak":
+        return _Weak(copy.deepcopy(self.get(), copies))
 
 
 def _is_plain_shard(placement: Placement) -> bool:
@@ -54,6 +70,9 @@ def _warn_once(reason: str) -> None:
         warnings.warn(f"te-overlap: a linear's call is left to PyTorch: {reason}", stacklevel=1)
 
 
+_WATCHED = "a hook must see what lies between the collective and the GEMM"
+
+
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _allows_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
@@ -63,52 +82,83 @@ class ServedLinear:
     """Takes the place of a linear's `forward`, and stands in front of its style's two hooks."""
 
     def __init__(self, name: str, module: nn.Linear, style: Style) -> None:
-        self.name, self.module, self.description = name, module, ""
+        self.name, self._module, self.description = name, _Weak(module), ""
         self.is_column, self.mesh, self.input, self.output, self.has_local_output, _ = style
         self.ranks, self.has_hooks = style.mesh.size(), style.hooks is not None
-        # The linears that are called next on the same input.
+        # The linears that are called next on the same input, and the modules of all that share it.
         self.followers: list[ServedLinear] = []
+        self._sharers = [self._module]
         # Whether it has taken over the gather of its parent's `PrepareModuleInput`.
         self.gathers_for_parent = False
-        self._forward, module.forward = module.forward, self.forward
+        # Hugging Face's, which holds its style.
+        self._wrapper, module.forward = vars(module).get("forward"), self.forward
         if style.hooks is not None:
-            (before, after), hooks = style.hooks, (module._forward_pre_hooks, module._forward_hooks)
-            self._prepare_input, hooks[0][before] = hooks[0][before], self._before
-            self._prepare_output, hooks[1][after] = hooks[1][after], self._after
+            before, self._after_key = style.hooks
+            pre_hooks, hooks = module._forward_pre_hooks, module._forward_hooks
+            self._prepare_input, pre_hooks[before] = pre_hooks[before], self._before
+            self._prepare_output, hooks[self._after_key] = hooks[self._after_key], self._after
+
+    @property
+    def module(self) -> nn.Linear:
+        return self._module.get()
+
+    def lead(self, followers: list["ServedLinear"]) -> None:
+        self.followers = followers
+        for follower in followers:
+            self._sharers.append(follower._module)
+            follower._sharers = self._sharers
 
     def is_watched(self) -> bool:
-        """Whether it has hooks besides its style's. They must get what they would without us."""
-        return count_hooks(self.module) > (2 if self.has_hooks else 0)
+        """Whether it has hooks besides its style's, or a linear has with which it shares an input.
+        They must get what they would without us."""
+        if self.has_hooks:
+            for sharer in self._sharers:
+                if sharer.get() is not None and _count_hooks(sharer.get()) > 2:
+                    return True
+        return False
+
+    def _is_product_watched(self) -> bool:
+        """Whether a hook gets a row-parallel output before the style's, and so before its sum."""
+        is_first = next(iter(self.module._forward_hooks)) == self._after_key
+        return not is_first or len(global_state._global_forward_hooks) > 0
 
     def _before(self, module: nn.Module, inputs: tuple[Any, ...]) -> Any:
-        return self._prepare_input(module, inputs) if self.is_watched() else None
+        if not self.is_watched():
+            return None
+        x = inputs[0] if len(inputs) == 1 else None
+        if self.is_column and isinstance(x, Tensor) and self.obstacle(x) is None:
+            return self.gathered(x)
+        return self._prepare_input(module, inputs)
 
     def _after(self, module: nn.Module, inputs: tuple[Any, ...], output: Tensor) -> Any:
-        return self._prepare_output(module, inputs, output) if isinstance(output, DTensor) else None
+        if not isinstance(output, DTensor):
+            return None
+        is_ours = not self.is_column and output.placements[0].is_partial() and len(inputs) == 1
+        if is_ours and self.is_watched() and self.obstacle(inputs[0]) is None:
+            output = _sharing.add_up(output, module.weight, self._token_dim(inputs[0]))
+        return self._prepare_output(module, inputs, output)
+
+    def _forward_of_pytorch(self, *inputs: Any, **keywords: Any) -> Any:
+        if self._wrapper is not None:
+            return self._wrapper(*inputs, **keywords)
+        return nn.Linear.forward(self.module, *inputs, **keywords)
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         if keywords or len(inputs) != 1 or not isinstance(inputs[0], Tensor):
-            return self._forward(*inputs, **keywords)
-        x, is_watched = inputs[0], self.is_watched()
+            return self._forward_of_pytorch(*inputs, **keywords)
+        x, is_prepared = inputs[0], self.is_watched()
         obstacle = self.obstacle(x)
-        is_prepared = is_watched and self.has_hooks
-        if is_prepared and self.is_column and self.input.is_shard():
-            obstacle = HOOKS_SEE_GATHERED
+        if is_prepared and (self.is_column or self._is_product_watched()):
+            obstacle = _WATCHED
         if obstacle is not None:
             _warn_once(obstacle)
             if self.gathers_for_parent and not self._placement_of(x).is_replicate():
                 x = x.redistribute(placements=[Replicate()])
             if self.has_hooks and not is_prepared:
                 x = self._prepare_input(self.module, (x,))
-            return self._forward(x)
-        if (fault := self._fault(x)) is not None:
-            raise _groups.refusal(self.mesh.get_group(), f"{self.name}: {fault}")
+            return self._forward_of_pytorch(x)
 
-        modules = [self.module]
-        for follower in self.followers:
-            if not (is_watched or follower.is_watched()) and follower._can_join(x):
-                modules.append(follower.module)
-        weights, biases = [it.weight for it in modules], [it.bias for it in modules]
+        weights, biases = self._parameters_for(x)
         is_placed = not self.is_column or _is_shard(self.output, x.dim() - 1, x.dim())
         is_final = is_placed and self.has_local_output and not is_prepared
         dim, dtype = self._token_dim(x), _gemm_type(x)
@@ -125,6 +175,23 @@ class ServedLinear:
         if is_final or self.has_hooks:
             return y
         return y.redistribute(placements=[self.output]).to_local()
+
+    def gathered(self, x: Tensor) -> DTensor:
+        """Its replicated input, by the collectives that `forward` makes on a rank with no hook."""
+        _warn_once(_WATCHED)
+        weights, biases = self._parameters_for(x)
+        dim, may_have_alias = self._token_dim(x), not self.gathers_for_parent
+        return _sharing.gather(x, weights, biases, dim, _gemm_type(x), may_have_alias)
+
+    def _parameters_for(self, x: Tensor) -> tuple[list[Any], list[Any]]:
+        """The weights and the biases: its own, and those of the followers that can join it."""
+        if (fault := self._fault(x)) is not None:
+            raise _groups.refusal(self.mesh.get_group(), f"{self.name}: {fault}")
+        modules = [self.module]
+        for follower in self.followers:
+            if follower.module is not None and follower._can_join(x):
+                modules.append(follower.module)
+        return [it.weight for it in modules], [it.bias for it in modules]
 
     def _can_join(self, x: Tensor) -> bool:
         return self._obstacle_in_parameters() is None and self._fault(x) is None
@@ -157,7 +224,7 @@ class ServedLinear:
         if not self.is_column and not _is_shard(given, dims - 1, dims):
             return "the input of a row-parallel linear is not sharded by features"
         if of_tokens.is_replicate():
-            if self.gathers_for_parent:
+            if self.gathers_for_parent and is_dtensor:
                 return "the input has been gathered already"
         elif not _is_plain_shard(of_tokens) or not -dims <= of_tokens.dim < dims:
             return "the tokens are neither sharded nor replicated"
@@ -202,11 +269,6 @@ class ServedLinear:
         return None
 
 
-def is_parent_watched(parent: nn.Module, styles_hooks: int) -> bool:
-    """Whether a hook may look at its inputs. FSDP's two come before the style's, or do not."""
-    return count_hooks(parent) > styles_hooks + (2 if isinstance(parent, FSDPModule) else 0)
-
-
 class SparedGather:
     """Stands in front of a `PrepareModuleInput` whose gathered arguments go only to linears.
 
@@ -219,31 +281,42 @@ class SparedGather:
         sparing: Callable[..., Any],
         users: dict[int | str, dict[str, ServedLinear]],
         styles_hooks: int,
+        has_local_output: bool,
     ) -> None:
         """`users` has the linears by their names in the parent, for each position or keyword."""
         self._original, self._sparing = original, sparing
         self._users, self._styles_hooks = users, styles_hooks
+        self._has_local_output = has_local_output
 
     def hook(self, parent: nn.Module, *given: Any) -> Any:
         """`given` are the arguments, and the keywords if the style has layouts for any."""
         spared = self._sparing(parent, *given)
-        obstacle = self._obstacle(parent, *(spared if len(given) == 2 else (spared, {})))
-        if obstacle is None:
+        inputs, keywords = spared if len(given) == 2 else (spared, {})
+        if (obstacle := self._obstacle(parent, inputs, keywords)) is not None:
+            _warn_once(obstacle)
+            return self._original(parent, *given)
+        if not self._is_watched(parent):
             return spared
-        _warn_once(obstacle)
-        return self._original(parent, *given)
+        inputs, keywords = list(inputs), dict(keywords)
+        for place, users in self._users.items():
+            arguments: Any = inputs if isinstance(place, int) else keywords
+            whole = next(iter(users.values())).gathered(arguments[place])
+            arguments[place] = whole.to_local() if self._has_local_output else whole
+        return (tuple(inputs), keywords) if len(given) == 2 else tuple(inputs)
+
+    def _is_watched(self, parent: nn.Module) -> bool:
+        """Whether a hook may look at the inputs. FSDP's two come before the style's, or do not."""
+        if _count_hooks(parent) > self._styles_hooks + (2 if isinstance(parent, FSDPModule) else 0):
+            return True
+        return any(it.is_watched() for users in self._users.values() for it in users.values())
 
     def _obstacle(self, parent: nn.Module, inputs: Any, keywords: dict[str, Any]) -> str | None:
-        if is_parent_watched(parent, self._styles_hooks):
-            return HOOKS_SEE_GATHERED
         if "forward" in parent.__dict__:
             return "its parent's forward has been replaced"
         for place, users in self._users.items():
             for name, user in users.items():
                 if getattr(parent, name) is not user.module:
                     return "it has been wrapped or replaced"
-                if user.is_watched():
-                    return HOOKS_SEE_GATHERED
             x = inputs[place] if isinstance(place, int) else keywords.get(place)
             if not isinstance(x, DTensor):
                 return "its input has not been prepared"

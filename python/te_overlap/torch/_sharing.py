@@ -1,22 +1,23 @@
 """Runs linears that share an input at the first one's call, and keeps the others' outputs.
 
 An output is handed over only to a call that would have computed the same. Any other runs alone. So
-a wrong guess at which linears share an input costs time, and changes no result.
+a wrong guess at which linears share an input costs time, and changes no result. Linears that a hook
+watches share their gathered input in the same way.
 
 Dynamo does not look inside `run`, which AOTAutograd traces as plain Python. No graph therefore has
 a side effect, which activation checkpointing would refuse.
 """
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from te_overlap.torch import _groups
-from te_overlap.torch._passes import Linears, Sharding
+from te_overlap.torch import _groups, _nodes, _watched
+from te_overlap.torch._passes import Sharding
 
 
 class _Kept(NamedTuple):
@@ -61,21 +62,66 @@ def run(
     may_have_alias: bool,
 ) -> Tensor:
     """The output for the first weight, in `dtype`. `dim` is as in `_passes`."""
-    if may_have_alias and x.is_inference():  # It has no version that would show a change.
-        weights, biases = weights[:1], biases[:1]
-    y = _take((x, weights[0], biases[0]), dim, dtype) if len(weights) == 1 else None
-    if y is None:
-        y, *others = _compute(x, weights, biases, is_column, dim, dtype)
-        if others:
-            operands = [(x, *pair) for pair in zip(weights[1:], biases[1:], strict=True)]
-            pairs = zip(operands, others, strict=True)
-            _latest.kept = [_Kept(it, _state(it, dim, dtype), output) for it, output in pairs]
+    y = _first(_multiply, x, weights, biases, may_have_alias, is_column, dim, dtype)
     return _as_dtensor(y, weights[0], is_column, dim) if as_dtensor else y
 
 
-# Dynamo could otherwise compile it as a frame of its own, after a graph break.
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def gather(
+    x: Tensor,
+    weights: list[DTensor],
+    biases: list[DTensor | None],
+    dim: int | None,
+    dtype: torch.dtype,
+    may_have_alias: bool,
+) -> DTensor:
+    """The replicated input for the first weight. Peers may be in `run`."""
+    return _first(_gather, x, weights, biases, may_have_alias, True, dim, dtype)
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def add_up(partial: DTensor, weight: DTensor, dim: int | None) -> DTensor:
+    """A row-parallel linear's output, from PyTorch's product. Peers may be in `run`."""
+    return _as_dtensor(_add_up(partial, weight, dim), weight, False, dim)
+
+
+def _first(
+    compute: Callable[..., list[Tensor]],
+    x: Tensor,
+    weights: list[DTensor],
+    biases: list[DTensor | None],
+    may_have_alias: bool,
+    *settings: Any,
+) -> Tensor:
+    if may_have_alias and x.is_inference():  # It has no version that would show a change.
+        weights, biases = weights[:1], biases[:1]
+    y = _take((x, weights[0], biases[0]), compute, *settings) if len(weights) == 1 else None
+    if y is None:
+        y, *others = compute(x, weights, biases, *settings)
+        if others:
+            operands = [(x, *pair) for pair in zip(weights[1:], biases[1:], strict=True)]
+            pairs = zip(operands, others, strict=True)
+            _latest.kept = [_Kept(it, _state(it, compute, *settings), out) for it, out in pairs]
+    return y
+
+
+def _sharding(weights: list[DTensor], is_column: bool, dim: int | None) -> Sharding:
+    group = weights[0].device_mesh.get_group()
+    ranks, width = group.size(), max(it.shape[0 if is_column else 1] for it in weights)
+    return Sharding(is_column, dim, (width + ranks - 1) // ranks, ranks, group.group_name)
+
+
+def _in_type(tensor: Tensor | None, dtype: torch.dtype) -> Any:
+    return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
+
+
+def _local(x: Tensor) -> Tensor:
+    return x.to_local() if isinstance(x, DTensor) else x
+
+
+# Dynamo could otherwise compile each of these three as a frame of its own, after a graph break.
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _compute(
+def _multiply(
     x: Tensor,
     weights: list[DTensor],
     biases: list[DTensor | None],
@@ -83,18 +129,34 @@ def _compute(
     dim: int | None,
     dtype: torch.dtype,
 ) -> list[Tensor]:
-    group = weights[0].device_mesh.get_group()
-    with _groups.Guard(group):
+    sharding = _sharding(weights, is_column, dim)
+    with _groups.Guard(_groups.named(sharding.group)):
         order = sorted(range(len(weights)), key=lambda index: -weights[index].shape[0])
-        parameters = [weights[index] for index in order] + [biases[index] for index in order]
-        local = x.to_local() if isinstance(x, DTensor) else x
-        operands = [
-            it if it is None or it.dtype == dtype else it.to(dtype) for it in (local, *parameters)
-        ]
-        ranks, width = group.size(), parameters[0].shape[0 if is_column else 1]
-        sharding = Sharding(is_column, dim, (width + ranks - 1) // ranks, ranks, group.group_name)
-        outputs = Linears.apply((sharding, x), *operands)
+        parameters = ([_in_type(it[index], dtype) for index in order] for it in (weights, biases))
+        outputs = _nodes.linears(sharding, x, _in_type(_local(x), dtype), *parameters)
         return [outputs[order.index(index)] for index in range(len(weights))]
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _gather(
+    x: Tensor,
+    weights: list[DTensor],
+    _biases: object,
+    is_column: bool,
+    dim: int | None,
+    dtype: torch.dtype,
+) -> list[Tensor]:
+    sharding = _sharding(weights, is_column, dim)
+    with _groups.Guard(_groups.named(sharding.group)):
+        call = sharding, weights[0].device_mesh, dtype
+        return [_watched.Gather.apply(call, _local(x), *weights)] * len(weights)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _add_up(partial: DTensor, weight: DTensor, dim: int | None) -> Tensor:
+    sharding = _sharding([weight], False, dim)
+    with _groups.Guard(_groups.named(sharding.group)):
+        return _watched.Sum.apply(sharding, partial)
 
 
 def _as_dtensor(y: Tensor, weight: DTensor, is_column: bool, dim: int | None) -> DTensor:

@@ -57,8 +57,6 @@ def _of_pytorch(linear: nn.Linear) -> Style | str | None:
         (before_key, (inputs, _), mesh), (after_key, (outputs, is_local), _) = before, after
         if "forward" in vars(linear):
             return "its forward has been replaced"
-        if next(iter(linear._forward_hooks)) != after_key:
-            return "a forward hook gets its output before the collective"
         is_column = kind is ColwiseParallel
         return Style(is_column, mesh, inputs[0], outputs[0], is_local, (before_key, after_key))
     return None

@@ -3,9 +3,9 @@
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 
-from te_overlap.torch import _served, _source, _styles
+from te_overlap.torch import _source, _styles
 from te_overlap.torch._report import Report
-from te_overlap.torch._served import HOOKS_SEE_GATHERED, ServedLinear, SparedGather
+from te_overlap.torch._served import ServedLinear, SparedGather
 from te_overlap.torch._styles import Preparation, Style
 
 
@@ -27,13 +27,6 @@ def _served_as(module: nn.Module) -> ServedLinear | None:
     return owner if isinstance(owner, ServedLinear) else None
 
 
-def _style_of(linear: nn.Linear) -> Style | str:
-    style = _styles.of_linear(linear)
-    if isinstance(style, Style) and style.is_column and type(style.input) is Shard:
-        return HOOKS_SEE_GATHERED if _served.count_hooks(linear) > 2 else style
-    return style
-
-
 def _visit_children(
     parent: nn.Module,
     names: dict[nn.Module, str],
@@ -48,7 +41,7 @@ def _visit_children(
     styles: dict[str, Style] = {}
     for name, child in parent.named_children():
         if isinstance(child, nn.Linear) and child not in reasons and not _served_as(child):
-            style = _style_of(child)
+            style = _styles.of_linear(child)
             if isinstance(style, str):
                 reasons[child] = style
             else:
@@ -59,7 +52,7 @@ def _visit_children(
     spared: dict[int | str, list[str]] = {}
     preparations = _styles.preparations_of(parent)
     if any(it.gathered() for it in preparations):
-        found = _users_of_gathers(parent, preparations, forward, columns)
+        found = _users_of_gathers(preparations, forward, columns)
         spared, why = ({}, found) if isinstance(found, str) else (found, "it is not the only user")
         gathered_above = f"PyTorch gathers the input of {names[parent]}: {why}"
 
@@ -76,7 +69,7 @@ def _visit_children(
         members = [name for name in group if name in served]
         kinds = [(styles[it].mesh, styles[it].input) for it in members]
         if len(members) > 1 and all(kind == kinds[0] for kind in kinds):
-            served[members[0]].followers = [served[name] for name in members[1:]]
+            served[members[0]].lead([served[name] for name in members[1:]])
             for name in members:
                 served[name].description += f", shared by {', '.join(members)}"
     if spared:
@@ -84,26 +77,23 @@ def _visit_children(
         users = {place: {name: served[name] for name in it} for place, it in spared.items()}
         sparing = preparation.hook_that_spares(spared)
         assert sparing is not None
-        gather = SparedGather(hooks[preparation.key], sparing, users, _styles_hooks(parent))
+        styles_hooks = 1 + _styles.count_output_preparations(parent)
+        is_local = preparation.style.use_local_output
+        gather = SparedGather(hooks[preparation.key], sparing, users, styles_hooks, is_local)
         hooks[preparation.key] = gather.hook
 
     for child in parent.children():
         _visit_children(child, names, reasons, gathered_above)
 
 
-def _styles_hooks(parent: nn.Module) -> int:
-    return 1 + _styles.count_output_preparations(parent)
-
-
 def _users_of_gathers(
-    parent: nn.Module,
     preparations: list[Preparation],
     forward: _source.Forward | None,
     columns: dict[str, Style],
 ) -> dict[int | str, list[str]] | str:
-    """The linears that can gather each argument in place of `parent`, or why there are none."""
-    if _served.is_parent_watched(parent, _styles_hooks(parent)) or len(preparations) > 1:
-        return HOOKS_SEE_GATHERED
+    """The linears that can gather each argument in place of their parent, or why there are none."""
+    if len(preparations) > 1:
+        return "it has several PrepareModuleInput"
     preparation, users = preparations[0], {}
     unknown = "its forward's source does not show that only linears in a row use it"
     if forward is None:
@@ -115,8 +105,6 @@ def _users_of_gathers(
         found = forward.only_users_of(parameter) if parameter else None
         if not found or (len(found) > 1 and found not in forward.groups()):
             continue
-        if any(_served.count_hooks(getattr(parent, name)) > 2 for name in found):
-            return HOOKS_SEE_GATHERED
         expected, styles = (preparation.mesh, Replicate(), True), (columns[it] for it in found)
         if all((it.mesh, it.input, bool(it.hooks)) == expected for it in styles):
             users[place] = found

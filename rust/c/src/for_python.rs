@@ -8,6 +8,7 @@ use te_overlap::Stream;
 use te_overlap_linear::Sibling;
 
 use crate::bootstrap::{AllGather, ReleaseCache};
+use crate::break_even::CallKind;
 use crate::group::Purpose;
 use crate::linear::{self, Pass};
 use crate::matmul::Product;
@@ -88,6 +89,19 @@ pub unsafe extern "C" fn nvte_overlap_private_linear(
             Stream::from_raw(stream as usize),
         );
         (group.engine).guard(|| linear::run(group, &*pass, weights, &note, stream))
+    })
+}
+
+/// Gives the fewest `rows` with which a call of this `kind` gains by overlap.
+#[unsafe(no_mangle)]
+pub extern "C" fn nvte_overlap_private_break_even(
+    group: &Group,
+    kind: &CallKind,
+    rows: &mut usize,
+) -> Status {
+    entry("te_overlap.torch", || {
+        *rows = kind.break_even_rows(&group.engine)?;
+        Ok(())
     })
 }
 

@@ -4,6 +4,7 @@
 //! Each product becomes a request to `te_overlap::engine`.
 
 mod bootstrap;
+mod break_even;
 mod for_python;
 mod group;
 mod linear;

@@ -29,7 +29,7 @@ pub struct Pass {
     /// See [`Tensors`] for these two.
     x: usize,
     dx: usize,
-    /// Gets all ranks' rows of a row-parallel layer's gradient, unless it is 0.
+    /// Gets all ranks' rows of what the pass has gathered, unless it is 0.
     gathered_copy: usize,
     /// How many weights follow.
     pub weights: usize,
@@ -170,10 +170,11 @@ pub unsafe fn run(
     };
     // SAFETY: the caller vouches for the tensors, and the turn gives this stream the workspace.
     let queue_all = || unsafe {
-        if !is_backward {
-            return queue.forward(&call);
+        if is_backward {
+            queue.backward(&call, Neighbours::default())?;
+        } else {
+            queue.forward(&call)?;
         }
-        queue.backward(&call, Neighbours::default())?;
         if pass.gathered_copy == 0 {
             return Ok(());
         }

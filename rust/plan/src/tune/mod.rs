@@ -9,6 +9,7 @@
 //! 4. `price` builds the proposals' plans, and takes the one with the lowest *price*: its predicted
 //!    time, plus a penalty for each launch.
 
+mod break_even;
 mod cuts;
 mod fused;
 mod gather;

@@ -1,0 +1,90 @@
+"""The collectives alone, for linears whose hooks must see what lies between collective and GEMM.
+
+PyTorch then multiplies. Peers may have no such hook, so each collective is one of the passes that
+they run, with other weights: an identity matrix to pass a tensor through, and a blank for none.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate
+
+from te_overlap.torch import _groups, _passes
+from te_overlap.torch._nodes import Layout, refuse_second_derivative
+from te_overlap.torch._ops import is_asked_for
+from te_overlap.torch._passes import Sharding
+
+
+def _identity(like: Tensor) -> Tensor:
+    return torch.eye(like.shape[-1], dtype=like.dtype, device=like.device)
+
+
+class Gather(torch.autograd.Function):  # type: ignore[misc]
+    """Gives the replicated input of column-parallel linears, from this rank's part.
+
+    It takes their weights only to have a backward pass whenever they do.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, call: tuple[Sharding, DeviceMesh, torch.dtype], x: Tensor, *_weights: DTensor
+    ) -> DTensor:
+        """Under autocast the rows travel in the GEMMs' type, and so come rounded."""
+        sharding, mesh, ctx.dtype = call
+        ctx.layout = layout = Layout.of(x, sharding)
+        whole = x.detach()
+        if sharding.dim is not None:
+            # Peers gather it again for their wgrads.
+            ctx.x = layout.for_pass(whole).to(ctx.dtype, copy=True)
+            whole = layout.for_caller(_passes.gathered(ctx.x, layout.sharding)).to(x.dtype)
+        return DTensor.from_local(whole, mesh, [Replicate()])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: DTensor) -> tuple[Tensor | None, ...]:
+        with _groups.Guard(_groups.named(ctx.layout.sharding.group)):
+            refuse_second_derivative()
+            return None, _sum_of(ctx, gradient), *[None] * (len(ctx.needs_input_grad) - 2)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _sum_of(ctx: Any, gradient: DTensor) -> Tensor | None:
+    """It takes part in all collectives of the peers' backward pass, their second gather too."""
+    layout, sharding = ctx.layout, ctx.layout.sharding
+    wants_dx, *wanted = (is_asked_for(node) for node, _ in ctx.next_functions)
+    x = ctx.x if any(wanted) and sharding.dim is not None else None
+    if not wants_dx:
+        if x is not None:
+            _passes.gathered(x, sharding)
+        return None
+    is_partial = gradient.placements[0].is_partial()
+    part = gradient.to_local() if is_partial else gradient.full_tensor() / sharding.ranks
+    part = part.to(ctx.dtype)
+    dys, weights = [layout.for_pass(part)], [_identity(part)]
+    if x is not None or len(wanted) > 1:
+        weights.insert(0, _passes.blank_weight(part))
+        dys.insert(0, part.new_zeros(*dys[0].shape[:-1], len(weights[0])))
+    arguments = dys, x, weights, int(x is not None), False
+    return layout.for_caller(_passes.backward([x, *dys, *weights], *arguments, *sharding)[0])
+
+
+class Sum(torch.autograd.Function):  # type: ignore[misc]
+    """Gives this rank's part of a row-parallel linear's output, from its partial one."""
+
+    @staticmethod
+    def forward(ctx: Any, sharding: Sharding, partial: DTensor) -> Tensor:
+        part, ctx.mesh = partial._local_tensor, partial.device_mesh
+        ctx.layout = layout = Layout.of(part, sharding)
+        part, identity = layout.for_pass(part), _identity(part)
+        (y,) = _passes.forward([part, identity], part, [identity], [None], False, *layout.sharding)
+        return layout.for_caller(y)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[None, DTensor]:
+        layout, sharding = ctx.layout, ctx.layout.sharding
+        with _groups.Guard(_groups.named(sharding.group)):
+            refuse_second_derivative()
+            if sharding.dim is not None:
+                dy = layout.for_caller(_passes.gathered(layout.for_pass(dy), sharding))
+            return None, DTensor.from_local(dy, ctx.mesh, [Replicate()])

@@ -1,0 +1,56 @@
+//! From how many rows on overlap is faster than a collective and its GEMM one after the other.
+
+use super::price::price_of;
+use crate::cost::{Hardware, Timeline};
+use crate::plan::Plan;
+use crate::problem::Problem;
+
+/// No call is expected to have more rows.
+const MAX_ROWS: usize = 1 << 24;
+
+impl Problem {
+    /// The fewest rows, to within a quarter, with which it is expected to gain by overlap. The
+    /// collective that it competes with is a single copy, with no signal and no sum, which no library
+    /// beats. Its own `rows` and `rank` play no part, so ranks that agree on the rest get one answer.
+    pub fn break_even_rows(&self, hardware: &Hardware) -> usize {
+        let gains = |&rows: &usize| {
+            let problem = Self {
+                rank: 0,
+                rows,
+                ..*self
+            };
+            let plan = Plan::best(&problem, hardware);
+            let alone = Timeline::of(&plan, hardware);
+            price_of(&plan, hardware) < alone.gemm_us + alone.link_us + hardware.overheads.copy_us
+        };
+        // Slots of 4, 5, 6 and 7 times a power of two, from 16 rows up.
+        let slots = (2..).flat_map(|power| (4..8).map(move |factor: usize| factor << power));
+        let tried = slots.map(|slot| slot * self.ranks);
+        (tried.take_while(|&rows| rows < MAX_ROWS).find(gains)).unwrap_or(MAX_ROWS)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::problem::Operation::{self, GatherGemm, GemmAllReduce, GemmScatter};
+
+    fn rows(operation: Operation, rank: usize, mk: [usize; 2], link_gbps: f64) -> usize {
+        let problem = Problem::bf16(operation, rank, 8, 8 + rank, mk[0], mk[1]);
+        problem.break_even_rows(&Hardware::H100.with_link_gbps(link_gbps))
+    }
+
+    #[test]
+    fn all_ranks_agree_and_a_wider_weight_gains_sooner() {
+        for (operation, wide, narrow) in [
+            (GatherGemm, [7168, 8192], [1024, 8192]),
+            (GemmScatter, [8192, 3584], [8192, 1024]),
+            (GemmAllReduce, [8192, 3584], [8192, 1024]),
+        ] {
+            let least = rows(operation, 0, wide, 370.0);
+            assert!((257..8192).contains(&least), "{operation}: {least}");
+            assert_eq!(rows(operation, 5, wide, 370.0), least);
+            assert!(rows(operation, 0, narrow, 370.0) > least);
+        }
+    }
+}

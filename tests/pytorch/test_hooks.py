@@ -1,0 +1,69 @@
+"""Hooks on a model under `overlap_linears`. The reference is the same model without it."""
+
+import contextlib
+
+import pytest
+from models_for_tests import (
+    PLANS,
+    Mlp,
+    assert_alike,
+    assert_same_step,
+    gather,
+    mlp,
+    served_twins,
+    step,
+    tokens,
+    twins,
+)
+from numbers_for_tests import RANK
+from torch import nn
+
+from te_overlap.torch import overlap_linears
+
+pytestmark = pytest.mark.filterwarnings("ignore:te-overlap")
+
+
+@pytest.mark.parametrize("is_added_later", [False, True])
+@pytest.mark.parametrize("name", ["", "w1", "w3", "w2"])
+@pytest.mark.parametrize("plan", PLANS)
+def test_hooks_get_and_change_what_they_would_without_it(plan, name, is_added_later):
+    models, seen = twins(lambda: mlp(None, *PLANS[plan])), ([], [])
+    if is_added_later:
+        overlap_linears(models[0])
+    for model, tensors in zip(models, seen, strict=True):
+        module = model.get_submodule(name)
+        module.register_forward_pre_hook(lambda _, inputs: 2 * inputs[0])
+        module.register_forward_hook(lambda _, x, y, to=tensors: to.extend([x[0], y]) or 3 * y)
+    overlap_linears(models[0])
+    assert_same_step(*models, tokens(2, 3, is_sharded=plan != "no gather"))
+    for result, wanted in zip(*seen, strict=True):
+        assert_alike(result, wanted)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("name", ["", "w3", "w2", "all modules"])
+@pytest.mark.parametrize("plan", PLANS)
+def test_a_hook_on_one_rank_sees_what_it_would_without_it(plan, name, frozen, calls):
+    x, results = tokens(2, 3, is_sharded=plan != "no gather"), []
+    for model in served_twins(lambda: mlp(Mlp(), *PLANS[plan]).requires_grad_(not frozen)):
+        register, seen = nn.modules.module.register_module_forward_hook, []
+        if name != "all modules":
+            register = model.get_submodule(name).register_forward_hook
+        with contextlib.ExitStack() as hooks:
+            if RANK == 0:
+                hooks.enter_context(register(lambda _, x, y, to=seen: to.extend([x[0], y])))
+            results.append(step(model, x) + seen)
+        assert bool(seen) == (RANK == 0)
+    for result, wanted in zip(*results, strict=True):
+        assert_alike(result, wanted)
+    assert calls() > 0
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_a_hook_on_a_parent_whose_input_is_local(backend):
+    models = served_twins(lambda: mlp(parent=gather(use_local_output=True)))
+    for model in models:
+        model.register_forward_pre_hook(lambda _, inputs: inputs[0].cumsum(1))
+    if backend:
+        models[0].compile(backend=backend, fullgraph=True)
+    assert_same_step(*models, tokens(2, 3))
