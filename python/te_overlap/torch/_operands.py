@@ -196,7 +196,7 @@ class Operands(NamedTuple):
         if a_scale is None or b_scale is None:
             b = b if b.T.is_contiguous() else b.contiguous()
             return Operands(a.contiguous(), b, None, None, self.result_type(), bias)
-        a, b = _aligned(_in_fp8(a, a_scale)), _aligned(_in_fp8(b, b_scale).T).T
+        a, b = _aligned(in_fp8(a, a_scale)), _aligned(in_fp8(b, b_scale).T).T
         if self.has_row_scales():
             a_scale = _broadcastable(a_scale).expand(*a.shape[:-1], 1)
             b_scale = _broadcastable(b_scale).expand(1, b.shape[1])
@@ -237,7 +237,7 @@ def _broadcastable(scale: torch.Tensor) -> torch.Tensor:
     return scale.reshape(()) if scale.numel() == 1 else scale
 
 
-def _in_fp8(operand: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+def in_fp8(operand: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     if operand.dtype in FP8_TYPES:
         return operand
     scaled = operand.float() / _broadcastable(scale)

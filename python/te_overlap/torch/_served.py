@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.nn.modules import module as global_state
 
-from te_overlap.torch import _groups, _sharing
+from te_overlap.torch import _float8, _groups, _sharing
 from te_overlap.torch._operands import WIDE_TYPES
 from te_overlap.torch._passes import PLAIN_TYPES
 from te_overlap.torch._styles import Style
@@ -83,7 +83,8 @@ class ServedLinear:
 
     def __init__(self, name: str, module: nn.Linear, style: Style) -> None:
         self.name, self._module, self.description = name, _Weak(module), ""
-        self.is_column, self.mesh, self.input, self.output, self.has_local_output, _ = style
+        self.is_column, self.mesh, self.input, self.output, self.has_local_output = style[:5]
+        self.is_float8 = style.is_float8
         self.ranks, self.has_hooks = style.mesh.size(), style.hooks is not None
         # The linears that are called next on the same input, and the modules of all that share it.
         self.followers: list[ServedLinear] = []
@@ -141,7 +142,7 @@ class ServedLinear:
     def _forward_of_pytorch(self, *inputs: Any, **keywords: Any) -> Any:
         if self._wrapper is not None:
             return self._wrapper(*inputs, **keywords)
-        return nn.Linear.forward(self.module, *inputs, **keywords)
+        return type(self.module).forward(self.module, *inputs, **keywords)
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         if keywords or len(inputs) != 1 or not isinstance(inputs[0], Tensor):
@@ -171,6 +172,7 @@ class ServedLinear:
             dtype,
             not is_final,
             not self.gathers_for_parent,
+            self.is_float8,
         )
         if is_final or self.has_hooks:
             return y
@@ -194,7 +196,7 @@ class ServedLinear:
         return [it.weight for it in modules], [it.bias for it in modules]
 
     def _can_join(self, x: Tensor) -> bool:
-        return self._obstacle_in_parameters() is None and self._fault(x) is None
+        return self._obstacle_in_parameters(x) is None and self._fault(x) is None
 
     def _placement_of(self, x: Tensor) -> Placement:
         return x.placements[0] if isinstance(x, DTensor) else self.input
@@ -232,9 +234,9 @@ class ServedLinear:
             return "the collective is along the features"
         elif (is_dtensor or not self.is_column) and x.shape[of_tokens.dim] % self.ranks != 0:
             return "the ranks cannot share the tokens equally"
-        return self._obstacle_in_parameters()
+        return self._obstacle_in_parameters(x)
 
-    def _obstacle_in_parameters(self) -> str | None:
+    def _obstacle_in_parameters(self, x: Tensor) -> str | None:
         weight, bias, dim = self.module.weight, self.module.bias, 0 if self.is_column else 1
         for parameter in (weight,) if bias is None else (weight, bias):
             if not isinstance(parameter, DTensor) or parameter.device_mesh != self.mesh:
@@ -250,6 +252,10 @@ class ServedLinear:
         width, ranks = weight.shape[dim], self.ranks
         if weight.shape[1 - dim] == 0 or (width + ranks - 1) // ranks * (ranks - 1) >= width:
             return "a rank's shard of the weight is empty"
+        if self.is_float8 and self.is_watched():
+            return _float8.WATCHED
+        if self.is_float8:
+            return _float8.obstacle(x.device, _gemm_type(x), weight, self.is_column, ranks)
         return None
 
     def _fault(self, x: Tensor) -> str | None:
@@ -317,6 +323,8 @@ class SparedGather:
             for name, user in users.items():
                 if getattr(parent, name) is not user.module:
                     return "it has been wrapped or replaced"
+                if user.is_float8 and self._is_watched(parent):
+                    return _float8.WATCHED
             x = inputs[place] if isinstance(place, int) else keywords.get(place)
             if not isinstance(x, DTensor):
                 return "its input has not been prepared"

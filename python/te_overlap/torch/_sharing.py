@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from te_overlap.torch import _groups, _nodes, _watched
+from te_overlap.torch import _float8, _groups, _nodes, _watched
 from te_overlap.torch._passes import Sharding
 
 
@@ -60,9 +60,10 @@ def run(
     dtype: torch.dtype,
     as_dtensor: bool,
     may_have_alias: bool,
+    is_float8: bool,
 ) -> Tensor:
     """The output for the first weight, in `dtype`. `dim` is as in `_passes`."""
-    y = _first(_multiply, x, weights, biases, may_have_alias, is_column, dim, dtype)
+    y = _first(_multiply, x, weights, biases, may_have_alias, is_column, dim, dtype, is_float8)
     return _as_dtensor(y, weights[0], is_column, dim) if as_dtensor else y
 
 
@@ -128,12 +129,17 @@ def _multiply(
     is_column: bool,
     dim: int | None,
     dtype: torch.dtype,
+    is_float8: bool,
 ) -> list[Tensor]:
     sharding = _sharding(weights, is_column, dim)
     with _groups.Guard(_groups.named(sharding.group)):
         order = sorted(range(len(weights)), key=lambda index: -weights[index].shape[0])
         parameters = ([_in_type(it[index], dtype) for index in order] for it in (weights, biases))
-        outputs = _nodes.linears(sharding, x, _in_type(_local(x), dtype), *parameters)
+        local = _in_type(_local(x), dtype)
+        if is_float8:
+            outputs = _float8.linears(sharding, local, *parameters)
+        else:
+            outputs = _nodes.linears(sharding, x, local, *parameters)
         return [outputs[order.index(index)] for index in range(len(weights))]
 
 

@@ -1,7 +1,7 @@
 """Finds out how `parallelize_module` or Hugging Face's `tp_plan` has sharded a module.
 
 Neither leaves a record but the closures that it installs. Only their own styles are recognised: a
-subclass that prepares its tensors otherwise, as torchao's for FP8 do, is not.
+subclass that prepares its tensors otherwise, as torchao's for per-tensor FP8 do, is not.
 """
 
 import copy
@@ -19,6 +19,8 @@ from torch.distributed.tensor.parallel import (
     RowwiseParallel,
 )
 
+from te_overlap.torch import _float8
+
 
 class Style(NamedTuple):
     """How a linear is sharded."""
@@ -31,6 +33,8 @@ class Style(NamedTuple):
     has_local_output: bool
     # The keys of PyTorch's forward pre-hook and forward hook. Hugging Face wraps `forward` instead.
     hooks: tuple[int, int] | None
+    # Whether it is torchao's `Float8Linear`, with the rowwise recipe.
+    is_float8: bool = False
 
 
 def _closure(function: Any) -> dict[str, Any]:
@@ -81,7 +85,10 @@ def _of_hugging_face(linear: nn.Linear) -> Style | str | None:
 
 def of_linear(linear: nn.Linear) -> Style | str:
     """Its style, or why it is left as it is."""
-    if type(linear).forward is not nn.Linear.forward:
+    is_float8 = _float8.is_torchaos(linear)
+    if is_float8 and not _float8.has_rowwise_recipe(linear):
+        return "its Float8 recipe is not rowwise"
+    if not is_float8 and type(linear).forward is not nn.Linear.forward:
         return f"{type(linear).__name__} has a forward of its own"
     style = _of_pytorch(linear) or _of_hugging_face(linear)
     if style is None:
@@ -97,7 +104,7 @@ def of_linear(linear: nn.Linear) -> Style | str:
         return f"its {'input' if style.is_column else 'output'} is {of_tokens!r}"
     if not style.is_column and type(style.input) is not Shard:
         return f"its input is {style.input!r}"
-    return style
+    return style._replace(is_float8=is_float8)
 
 
 class Preparation(NamedTuple):

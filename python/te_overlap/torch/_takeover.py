@@ -64,10 +64,10 @@ def _visit_children(
             continue
         served[name] = ServedLinear(names[child], child, style)
         served[name].gathers_for_parent = is_user
-        served[name].description = _describe(style, is_user)
+        served[name].description = _describe(style, is_user) + ", row-wise FP8" * style.is_float8
     for group in forward.groups() if forward else []:
         members = [name for name in group if name in served]
-        kinds = [(styles[it].mesh, styles[it].input) for it in members]
+        kinds = [(styles[it].mesh, styles[it].input, styles[it].is_float8) for it in members]
         if len(members) > 1 and all(kind == kinds[0] for kind in kinds):
             served[members[0]].lead([served[name] for name in members[1:]])
             for name in members:
