@@ -62,6 +62,20 @@ def start_afresh():
     _served._warned.clear()
 
 
+def test_linears_that_fsdp_wraps_by_themselves_are_served(calls):
+    """As TorchTitan's output layer is. FSDP's hooks would otherwise cost a warning."""
+
+    def make():
+        model = nn.Sequential(*(nn.Linear(HIDDEN, HIDDEN, device=DEVICE) for _ in range(2)))
+        plan = {"0": ColwiseParallel(**SHARDED), "1": RowwiseParallel(output_layouts=Shard(1))}
+        for module in [*parallelize_module(model, mesh(), plan), model]:
+            fully_shard(module, mesh=meshes()["dp"])
+        return model
+
+    assert_same_step(*served_twins(make, 2), tokens(2, 4))
+    assert calls() == MLP_CALLS
+
+
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("sequence_parallel", [True, False])
 def test_a_block_shares_its_collectives_at_any_length(sequence_parallel, bias, calls):

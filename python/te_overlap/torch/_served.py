@@ -27,8 +27,9 @@ _INPUT_TYPES = (*PLAIN_TYPES, AsyncCollectiveTensor)
 
 
 def _count_hooks(module: nn.Module) -> int:
-    """Its own, and those of all modules."""
-    count = len(module._forward_pre_hooks) + len(global_state._global_forward_pre_hooks)
+    """Its own, and those of all modules. FSDP's two see nothing between a style's hooks."""
+    count = -2 if isinstance(module, FSDPModule) else 0
+    count += len(module._forward_pre_hooks) + len(global_state._global_forward_pre_hooks)
     count += len(module._forward_hooks) + len(global_state._global_forward_hooks)
     count += len(module._backward_pre_hooks) + len(global_state._global_backward_pre_hooks)
     return count + len(module._backward_hooks) + len(global_state._global_backward_hooks)
@@ -311,8 +312,8 @@ class SparedGather:
         return (tuple(inputs), keywords) if len(given) == 2 else tuple(inputs)
 
     def _is_watched(self, parent: nn.Module) -> bool:
-        """Whether a hook may look at the inputs. FSDP's two come before the style's, or do not."""
-        if _count_hooks(parent) > self._styles_hooks + (2 if isinstance(parent, FSDPModule) else 0):
+        """Whether a hook may look at the inputs."""
+        if _count_hooks(parent) > self._styles_hooks:
             return True
         return any(it.is_watched() for users in self._users.values() for it in users.values())
 
