@@ -137,7 +137,8 @@ class Product:
             else:
                 result = self._function(a) if self._suite == "torch" else self._fused(a, index)
             if self._work == "backward":
-                torch.autograd.grad(result, (a, self._b), self._gradient[: len(result)])
+                a.grad = self._b.grad = None
+                result.backward(self._gradient[: len(result)])
             self._result = result
 
     def check(self, way: str) -> None:

@@ -68,6 +68,8 @@ unsafe impl BenchHooks for Mirror {
     }
 
     fn window(&self, group: &Arc<Group>, bytes: usize) -> Result<Window> {
+        // A new object may make only calls that are too small to need a buffer.
+        self.state().latest_buffer = 0..0;
         // SAFETY: `surround` has given the group a device that intercepts these addresses.
         unsafe { Window::mirrored(group, bytes, PEERS) }
     }

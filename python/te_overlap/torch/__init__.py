@@ -13,12 +13,14 @@ divided by its scale and rounded to E4M3. `use_fast_accum` is as in `torch._scal
 """
 
 import warnings
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.autograd import forward_ad
 from torch.distributed.device_mesh import DeviceMesh
 
-from te_overlap.torch import _groups, _ops, _symm_mem
+from te_overlap.torch import _groups, _ops, _run, _symm_mem
 from te_overlap.torch._operands import GATHER, REDUCE, SCATTER, Operands
 from te_overlap.torch._report import Report
 
@@ -139,19 +141,54 @@ def _member_of(group: dist.ProcessGroup | DeviceMesh | None) -> dist.ProcessGrou
     return group
 
 
+# The eager calls that have passed the checks, by all that those depend on.
+_checked: dict[Any, _run.Product] = {}
+
+
 def _call(
     operation: str, operands: Operands, dim: int, given: dist.ProcessGroup | DeviceMesh | None
 ) -> torch.Tensor:
     group = _member_of(given)
+    ranks = group.size()
     if torch.compiler.is_compiling():
-        return _check_and_run(operation, operands, dim, group)
+        operands, dim = _check(operation, operands, dim, group)
+        return _ops.differentiable(operation, *operands, dim, ranks, group.group_name)
     with _groups.Guard(group):
-        return _check_and_run(operation, operands, dim, group)
+        if torch._C._is_any_autocast_enabled() and operands.fault_in_kinds() is None:
+            operands = operands.under_autocast()
+        key = _key(operation, operands, dim, ranks)
+        if (product := _checked.get(key)) is None:
+            operands, dim = _check(operation, operands, dim, group)
+            if key is not None and not operands.a.is_meta:
+                product = _run.prepared(operation, operands.with_dim_first(dim), dim, False, ranks)
+                _run.remember(_checked, key, product)
+        elif not _wants_gradient(operands):
+            return product.run(operands.with_dim_first(product.dim), group)[0]
+        else:
+            dim = product.dim
+        return _ops.differentiable(operation, *operands, dim, ranks, group.group_name)
 
 
-def _check_and_run(
+def _key(operation: str, operands: Operands, dim: int, ranks: int) -> tuple[Any, ...] | None:
+    """None for a call that must be checked each time, or that a mode must see."""
+    if torch._C._len_torch_dispatch_stack() or forward_ad._current_level >= 0:
+        return None
+    if (words := _run.signature(operands)) is None or type(dim) is not int:
+        return None
+    # The checks refuse gradients of FP8 operands.
+    if operands.a_scale is not None and _wants_gradient(operands):
+        return None
+    return operation, words, dim, ranks
+
+
+def _wants_gradient(operands: Operands) -> bool:
+    return bool(torch.is_grad_enabled() and torch._C._any_requires_grad(*operands))
+
+
+def _check(
     operation: str, operands: Operands, dim: int, group: dist.ProcessGroup
-) -> torch.Tensor:
+) -> tuple[Operands, int]:
+    """Gives the operands as autocast has them, and a `dim` that is not negative."""
     fault, ranks = operands.fault_in_kinds(), group.size()
     if fault is None:
         operands = operands.under_autocast()
@@ -160,5 +197,4 @@ def _check_and_run(
         fault = f"a is {list(operands.a.shape)}, and {ranks} ranks cannot share out dim {dim}"
     if fault is not None:
         raise _groups.refusal(group, fault)
-    dim %= operands.a.dim()
-    return _ops.differentiable(operation, *operands, dim, ranks, group.group_name)
+    return operands, dim % operands.a.dim()

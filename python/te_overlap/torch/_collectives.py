@@ -14,13 +14,13 @@ taken for a group of another size.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from te_overlap.torch import _groups, _run
-from te_overlap.torch._operands import GATHER, OPERATIONS, Operands
+from te_overlap.torch._operands import OPERATIONS, Operands
 
 OPERANDS = (
     "Tensor a, Tensor b, Tensor? a_scale, Tensor? b_scale, ScalarType? out_dtype, Tensor? bias, "
@@ -48,12 +48,27 @@ def awaited(results: list[torch.Tensor]) -> list[torch.Tensor]:
     return [torch.ops._c10d_functional.wait_tensor.default(result) for result in results]
 
 
+def are_plain(tensors: Iterable[object]) -> bool:
+    """Whether a call on them may be spared its op: no subclass or mode must see it."""
+    for it in tensors:
+        if isinstance(it, torch.Tensor) and (type(it) not in _run.PLAIN_TYPES or it.is_meta):
+            return False
+    return not torch._C._len_torch_dispatch_stack()
+
+
+def _queue(
+    operation: str, operands: Operands, dim: int, keep_gathered: bool, name: str
+) -> list[torch.Tensor]:
+    group = _groups.named(name)
+    with _groups.Guard(group):
+        product = _run.prepared(operation, operands, dim, keep_gathered, group.size())
+        return product.run(operands, group)
+
+
 def _define(operation: str) -> Any:
     def kernel(*arguments: Any) -> list[torch.Tensor]:
         *given, dim, keep_gathered, _, name = arguments
-        operands, group = Operands(*given), _groups.named(name)
-        adds_bias = operation == GATHER or group.rank() == 0
-        return _run.run(operation, operands, dim, keep_gathered, group, adds_bias)
+        return _queue(operation, Operands(*given), dim, keep_gathered, name)
 
     def new_results(*arguments: Any) -> list[torch.Tensor]:
         *operands, dim, keep_gathered, ranks, _ = arguments
@@ -70,7 +85,10 @@ def run(
     operation: str, operands: Operands, dim: int, keep_gathered: bool, ranks: int, group: str
 ) -> list[torch.Tensor]:
     """Those of `_run.new_results`, which have no gradient. A sum takes rank 0's bias."""
-    return awaited(OPS[operation](*operands.with_dim_first(dim), dim, keep_gathered, ranks, group))
+    operands = operands.with_dim_first(dim)
+    if not torch.compiler.is_compiling() and are_plain(operands):
+        return _queue(operation, operands, dim, keep_gathered, group)
+    return awaited(OPS[operation](*operands, dim, keep_gathered, ranks, group))
 
 
 @functools.cache

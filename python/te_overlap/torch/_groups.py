@@ -42,14 +42,15 @@ class Group:
                 "te-overlap: a group cannot be set up while a CUDA graph is being captured. Make "
                 "the same call once before the capture"
             )
-        self._device, self._handle = device, ctypes.c_void_p()
+        self._gpu = device.index if device.type == "cuda" else None
+        self._handle = ctypes.c_void_p()
         self._bootstrap = _Bootstrap(weakref.ref(process_group), device)
         self._callback = _native.AllGather(self._bootstrap.all_gather)
         library = _native.library()
         create = library.nvte_overlap_group_create
         if for_linears:
             create = library.nvte_overlap_private_group_for_linears
-        with self._current():
+        with contextlib.nullcontext() if self._gpu is None else torch.cuda.device(device):
             # Later the library asks for this when it runs out of memory.
             torch.cuda.empty_cache()
             status = create(
@@ -87,36 +88,35 @@ class Group:
         return rows < least
 
     def queue(self, operation: str, *arguments: _native.Matrix | int | bytes | None) -> None:
-        """Queues `nvte_overlap_private_matmul` on the device's current stream."""
-        self._timeout.follow()
-        run, number = _native.library().nvte_overlap_private_matmul, 1 + OPERATIONS.index(operation)
-        with self._current():
-            on_gpu = self._device.type == "cuda"
-            stream = torch.cuda.current_stream().cuda_stream if on_gpu else None
-            self._check(run(self._handle, number, *arguments, stream), is_counted=True)
+        """Queues `nvte_overlap_private_matmul`."""
+        run = _native.library().nvte_overlap_private_matmul
+        self._on_current_stream(run, 1 + OPERATIONS.index(operation), *arguments)
 
     def queue_pass(self, words: object, note: bytes) -> None:
-        """Queues `nvte_overlap_private_linear` on the device's current stream."""
+        """Queues `nvte_overlap_private_linear`."""
+        self._on_current_stream(_native.library().nvte_overlap_private_linear, words, note)
+
+    def _on_current_stream(self, run: Callable[..., int], *arguments: object) -> None:
         self._timeout.follow()
-        run, index = _native.library().nvte_overlap_private_linear, self._device.index
-        with self._current():
-            on_gpu = self._device.type == "cuda"
-            stream = torch._C._cuda_getCurrentRawStream(index) if on_gpu else None
-            self._check(run(self._handle, words, note, stream), is_counted=True)
+        if self._gpu is None:
+            status = run(self._handle, *arguments, None)
+        else:
+            # As `torch.cuda.device` and `current_stream`, in a tenth of their time.
+            before = torch._C._cuda_exchangeDevice(self._gpu)
+            try:
+                stream = torch._C._cuda_getCurrentRawStream(self._gpu)
+                status = run(self._handle, *arguments, stream)
+            finally:
+                torch._C._cuda_maybeExchangeDevice(before)
+        self._has_skipped = status != 0
+        if status != 0:
+            self._check(status, is_counted=True)
 
     def count_refusals(self, calls: int, reason: str) -> None:
         text, self._has_skipped = reason.encode(errors="replace"), True
         _native.library().nvte_overlap_private_group_refused(self._handle, calls, text)
 
-    def _current(self) -> contextlib.AbstractContextManager[object]:
-        if self._device.type == "cuda":
-            guard: contextlib.AbstractContextManager[object] = torch.cuda.device(self._device)
-            return guard
-        return contextlib.nullcontext()
-
     def _check(self, status: int, *, is_counted: bool = False) -> None:
-        if is_counted:
-            self._has_skipped = status != 0
         if error := _native.error_of(status):
             cause, self._bootstrap.error = self._bootstrap.error, None
             setattr(cause or error, _COUNTED, is_counted)
@@ -190,7 +190,7 @@ def has_its_name(process_group: dist.ProcessGroup) -> bool:
 
 def of(process_group: dist.ProcessGroup, device: torch.device, for_linears: bool = False) -> Group:
     """All ranks must make their first call for a device together."""
-    groups = _GROUPS.setdefault(process_group, _Groups())
+    groups = _GROUPS.get(process_group) or _GROUPS.setdefault(process_group, _Groups())
     group = groups.by_use.get((device, for_linears))
     if group is None:
         group = Group(process_group, device, for_linears)

@@ -52,6 +52,15 @@ def weight(tensor: torch.Tensor, scale: torch.Tensor | None) -> Matrix:
     return matrix
 
 
+def at(like: Matrix, tensor: torch.Tensor, scale: torch.Tensor | None = None) -> Matrix:
+    """A matrix of the same sizes, type and layout, in other memory."""
+    matrix = Matrix.from_buffer_copy(like)
+    matrix.data = tensor.data_ptr()
+    if scale is not None:
+        matrix.scale = scale.data_ptr()
+    return matrix
+
+
 @functools.cache
 def library() -> ctypes.CDLL:
     """Its functions release the GIL, since some wait for other ranks."""

@@ -223,14 +223,14 @@ def takes_row_scales(device: torch.device) -> bool:
 
 def as_matrix(tensor: torch.Tensor, dim: int) -> torch.Tensor:
     """Its rows, of which those with one index in `dim` are neighbours."""
-    return tensor.movedim(dim, 0).flatten(0, -2)
+    return tensor if tensor.dim() == 2 else tensor.movedim(dim, 0).flatten(0, -2)
 
 
 def widened(operand: torch.Tensor, scale: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
     """The values that an operand stands for."""
     if scale is not None and operand.dtype in FP8_TYPES:
         operand = operand.float() * _broadcastable(scale)
-    return operand.to(dtype)
+    return operand if operand.dtype == dtype else operand.to(dtype)
 
 
 def _broadcastable(scale: torch.Tensor) -> torch.Tensor:

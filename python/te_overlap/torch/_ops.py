@@ -128,7 +128,9 @@ def _backward(ctx: Any, gradient: torch.Tensor, *wanted: bool) -> tuple[torch.Te
     saved = _Saved(operands, ctx.dtype, ctx.dim, ctx.ranks, ctx.group, *wanted)
     gradients: list[torch.Tensor | None] = [None] * len(ctx.needs_input_grad)
     backward = _BACKWARDS[ctx.operation]
-    gradients[0], gradients[1], gradients[_BIAS] = backward(saved, gradient.to(ctx.dtype))
+    gradients[0], gradients[1], gradients[_BIAS] = backward(
+        saved, widened(gradient, None, ctx.dtype)
+    )
     return tuple(gradients)
 
 

@@ -17,8 +17,6 @@ from torch import Tensor
 from te_overlap.torch import _collectives, _groups, _native, _small_passes
 from te_overlap.torch._operands import GATHER, REDUCE, SCATTER
 
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-
 
 class Sharding(NamedTuple):
     """The last arguments of both ops."""
@@ -195,9 +193,7 @@ def _define(name: str, parameters: str, kernel: Any, new_results: Any) -> Any:
     op = _collectives.define(f"linear_{name}({parameters}, {sharding})", guarded, new_results)
 
     def run(tensors: Sequence[Tensor | None], *arguments: Any) -> Any:
-        """Plain tensors are spared the op, unless a mode must see it."""
-        are_plain = all(it is None or type(it) in PLAIN_TYPES for it in tensors)
-        if are_plain and not torch._C._len_torch_dispatch_stack():
+        if _collectives.are_plain(tensors):
             return kernel(*arguments)
         return _collectives.awaited(op(*arguments))
 

@@ -2,15 +2,23 @@
 
 The operands come `with_dim_first`. The results have `dim` in its own place again, though in memory
 it is still the outermost.
+
+Checking operands and describing them to the library takes longer than queueing the work. So all
+that follows from their sizes, strides and types is worked out once, as a `Product`.
 """
 
-import functools
+import math
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from te_overlap.torch import _groups, _native
-from te_overlap.torch._operands import FP8_TYPES, GATHER, SCATTER, Operands
+from te_overlap.torch import _groups, _native, _small_products
+from te_overlap.torch._operands import FP8_TYPES, GATHER, SCATTER, Operands, as_matrix
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+# A caller whose shapes never repeat must not fill memory.
+_MAX_PRODUCTS = 1024
 
 
 def new_results(
@@ -46,40 +54,162 @@ def _new_rows(
     return a.new_empty_strided(shape, strides, dtype=dtype)
 
 
+def signature(operands: Operands) -> tuple[Any, ...] | None:
+    """All that checks and descriptions depend on. None unless the tensors are plain and dense."""
+    a, b, a_scale, b_scale, out_dtype, bias, use_fast_accum = operands
+    if type(use_fast_accum) is not bool or not (
+        out_dtype is None or type(out_dtype) is torch.dtype
+    ):
+        return None
+    words: tuple[Any, ...] = out_dtype, use_fast_accum
+    for it in a, b, a_scale, b_scale, bias:
+        if it is None:
+            words += (None,)
+        elif type(it) in PLAIN_TYPES and it.layout is torch.strided:
+            words += it.shape, it.stride(), it.dtype, it.device
+        else:
+            return None
+    return words
+
+
+def remember(known: dict[Any, "Product"], key: object, product: "Product") -> None:
+    if len(known) >= _MAX_PRODUCTS:
+        known.clear()
+    known[key] = product
+
+
+_products: dict[Any, "Product"] = {}
+
+
+def prepared(
+    operation: str, operands: Operands, dim: int, keep_gathered: bool, ranks: int
+) -> "Product":
+    words = signature(operands)
+    key = operation, words, dim, keep_gathered, ranks
+    if (product := _products.get(key)) is None:
+        product = Product(operation, operands, dim, keep_gathered, ranks)
+        if words is not None:
+            remember(_products, key, product)
+    return product
+
+
 def run(
     operation: str,
     operands: Operands,
     dim: int,
     keep_gathered: bool,
     group: dist.ProcessGroup,
-    adds_bias: bool = True,
 ) -> list[torch.Tensor]:
-    """Fills `new_results`. The bias is checked, and with `adds_bias` goes into this rank's product."""
+    """Fills `new_results`, with overlap at any size. Each rank's product gets its own bias."""
     with _groups.Guard(group):
+        product = prepared(operation, operands, dim, keep_gathered, group.size())
+        return product.run(operands, group, is_routed=True)
+
+
+class Product:
+    """An operation on any operands with one `signature`."""
+
+    def __init__(
+        self, operation: str, operands: Operands, dim: int, keep_gathered: bool, ranks: int
+    ) -> None:
         if fault := operands.fault_in_memory():
             raise ValueError(f"te-overlap: {fault}")
-        stored = operands.as_stored()
-        results = new_results(operation, stored, dim, keep_gathered, group.size())
-        a, b, a_scale, b_scale, _, bias, use_fast_accum = stored
-        if operation == GATHER and a.shape[-1] == 0:
+        self.operation, self.dim, self._device = operation, dim, operands.a.device
+        # Each tensor's place among the operands, and the elements from its first to its last.
+        self._spans = [
+            (index, 1 + sum((n - 1) * step for n, step in zip(it.shape, it.stride(), strict=True)))
+            for index, it in enumerate(operands)
+            if isinstance(it, torch.Tensor) and it.numel() > 0
+        ]
+        # Scales and biases may be copied for their address alone.
+        is_bare = operands.a_scale is None and operands.bias is None
+        a, b = operands.a, operands.b
+        self._is_stored = (
+            is_bare and a.is_contiguous() and (b.is_contiguous() or b.T.is_contiguous())
+        )
+        self._arguments = keep_gathered, ranks
+        self._described: _Described | None = None
+
+    def run(
+        self, operands: Operands, group: dist.ProcessGroup, is_routed: bool = False
+    ) -> list[torch.Tensor]:
+        """Fills `new_results`, within a guard. Unless it `is_routed` from one of PyTorch's ops, a
+        sum takes only rank 0's bias, and a small call the process group's collective."""
+        for index, span in self._spans:
+            it: Any = operands[index]
+            if it.untyped_storage().nbytes() < (it.storage_offset() + span) * it.itemsize:
+                raise ValueError(f"te-overlap: {operands.fault_in_memory()}")
+        operation, dim = self.operation, self.dim
+        stored = operands if self._is_stored else operands.as_stored()
+        a, bias, described = stored.a, stored.bias, self._described
+        if described is None:
+            results = new_results(operation, stored, dim, *self._arguments)
+            described = self._described = _Described(operation, stored, dim, results, group.size())
+        else:
+            results = [
+                a.new_empty_strided(n, steps, dtype=of) for n, steps, of in described.results
+            ]
+        if described.has_nothing_to_gather:
             results[0][...] = 0 if bias is None else bias
             _groups.count_skipped(group, "it had nothing to gather")
             return results
-        _groups.of(group, a.device).queue(
-            operation,
-            _native.rows(a, a_scale),
-            _native.weight(b, b_scale),
-            _native.rows(results[0]),
-            _native.rows(*results[1:]) if keep_gathered else None,
-            _native.rows(bias) if bias is not None and adds_bias else None,
-            _native.ROW_SCALES * stored.has_row_scales()
-            | _native.FAST_ACCUMULATION * use_fast_accum,
-            _note(a.shape[:-1], dim),
-        )
+        if bias is not None and not (is_routed or operation == GATHER or group.rank() == 0):
+            bias = None
+        library = _groups.of(group, self._device)
+        if not is_routed and described.is_small(library):
+            matrices = [as_matrix(it, dim) for it in results]
+            _small_products.run(operation, stored, bias, matrices, group)
+        else:
+            library.queue(operation, *described.arguments(stored, bias, results))
         return results
 
 
-@functools.lru_cache(maxsize=1024)
+class _Described:
+    """Stored operands and their results in the library's terms, but for their addresses."""
+
+    def __init__(
+        self, operation: str, stored: Operands, dim: int, results: list[torch.Tensor], ranks: int
+    ) -> None:
+        a, b, a_scale, b_scale, _, bias, use_fast_accum = stored
+        self.results = [(it.shape, it.stride(), it.dtype) for it in results]
+        self.has_nothing_to_gather = operation == GATHER and a.shape[-1] == 0
+        self._a, self._b = _native.rows(a, a_scale), _native.weight(b, b_scale)
+        self._d = _native.rows(results[0])
+        self._gathered = _native.rows(*results[1:]) if len(results) > 1 else None
+        self._bias = None if bias is None else _native.rows(bias)
+        self._flags = _native.ROW_SCALES * stored.has_row_scales()
+        self._flags |= _native.FAST_ACCUMULATION * use_fast_accum
+        self._note = _note(a.shape[:-1], dim)
+
+        travels = a if operation == GATHER else results[0]
+        self._rows = math.prod(a.shape[:-1]) * (ranks if operation == GATHER else 1)
+        self._kind = None
+        if travels.numel() > 0 and _small_products.takes(operation, stored):
+            sizes = travels.shape[-1], travels.itemsize, 0, a.itemsize
+            self._kind = _groups.CallKind(operation, *sizes)
+        self._may_be_tf32 = a.is_cuda and a.dtype == torch.float32
+
+    def is_small(self, library: _groups.Group) -> bool:
+        if self._may_be_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            return False
+        return self._kind is not None and library.is_small(self._kind, self._rows)
+
+    def arguments(
+        self, stored: Operands, bias: torch.Tensor | None, results: list[torch.Tensor]
+    ) -> tuple[Any, ...]:
+        """Those of `Group.queue`. Threads may share a description, so the matrices are copies."""
+        a, b, a_scale, b_scale, *_ = stored
+        return (
+            _native.at(self._a, a, a_scale),
+            _native.at(self._b, b, b_scale),
+            _native.at(self._d, results[0]),
+            self._gathered and _native.at(self._gathered, *results[1:]),
+            None if bias is None or self._bias is None else _native.at(self._bias, bias),
+            self._flags,
+            self._note,
+        )
+
+
 def _note(leading: tuple[int, ...], dim: int) -> bytes:
     """What the ranks must agree on and the library's matrices do not show."""
     if len(leading) == 1:

@@ -20,7 +20,7 @@ from torch.nn.modules import module as global_state
 
 from te_overlap.torch import _float8, _groups, _sharing
 from te_overlap.torch._operands import WIDE_TYPES
-from te_overlap.torch._passes import PLAIN_TYPES
+from te_overlap.torch._run import PLAIN_TYPES
 from te_overlap.torch._styles import Style
 
 _INPUT_TYPES = (*PLAIN_TYPES, AsyncCollectiveTensor)
