@@ -33,6 +33,8 @@ from torch.nn.functional import scaled_dot_product_attention, silu
 
 if native.OURS:
     import te_overlap.torch
+
+    peers.Group.copies_outputs = True
 else:
     symmetric_memory.serve_compiled_code()
 

@@ -35,6 +35,8 @@ class _Work(dist.Work):  # type: ignore[misc]
 class Group(dist.ProcessGroup):  # type: ignore[misc]
     # For the floor: no collective takes any time.
     is_free = False
+    # For callers that read an output by another view, which would not see it pointed elsewhere.
+    copies_outputs = False
 
     def __init__(self, store: dist.Store, rank: int, ranks: int, _timeout: Any) -> None:
         super().__init__(rank, ranks)
@@ -44,11 +46,11 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
             self._register_backend(torch.device(device), self.BackendType.CUSTOM, fake)
 
     def _allgather_base(self, whole: torch.Tensor, part: torch.Tensor, options: Any) -> _Work:
-        whole.set_(_noise(tuple(whole.shape), whole.dtype))
+        self._deliver(whole, _noise(tuple(whole.shape), whole.dtype))
         return self._transfer(whole.nbytes - part.nbytes, options)
 
     def _reduce_scatter_base(self, part: torch.Tensor, whole: torch.Tensor, options: Any) -> _Work:
-        part.set_(whole[: len(part)])
+        self._deliver(part, whole[: len(part)])
         return self._transfer(whole.nbytes - part.nbytes, options)
 
     # DTensor's collectives come to these two, with one tensor.
@@ -67,6 +69,9 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         if not self.is_free:
             torch.cuda._sleep(_amax_cycles())
         return _Work()
+
+    def _deliver(self, output: torch.Tensor, data: torch.Tensor) -> None:
+        (output.copy_ if self.copies_outputs else output.set_)(data)
 
     def _transfer(self, size: int, options: Any) -> _Work:
         """As with NCCL, an asynchronous collective has a stream of its own."""
