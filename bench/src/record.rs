@@ -58,6 +58,9 @@ pub struct Figures {
     pub te_cpu_us: Option<f64>,
     pub te_best_cpu_us: Option<f64>,
     pub ours_cpu_us: Option<f64>,
+    /// A compiled block's. That of async-TP is of its faster way.
+    pub async_tp_cpu_us: Option<f64>,
+    pub ours_compiled_cpu_us: Option<f64>,
     /// The part of that which a rested, eager layer spends in its four linears.
     pub te_best_linears_cpu_us: Option<f64>,
     pub ours_linears_cpu_us: Option<f64>,

@@ -107,6 +107,8 @@ fn compare(
         ours_compiled_us: compiled.us(),
         no_overlap_cpu_us: serial.cpu_us(),
         ours_cpu_us: eager.cpu_us(),
+        async_tp_cpu_us: turns::fastest([pipeline, reordered]).and_then(Series::cpu_us),
+        ours_compiled_cpu_us: compiled.cpu_us(),
         samples: eager.samples(),
         copy_gbps: team[0].copy_gbps,
         notes: Vec::from_iter(turns::link_note(team, conditions.link, transfers)),

@@ -128,7 +128,9 @@ fn times(rows: &[&Row], in_ms: bool, style: Style) -> String {
     table.right("no overlap CPU", |it| show(it.figures.no_overlap_cpu_us));
     table.right("TE CPU", |it| show(it.figures.te_cpu_us));
     table.right("tuned TE CPU", |it| show(it.figures.te_best_cpu_us));
+    table.right("async-TP CPU", |it| show(it.figures.async_tp_cpu_us));
     table.right("our CPU", |it| show(it.figures.ours_cpu_us));
+    table.right("compiled", |it| show(it.figures.ours_compiled_cpu_us));
     table.right("TE, MiB", |it| mebibytes(it.figures.te_bytes));
     table.right("ours, MiB", |it| mebibytes(it.figures.ours_bytes));
     let verdict = |agrees| if agrees { "agrees" } else { "DIFFERS" }.to_owned();

@@ -49,7 +49,9 @@ def awaited(results: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def are_plain(tensors: Iterable[object]) -> bool:
-    """Whether a call on them may be spared its op: no subclass or mode must see it."""
+    """Whether a call on them may be spared its op: no subclass, mode or compiler must see it."""
+    if torch.compiler.is_compiling():
+        return False
     for it in tensors:
         if isinstance(it, torch.Tensor) and (type(it) not in _run.PLAIN_TYPES or it.is_meta):
             return False
@@ -86,7 +88,7 @@ def run(
 ) -> list[torch.Tensor]:
     """Those of `_run.new_results`, which have no gradient. A sum takes rank 0's bias."""
     operands = operands.with_dim_first(dim)
-    if not torch.compiler.is_compiling() and are_plain(operands):
+    if are_plain(operands):
         return _queue(operation, operands, dim, keep_gathered, group)
     return awaited(OPS[operation](*operands, dim, keep_gathered, ranks, group))
 

@@ -21,9 +21,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.nn.functional import linear
 
-from te_overlap.torch import _groups, _passes
+from te_overlap.torch import _collectives, _groups, _passes
 from te_overlap.torch._ops import is_asked_for
 from te_overlap.torch._passes import Sharding
+
+# The widest type.
+_WORD = torch.complex128
 
 
 class Layout(NamedTuple):
@@ -51,7 +54,20 @@ def _moved(tensor: Tensor, source: int, destination: int) -> Tensor:
     """It is contiguous and no view, like the result of a linear."""
     if source == destination:
         return tensor
-    return tensor.movedim(source, destination).clone(memory_format=torch.contiguous_format)
+    moved = tensor.movedim(source, destination)
+    if not (_collectives.are_plain([moved]) and _is_in_words(moved)):
+        return moved.clone(memory_format=torch.contiguous_format)
+    # PyTorch's strided copy takes one element at a time, so wide ones make it faster.
+    result = moved.new_empty(moved.shape)
+    result.view(_WORD).copy_(moved.view(_WORD))
+    return result
+
+
+def _is_in_words(tensor: Tensor) -> bool:
+    *row_steps, step = tensor.stride()
+    counts = tensor.shape[-1], tensor.storage_offset(), *row_steps
+    offsets = tensor.data_ptr(), *(count * tensor.itemsize for count in counts)
+    return step == 1 and all(offset % _WORD.itemsize == 0 for offset in offsets)
 
 
 def refuse_second_derivative() -> None:

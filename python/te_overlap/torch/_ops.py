@@ -61,8 +61,9 @@ class _Saved(NamedTuple):
 
 
 def _gather_backward(saved: _Saved, gradient: torch.Tensor) -> _Gradients:
+    of_weights = saved.gradients_of_weights(gradient)
     of_a = saved.run(SCATTER, gradient, saved.b().T)[0] if saved.a_wants_gradient else None
-    return of_a, *saved.gradients_of_weights(gradient)
+    return of_a, *of_weights
 
 
 def _scatter_backward(saved: _Saved, gradient: torch.Tensor) -> _Gradients:

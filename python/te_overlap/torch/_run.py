@@ -17,6 +17,7 @@ from te_overlap.torch import _groups, _native, _small_products
 from te_overlap.torch._operands import FP8_TYPES, GATHER, SCATTER, Operands, as_matrix
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_TYPE_OR_NONE = (torch.dtype, type(None))
 # A caller whose shapes never repeat must not fill memory.
 _MAX_PRODUCTS = 1024
 
@@ -57,9 +58,7 @@ def _new_rows(
 def signature(operands: Operands) -> tuple[Any, ...] | None:
     """All that checks and descriptions depend on. None unless the tensors are plain and dense."""
     a, b, a_scale, b_scale, out_dtype, bias, use_fast_accum = operands
-    if type(use_fast_accum) is not bool or not (
-        out_dtype is None or type(out_dtype) is torch.dtype
-    ):
+    if not (isinstance(use_fast_accum, bool) and isinstance(out_dtype, _TYPE_OR_NONE)):
         return None
     words: tuple[Any, ...] = out_dtype, use_fast_accum
     for it in a, b, a_scale, b_scale, bias:

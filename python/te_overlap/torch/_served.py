@@ -111,8 +111,7 @@ class ServedLinear:
             follower._sharers = self._sharers
 
     def is_watched(self) -> bool:
-        """Whether it has hooks besides its style's, or a linear has with which it shares an input.
-        They must get what they would without us."""
+        """Whether it, or a linear that shares its input, has hooks besides its style's."""
         if self.has_hooks:
             for sharer in self._sharers:
                 if sharer.get() is not None and _count_hooks(sharer.get()) > 2:

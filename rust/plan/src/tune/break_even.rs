@@ -1,6 +1,5 @@
 //! From how many rows on overlap is faster than a collective and its GEMM one after the other.
 
-use super::price::price_of;
 use crate::cost::{Hardware, Timeline};
 use crate::plan::Plan;
 use crate::problem::Problem;
@@ -10,21 +9,21 @@ const MAX_ROWS: usize = 1 << 24;
 
 impl Problem {
     /// The fewest rows, to within a quarter, with which it is expected to gain by overlap. The
-    /// collective that it competes with is a single copy, with no signal and no sum, which no library
-    /// beats. Its own `rows` and `rank` play no part, so ranks that agree on the rest get one answer.
+    /// collective that it competes with is a single copy between two kernels, with no signal and no
+    /// sum. Its own `rows` and `rank` play no part, so ranks that agree on the rest get one answer.
     pub fn break_even_rows(&self, hardware: &Hardware) -> usize {
+        let start_us = hardware.overheads.copy_us + 2.0 * hardware.overheads.hop_us;
         let gains = |&rows: &usize| {
             let problem = Self {
                 rank: 0,
                 rows,
                 ..*self
             };
-            let plan = Plan::best(&problem, hardware);
-            let alone = Timeline::of(&plan, hardware);
-            price_of(&plan, hardware) < alone.gemm_us + alone.link_us + hardware.overheads.copy_us
+            let times = Timeline::of(&Plan::best(&problem, hardware), hardware);
+            times.total_us < times.gemm_us + times.link_us + start_us
         };
-        // Slots of 4, 5, 6 and 7 times a power of two, from 16 rows up.
-        let slots = (2..).flat_map(|power| (4..8).map(move |factor: usize| factor << power));
+        // Slots of 4, 5, 6 and 7 times a power of two, from four rows up.
+        let slots = (0..).flat_map(|power| (4..8).map(move |factor: usize| factor << power));
         let tried = slots.map(|slot| slot * self.ranks);
         (tried.take_while(|&rows| rows < MAX_ROWS).find(gains)).unwrap_or(MAX_ROWS)
     }
