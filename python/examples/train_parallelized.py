@@ -75,6 +75,8 @@ def main() -> None:
     args = parser.parse_args()
     if int(os.environ.get("WORLD_SIZE", 1)) < 2:
         parser.error("start it with torchrun, on two ranks or more")
+    # A model this small would not gain by overlap, and so would get none.
+    os.environ.setdefault("TE_OVERLAP_CUTS", "finest")
     has_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
     device = "cuda" if has_gpus else "cpu"
     mesh = init_device_mesh(device, (int(os.environ["WORLD_SIZE"]),))

@@ -59,6 +59,8 @@ def main() -> None:
         parser.error("--steps must be at least 1")
     if "LOCAL_RANK" not in os.environ:
         parser.error("start it with torchrun")
+    # A model this small would not gain by overlap, and so would get none.
+    os.environ.setdefault("TE_OVERLAP_CUTS", "finest")
     device, tolerance = start(args.cpu), TOLERANCES[args.dtype]
     rank, ranks = dist.get_rank(), dist.get_world_size()
     tokens, hidden, ffn = 64 * ranks, 64, 128 * ranks

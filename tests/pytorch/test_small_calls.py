@@ -21,7 +21,7 @@ from numbers_for_tests import (
 
 @each_function
 def test_small_calls_give_the_same_results_and_gradients(function, costed_group, calls):
-    for leading, dim in (((4 * RANKS,), 0), ((3, 2 * RANKS), 0 if function is REDUCE else 1)):
+    for leading, dim in (((RANKS,), 0), ((2, RANKS), 0 if function is REDUCE else 1)):
         # The second call finds its operands' signature known.
         for seed in range(2):
             problem = Problem(function, leading, dim=dim, seed=seed)
@@ -50,7 +50,7 @@ def test_of_small_calls_in_fp8_only_an_all_gather_overlaps(function, by_row, cos
 def test_ranks_whose_weights_differ_agree_on_which_calls_are_small(function, costed_group, calls):
     hidden, counts = 4096 if DEVICE.type == "cuda" else 256, []
     k, m = (hidden, 64 * RANK) if function is GATHER else (64 * RANK, hidden)
-    for rows in (8, 64, 512, 4096):
+    for rows in (1, 64, 512, 4096):
         a, b = (torch.ones(it, device=DEVICE).bfloat16() for it in ((rows * RANKS, k), (k, m)))
         wanted = hidden if function is GATHER else 32 * RANKS * (RANKS - 1)
         assert function(a, b, costed_group).eq(wanted).all()
