@@ -256,7 +256,7 @@ static void row_scales_and_a_bias(Rank *rank) {
   c.a_type = c.b_type = kNVTEOverlapFloat8E4M3, c.d_type = kNVTEOverlapFloat16;
   for (c.operation = kGather; c.operation <= kAllReduce; c.operation++) {
     for (int i = 0; i < 6; i++) {
-      c.n = kShares[i / 2] * rank->ranks + !gathers(&c) * (i == 2);
+      c.n = kShares[i / 2] * rank->ranks + (i == 2 && !gathers(&c) ? 1 : 0);
       check_with_row_scales(group, &c, rank, i % 2);
     }
   }

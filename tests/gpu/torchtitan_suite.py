@@ -25,7 +25,7 @@ import te_suite
 JOB = Path(__file__).resolve().parent / "torchtitan_job.py"
 STEPS, TP, LINEARS_IN_A_BLOCK = 12, 2, 7
 # For each step. The loss starts at about 8, and the gradient's norm at about 1.
-LOSS_TOLERANCE = NORM_TOLERANCE = 0.02
+LOSS_TOLERANCE, NORM_TOLERANCE = 0.005, 0.02
 SHOWN_CHARACTERS = 2000
 
 COMMON = (

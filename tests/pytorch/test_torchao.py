@@ -71,6 +71,6 @@ def test_what_is_left_to_torchao(calls):
     overlap_linears(model)
     _served._warned.clear()
     with pytest.warns(UserWarning) as warned:
-        assert_same_step(model, reference, tokens(1, 16))
-    assert "the input of a Float8Linear is not bf16" in str([it.message for it in warned])
+        assert_same_step(model, reference, tokens(1, 16, dtype=BF16))
+    assert "input or a parameter is not bf16" in str([it.message for it in warned])
     assert calls() == 0

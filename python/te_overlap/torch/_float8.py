@@ -47,11 +47,11 @@ def has_rowwise_recipe(linear: nn.Linear) -> bool:
 
 
 def obstacle(
-    device: torch.device, dtype: torch.dtype, weight: Tensor, is_column: bool, ranks: int
+    device: torch.device, types: list[torch.dtype], weight: Tensor, is_column: bool, ranks: int
 ) -> str | None:
-    """Why a call is left to torchao, if it is."""
-    if dtype != torch.bfloat16:
-        return "the input of a Float8Linear is not bf16"
+    """Why a call is left to torchao, if it is. `types` are those of its input and parameters."""
+    if any(dtype != torch.bfloat16 for dtype in types):
+        return "a Float8Linear's input or a parameter is not bf16"
     sharded, whole = weight.shape if is_column else weight.shape[::-1]
     if sharded % (FP8_MULTIPLE * ranks) != 0 or whole % FP8_MULTIPLE != 0:
         return f"a Float8Linear's shards have sizes that are no multiples of {FP8_MULTIPLE}"

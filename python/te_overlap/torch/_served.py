@@ -255,7 +255,8 @@ class ServedLinear:
         if self.is_float8 and self.is_watched():
             return _float8.WATCHED
         if self.is_float8:
-            return _float8.obstacle(x.device, _gemm_type(x), weight, self.is_column, ranks)
+            types = [_gemm_type(it) for it in (x, weight, bias) if it is not None]
+            return _float8.obstacle(x.device, types, weight, self.is_column, ranks)
         return None
 
     def _fault(self, x: Tensor) -> str | None:

@@ -24,8 +24,9 @@ pub const CUBLASLT_FILES: [&str; 3] = [
 /// fp32 inputs are not rounded to TF32.
 ///
 /// It takes bf16, fp16, fp32 and FP8 with a scale for each tensor or [row](Self::check_row_scales), with
-/// `bias` and `accumulate`. It refuses `gelu`, a bias gradient, MXFP8, and a `scale_inv` on an FP8 result. Calls allocate no device memory and can
-/// be captured. They share one workspace, so those on different streams take turns.
+/// `bias` and `accumulate`. It refuses `gelu`, a bias gradient, block scales, and a `scale_inv` on an FP8
+/// result. Calls allocate no device memory and can be captured. They share one workspace, so those on
+/// different streams take turns.
 ///
 /// Dropping it waits for the device.
 pub struct CublasLt {
