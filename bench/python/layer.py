@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import gc
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -215,17 +215,22 @@ class Layer:
         def leave(*_: Any) -> None:
             steps[-1] += 1e6 * time.perf_counter()
 
-        def leave_forward(_module: Any, _inputs: Any, outputs: Any) -> None:
-            leave()
-            outputs[0].grad_fn.register_prehook(enter)
-            outputs[0].grad_fn.register_hook(leave)
+        # With hooks on the modules, te-overlap would leave the SwiGLU to Megatron.
+        def timed(forward: Callable[..., Any]) -> Callable[..., Any]:
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                enter()
+                output = forward(*args, **kwargs)
+                leave()
+                output.grad_fn.register_prehook(enter)
+                output.grad_fn.register_hook(leave)
+                return output
+
+            return wrapper
 
         with contextlib.ExitStack() as hooks:
             hooks.enter_context(self._module.register_forward_pre_hook(lambda *_: steps.append(0)))
-            for module in self._module.modules():
-                if isinstance(module, te.Linear | te.LayerNormLinear):
-                    hooks.enter_context(module.register_forward_pre_hook(enter))
-                    hooks.enter_context(module.register_forward_hook(leave_forward))
+            for linear in (te.Linear, te.LayerNormLinear):
+                hooks.enter_context(mock.patch.object(linear, "forward", timed(linear.forward)))
             yield steps
 
     def check(self, way: str) -> None:

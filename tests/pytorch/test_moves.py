@@ -123,7 +123,7 @@ class Node(torch.autograd.Function):
         (x, _), layer = ctx.saved_tensors, ctx.layer
         layer.dy = dy.item()
         if layer.is_served:
-            layer.run_backward(Call(*layer.linear.backward_words), x, [dy])
+            layer.run_backward(Call(*layer.linear.backward_words), None, x, [dy])
         else:
             layer.linear.gather_buffer.vacate()
             layer.weight.main_grad += layer.x * layer.dy

@@ -59,6 +59,8 @@ words! {
         earlier,
         /// See [`Neighbours`].
         is_gathered,
+        /// As `later`.
+        gated,
         /// Becomes 1 if the pass has helped the earlier layer.
         has_helped,
     }
@@ -144,6 +146,7 @@ pub(crate) unsafe fn run_linear(pass: usize, callback: &KernelCallback) -> Resul
             later: call(pass.later),
             is_gathered: pass.is_gathered != 0,
             earlier: call(pass.earlier),
+            gated: call(pass.gated),
         };
         match pass.kind {
             0 => queue.forward(&own),

@@ -106,6 +106,7 @@ pub unsafe fn request<'a>(
             operands,
             is_in_buffer: false,
             has_common_scale: false,
+            swiglu: None,
             gathered,
         }),
         pattern => Work::GemmSum(GemmSum {

@@ -9,6 +9,7 @@
 //! |---|---|
 //! | `common` | what all generations share: the arguments, the order of tiles, the flags and the host twin |
 //! | `epilogue` | what becomes of a tile's sums |
+//! | `swiglu` | the activation that may follow, in the kernel or by itself |
 //! | `sm90` | Hopper's kernel, with its description, its costs and its rule for whole GEMMs |
 //!
 //! This crate serves `te-overlap`, which re-exports what programs may rely on.
@@ -16,12 +17,14 @@
 mod common;
 mod epilogue;
 mod sm90;
+mod swiglu;
 mod whole;
 
 pub use common::{Form, FusedCall, FusedLaunch, FusedVariant, Generation, MAX_RANKS};
 pub use common::{Matrix, Pass, ProgressWords};
 pub use epilogue::{Epilogue, EpilogueKind, Tile};
 pub use sm90::SM90;
+pub use swiglu::Swiglu;
 pub use whole::{WholeGemm, WholeTiles};
 
 /// Each GPU generation that has a kernel. The host device plans as the first does.

@@ -114,7 +114,7 @@ impl WholeGemm {
         else {
             return Ok(false);
         };
-        let (kernel, Shape { m, n, k }) = ((call.generation.kernel)(call.form), call.shape());
+        let (kernel, Shape { m, n, k }) = (call.kernel(), call.shape());
         let has_width = (call.generation.whole_widths)(&call).contains(&width);
         ensure!(
             has_width && clusters > 0 && swizzle > 0,

@@ -72,6 +72,12 @@ words! {
         saved,
         /// Room for the input, if the backward pass casts that again. It must last until the wgrad.
         recast,
+        /// In a column-parallel layer's forward pass, gets `silu(gate) * up`, where those are the output's
+        /// halves. Their width must be a multiple of 8.
+        swiglu,
+        /// In FP8, an `f32` that the pass with a SwiGLU writes, and the other layer's next pass reads: the
+        /// result's amax, or under delayed scaling the `scale_inv` of a gradient that has been cast.
+        handover,
     }
 }
 

@@ -2,6 +2,7 @@
 
 use te_overlap::engine::{GatherGemm, GemmSum, Work};
 use te_overlap_device::{Result, ensure};
+use te_overlap_fused::Swiglu;
 use te_overlap_gemm::{Gemm, RawOperands, RawTensor};
 
 use crate::call::{Product, Shaped, scaled};
@@ -58,11 +59,14 @@ impl Queue<'_> {
         // SAFETY: all are the call's tensors, the saved block has room for the slot, and the slot is
         // this rank's between calls.
         unsafe {
+            let swiglu = call.swiglu_forward()?;
+            self.clear_amax(tensors.handover)?;
             self.make(call, &input)?;
             self.gather_and_multiply(
                 &gather,
                 input.cast,
                 operands,
+                swiglu,
                 &self.gemm(linear, Product::Forward),
             )?;
             for sibling in call.siblings {
@@ -102,6 +106,7 @@ impl Queue<'_> {
         let transpose = if linear.fp8.is_some() { saved.input } else { 0 };
         let input = Operand {
             transpose,
+            known_amax: call.tensors.handover,
             ..self.input(call, to)
         };
         let mut operands =
@@ -132,6 +137,7 @@ impl Queue<'_> {
         gather: &Shaped,
         cast: Option<Cast>,
         operands: RawOperands,
+        swiglu: Option<Swiglu>,
         gemm: &dyn Gemm,
     ) -> Result<()> {
         let work = Work::GatherGemm(GatherGemm {
@@ -140,6 +146,7 @@ impl Queue<'_> {
             is_in_buffer: true,
             has_common_scale: cast.is_some_and(Cast::is_current),
             gathered: None,
+            swiglu,
         });
         gather.view.run(work, gemm, self.stream)?;
         gather.buffer.count_call(self.stream)

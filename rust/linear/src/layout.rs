@@ -26,6 +26,8 @@ crate::words! {
         gathered,
         /// The [`recast`](crate::Tensors::recast) block.
         recast,
+        /// What `backward` grows by in a pass that has a [`gated`](crate::Neighbours::gated) layer.
+        with_swiglu,
     }
 }
 
@@ -37,6 +39,7 @@ impl Linear {
             forward: ForwardScratch::at(self, 0).end,
             backward: BackwardScratch::at(self, 0).end,
             recast: Recast::at(self, 0).end,
+            with_swiglu: self.input_count() * self.dtype.size(),
             gathered: self.tokens * self.hidden() * self.gradient_type().size(),
         }
     }
@@ -169,7 +172,8 @@ pub(crate) struct BackwardScratch {
     pub transpose_bytes: usize,
     /// The dgrad on its way to the prologue's backward, unless it is in a buffer.
     pub dgrad: Address,
-    end: Address,
+    /// The dgrad on its way to a SwiGLU follows here.
+    pub end: Address,
 }
 
 impl BackwardScratch {

@@ -23,6 +23,7 @@ mod layout;
 mod linear;
 mod operand;
 pub mod schedule;
+mod swiglu;
 
 pub use backward::Neighbours;
 pub use call::{Buffer, Call, Queue, Sibling, Tensors};

@@ -22,6 +22,8 @@ pub(crate) struct Operand<'a> {
     pub scales: ScaleWords,
     /// Room for the prologue's result, under current scaling.
     pub uncast: Address,
+    /// Has the amax of `from`, unless it is 0. It needs no prologue and no `gatherer`.
+    pub known_amax: Address,
     /// The engine that will gather it, whose ranks must use one scale.
     pub gatherer: Option<&'a Engine>,
     /// Where the sums of its rows go, and a workspace for them. It needs a transpose and no prologue.
@@ -39,6 +41,7 @@ impl<'a> Operand<'a> {
             transpose: 0,
             scales,
             uncast: 0,
+            known_amax: 0,
             gatherer: None,
             sums: None,
         }
@@ -113,7 +116,13 @@ impl Queue<'_> {
 
             // The amax goes straight into the table that the ranks gather.
             let table = operand.gatherer.map(Engine::scale_table);
-            let own = RawTensor::new(scales.amax, 1, 1, DType::F32);
+            let is_known = operand.known_amax != 0;
+            let amax = if is_known {
+                operand.known_amax
+            } else {
+                scales.amax
+            };
+            let own = RawTensor::new(amax, 1, 1, DType::F32);
             let [own, all] = table
                 .as_ref()
                 .map_or([own; 2], |it| [it.own_slot(), it.matrix()]);
@@ -122,10 +131,9 @@ impl Queue<'_> {
                 uncast = RawTensor::new(operand.uncast, to.rows, to.cols, from.dtype);
                 let mut z = uncast;
                 z.amax = own.rowwise.data;
-                self.device
-                    .signal(&[SignalOp::Store(z.amax, 0)], self.stream)?;
+                self.clear_amax(z.amax)?;
                 run_prologue(prologue, z)?;
-            } else {
+            } else if !is_known {
                 let mut z = to;
                 z.amax = own.rowwise.data;
                 self.launch(Kernel::Amax { x: from, z })?;
@@ -149,6 +157,18 @@ impl Queue<'_> {
             to.scale = scales.scale;
             self.cast(uncast, to, operand)
         }
+    }
+
+    /// For a kernel that only raises it. 0 means "none".
+    ///
+    /// # Safety
+    /// As [`make`](Self::make).
+    pub(crate) unsafe fn clear_amax(&self, amax: Address) -> Result<()> {
+        if amax == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.device.signal(&[SignalOp::Store(amax, 0)], self.stream) }
     }
 
     /// Makes an operand again, with the scale that current scaling has found for it.

@@ -73,6 +73,8 @@ pub struct Moves {
     pub is_gathered: bool,
     /// It holds its wgrad back if it is row-parallel, and otherwise gathers early.
     pub helps_earlier: bool,
+    /// The next layer's pass has cast its gradient.
+    pub is_cast: bool,
 }
 
 /// The kernels of a wgrad whose operands are there.
@@ -91,7 +93,7 @@ pub fn steps(linear: &Linear, moves: Moves) -> Vec<Step> {
         }
     };
     let later_wgrad = wgrad_if(moves.takes_wgrad, Owner::Later);
-    let cast = Vec::from_iter(linear.fp8.map(|_| Work::Cast));
+    let cast = Vec::from_iter((linear.fp8.is_some() && !moves.is_cast).then_some(Work::Cast));
     let for_siblings = |work: fn(usize) -> Work| (0..linear.siblings).map(work);
     let dgrads = || {
         [Work::Dgrad]

@@ -43,6 +43,7 @@ fn main() -> Result<(), Violation> {
                 problem.fusable = Some(Fusable {
                     kernel,
                     result_bytes,
+                    spared_bytes: 0,
                     forced,
                 });
                 times.push(time(&problem)?);

@@ -75,6 +75,8 @@ pub struct Fusable {
     pub kernel: &'static FusedKernel,
     /// The bytes that its epilogue writes for each element of the product.
     pub result_bytes: usize,
+    /// The bytes for each element of the product that a further kernel must move behind library GEMMs.
+    pub spared_bytes: usize,
     /// Take the kernel even where library GEMMs are expected to be faster.
     pub forced: bool,
 }

@@ -44,6 +44,7 @@ fn fusable(kernel: &'static FusedKernel, forced: bool) -> Option<Fusable> {
     Some(Fusable {
         kernel,
         result_bytes: 2,
+        spared_bytes: 0,
         forced,
     })
 }

@@ -431,6 +431,7 @@ fn each_planner_keeps_its_plans() {
     let fusable = Some(Fusable {
         kernel,
         result_bytes,
+        spared_bytes: 0,
         forced,
     });
     let link_bound = [

@@ -16,6 +16,7 @@ BLOCK_LAYER = LAYER + 2
 
 # Errors are relative to each tensor's norm. These are two roundings in each format.
 FP16_ROUNDING = 2**-10
+BF16_ROUNDING = 2**-7
 E4M3_ROUNDING = 2**-3
 
 
@@ -29,7 +30,7 @@ class Case:
     """For each micro-batch of a step."""
     hidden: int = HIDDEN
     capacity: int = CAPACITY
-    """Only the models of blocks.py take other sizes."""
+    """The models of te_models.py take no other sizes."""
     model: str = "gpt"
     """Megatron's GPT of two layers, or a key of `MODELS` in te_models.py or blocks.py."""
     config: dict = field(default_factory=dict)
@@ -63,7 +64,7 @@ class Case:
     """For what is not overlapped. Ranks that share a GPU wait a time slice for each NCCL call."""
 
 
-def passes(linears, *, moved=0, alone=0, early=0, copied=0):
+def passes(linears, *, moved=0, alone=0, early=0, copied=0, swiglu=0):
     """The backward passes that the library runs, and what they do for each other."""
     return {
         "backward": linears,
@@ -71,6 +72,7 @@ def passes(linears, *, moved=0, alone=0, early=0, copied=0):
         "wgrad by itself": alone,
         "early gather": early,
         "copy out of a buffer": copied,
+        "SwiGLU": swiglu,
     }
 
 
@@ -90,10 +92,11 @@ RECOMPUTE = {
 # With these times, an MLP this wide has room for a second gather, and attention's GEMMs are shorter
 # than their collectives. So backward passes work for each other, as they do in a large model.
 SLOW = {"TE_OVERLAP_COST_MODEL": "sm_gflops=63,idle_loss=0.001", "TE_OVERLAP_LINK_GBPS": "3"}
+FUSED, LIBRARY = ({"TE_OVERLAP_GEMM": choice} for choice in ("fused", "library"))
 WIDE = 8 * HIDDEN
 LLAMA = Case(
     4 * LAYER,
-    passes(16, moved=8, early=4),
+    passes(16, moved=8, early=4, swiglu=4),
     tokens=(CAPACITY, 768),
     config={
         "normalization": "RMSNorm",
@@ -106,6 +109,20 @@ LLAMA = Case(
 BLOCKS = Case(2 * LAYER, passes(8, moved=4, early=2), model="blocks")
 # Its dgrads and wgrads are large enough for the fused GEMM.
 LARGE_BLOCKS = Case(2 * LAYER, {"backward": 8}, (4096,), hidden=4096, capacity=4096, model="blocks")
+# TE's own SwiGLU has another exponential, and casts to FP8 with no rounding to 16 bits.
+LLAMA_MLP = Case(5, passes(2, swiglu=1), model="llama_mlp", tolerance=BF16_ROUNDING)
+# Its GEMMs are large enough for every use of the fused GEMM.
+LONG_LLAMA = replace(
+    LLAMA,
+    calls=2 * LAYER,
+    paths={"backward": 8, "SwiGLU": 2},
+    tokens=(2048,),
+    hidden=2048,
+    capacity=2048,
+    config=LLAMA.config | {"ffn_hidden_size": 8192},
+    steps=200,
+    environment=FUSED,
+)
 NO_PASSES = {"forward": 0, "backward": 0}
 
 
@@ -184,20 +201,32 @@ CASES = {
     "llama": LLAMA,
     "llama_fp8_current": replace(LLAMA, recipe="tensorwise", change="wrap_in_bf16_ddp"),
     "llama_fp8_delayed": replace(LLAMA, recipe="delayed", steps=3),
+    "llama_fused_gemm_fp16": replace(LLAMA, dtype="float16", environment=FUSED),
+    "llama_fused_gemm_fp8": replace(LLAMA, recipe="delayed", steps=3, environment=FUSED),
+    "llama_library_gemm_fp8": replace(LLAMA, recipe="delayed", steps=3, environment=LIBRARY),
+    "llama_frozen_fc1": _llama(
+        2 * (2 * LAYER - 1), passes(16, swiglu=4), change="freeze_one_fc1", recipe="delayed"
+    ),
+    "llama_watched": _llama(4 * LAYER, passes(16), change="watch_inside_mlps", recipe="delayed"),
+    "llama_with_tes_fc2": _llama(
+        2 * (2 * LAYER - 1), passes(14, swiglu=2), change="leave_one_fc2_to_te", recipe="delayed"
+    ),
+    "llama_prompt": _llama(4 * LAYER + 2 * FORWARD, {"forward": 24}, change=None, prompt=64),
+    "llama_cuda_graphs": _llama(4 * LAYER, {"SwiGLU": 2}, change="capture_graphs"),
     "llama_replicas": replace(LLAMA, replicas=2),
     # The second replica's last micro-batch takes TE's path, while gradients are being reduced.
     "llama_unequal_replicas": replace(LLAMA, replicas=2, second_replicas_tokens=(512, 1280)),
     "llama_recomputed_layers": _llama(
-        4 * (LAYER + FORWARD), passes(16, moved=8, early=4), RECOMPUTE, recipe="delayed"
+        4 * (LAYER + FORWARD), passes(16, moved=8, early=4, swiglu=4), RECOMPUTE, recipe="delayed"
     ),
     "llama_recomputed_mlp": _llama(
         4 * (LAYER + 2),
-        passes(16, moved=4),
+        passes(16, moved=4, swiglu=4),
         {"recompute_granularity": "selective", "recompute_modules": ["mlp"]},
     ),
     "llama_interleaved": _llama(
         8 * LAYER,
-        passes(32, moved=16, early=8),
+        passes(32, moved=16, early=8, swiglu=8),
         {
             "num_layers": 4,
             "virtual_pipeline_model_parallel_size": 2,
@@ -239,6 +268,9 @@ CASES = {
     "swiglu_mlp": Case(5, passes(2), model="swiglu_mlp"),
     "swiglu_mlp_fp8_current": Case(5, passes(2), model="swiglu_mlp", recipe="tensorwise"),
     "swiglu_mlp_fp8_delayed": Case(5, passes(2), model="swiglu_mlp", recipe="delayed", steps=3),
+    "llama_mlp": LLAMA_MLP,
+    "llama_mlp_fp8_current": replace(LLAMA_MLP, recipe="tensorwise", tolerance=E4M3_ROUNDING),
+    "llama_mlp_fp8_delayed": replace(LLAMA_MLP, recipe="delayed", tolerance=E4M3_ROUNDING),
     "linears_fp8_current": Case(5, passes(2), model="linears", recipe="tensorwise"),
     "linears_fp8_weights": Case(5, passes(2), model="fp8_weights", recipe="tensorwise", steps=1),
     "linears_block_fp8": Case(2 * 6, tokens=(768, 512), model="linears", recipe="blockwise"),
@@ -268,7 +300,9 @@ CASES = {
     "torch_compile": Case(
         2 * 4, tokens=(768, 1280, 512), model="compiled", steps=1, warning="MAX_TOKENS"
     ),
-    # Last, because other jobs' NCCL kernels would hold up each of its many steps.
+    # Last, because other jobs' NCCL kernels would hold up each of their many steps.
+    "llama_200_steps": LONG_LLAMA,
+    "llama_200_steps_fp8": replace(LONG_LLAMA, recipe="tensorwise", change="wrap_in_bf16_ddp"),
     "pipeline_200_lengths": Case(
         200 * LAYER,
         tokens=_drawn_lengths(200),

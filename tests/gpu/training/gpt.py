@@ -20,6 +20,7 @@ from training.te_models import replica
 
 VOCABULARY = 512
 LORA_RANK = 16
+SWIGLU = {"activation_func": torch.nn.functional.silu, "bias_activation_fusion": True}
 
 
 def exchange_through_host(
@@ -55,7 +56,7 @@ def initialize(case):
 def configuration(case, overlap):
     dtype = getattr(torch, case.dtype)
     return TransformerConfig(
-        hidden_size=cases.HIDDEN,
+        hidden_size=case.hidden,
         num_attention_heads=8,
         tensor_model_parallel_size=cases.TP,
         pipeline_model_parallel_size=case.stages,
@@ -70,6 +71,7 @@ def configuration(case, overlap):
         # It is deterministic, and compiles nothing for a new length.
         attention_backend=AttnBackend.unfused,
         **({"fp8": "hybrid", "fp8_recipe": case.recipe} if case.recipe else {}),
+        **(SWIGLU if case.config.get("gated_linear_unit") else {}),
         **{"num_layers": 2} | case.config,
     )
 
@@ -93,7 +95,7 @@ class Model:
             self.config,
             get_gpt_layer_with_transformer_engine_spec(),
             vocab_size=VOCABULARY,
-            max_sequence_length=2 * cases.CAPACITY,
+            max_sequence_length=2 * self.case.capacity,
             pre_process=parallel_state.is_pipeline_first_stage(**place),
             post_process=parallel_state.is_pipeline_last_stage(**place),
             vp_stage=stage,
@@ -138,7 +140,7 @@ class Model:
             data_iterator=lengths if case.chunks > 1 else lengths[0],
             model=self.chunks if case.chunks > 1 else self.chunks[0],
             num_microbatches=len(case.tokens),
-            seq_length=cases.CAPACITY // case.batch,
+            seq_length=case.capacity // case.batch,
             micro_batch_size=case.batch,
             forward_only=False,
         )
@@ -166,6 +168,26 @@ class Model:
 
 def freeze_one_fc1(model):
     model.module.decoder.layers[1].mlp.linear_fc1.weight.requires_grad_(False)
+
+
+def watch_inside_mlps(model):
+    """A loss on the first MLP's gate and up, and a hook on the gradient of the second's SwiGLU."""
+    first, second = (layer.mlp for layer in model.module.decoder.layers)
+
+    def watch(_linear, inputs):
+        inputs[0].register_hook(lambda it: model.seen.update({"SwiGLU's gradient": it.clone()}))
+
+    def keep(_linear, _inputs, outputs):
+        first.kept = outputs[0].float().square().mean()
+
+    first.linear_fc1.register_forward_hook(keep)
+    first.register_forward_hook(lambda _mlp, _inputs, it: (it[0] + first.kept.to(it[0]), it[1]))
+    second.linear_fc2.register_forward_pre_hook(watch)
+
+
+def leave_one_fc2_to_te(model):
+    """Its fc1 has applied the SwiGLU by the time that this shows."""
+    model.module.decoder.layers[0].mlp.linear_fc2.ub_overlap_ag_dgrad = False
 
 
 def train_only_first_fc2(model):

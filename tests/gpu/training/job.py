@@ -16,6 +16,8 @@ from training import blocks, cases, gpt, te_models
 from training.te_models import replica
 
 LEARNING_RATE = 0.01
+# A long run goes round so many steps' data, which it then learns.
+EPOCH = 4
 
 
 def path_counts():
@@ -25,7 +27,10 @@ def path_counts():
 
 
 def train(model, case):
-    """Every loss and gradient of every step by name, and each step's operations and paths."""
+    """Every loss and gradient by name, and each step's operations and paths.
+
+    Between its first epoch and its last step, a long run gives only its losses.
+    """
     results, calls, paths = {}, [], []
     for step in range(case.steps):
         trained = {name: p for name, p in model.module.named_parameters() if p.requires_grad}
@@ -34,7 +39,7 @@ def train(model, case):
                 None if hasattr(parameter, "main_grad") else torch.zeros_like(parameter)
             )
         calls_before, paths_before = te_overlap.calls(), path_counts()
-        outputs = model.step(torch.Generator().manual_seed(step + case.steps * replica(case)))
+        outputs = model.step(torch.Generator().manual_seed(step % EPOCH + EPOCH * replica(case)))
         torch.cuda.synchronize()  # A graph's calls count when they run.
         calls.append(te_overlap.calls() - calls_before)
         if paths_before is not None:
@@ -46,6 +51,8 @@ def train(model, case):
                     gradient, "_local_tensor", gradient
                 ).clone()
                 parameter -= (LEARNING_RATE / model.loss_scale * gradient).to(parameter.dtype)
+        if EPOCH <= step < case.steps - 1:
+            outputs = {name: value for name, value in outputs.items() if name.startswith("loss")}
         results |= {f"step {step}, {name}": value.detach() for name, value in outputs.items()}
     return results, calls, paths
 
@@ -96,6 +103,10 @@ def run(case):
     worst = max(errors, key=errors.get)
     differing = sum(error > 0 for error in errors.values())
     agreement = f"{differing} differ, by at most {errors[worst]:.1e}" if differing else "same bits"
+    if case.steps > EPOCH:
+        first, last = (results[f"step {it}, loss 0"].item() for it in (0, case.steps - EPOCH))
+        agreement += f"; the loss falls from {first:.3f} to {last:.3f}"
+        assert last < first - 1, agreement
     counts = f"{sum(calls)} overlapped; {dict(sum(paths, collections.Counter()))}"
     print(f"RESULT {len(errors)} tensors, {agreement}; {counts}", flush=True)
     assert errors[worst] <= case.tolerance, f"{worst} is off by {errors[worst]:.2g} of its norm"

@@ -96,6 +96,10 @@ class SwigluMlp(Mlp):
     options = (("activation", "swiglu"), ("zero_centered_gamma", True))
 
 
+class LlamaMlp(Mlp):
+    options = (("activation", "swiglu"), ("normalization", "RMSNorm"), ("bias", False))
+
+
 class GraphedMlp(Mlp):
     """Two lengths get CUDA graphs, and others stay eager. Without overlap all do."""
 
@@ -226,6 +230,7 @@ class Ops(Model):
 MODELS = {
     "mlp": Mlp,
     "swiglu_mlp": SwigluMlp,
+    "llama_mlp": LlamaMlp,
     "graphed_mlp": GraphedMlp,
     "linears": Linears,
     "fp8_weights": Fp8Weights,

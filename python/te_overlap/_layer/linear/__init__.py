@@ -3,6 +3,7 @@
 | module | job |
 |---|---|
 | `te` | takes over TE's autograd functions for the calls that are served; holds all use of TE |
+| `megatron` | finds the SwiGLU between the two linears of Megatron's MLP |
 | `passes` | gives one linear's passes their tensors |
 | `moves` | lets backward passes work for each other, where that is safe |
 | `native` | the library's functions |

@@ -75,9 +75,16 @@ class Member:
         if self.linear.is_column and _top_saved_tensors_default_hooks(False) is None:
             self.saved = saved
 
-    def run_backward(self, call: Any, x: Tensor | None, others: list[Any]) -> None:
-        """Queues the backward pass. `x` and `others` are the tensors that its wgrad uses."""
-        task, linear, words = _current_graph_task_id(), self.linear, [0, 0, 0]
+    def run_backward(self, call: Any, gated: Any, x: Tensor | None, others: list[Any]) -> None:
+        """Queues the backward pass. `x` and `others` are the tensors that its wgrad uses.
+
+        `gated` is the call of any layer whose SwiGLU was its input.
+        """
+        task, linear, words = _current_graph_task_id(), self.linear, [0, 0, 0, 0]
+        scratch_size = linear.description.backward
+        if gated is not None:
+            words[3] = addressof(gated)
+            scratch_size += linear.description.with_swiglu
         if self.gathered_in == task:
             words[2] = 1
             counts["early gather"] += 1
@@ -94,7 +101,7 @@ class Member:
                 earlier.linear.gather_buffer.shape.vacate()
                 offered.saved = earlier.saved.data_ptr()
         counts["backward"] += 1
-        if not native.run(Kind.BACKWARD, call, linear.description.backward, self.stream, *words):
+        if not native.run(Kind.BACKWARD, call, scratch_size, self.stream, *words):
             return
         if self.release:
             # An alias keeps the memory, even if its owner points the tensor elsewhere.

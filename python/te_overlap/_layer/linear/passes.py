@@ -47,6 +47,11 @@ def _cast(cast: Cast) -> dict[str, Any]:
     return {"dtype": cast.dtype, "scaling": {"current": current}}
 
 
+def can_gate(weight: Tensor) -> bool:
+    """A SwiGLU takes each half of a linear's output in vectors of eight."""
+    return bool(weight.shape[0] % 16 == 0)
+
+
 class Linear:
     """What all calls of a linear share, if they have one shape. A buffer is one with a `Shape`."""
 
@@ -79,6 +84,8 @@ class Linear:
             is_trained=is_trained,
         )
         self.needs_x = bool(prologue or sizes.recast or (is_trained and not fp8))
+        self.can_gate = is_column and can_gate(weight)
+        self.finds_amax = bool(fp8 and fp8.input.current_scaling)
         self.has_beta = isinstance(prologue, Norm) and not prologue.is_rms
         # The forward buffer keeps this object, which keeps the other buffers for a backward pass.
         forward, self.gather_buffer, self.sum_buffer = buffers
@@ -90,8 +97,22 @@ class Linear:
 class Layer(moves.Member):
     """One call of a linear. It keeps no activation: those go through autograd's saved tensors."""
 
+    gates = False
+    """Its forward pass also applies SwiGLU to its output, for `take_swiglu`."""
+    gated: "Layer | None" = None
+    """The layer whose SwiGLU is its input. Its backward pass goes on to that layer's output."""
+    gradient_scaler: Any = None
+    """Under delayed scaling, it has the `scale` and `amax` of the output's gradient."""
+    # In FP8: the word of `Tensors::handover`, and whether fc2's backward pass will have written it.
+    _handover: Tensor | None = None
+    _is_handed_over = False
+
     def __init__(self, linear: Linear) -> None:
         self.linear, self.stream = linear, native.current_stream(linear.device)
+
+    def take_swiglu(self) -> tuple[Tensor, Tensor] | None:
+        """The output and its SwiGLU, once."""
+        return vars(self).pop("_swiglu", None)  # type: ignore[no-any-return]
 
     def forward(
         self,
@@ -117,7 +138,16 @@ class Layer(moves.Member):
         if bias is not None:
             call.bias = bias.data_ptr()
         if weight_scale_inv is not None:
-            _give_scales(call, weight_scale_inv, scaler)
+            call.weight_scale_inv = weight_scale_inv.data_ptr()
+            _give_scales(call, scaler)
+        if self.gates:
+            self._swiglu = y, x.new_empty(*linear.y_shape[:-1], linear.y_shape[-1] // 2)
+            call.swiglu = self._swiglu[1].data_ptr()
+            self._handover = x.new_empty(1, dtype=torch.float32) if linear.is_fp8 else None
+        fc1 = self if self.gates else self.gated
+        if fc1 and fc1._handover is not None:
+            fc1._is_handed_over = fc1 is not self
+            call.handover = fc1._handover.data_ptr() if fc1.linear.finds_amax else 0
         native.run(Kind.FORWARD, call, sizes.forward, self.stream)
         moves.counts["forward"] += 1
         return y, saved
@@ -128,15 +158,19 @@ class Layer(moves.Member):
         kept: Sequence[Any],
         target: tuple[Tensor, bool] | None,
         needs_dbias: bool,
-        scaler: Any,
     ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
         """The gradients of the input, gamma, beta and the bias.
 
-        `kept` are the input, the weight or in FP8 its transpose, its `scale_inv`, gamma and the
-        saved block. `target` gets the wgrad, and says whether that is added. `scaler` is dy's.
+        `kept` are the input, the weight or in FP8 its transpose, its `scale_inv`, gamma, the saved
+        block and any gated layer's output. `target` gets the wgrad, and says whether that is added.
         """
-        linear, dy, (x, weight, weight_scale_inv, gamma, saved) = self.linear, dy.contiguous(), kept
-        dx, call = dy.new_empty(linear.x_shape), native.Call(*linear.backward_words)
+        x, weight, weight_scale_inv, gamma, saved, gate_up = kept
+        linear, dy, call, gated = self.linear, dy.contiguous(), self._backward_call(), None
+        if self.gated:
+            gate_up, gated = gate_up.contiguous(), self.gated._backward_call()
+            gated.y = gate_up.data_ptr()
+            moves.counts["SwiGLU"] += 1
+        dx = dy.new_empty(gate_up.shape if gated else linear.x_shape)
         call.weight, call.y, call.dx = weight.data_ptr(), dy.data_ptr(), dx.data_ptr()
         dgamma = dbeta = dbias = dweight = recast = None
         if x is not None:
@@ -144,7 +178,7 @@ class Layer(moves.Member):
         if saved is not None:
             call.saved = saved.data_ptr()
         if weight_scale_inv is not None:
-            _give_scales(call, weight_scale_inv, scaler)
+            call.weight_scale_inv = weight_scale_inv.data_ptr()
         if linear.description.recast:
             recast = moves.allocate(linear.description.recast, dy)
             call.recast = recast.data_ptr()
@@ -157,13 +191,20 @@ class Layer(moves.Member):
         if target:
             dweight, call.accumulates = target
             call.dweight, call.dweight_is_fp32 = dweight.data_ptr(), self._is_fp32(dweight)
-        if needs_dbias and dweight is not None and (scaler or not linear.is_fp8):
+        if needs_dbias and dweight is not None and (self.gradient_scaler or not linear.is_fp8):
             dbias = (dy if linear.is_fp8 else dweight).new_empty(dy.shape[-1])
             call.dbias = dbias.data_ptr()
         elif needs_dbias:
             dbias = dy.sum(tuple(range(dy.dim() - 1)))
-        self.run_backward(call, x, [dweight, saved, recast])
+        self.run_backward(call, gated, x, [dweight, saved, recast])
         return dx, dgamma, dbeta, dbias
+
+    def _backward_call(self) -> Any:
+        call = native.Call(*self.linear.backward_words)
+        _give_scales(call, self.gradient_scaler)
+        if self._is_handed_over and self._handover is not None:
+            call.handover = self._handover.data_ptr()
+        return call
 
     def _is_fp32(self, dweight: Tensor) -> bool:
         linear, dtype = self.linear, dweight.dtype
@@ -178,7 +219,6 @@ class Layer(moves.Member):
         return dtype is torch.float32
 
 
-def _give_scales(call: Any, weight_scale_inv: Tensor, scaler: Any) -> None:
-    call.weight_scale_inv = weight_scale_inv.data_ptr()
+def _give_scales(call: Any, scaler: Any) -> None:
     if scaler:
         call.scale, call.amax = scaler.scale.data_ptr(), scaler.amax.data_ptr()

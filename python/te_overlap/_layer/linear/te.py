@@ -25,8 +25,8 @@ from transformer_engine.pytorch.tensor.float8_tensor import (
 )
 
 from .. import buffers, guard, rules
-from . import moves
-from .passes import DTYPES, Activation, Cast, Fp8, Layer, Linear, Norm
+from . import megatron, moves
+from .passes import DTYPES, Activation, Cast, Fp8, Layer, Linear, Norm, can_gate
 
 # The most kinds of call that a buffer remembers. Each count of tokens is another.
 _MAX_KINDS = 1024
@@ -111,6 +111,8 @@ class _Kind(NamedTuple):
     """Whether the last linear's wgrad may be held back, if its weight is under Megatron's DDP."""
     has_own_gelu: bool = False
     """TE adds this GELU's bias in a compiled function, which runs between the two linears."""
+    has_swiglu: bool = False
+    """The GEMMs of the two linears apply their activation."""
 
 
 def _cast(quantizer: Any) -> Cast | None:
@@ -169,14 +171,18 @@ def _new_kind(
     if tensors[1] is not None:
         margins = args.fwd_ln_sm_margin, args.bwd_ln_sm_margin
         norm = Norm(args.normalization == "RMSNorm", args.eps, args.zero_centered_gamma, margins)
-    flags, has_own_gelu = {flag for flag in function.flags if getattr(args, flag)}, False
+    flags = {flag for flag in function.flags if getattr(args, flag)}
+    has_own_gelu = has_swiglu = False
     parts: list[tuple[str, bool, Norm | Activation | None]]
     if not function.is_mlp:
         is_column = args.parallel_mode == "column"
         parts, served_flags = [(args.ub_name, is_column, norm)], _COLUMN if is_column else _ROW
     elif activation := _mlp_activation(args):
         has_own_gelu, served_flags = args.bias_gelu_fusion, _MLP
-        parts = [("fc1", True, norm), ("fc2", False, None if has_own_gelu else activation)]
+        is_swiglu = args.activation == "swiglu" and not has_own_gelu
+        has_swiglu = is_swiglu and tensors[4] is None and can_gate(tensors[3])
+        is_apart = has_own_gelu or has_swiglu
+        parts = [("fc1", True, norm), ("fc2", False, None if is_apart else activation)]
     else:
         return None
 
@@ -190,7 +196,7 @@ def _new_kind(
         sum_ = "wgrad" if is_column and not sums_with_dgrad else "dgrad"
         uses = "fprop", "dgrad" if is_trained else sum_, sum_
         used = [base._ub_communicators.get((f"{name}_{use}", _MODES[args.fp8])) for use in uses]
-        width = shape[-1] >> (isinstance(prologue, Activation) and prologue.is_gated)
+        width = shape[-1] >> bool(index and activation and activation.is_gated)
         is_served = (
             (type(weight) in _PLAIN_TENSORS or (fp8 and type(weight) is Float8Tensor))
             and weight.shape[1:] == (width,)
@@ -200,11 +206,12 @@ def _new_kind(
         if not is_served:
             return None
         if (sums_with_dgrad or flags == served_flags) and (is_column or shape[0] % ranks == 0):
+            shape = (*shape[:-1], width if has_swiglu else shape[-1])
             made.append(Linear(is_column, ranks, shape, weight, is_trained, prologue, fp8, used))
         shape = (shape[0] * ranks, *shape[1:-1], weight.shape[0])
     names = [name.removesuffix(rules.BORROWED) for name, _, _ in parts]
     may_hold = is_trained and args.fuse_wgrad_accumulation and not is_column
-    return _Kind(names, made, may_hold, has_own_gelu)
+    return _Kind(names, made, may_hold, has_own_gelu, has_swiglu)
 
 
 def _kind_of(function: _Function, args: Any, tensors: Sequence[Any]) -> _Kind | None:
@@ -257,7 +264,7 @@ def _kind_of(function: _Function, args: Any, tensors: Sequence[Any]) -> _Kind | 
 class _Projection(Layer):
     """One of a call's linears, with TE's FP8 state and `main_grad`."""
 
-    gradient_scaler = new_workspace = None
+    new_workspace = None
 
     def run(
         self,
@@ -267,6 +274,7 @@ class _Projection(Layer):
         parameter: Tensor,
         vectors: Sequence[Any],
         is_linear: bool,
+        gate_up: Tensor | None,
     ) -> tuple[Tensor, tuple[Any, ...]]:
         """The output, and the tensors for the backward pass. `state` reads the FP8 state."""
         self.parameter, self.needs_dbias = (
@@ -289,7 +297,8 @@ class _Projection(Layer):
             cast = self._cast_weight(args, of_weight, cached, needs_transpose)
             weight, for_dgrad, scale_inv = cast._data, cast._transpose, cast._scale_inv
         y, saved = self.forward(x, weight, scale_inv, vectors, scaler)
-        return y, (x if self.linear.needs_x else None, for_dgrad, scale_inv, vectors[0], saved)
+        kept_x = (x.detach() if self.gated else x) if self.linear.needs_x else None
+        return y, (kept_x, for_dgrad, scale_inv, vectors[0], saved, gate_up)
 
     def _cast_weight(self, args: Any, quantizer: Any, cached: Any, needs_transpose: bool) -> Any:
         if type(self.parameter) is Float8Tensor:
@@ -327,9 +336,7 @@ class _Projection(Layer):
                     zero=marks.get("zero_out_wgrad", False),
                     zero_tensor=marks.get("zero_tensor_dummy_wgrad", False),
                 )
-        dx, dgamma, dbeta, dbias = self.backward(
-            dy, kept, target, self.needs_dbias, self.gradient_scaler
-        )
+        dx, dgamma, dbeta, dbias = self.backward(dy, kept, target, self.needs_dbias)
         return dx, dgamma, dbeta, self.hand_over(dweight), dbias
 
 
@@ -339,26 +346,33 @@ def _forward(
     layers: Sequence[_Projection],
     args: Any,
     tensors: Sequence[Any],
+    gate_up: Tensor | None,
 ) -> tuple[Tensor, tuple[Any, ...]]:
-    """The output, and five tensors to save for each linear. The GELU's two come last."""
+    """The output, and six tensors to save for each linear. The GELU's two come last.
+
+    If the input is the SwiGLU of Megatron's fc1, `gate_up` is that linear's output.
+    """
     (x, gamma, beta, weight, bias, second_weight, _), states = tensors, function.fp8_states
     vectors = gamma, beta, None if kind.has_own_gelu else bias
-    y, kept = layers[0].run(args, states[0], x, weight, vectors, function is _LINEAR)
+    if kind.has_swiglu:
+        layers[0].gates, layers[1].gated = True, layers[0]
+    y, kept = layers[0].run(args, states[0], x, weight, vectors, function is _LINEAR, gate_up)
     if not function.is_mlp:
         return y, kept
     inner, for_gelu = (jit.bias_gelu_fused(y, bias), (y, bias)) if kind.has_own_gelu else (y, ())
-    y, more = layers[1].run(args, states[1], inner, second_weight, (None, None, None), False)
+    gate_up, inner = layers[0].take_swiglu() or (None, inner)
+    y, more = layers[1].run(args, states[1], inner, second_weight, (None,) * 3, False, gate_up)
     return y, (*kept, *more, *for_gelu)
 
 
 def _gradients(layers: Sequence[_Projection], dy: Tensor, kept: Sequence[Any]) -> tuple[Any, ...]:
     if len(layers) == 1:
         return layers[0].gradients(dy, kept)
-    dinner, _, _, dsecond, _ = layers[1].gradients(dy, kept[5:10])
-    if not kept[10:]:
-        return *layers[0].gradients(dinner, kept[:5]), dsecond, None
-    dbias, dinner = jit.bgrad_dgelu_fused(dinner, *kept[10:])
-    return *layers[0].gradients(dinner, kept[:5])[:4], dbias, dsecond, None
+    dinner, _, _, dsecond, _ = layers[1].gradients(dy, kept[6:12])
+    if not kept[12:]:
+        return *layers[0].gradients(dinner, kept[:6]), dsecond, None
+    dbias, dinner = jit.bgrad_dgelu_fused(dinner, *kept[12:])
+    return *layers[0].gradients(dinner, kept[:6])[:4], dbias, dsecond, None
 
 
 def _outputs(function: _Function, layers: Sequence[_Projection], y: Tensor) -> tuple[Any, ...]:
@@ -373,11 +387,11 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *inputs: Any) -> Tensor:
         """The last input is the token of `moves.pair`, or None."""
-        ctx.function, _, ctx.layers, args, _ = call
+        ctx.function, _, ctx.layers, args, _, _ = call
         y, kept = _forward(*call)
         ctx.save_for_backward(*kept)
         for index, layer in enumerate(ctx.layers):
-            layer.enter(ctx, kept[5 * index + 4])
+            layer.enter(ctx, kept[6 * index + 4])
         # The first FP8 module of a forward pass updates the scales at the end of the backward pass.
         ctx.updates_scales = (
             args.fp8 and any(ctx.needs_input_grad) and _common.check_fp8_reduce_and_update()
@@ -440,9 +454,11 @@ def _take_over(
         may_hold = kind.may_hold and "grad_added_to_main_grad" in vars(weight)
         token = moves.pair(kind.names[-1], layers[-1] if layers else None, weight, may_hold)
         if layers:
-            return _outputs(
-                function, layers, _run_node((function, kind, layers, args, tensors), *own, token)
-            )
+            gate_up = megatron.join(layers[0], tensors[0], tensors[4])
+            if gate_up is not None:
+                own[function.input] = gate_up
+            call = function, kind, layers, args, tensors, gate_up
+            return _outputs(function, layers, _run_node(call, *own, token))
         if token is not None:
             own[function.input] = moves.tie(own[function.input], token)
         return te_apply(*own, args)
@@ -454,7 +470,9 @@ def _take_over(
         if not (kind and kind.linears):
             return te_forward(ctx, *inputs)
         layers = [_Projection(it) for it in kind.linears]
-        return _outputs(function, layers, _forward(function, kind, layers, inputs[-1], tensors)[0])
+        megatron.join(layers[0], tensors[0], tensors[4])
+        y, _ = _forward(function, kind, layers, inputs[-1], tensors, None)
+        return _outputs(function, layers, y)
 
     te_class.apply, te_class.forward = staticmethod(apply), staticmethod(forward)
     is_patched = _patch_detector(module, te_class, (*names, "general_gemm", "quantize_weight"))
@@ -473,6 +491,17 @@ def _vacating(get_ub: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
+def _finding_megatron(initialize_ub: Callable[..., None]) -> Callable[..., None]:
+    """Megatron imports TE before it has defined its MLP."""
+
+    @functools.wraps(initialize_ub)
+    def wrapper(*args: Any, **kwargs: Any) -> None:
+        megatron.install()
+        initialize_ub(*args, **kwargs)
+
+    return wrapper
+
+
 def install() -> None:
     if any(os.environ.get(name, "0") != "0" for name in _CUDNN_NORMS):
         return
@@ -487,3 +516,5 @@ def install() -> None:
             passes = f"_{stem}_forward_impl", f"_{stem}_backward_impl"
             _take_over(module, te_class, function, (*skipped, *passes))
     buffers.rebind("get_ub", _vacating(base.get_ub))
+    buffers.rebind("initialize_ub", _finding_megatron(base.initialize_ub))
+    megatron.install()

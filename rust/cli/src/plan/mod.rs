@@ -148,6 +148,7 @@ impl Model {
         problem.fusable = may_fuse.then_some(Fusable {
             kernel: (SM90.kernel)(Form::KMajor),
             result_bytes: 2,
+            spared_bytes: 0,
             forced: self.gemm == GemmKind::Fused,
         });
         Ok(problem)

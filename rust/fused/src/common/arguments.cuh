@@ -4,24 +4,16 @@
 //
 //   TILE_ROWS, WIDTH    rows and columns of a tile
 //   CLUSTER_SIZE        CTAs in a cluster, which make the same columns of neighbouring row blocks
-//   X_TYPE, W_TYPE      the inputs, and D_TYPE the result: one of the five types below
+//   X_TYPE, W_TYPE      the inputs, and D_TYPE the result: one of those in types.cuh
 //   W_MN_MAJOR          W is [k, m] (NN or NT), and not [m, k] (TN)
 //   X_MN_MAJOR          X is [k, rows] (NT), and not [rows, k]
 //   SPLIT_ACCUMULATION  each k block's FP8 products are added to the total in fp32
 //   ADDS_TO_RESULT      the epilogue's values, once rounded, are added to those that D holds
 //   IS_WHOLE            there is no collective, so no tile waits, or is counted or summed
+//   SWIGLU, SWIGLU_TYPE see swiglu.cuh
 #pragma once
 
-#include "base.cuh"
-
-#define DEVICE __device__ __forceinline__
-
-// The values of Rust's `DType`.
-#define FP32 1
-#define FP16 2
-#define BF16 3
-#define E4M3 4
-#define E5M2 5
+#include "../swiglu/swiglu.cuh"
 
 constexpr bool kIsFp8 = X_TYPE == E4M3 || X_TYPE == E5M2;
 constexpr bool kIsFp32Result = D_TYPE == FP32;
@@ -30,8 +22,6 @@ constexpr u32 kMaxRanks = 8;
 constexpr int kMaxOperands = 3;
 constexpr u32 kNone = ~0u;
 constexpr u64 kGaveUp = u64{1} << kMaxFlags;
-
-DEVICE u32 lane_id() { return threadIdx.x % 32; }
 
 // The words through which the kernel and the streams see each other. They start as 0.
 struct Progress {
@@ -72,6 +62,7 @@ struct Arguments {
   void *operands[kMaxOperands];  // The epilogue's.
   const uint4 *parts;            // [rank, row, column]: what the peers add to this rank's slot.
   uint4 *total;                  // [row, column]: the sum.
+  SwigluArguments swiglu;
   u64 patience_ns;
   u32 max_give_ups;
   u32 is_retry;

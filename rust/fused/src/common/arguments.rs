@@ -4,6 +4,7 @@ use te_overlap_device::{Address, Error, Launcher, Result, TensorMap, TiledTensor
 
 use super::{FusedLaunch, MAX_FLAGS, Matrix, Pass};
 use crate::epilogue::MAX_OPERANDS;
+use crate::swiglu::SwigluArguments;
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -37,6 +38,7 @@ pub(super) struct Arguments {
     pub operands: [Address; MAX_OPERANDS],
     pub parts: Address,
     pub total: Address,
+    pub swiglu: SwigluArguments,
     pub patience_ns: u64,
     pub max_give_ups: u32,
     pub is_retry: u32,
@@ -57,7 +59,7 @@ pub(super) struct Arguments {
     pub input_chunks: [InputChunk; MAX_FLAGS],
 }
 
-pub(super) fn narrow(value: usize) -> Result<u32> {
+pub(crate) fn narrow(value: usize) -> Result<u32> {
     let too_large = |_| Error::Invalid("the GEMM is too large for the fused kernel".into());
     u32::try_from(value).map_err(too_large)
 }
@@ -104,7 +106,7 @@ impl Arguments {
         let [x_box, w_box, d_box] = (call.generation.boxes)(&launch.variant());
         Ok(Self {
             x: map(call.x, tiling.peers.ranks, x_box)?,
-            w: map(call.w, 1, w_box)?,
+            w: map(call.w, if call.is_gated() { 2 } else { 1 }, w_box)?,
             d: map(call.epilogue.result, tiling.peers.ranks, d_box)?,
             progress: launch.progress.0,
             starved: launch.starved,
@@ -112,6 +114,7 @@ impl Arguments {
             operands: (call.epilogue.operands).map(|operand| operand.map_or(0, |it| it.address)),
             parts: launch.parts,
             total: launch.total,
+            swiglu: (call.swiglu).map_or(Ok(Default::default()), |it| it.arguments())?,
             patience_ns: launch.patience.as_nanos().try_into().unwrap_or(u64::MAX),
             max_give_ups: launch.max_give_ups,
             is_retry: is_retry.into(),

@@ -10,7 +10,8 @@ use te_overlap_plan::{Fusable, FusedKernel};
 
 use super::matrix::Matrix;
 use crate::epilogue::{Epilogue, EpilogueKind};
-use crate::{GENERATIONS, WholeTiles};
+use crate::swiglu::{self, SwigluKind};
+use crate::{GENERATIONS, Swiglu, WholeTiles};
 
 /// The kernel of one GPU generation.
 pub struct Generation {
@@ -19,13 +20,15 @@ pub struct Generation {
     /// Its one entry takes the `Arguments` of `arguments.cuh`.
     pub(crate) program: &'static Program,
     /// Threads in each block.
-    pub(crate) threads: u32,
+    pub(crate) threads: fn(&FusedVariant) -> u32,
     /// How many warps store a part of each tile, and count it.
     pub(crate) storing_warps: usize,
     /// Whether it takes a call's types and result.
     pub(crate) takes: fn(&FusedCall) -> bool,
     /// What the planner is told of each form.
     pub kernel: fn(Form) -> &'static FusedKernel,
+    /// The same where a tile has both gate and up of a [`Swiglu`].
+    pub(crate) gated_kernel: fn(Form) -> &'static FusedKernel,
     /// The rows and columns of the TMA boxes in which it moves X, W and the result.
     pub(crate) boxes: fn(&FusedVariant) -> [[usize; 2]; 3],
     /// The tile widths that it has for a GEMM that runs whole, the widest first.
@@ -83,6 +86,8 @@ pub struct FusedCall {
     pub scales: [Address; 2],
     /// What becomes of the product.
     pub epilogue: Epilogue,
+    /// What is then made of the rounded product, in an all-gather. See [`then`](Self::then).
+    pub swiglu: Option<Swiglu>,
 }
 
 impl FusedCall {
@@ -132,7 +137,35 @@ impl FusedCall {
                 adds_to_result: operands.accumulate,
                 ..epilogue
             },
+            swiglu: None,
         })
+    }
+
+    /// The call with a SwiGLU behind it, for an all-gather whose slots have `slot_rows`. `None` if
+    /// the kernel cannot apply that.
+    pub fn then(self, swiglu: Swiglu, slot_rows: usize) -> Option<Self> {
+        // A lane transposes four rows, which must be of one slot.
+        let has_whole_words = swiglu.result().columnwise.data == 0 || slot_rows.is_multiple_of(4);
+        let fits = swiglu.product() == self.epilogue.result
+            && self.epilogue.is_plain()
+            && has_whole_words
+            && !(swiglu.is_forward() && self.form == Form::MnMajor);
+        fits.then_some(Self {
+            swiglu: Some(swiglu),
+            ..self
+        })
+    }
+
+    /// Whether W has the rows of gate and then those of up, and each tile takes some of both.
+    pub(crate) fn is_gated(&self) -> bool {
+        self.swiglu.is_some_and(|swiglu| swiglu.is_forward())
+    }
+
+    pub(crate) fn kernel(&self) -> &'static FusedKernel {
+        match self.is_gated() {
+            true => (self.generation.gated_kernel)(self.form),
+            false => (self.generation.kernel)(self.form),
+        }
     }
 
     /// The product is `[n, m]`.
@@ -162,8 +195,9 @@ impl FusedCall {
             || self.epilogue.adds_to_result;
         let result_bytes = (result.columns * result.dtype.size()).checked_div(self.shape().m)?;
         (!is_only_whole && self.is_taken()).then(|| Fusable {
-            kernel: (self.generation.kernel)(self.form),
+            kernel: self.kernel(),
             result_bytes,
+            spared_bytes: self.swiglu.map_or(0, |swiglu| swiglu.bytes()),
             forced,
         })
     }
@@ -180,12 +214,13 @@ impl FusedCall {
     pub fn variant(&self, width: usize) -> FusedVariant {
         FusedVariant {
             program: self.generation.program,
-            kernel: (self.generation.kernel)(self.form),
+            kernel: self.kernel(),
             form: self.form,
             width,
             types: [self.x.dtype, self.w.dtype, self.epilogue.result.dtype],
             epilogue: self.epilogue.kind,
             adds_to_result: self.epilogue.adds_to_result,
+            swiglu: self.swiglu.map(|swiglu| swiglu.kind()),
             is_whole: false,
         }
     }
@@ -202,6 +237,7 @@ pub struct FusedVariant {
     pub(crate) types: [DType; 3],
     epilogue: &'static EpilogueKind,
     adds_to_result: bool,
+    pub(crate) swiglu: Option<SwigluKind>,
     is_whole: bool,
 }
 
@@ -211,6 +247,7 @@ impl FusedVariant {
         let [x_type, w_type, d_type] = self.types.map(|dtype| dtype as usize);
         let [x_mn_major, w_mn_major] = self.form.is_mn_major().map(usize::from);
         let splits = self.form == Form::SplitAccumulation;
+        let [swiglu_pass, swiglu_type] = swiglu::defines(self.swiglu);
         let defines = [
             ("WIDTH", self.width),
             ("TILE_ROWS", self.kernel.tile_rows),
@@ -223,6 +260,8 @@ impl FusedVariant {
             ("SPLIT_ACCUMULATION", splits.into()),
             ("ADDS_TO_RESULT", self.adds_to_result.into()),
             ("IS_WHOLE", self.is_whole.into()),
+            swiglu_pass,
+            swiglu_type,
         ];
         let (name, text) = ("epilogue.cuh", self.epilogue.source);
         work(Variant {
@@ -251,6 +290,12 @@ impl fmt::Display for FusedVariant {
         } else {
             "to"
         };
-        write!(f, "{x} x {w} {to} {d}{epilogue}, {form}, {width} wide")
+        write!(f, "{x} x {w} {to} {d}{epilogue}")?;
+        match self.swiglu {
+            Some(kind) if kind.is_forward => write!(f, " and through SwiGLU")?,
+            Some(kind) => write!(f, " and through SwiGLU's backward to {}", kind.result)?,
+            None => {}
+        }
+        write!(f, ", {form}, {width} wide")
     }
 }

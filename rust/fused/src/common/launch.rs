@@ -68,17 +68,17 @@ struct OneLaunch<'a>(&'a FusedLaunch, Pass<'a>);
 
 impl Kernel for OneLaunch<'_> {
     unsafe fn launch(&self, gpu: &dyn Launcher) -> Result<()> {
-        let (gemm, generation) = (&self.0.gemm, self.0.call.generation);
+        let (gemm, generation, variant) = (&self.0.gemm, self.0.call.generation, self.0.variant());
         let arguments = Arguments::of(self.0, self.1, gpu)?;
         let grid = Grid {
             blocks: narrow(gemm.tiling.kernel.cluster_size * gemm.clusters)?,
-            threads: generation.threads,
+            threads: (generation.threads)(&variant),
             shared_bytes: generation.program.max_shared_bytes,
         };
         // SAFETY: the struct is the kernel's one parameter, and the caller vouches for the ranges.
         let launch =
             |source: Variant| unsafe { gpu.launch(source, 0, grid, &[Argument::of(&arguments)]) };
-        self.0.variant().with_source(launch)
+        variant.with_source(launch)
     }
 
     unsafe fn host_twin(&self) -> HostTwin {

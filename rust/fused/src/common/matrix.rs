@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use te_overlap_device::{Address, DType, host_memory};
+use te_overlap_gemm::RawTensor;
 
 /// A dense row-major matrix in device memory.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Matrix {
     /// Its first element.
     pub address: Address,
@@ -15,6 +16,24 @@ pub struct Matrix {
     pub columns: usize,
     /// Their type.
     pub dtype: DType,
+}
+
+impl From<RawTensor> for Matrix {
+    /// Its row-wise elements.
+    fn from(tensor: RawTensor) -> Self {
+        Self {
+            address: tensor.rowwise.data,
+            rows: tensor.rows,
+            columns: tensor.cols,
+            dtype: tensor.dtype,
+        }
+    }
+}
+
+pub(crate) fn round(dtype: DType, values: &mut [f32]) {
+    let mut bytes = vec![0; values.len() * dtype.size()];
+    dtype.encode(values, &mut bytes);
+    dtype.decode(&bytes, values);
 }
 
 impl Matrix {

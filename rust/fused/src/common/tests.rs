@@ -3,12 +3,14 @@
 use std::mem::offset_of;
 
 use te_overlap_device::{DType, Source, Variant, compiler_messages};
+use te_overlap_gemm::RawTensor;
 
 use super::arguments::{Arguments, InputChunk, TileGroup};
 use super::flags::{GAVE_UP, Progress};
 use super::*;
-use crate::GENERATIONS;
 use crate::epilogue::{Epilogue, MAX_OPERANDS};
+use crate::swiglu::{SQUARE_SIDE, SwigluArguments};
+use crate::{GENERATIONS, Swiglu};
 
 /// The plain product of matrices with these types of X, W and the result.
 fn call(generation: &'static Generation, form: Form, types: [DType; 3]) -> FusedCall {
@@ -26,6 +28,7 @@ fn call(generation: &'static Generation, form: Form, types: [DType; 3]) -> Fused
         w,
         scales: [0; 2],
         epilogue: Epilogue::plain(d),
+        swiglu: None,
     }
 }
 
@@ -101,6 +104,28 @@ fn the_widest_whole_variants_compile_with_no_spill_or_other_warning() {
     }
 }
 
+/// The storers' registers are scarcest where they cast. Those of the forward pass load W in another way.
+#[test]
+#[ignore = "needs NVRTC"]
+fn the_widest_variants_with_a_swiglu_compile_and_agree_with_rust() {
+    use DType::{Bf16, E4M3, E5M2};
+    let tensor = |columns, dtype| RawTensor::new(0, 16, columns, dtype);
+    let mut cast = tensor(32, E5M2);
+    (cast.scale, cast.rowwise.scale_inv, cast.amax) = (4, 4, 4);
+    // SAFETY: neither is run.
+    let [forward, backward] = unsafe {
+        [
+            Swiglu::forward(tensor(16, Bf16), tensor(8, Bf16)),
+            Swiglu::backward(tensor(32, Bf16), tensor(16, Bf16), cast),
+        ]
+    };
+    for (form, swiglu) in [(Form::KMajor, forward), (Form::SplitAccumulation, backward)] {
+        let call = call(&crate::SM90, form, [E5M2, E4M3, Bf16]);
+        let call = call.then(swiglu.unwrap(), 4).unwrap();
+        assert_eq!(disagreements(&call, &shared_facts(&call)), "");
+    }
+}
+
 #[test]
 #[ignore = "needs NVRTC"]
 fn a_tile_that_needs_too_many_registers_is_a_warning() {
@@ -138,7 +163,8 @@ fn size_of_field<S, F>(_: fn(&S) -> &F) -> usize {
 /// All that is written down in both languages.
 fn shared_facts(call: &FusedCall) -> Facts {
     let (generation, kernel) = (call.generation, call.fusable(true).unwrap().kernel);
-    let [_, _, d_box] = (generation.boxes)(&call.variant(widest(call)));
+    let variant = call.variant(widest(call));
+    let [_, _, d_box] = (generation.boxes)(&variant);
     let constants = [
         ("kMaxFlags", MAX_FLAGS),
         ("kMaxRanks", MAX_RANKS),
@@ -149,7 +175,8 @@ fn shared_facts(call: &FusedCall) -> Facts {
         ("BF16", DType::Bf16 as usize),
         ("E4M3", DType::E4M3 as usize),
         ("E5M2", DType::E5M2 as usize),
-        ("kThreads", generation.threads as usize),
+        ("kThreads", (generation.threads)(&variant) as usize),
+        ("kSquareSide", SQUARE_SIDE),
         ("kSharedBytes", generation.program.max_shared_bytes as usize),
         ("kMathWarpgroups", generation.storing_warps),
         ("kBlockBytes", kernel.k_block_bytes),
@@ -161,7 +188,8 @@ fn shared_facts(call: &FusedCall) -> Facts {
         layout!(Progress: ready stored storing accepted next_ticket started_clusters give_ups_running),
         layout!(TileGroup: end_ticket first_block end_block first_column columns swizzle urgent stores),
         layout!(InputChunk: first_block end_block first_k_block),
-        layout!(Arguments: x w d progress starved scales operands parts total patience_ns max_give_ups
+        layout!(SwigluArguments: gate_up result transpose scale scale_inv amax rows vectors),
+        layout!(Arguments: x w d progress starved scales operands parts total swiglu patience_ns max_give_ups
             is_retry gating_clusters ranks rank first_slot slot_rows slot_blocks m k_blocks first_ticket
             tickets counted_blocks first_summed_block input_chunk_mask tile_groups input_chunks),
     ]

@@ -11,11 +11,11 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use te_overlap_device::{Address, DType, futex, host_memory};
+use te_overlap_device::{Address, futex, host_memory};
 
 use super::flags::GAVE_UP;
-use super::{FusedLaunch, MAX_FLAGS, Matrix};
-use crate::epilogue::Tile;
+use super::{FusedLaunch, MAX_FLAGS, Matrix, round};
+use crate::{Swiglu, Tile};
 
 const POLL: Duration = Duration::from_micros(50);
 
@@ -29,12 +29,6 @@ struct Twin<'a> {
 unsafe fn word<'a>(address: Address) -> &'a AtomicU32 {
     // SAFETY: the words are aligned, and all access them atomically.
     unsafe { AtomicU32::from_ptr(address as _) }
-}
-
-fn round(dtype: DType, values: &mut [f32]) {
-    let mut bytes = vec![0; values.len() * dtype.size()];
-    dtype.encode(values, &mut bytes);
-    dtype.decode(&bytes, values);
 }
 
 pub(super) unsafe fn run(launch: &FusedLaunch, is_retry: bool) {
@@ -119,6 +113,10 @@ impl Twin<'_> {
                 if is_on_time == self.is_retry {
                     return;
                 }
+                if let Some(swiglu) = &call.swiglu {
+                    self.store_through(swiglu, &x, &slot.rows, columns);
+                    continue;
+                }
                 let mut tile = Tile {
                     rows: slot.rows,
                     columns: columns.clone(),
@@ -135,6 +133,30 @@ impl Twin<'_> {
                     false => (call.epilogue.result).write(&tile.rows, &tile.columns, &tile.values),
                 }
             }
+        }
+    }
+
+    unsafe fn store_through(
+        &self,
+        swiglu: &Swiglu,
+        x: &[f32],
+        rows: &Range<usize>,
+        columns: &Range<usize>,
+    ) {
+        let product = swiglu.product();
+        // SAFETY: the caller's.
+        unsafe {
+            if swiglu.is_forward() {
+                // A tile has the same columns of gate and of up.
+                let gate = columns.start / 2..columns.end / 2;
+                for half in [&gate, &swiglu.up_columns(&gate)] {
+                    product.write(rows, half, &self.multiply(x, half));
+                }
+                return swiglu.run_on_host(rows, &gate, None);
+            }
+            let mut incoming = self.multiply(x, columns);
+            round(product.dtype, &mut incoming);
+            swiglu.run_on_host(rows, columns, Some(&incoming));
         }
     }
 

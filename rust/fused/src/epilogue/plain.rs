@@ -19,4 +19,9 @@ impl Epilogue {
             operands: [None; MAX_OPERANDS],
         }
     }
+
+    /// Whether it has no code of its own.
+    pub(crate) fn is_plain(&self) -> bool {
+        *self.kind == PLAIN
+    }
 }

@@ -3,12 +3,13 @@
 // GEMM does neither.
 //
 // A scheduler warp deals out tiles, a loader warp fills the stages by TMA, eight math warps
-// multiply, and two storer warps store by TMA.
+// multiply, and storer warps store by TMA, or through a SwiGLU.
 
 #include "loader.cuh"
 #include "product.cuh"
 #include "storer.cuh"
 #include "sum.cuh"
+#include "swiglu_storer.cuh"
 
 // So many k blocks of the next tile lie between the steps of a tile's store, and of its sum.
 constexpr u32 kStoreSpacing = 3;
@@ -20,8 +21,10 @@ constexpr u32 kSumBlocks = 2 + kSumSpacing * (EarlySum::kVectors + LateSum::kVec
 DEVICE void multiply_tiles(const Arguments &arguments, Shared &shared, u32 warp) {
   const bool has_scales = kIsFp8 && arguments.scales[0] != nullptr;
   const float scale = has_scales ? __ldg(arguments.scales[0]) * __ldg(arguments.scales[1]) : 1.0f;
-  // Nothing waits for the tiles of a whole GEMM, so their moves are spread evenly.
-  const u32 store_spacing = IS_WHOLE ? arguments.k_blocks / (kMoves + 1) : kStoreSpacing;
+  // Nothing waits for the tiles of a whole GEMM or a SwiGLU, so their moves are spread evenly.
+  const u32 store_spacing = IS_WHOLE ? arguments.k_blocks / (kMoves + 1)
+                            : SWIGLU ? arguments.k_blocks / kMoves
+                                     : kStoreSpacing;
   Multiplier multiplier(shared, warp);
   TileQueue queue;
   Outgoing outgoing(shared, warp);
@@ -39,7 +42,7 @@ DEVICE void multiply_tiles(const Arguments &arguments, Shared &shared, u32 warp)
     multiplier.end(sums);
 
     outgoing.take(arguments, sums, scale, *tile);
-    if (IS_WHOLE) continue;
+    if (IS_WHOLE || SWIGLU) continue;
     // A tile outside the tensors is in no slot, and has nothing to sum.
     is_summed = tile->block >= arguments.first_summed_block && tile->slot == arguments.rank;
     if (tile->urgent && !is_summed) outgoing.flush();
@@ -75,7 +78,7 @@ extern "C" __global__ void __cluster_dims__(CLUSTER_SIZE, 1, 1) __launch_bounds_
     if (lane_id() < kMathWarpgroups * kMoveBuffers) {
       Handover &handover = shared.handovers[lane_id() / kMoveBuffers];
       init_barrier(&handover.full[lane_id() % kMoveBuffers], kWarpgroupWarps);
-      init_barrier(&handover.empty[lane_id() % kMoveBuffers], 1);
+      init_barrier(&handover.empty[lane_id() % kMoveBuffers], kStorers);
     }
     if (lane_id() == 0) init_barrier(&shared.tile_wanted, 1);
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
@@ -84,15 +87,21 @@ extern "C" __global__ void __cluster_dims__(CLUSTER_SIZE, 1, 1) __launch_bounds_
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
                    : "memory");
 
+  const auto store = [&] {
+    (SWIGLU ? store_through_swiglu : store_tiles)(arguments, shared, warp - kFirstStorerWarp);
+  };
   if (warp < kFirstMathWarp) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kOtherRegisters));
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kFirstRegisters));
     if (warp == kLoaderWarp) {
       load_tiles(arguments, shared, missed);
-    } else if (warp >= kFirstStorerWarp) {
-      store_tiles(arguments, shared, warp - kFirstStorerWarp);
+    } else if (kStorers == 1 && warp >= kFirstStorerWarp) {
+      store();
     } else if (schedules) {
       schedule_tiles(arguments, shared, arguments.is_retry ? draw_ticket(arguments) : ticket);
     }
+  } else if (kStorers > 1 && warp >= kFirstStorerWarp) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kFourthRegisters));
+    store();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kMathRegisters));
     multiply_tiles(arguments, shared, warp - kFirstMathWarp);

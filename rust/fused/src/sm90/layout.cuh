@@ -10,15 +10,20 @@ constexpr int kBlockK = kIsFp8 ? kBlockBytes : kBlockBytes / 2;
 // An MN-major operand lies in a stage as squares: a k block by as many columns.
 constexpr int kSquareBytes = kBlockK * kBlockBytes;
 
-// The first warpgroup loads, schedules and stores. Each of the other two multiplies 64 rows, and
-// has a storer warp of its own.
-constexpr int kThreads = 384;
-constexpr int kLoaderWarp = 0, kSchedulerWarp = 1, kFirstStorerWarp = 2, kFirstMathWarp = 4;
+// The first warpgroup loads, schedules and stores. Each of the next two multiplies 64 rows, and has
+// a storer warp of its own, which applies any SwiGLU. Two storers each keep up better with that,
+// and are then a fourth warpgroup. ptxas refuses the widest MMAs in so large a block.
+constexpr int kStorers = SWIGLU && WIDTH < 256 ? 2 : 1;  // For each math warpgroup.
+constexpr int kThreads = kStorers == 1 ? 384 : 512;
+constexpr int kLoaderWarp = 0, kSchedulerWarp = 1, kFirstMathWarp = 4;
+constexpr int kFirstStorerWarp = kStorers == 1 ? 2 : 12;
 constexpr int kMathWarps = 8, kMathWarpgroups = 2, kWarpgroupWarps = 4;
 constexpr int kWarpRows = TILE_ROWS / kMathWarps;
 
-// For each thread. The first warpgroup needs more where it waits for flags.
-constexpr int kMathRegisters = IS_WHOLE ? 240 : 232, kOtherRegisters = IS_WHOLE ? 24 : 40;
+// For each thread. The first warpgroup needs more where it waits for flags, or has a SwiGLU.
+constexpr int kFirstRegisters = IS_WHOLE ? 24 : SWIGLU && kStorers == 1 ? 88 : 40;
+constexpr int kFourthRegisters = kStorers == 1 ? 0 : 56;
+constexpr int kMathRegisters = (512 - kFirstRegisters - kFourthRegisters) / 16 * 8;
 
 // Split accumulation needs registers for the totals and for the MMAs' sums. At the widest they fit
 // only if the MMAs take half of the columns at a time.
@@ -46,8 +51,10 @@ constexpr int kBoxRowBytes = kBoxColumns * (kIsFp32Result ? 4 : 2);
 constexpr int kBoxBytes = kBoxRows * kBoxRowBytes;
 constexpr int kBoxRegisters = kWarpRows * kBoxRowBytes / 4 / 32;
 constexpr int kBoxes = WIDTH / kBoxColumns;
-constexpr int kLateBoxes =
-    kIsFp32Result ? least(kBoxes - 2, kSpareRegisters / kBoxRegisters) : kBoxes / 2;
+// A fourth warpgroup leaves no registers for late boxes.
+constexpr int kLateBoxes = kIsFp32Result  ? least(kBoxes - 2, kSpareRegisters / kBoxRegisters)
+                           : kStorers > 1 ? 0
+                                          : kBoxes / 2;
 constexpr int kEarlyBoxes = kBoxes - kLateBoxes;
 
 // A tile leaves in moves of so many boxes: in 16 bits, in halves. All SMs end their tiles at about

@@ -5,7 +5,8 @@ mod whole;
 use te_overlap_device::{DType, Program, source};
 use te_overlap_plan::{FusedKernel, KernelCosts};
 
-use crate::common::{Form, FusedCall, FusedVariant, Generation, MAX_FLAGS, MAX_RANKS};
+use crate::common::{Form, FusedCall, FusedVariant, Generation, MAX_FLAGS, MAX_RANKS, TYPES};
+use crate::swiglu::{self, SQUARE_SIDE};
 
 const TILE_ROWS: usize = 128;
 const K_BLOCK_BYTES: usize = 128;
@@ -16,13 +17,20 @@ const MATH_WARPGROUPS: usize = 2;
 pub static SM90: Generation = Generation {
     capability: 90,
     program: &PROGRAM,
-    threads: 384,
+    threads: |variant| match variant.swiglu {
+        Some(_) if variant.width < 256 => 512,
+        _ => 384,
+    },
     storing_warps: MATH_WARPGROUPS,
     takes,
     kernel: |form| match form {
         Form::KMajor => &K_MAJOR,
-        Form::MnMajor | Form::BothMnMajor => &MN_MAJOR,
+        Form::MnMajor | Form::BothMnMajor => &IN_SIXTY_FOURS,
         Form::SplitAccumulation => &SPLIT_ACCUMULATION,
+    },
+    gated_kernel: |form| match form {
+        Form::SplitAccumulation => &SPLIT_IN_SIXTY_FOURS,
+        _ => &IN_SIXTY_FOURS,
     },
     boxes,
     whole_widths: whole::widths,
@@ -36,6 +44,8 @@ static PROGRAM: Program = Program {
         source!("../common/flags.cuh"),
         source!("../common/scheduler.cuh"),
         source!("../epilogue/interface.cuh"),
+        TYPES,
+        swiglu::HEADER,
         source!("barrier.cuh"),
         source!("layout.cuh"),
         source!("loader.cuh"),
@@ -43,6 +53,7 @@ static PROGRAM: Program = Program {
         source!("store.cuh"),
         source!("storer.cuh"),
         source!("sum.cuh"),
+        source!("swiglu_storer.cuh"),
         source!("tile_queue.cuh"),
         source!("tma.cuh"),
         source!("wgmma.cuh"),
@@ -72,12 +83,16 @@ fn boxes(variant: &FusedVariant) -> [[usize; 2]; 3] {
     let (width, block_k) = (variant.width, K_BLOCK_BYTES / variant.types[0].size());
     let [is_x_mn_major, is_w_mn_major] = variant.form.is_mn_major();
     let x_rows = if is_x_mn_major { block_k } else { TILE_ROWS };
-    let w_rows = if is_w_mn_major { block_k } else { width };
+    let w_rows = match variant.swiglu {
+        Some(swiglu) if swiglu.is_forward => SQUARE_SIDE,
+        _ if is_w_mn_major => block_k / 2,
+        _ => width / 2,
+    };
     let has_wide_boxes = width.is_multiple_of(128) && variant.types[2] != DType::F32;
     let d_columns = if has_wide_boxes { 64 } else { 32 };
     [
         [x_rows, block_k],
-        [w_rows / 2, block_k],
+        [w_rows, block_k],
         [TILE_ROWS / MATH_WARPGROUPS, d_columns],
     ]
 }
@@ -94,10 +109,11 @@ static K_MAJOR: FusedKernel = kernel(
     &[width(256), width(224), width(192), width(160), width(128)],
     0.933,
 );
-/// W is loaded in boxes of 64 columns.
-static MN_MAJOR: FusedKernel = kernel(&[width(256), width(192), width(128)], 0.933);
+/// An MN-major W is loaded in boxes of 64 columns, and a gated W in two of 32.
+static IN_SIXTY_FOURS: FusedKernel = kernel(&[width(256), width(192), width(128)], 0.933);
 /// Two sets of accumulators must fit the registers.
 static SPLIT_ACCUMULATION: FusedKernel = kernel(&[width(192), width(160), width(128)], 0.99);
+static SPLIT_IN_SIXTY_FOURS: FusedKernel = kernel(&[width(192), width(128)], 0.99);
 
 const fn kernel(widths: &'static [(usize, f64)], mma_share: f64) -> FusedKernel {
     FusedKernel {

@@ -7,7 +7,7 @@
 
 // A lane's part of some boxes: elements of D, or in 16 bits pairs of them.
 using EarlyValues = u32[kEarlyBoxes * kBoxRegisters];
-using LateValues = u32[kLateBoxes * kBoxRegisters];
+using LateValues = u32[kLateBoxes > 0 ? kLateBoxes * kBoxRegisters : 1];
 
 // Of each eight columns a lane holds two, in two rows that are eight apart.
 DEVICE void round_tile(const Arguments &arguments, const Accumulators &sums, float scale,
@@ -37,6 +37,21 @@ DEVICE u32 box_address(u32 boxes, u32 row, u32 vector) {
   const u32 twist = kRowVectors == 8 ? row % 8 : row / 2 % 4;
   const u32 within = row * kRowVectors + (vector % kRowVectors ^ twist);
   return boxes + vector / kRowVectors * kBoxBytes + within * 16;
+}
+
+DEVICE uint4 load_shared(u32 from) {
+  uint4 vector;
+  asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(vector.x), "=r"(vector.y), "=r"(vector.z), "=r"(vector.w)
+               : "r"(from)
+               : "memory");
+  return vector;
+}
+
+DEVICE void store_shared(u32 to, uint4 vector) {
+  asm volatile("st.shared.v4.u32 [%0], {%1,%2,%3,%4};" ::"r"(to), "r"(vector.x), "r"(vector.y),
+               "r"(vector.z), "r"(vector.w)
+               : "memory");
 }
 
 // No store may still be reading these boxes.

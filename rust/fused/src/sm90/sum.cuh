@@ -19,15 +19,6 @@ DEVICE void prefetch_part(const uint4 *from) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
 }
 
-DEVICE uint4 load_own(u32 from) {
-  uint4 vector;
-  asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
-               : "=r"(vector.x), "=r"(vector.y), "=r"(vector.z), "=r"(vector.w)
-               : "r"(from)
-               : "memory");
-  return vector;
-}
-
 // The running sums of one vector. Adding to -0 changes nothing.
 struct Total {
   float2 pairs[4] = {{-0.0f, -0.0f}, {-0.0f, -0.0f}, {-0.0f, -0.0f}, {-0.0f, -0.0f}};
@@ -63,7 +54,7 @@ struct Half {
 
   DEVICE static u32 row(u32 i) { return (lane_id() + 32 * i) / kRowVectors; }
   DEVICE static u32 vector(u32 i) { return (lane_id() + 32 * i) % kRowVectors; }
-  DEVICE uint4 own(u32 i) const { return load_own(box_address(address, row(i), vector(i))); }
+  DEVICE uint4 own(u32 i) const { return load_shared(box_address(address, row(i), vector(i))); }
   DEVICE bool is_peer(u32 rank) const { return rank < arguments.ranks && rank != arguments.rank; }
   DEVICE u64 part_vectors() const { return u64{arguments.slot_rows} * (arguments.m / 8); }
 
@@ -134,7 +125,7 @@ struct Half {
 
 // Two sets of wide accumulators and the late half fill the registers.
 using EarlySum = Half<kEarlyBoxes, (SPLIT_ACCUMULATION && WIDTH > 160)>;
-using LateSum = Half<kLateBoxes, false>;
+using LateSum = Half<kBoxes / 2, false>;
 
 // Sums an outgoing tile, once the peers' parts are there. If the wait for them gives up, the tile
 // is moved below the slot's last row, where nothing is stored.

@@ -39,11 +39,10 @@ pub(super) fn tiles(call: &FusedCall, sms: usize) -> Option<WholeTiles> {
     };
     let (Shape { m, n, k }, epilogue, clusters) = (call.shape(), call.epilogue, sms / CLUSTER_SIZE);
     let full_waves = m as f64 * n as f64 / (CLUSTER_ROWS * WIDEST * clusters) as f64;
-    let is_plain = epilogue.operands.iter().all(Option::is_none);
     // In a single wave no store is hidden.
     if clusters == 0
         || full_waves <= 1.0
-        || !is_plain
+        || !epilogue.is_plain()
         || (epilogue.adds_to_result && k < LEAST_K_TO_ADD)
     {
         return None;

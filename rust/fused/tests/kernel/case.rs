@@ -1,15 +1,15 @@
-//! One rank's fused GEMM. The test plays the streams and the peers, and multiplies by itself.
+//! One rank's fused GEMM. The test multiplies by itself.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use te_overlap_device::{Address, DType, Device, PitchedTransfer, Reach, Result, Stream};
+use te_overlap_device::{Address, DType, Device, Result, Stream};
 use te_overlap_fused::{Epilogue, EpilogueKind, Form, FusedCall, FusedLaunch, Matrix, Pass};
 use te_overlap_fused::{Generation, ProgressWords};
-use te_overlap_plan::{Action, Fusable, FusedKernel, Hardware, Operation, Plan};
-use te_overlap_plan::{Problem, Region, RowCopy, Scales, Schedule, Space, Step};
+use te_overlap_plan::{Fusable, FusedKernel, Hardware, Operation, Plan, Problem, Scales, Schedule};
 
 use crate::buffer::Buffer;
+use crate::numbers::{decode, encode, numbers};
+use crate::streams::{Call, Peers, Streams};
 
 /// Bytes behind each result, which must stay as they are.
 pub const GUARD: usize = 4096;
@@ -28,43 +28,6 @@ static ADD_TO_RESULT: EpilogueKind = EpilogueKind {
     },
 };
 
-/// When the peers' data comes.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Peers {
-    /// While the kernel waits. The first launch alone must then be right.
-    Prompt,
-    /// After the first launch has given up and ended.
-    Late,
-    /// The first input chunks before the launch, and the others as `Late`.
-    PartlyLate,
-    /// While the kernel waits with a patience of so many microseconds, which may or may not suffice.
-    Racing(u64),
-    /// Once the kernel's start event has come, as in a graph. The kernel may have given up by then if
-    /// it `lacks_sms`.
-    BehindStart { lacks_sms: bool },
-}
-
-pub type Work<'a> = &'a dyn Fn() -> Result<()>;
-
-#[derive(Clone, Copy)]
-pub struct Call<'a> {
-    pub clusters: usize,
-    pub peers: Peers,
-    /// Runs the first launch and its streams, such as beside other work.
-    pub around: &'a dyn Fn(Work) -> Result<()>,
-}
-
-impl Call<'_> {
-    pub fn alone(clusters: usize, peers: Peers) -> Self {
-        let around = &|work: Work| work();
-        Self {
-            clusters,
-            peers,
-            around,
-        }
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Ending {
     Plain,
@@ -75,11 +38,11 @@ pub enum Ending {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Variant {
-    form: Form,
-    width: usize,
+    pub form: Form,
+    pub width: usize,
     /// Of X, W and D.
-    types: [DType; 3],
-    ending: Ending,
+    pub types: [DType; 3],
+    pub ending: Ending,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -174,34 +137,10 @@ pub fn cases(variant: Variant, scale: usize) -> Vec<Case> {
     cases
 }
 
-/// Integers from -2 to 2, which every type has, and whose sums FP8's accumulators keep exact.
-pub fn numbers(seed: u32, count: usize) -> Vec<f32> {
-    let mut state = seed.wrapping_mul(0x9e37_79b9) | 1;
-    let next = || {
-        state ^= state << 13;
-        state ^= state >> 17;
-        state ^= state << 5;
-        f32::from((state % 5) as u8) - 2.0
-    };
-    std::iter::repeat_with(next).take(count).collect()
-}
-
 /// Powers of two, of which neighbours differ, and so do most that are a tile or a slot apart.
 fn row_scales(count: usize) -> Vec<f32> {
     let powers = [0.5, 2.0, 1.0, 0.25, -1.0, 4.0, -0.5];
     powers.into_iter().cycle().take(count).collect()
-}
-
-pub fn encode(dtype: DType, values: &[f32]) -> Vec<u8> {
-    let mut bytes = vec![0; values.len() * dtype.size()];
-    dtype.encode(values, &mut bytes);
-    bytes
-}
-
-pub fn decode(dtype: DType, bytes: &[u8]) -> Vec<f32> {
-    let mut values = vec![0.0; bytes.len() / dtype.size()];
-    dtype.decode(bytes, &mut values);
-    values
 }
 
 impl Case {
@@ -210,7 +149,7 @@ impl Case {
     }
 
     /// Of the plans with the case's width and way, one with the most steps.
-    fn plan(&self, generation: &Generation) -> Plan {
+    pub fn plan(&self, generation: &Generation) -> Plan {
         let (variant, size) = (self.variant, self.variant.types[0].size());
         let kernel = (generation.kernel)(variant.form);
         let widths = vec![(variant.width, 1.0)].leak();
@@ -220,6 +159,7 @@ impl Case {
             fusable: Some(Fusable {
                 kernel,
                 result_bytes: 2,
+                spared_bytes: 0,
                 forced: true,
             }),
             operand_bytes: size,
@@ -240,7 +180,7 @@ impl Case {
     }
 
     /// The call on matrices at the addresses of X, W, D and the bias, and of X's and W's scales.
-    fn call(
+    pub fn call(
         &self,
         device: &dyn Device,
         [x, w, d, bias]: [Address; 4],
@@ -268,6 +208,7 @@ impl Case {
             } else {
                 scales
             },
+            swiglu: None,
             epilogue: match self.variant.ending {
                 Ending::Plain => Epilogue::plain(result),
                 Ending::Bias => Epilogue::bias(result, matrix(bias, 1, m, d_type)).unwrap(),
@@ -303,7 +244,7 @@ impl Case {
     }
 
     /// Adds the product to `d`, and rounds.
-    fn product(&self, x: &[f32], w: &[f32], mut d: Vec<f32>) -> Vec<f32> {
+    pub fn product(&self, x: &[f32], w: &[f32], mut d: Vec<f32>) -> Vec<f32> {
         let (m, k, variant) = (self.m, self.k, self.variant);
         let rows = x.len() / k;
         let scaled = |values: &[f32], scales: &[f32]| {
@@ -326,6 +267,15 @@ impl Case {
             );
         }
         decode(variant.types[2], &encode(variant.types[2], &d))
+    }
+
+    /// X or its scales, while the peers' have yet to arrive if they `travel`.
+    pub fn at_first(&self, values: &[f32], travel: bool) -> Vec<f32> {
+        let mut first = values.to_vec();
+        let slots = first.chunks_mut(values.len().div_ceil(self.ranks));
+        let missing = (slots.enumerate()).filter(|(rank, _)| travel && *rank != self.rank);
+        missing.for_each(|(_, slot)| slot.fill(STALE));
+        first
     }
 
     /// Makes one call after another, and checks every byte that they may write.
@@ -363,110 +313,39 @@ impl Case {
         let (w, bias) = (upload(w_type, &w), upload(d_type, &bias));
         let [x_scales, w_scales] = self.scales();
         let w_scales = Buffer::of_f32(device, &w_scales);
-        let progress = Buffer::new(device, &[0; ProgressWords::BYTES]);
         let mut give_ups_running = 0;
         let gathers = self.operation.gathers();
-        // The peers' side is host memory, which a GPU's copy engines reach with no SM.
         let theirs = match gathers {
             true => encode(x_type, &x),
             false => encode(d_type, &parts),
         };
-        let with_scales = [&theirs[..], &encode(DType::F32, &x_scales)].concat();
-        let (_keep, outside) = device.allocate_host(with_scales.len() + theirs.len())?;
-        let (incoming, outgoing) = (outside.address(), outside.address() + with_scales.len());
-        // SAFETY: both have that size, and outlive the wait.
-        unsafe {
-            device.copy(
-                incoming,
-                with_scales.as_ptr() as Address,
-                with_scales.len(),
-                Stream::NULL,
-            )?
-        };
-        device.finish_all()?;
+        let streams = Streams::new(
+            device,
+            &plan,
+            &[&theirs[..], &encode(DType::F32, &x_scales)].concat(),
+        )?;
         self.compile(&**device)?;
 
-        for &Call {
-            clusters,
-            peers,
-            around,
-        } in calls
-        {
-            let at_first = |values: &[f32], travel: bool| {
-                let mut first = values.to_vec();
-                let slots = first
-                    .chunks_mut(values.len().div_ceil(self.ranks))
-                    .enumerate();
-                let missing = slots.filter(|(rank, _)| travel && *rank != self.rank);
-                missing.for_each(|(_, slot)| slot.fill(STALE));
-                first
-            };
-            let x_scales = at_first(&x_scales, plan.problem.gathers_scales());
+        for call in calls {
+            let (clusters, peers) = (call.clusters, call.peers);
+            let x_scales = self.at_first(&x_scales, plan.problem.gathers_scales());
             let x_scales = Buffer::of_f32(device, &x_scales);
             let (x, parts) = (
-                upload(x_type, &at_first(&x, gathers)),
+                upload(x_type, &self.at_first(&x, gathers)),
                 guarded(&vec![STALE; rows * self.m]),
             );
             let (d, total) = (guarded(&first_d), guarded(&vec![f32::NAN; slot_size]));
             let starved = Buffer::new(device, &[0; 4]);
-            let mut gemm = plan.schedule.fused_gemm().unwrap().clone();
-            Arc::make_mut(&mut gemm).clusters = clusters;
-            let is_late = matches!(peers, Peers::Late | Peers::PartlyLate);
+            let addresses = [&x, &w, &d, &bias].map(Buffer::address);
+            let scales = [&x_scales, &w_scales].map(Buffer::address);
             let launch = FusedLaunch {
-                call: self.call(
-                    &**device,
-                    [&x, &w, &d, &bias].map(Buffer::address),
-                    [&x_scales, &w_scales].map(Buffer::address),
-                ),
-                gemm,
-                progress: ProgressWords(progress.address()),
-                patience: Duration::from_micros(match peers {
-                    Peers::Late | Peers::PartlyLate => 1000,
-                    Peers::Racing(patience_us) => patience_us,
-                    Peers::Prompt | Peers::BehindStart { .. } => 20_000_000,
-                }),
                 starved: starved.address(),
-                max_give_ups: 2,
                 parts: parts.address(),
                 total: total.address(),
+                ..streams.launch(self.call(&**device, addresses, scales), call)
             };
-            let early_flags = match peers {
-                Peers::PartlyLate => launch.gemm.input_chunks.len() / 2,
-                _ => 0,
-            };
-            let flags = (1..)
-                .zip(&plan.steps)
-                .filter(|(_, step)| matches!(step.action, Action::SetReadyFlag { .. }));
-            let early_steps = flags.take(early_flags).last().map_or(0, |(end, _)| end);
-            let (early, rest) = plan.steps.split_at(early_steps);
-            let (main, side) = (device.create_stream(0)?, device.create_stream(0)?);
-            let (main, side) = (main.stream(), side.stream());
             // SAFETY: every range has the problem's size, and the buffers wait for the device.
-            around(&|| unsafe {
-                let play = |steps| {
-                    play_streams(
-                        &**device,
-                        &plan.problem,
-                        steps,
-                        &launch,
-                        [incoming, outgoing],
-                        side,
-                    )?;
-                    device.finish_stream(side)
-                };
-                play(early)?;
-                let start = device.create_event()?;
-                let start = matches!(peers, Peers::BehindStart { .. }).then_some(&start);
-                launch.queue(Pass::First(start), &**device, main)?;
-                if let Some(start) = start {
-                    device.wait(side, start, Reach::Local)?;
-                }
-                if is_late {
-                    device.finish_stream(main)?;
-                }
-                play(rest)?;
-                device.finish_stream(main)
-            })?;
+            unsafe { streams.run_first(&launch, call)? };
 
             let read = |buffer: &Buffer| decode(d_type, &buffer.read());
             let same = |a: f32, b: f32| a == b || (a.is_nan() && b.is_nan());
@@ -499,12 +378,12 @@ impl Case {
                 check(&format!("after the first launch, {what}"), found, &either);
             }
             // SAFETY: as for the first launch.
-            unsafe { launch.queue(Pass::Retry, &**device, main)? };
+            unsafe { launch.queue(Pass::Retry, &**device, Stream::NULL)? };
             // With the epilogue that accumulates, this also shows that no tile was stored twice.
             check("D", &read(&d), &wanted_d);
             check("the sum", &read(&total), &wanted_total);
 
-            let count = progress.read()[ProgressWords(0).give_ups_running()];
+            let count = streams.progress.read()[ProgressWords(0).give_ups_running()];
             let gave_up = count != 0;
             give_ups_running = if gave_up { give_ups_running + 1 } else { 0 };
             assert_eq!(
@@ -518,14 +397,14 @@ impl Case {
             ) {
                 assert_eq!(
                     gave_up,
-                    is_late && (gathers || self.sums),
+                    peers.are_late() && (gathers || self.sums),
                     "{self:?}, {peers:?}"
                 );
             }
             if !gathers {
                 // What was sent is what had been stored when its wait ended.
                 // SAFETY: D has that size, and waits for the device.
-                unsafe { device.copy(d.address(), outgoing, theirs.len(), Stream::NULL)? };
+                unsafe { device.copy(d.address(), streams.outgoing, theirs.len(), Stream::NULL)? };
                 let mut sent = read(&d);
                 sent[own.clone()].copy_from_slice(&wanted_d[own.clone()]);
                 check("what was sent", &sent, &wanted_d);
@@ -533,68 +412,4 @@ impl Case {
         }
         Ok(())
     }
-}
-
-/// Queues the copies, waits and ready flags of `steps` on one stream. Peers' rows come from `incoming`,
-/// and go to `outgoing`, which are laid out like the tensor that travels. Any scales follow the incoming rows.
-///
-/// # Safety
-/// The launch's ranges, and those two, must have the problem's sizes.
-unsafe fn play_streams(
-    device: &dyn Device,
-    problem: &Problem,
-    steps: &[Step],
-    launch: &FusedLaunch,
-    [incoming, outgoing]: [Address; 2],
-    stream: Stream,
-) -> Result<()> {
-    let transfer = |to: Address, from: Address, region: &Region| {
-        let pitch = match region.space.holds_scales() {
-            true => problem.scale_row_bytes(),
-            false => problem.row_bytes,
-        };
-        let columns = region.columns.clone().unwrap_or(0..pitch);
-        let offset = region.rows.start * pitch + columns.start;
-        PitchedTransfer {
-            to: to + offset,
-            to_pitch: pitch,
-            from: from + offset,
-            from_pitch: pitch,
-            width: columns.len(),
-            rows: region.rows.len(),
-        }
-    };
-    let moved = |from: &Region| match from.space {
-        Space::Staging => transfer(outgoing, launch.call.epilogue.result.address, from),
-        Space::Scales => {
-            let scales = launch.call.epilogue.operands[0].unwrap().address;
-            transfer(scales, incoming + problem.rows * problem.row_bytes, from)
-        }
-        _ => transfer(launch.call.x.address, incoming, from),
-    };
-    for step in steps {
-        // SAFETY: the caller's.
-        unsafe {
-            match &step.action {
-                Action::Copy { copies } => {
-                    let transfers = copies.iter().map(|RowCopy { from, .. }| moved(from));
-                    device.copy_pitched(&Vec::from_iter(transfers), stream)?;
-                }
-                Action::AwaitTiles { tile_group, .. } => {
-                    device.signal(&[launch.progress.await_tiles(*tile_group)], stream)?;
-                }
-                Action::SetReadyFlag { input_chunk } => {
-                    let senders = (0..problem.ranks).filter(|&rank| rank != problem.rank);
-                    let slots = senders.filter(|_| launch.gemm.sums).map(|rank| {
-                        let slot = Region::new(rank, Space::Buffer, problem.slots().of(rank));
-                        transfer(launch.parts, incoming, &slot)
-                    });
-                    device.copy_pitched(&Vec::from_iter(slots), stream)?;
-                    device.signal(&[launch.progress.set_ready_flag(*input_chunk)], stream)?;
-                }
-                _ => {}
-            }
-        }
-    }
-    Ok(())
 }

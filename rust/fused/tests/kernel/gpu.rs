@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use te_overlap_device::{Address, Argument, Device, Grid, HostTwin, Kernel};
 use te_overlap_device::{DeviceKind, Launcher, Program, Result, open_device, source};
 
-use crate::case::{Call, Peers, Work, cases, variants};
+use crate::case::{cases, variants};
+use crate::streams::{Call, Peers, Work};
 use crate::whole::WholeCase;
 
 /// Runs one test at a time, since each wants all SMs.

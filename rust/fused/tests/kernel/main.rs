@@ -10,9 +10,13 @@
 mod buffer;
 mod case;
 mod gpu;
+mod numbers;
+mod streams;
+mod swiglu;
 mod whole;
 
-use case::{Call, Peers, cases, variants};
+use case::{cases, variants};
+use streams::{Call, Peers};
 use te_overlap_device::open_host;
 
 #[test]

@@ -8,8 +8,10 @@ use te_overlap_fused::{FusedCall, Generation, SM90, WholeGemm, WholeTiles};
 use te_overlap_gemm::{Accumulation, RawOperands, RawTensor, Shape, swapped_if};
 
 use crate::buffer::Buffer;
-use crate::case::{GUARD, SCALES, Work, decode, encode, numbers};
+use crate::case::{GUARD, SCALES};
 use crate::gpu::on_gpu;
+use crate::numbers::{decode, encode, numbers};
+use crate::streams::Work;
 
 #[derive(Clone, Copy, Debug)]
 pub struct WholeCase {
@@ -42,6 +44,7 @@ fn variants() -> Vec<WholeCase> {
         (NT, [F16, F16, F32], false),
         (NT, [F16; 3], true),
         (NN, [Bf16; 3], false),
+        (NN, [Bf16; 3], true),
         (TN, [E4M3, E5M2, F32], true),
         (TN, [E4M3, E5M2, Bf16], true),
         (TN, [E4M3, E5M2, Bf16], false),

@@ -6,6 +6,7 @@ mod rank;
 mod reference;
 mod results;
 mod schedules;
+mod swiglu;
 #[path = "../../../overlap/examples/mlp/threads.rs"]
 mod threads;
 

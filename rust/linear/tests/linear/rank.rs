@@ -8,7 +8,7 @@ use te_overlap::engine::Engine;
 use te_overlap::{
     Array, Bootstrap, Collective, CpuGemm, DType, Device, DeviceKind, Group, Options,
 };
-use te_overlap::{OwnedStream, Result, Settings, Stream, open_device};
+use te_overlap::{GemmChoice, OwnedStream, Result, Settings, Stream, open_device};
 use te_overlap_linear::{Buffer, Gemms, HostKernels, Queue};
 use te_overlap_plan::Fit;
 
@@ -39,9 +39,14 @@ pub struct Rank {
 impl Rank {
     /// It plans for GEMMs whose time is their arithmetic alone, on a link of this speed.
     pub fn new(bootstrap: &dyn Bootstrap, link_gbps: f64) -> Self {
+        Self::choosing(bootstrap, link_gbps, GemmChoice::Auto)
+    }
+
+    pub fn choosing(bootstrap: &dyn Bootstrap, link_gbps: f64, gemm: GemmChoice) -> Self {
         let device = open_device(Some(DeviceKind::Host), 0).unwrap();
         let mut settings = Settings::default();
         (settings.timeout, settings.link_gbps) = (Some(Duration::from_secs(60)), Some(link_gbps));
+        settings.gemm = gemm;
         settings.cost_model = Some(
             "sm_gflops=5,tile_bytes=0.001,idle_loss=0.001"
                 .parse::<Fit>()

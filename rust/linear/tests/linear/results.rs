@@ -201,6 +201,7 @@ fn transformer_gradients(fp8: Option<Fp8>, moves: Moves) -> Vec<Vec<Vec<f32>>> {
                     later,
                     is_gathered,
                     earlier,
+                    gated: None,
                 },
             );
             assert_eq!(has_helped.unwrap(), earlier.is_some(), "{:?}", layer.linear);

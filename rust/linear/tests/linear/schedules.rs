@@ -34,6 +34,7 @@ fn every_pass() -> impl Iterator<Item = (Linear, Moves)> {
                 takes_wgrad,
                 is_gathered,
                 helps_earlier,
+                is_cast: false,
             },
         ))
     })

@@ -133,6 +133,7 @@ impl<'a> Call<'a> {
                 operands,
                 is_in_buffer: false,
                 has_common_scale: false,
+                swiglu: None,
                 gathered: None,
             })
         } else {

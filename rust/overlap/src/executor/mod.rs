@@ -98,6 +98,10 @@ impl Executor {
         or_fail_group(execution, || {
             self.queue_steps(execution, &mut begun, main)?;
             let has_results = begun.refusal.is_none();
+            if let (Some(swiglu), None) = (&execution.call.swiglu, execution.fused) {
+                // SAFETY: its maker has vouched for its tensors, and the main lane has had all GEMMs.
+                unsafe { execution.device().launch(swiglu, main)? };
+            }
             for result in execution.call.results.iter().filter(|_| has_results) {
                 // SAFETY: a result is the extent of one of the call's tensors, and the main lane has
                 // joined all others, after every peer has closed.

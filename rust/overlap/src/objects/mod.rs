@@ -141,6 +141,7 @@ impl PointToPoint {
             operands: *operands,
             is_in_buffer: true,
             has_common_scale: false,
+            swiglu: None,
             gathered: copy,
         });
         self.run(work, gemm, stream)

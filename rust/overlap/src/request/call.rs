@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 use te_overlap_device::{Address, DType};
+use te_overlap_fused::Swiglu;
 use te_overlap_gemm::{Accumulation, BlockScales, RawOperands, RawTensor, Scaling, Shape};
 use te_overlap_plan::{Problem, Scales};
 
@@ -40,6 +41,8 @@ pub(crate) struct Call<'a> {
     pub gemm: Option<Pieces>,
     /// The GEMM that applies GELU to the sum.
     pub activation: Option<RawOperands>,
+    /// What follows the GEMM of an all-gather.
+    pub swiglu: Option<Swiglu>,
     /// The type of what travels.
     pub dtype: DType,
     /// The type of the sum over ranks.

@@ -141,6 +141,7 @@ impl<'a> Context<'_, 'a> {
             capture: self.capture,
             gemm: None,
             activation: None,
+            swiglu: None,
             dtype: travels.dtype,
             sum_type: travels.dtype,
             buffers,

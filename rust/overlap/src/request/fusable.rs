@@ -25,7 +25,11 @@ impl Call<'_> {
             .all(|range| range.start.is_multiple_of(ALIGNMENT));
         // A library's sum follows all its GEMMs, and so may replace their inputs.
         let sums_apart = (all.extents().iter()).all(|(_, used)| !overlap(used, &memory.output));
-        FusedCall::of(generation, all, accumulation)
-            .filter(|_| sum_fits && is_aligned && sums_apart)
+        let call = FusedCall::of(generation, all, accumulation)
+            .filter(|_| sum_fits && is_aligned && sums_apart)?;
+        match self.swiglu {
+            Some(swiglu) => call.then(swiglu, self.problem.slots().block()),
+            None => Some(call),
+        }
     }
 }

@@ -27,6 +27,10 @@ impl<'a> Context<'_, 'a> {
             gemm.check(names)?;
             self.check_gemm_outside(&gemm, &travels)?;
         }
+        ensure!(
+            (work.swiglu).is_none_or(|swiglu| swiglu.product() == given.d.into()),
+            "the SwiGLU does not start from D"
+        );
         let gathered = self.check_gathered(work, &travels)?;
         if travels.rows == 0 {
             return Ok(None);
@@ -60,6 +64,8 @@ impl<'a> Context<'_, 'a> {
             let amax = gemm.d.dtype.is_fp8().then(|| scalar_extent(gemm.d.amax));
             let written = [Some(gemm.d.addresses()), epilogue, amax];
             call.results.extend(written.into_iter().flatten());
+            (call.results).extend(work.swiglu.map(|swiglu| swiglu.result().addresses()));
+            call.swiglu = work.swiglu;
         }
         Ok(Some(call))
     }

@@ -13,6 +13,7 @@ mod sum;
 
 use std::fmt;
 
+use te_overlap_fused::Swiglu;
 use te_overlap_gemm::{Names, Operands, Shape, Tensor};
 use te_overlap_plan::TailBasis;
 
@@ -57,6 +58,8 @@ pub struct GatherGemm<'a> {
     pub has_common_scale: bool,
     /// Gets the rows of all ranks, and their scales too if it has one for each row.
     pub gathered: Option<Tensor<'a>>,
+    /// Follows the GEMM, and has D as its product.
+    pub swiglu: Option<Swiglu>,
 }
 
 /// A GEMM whose products are summed over the ranks.

@@ -164,7 +164,7 @@ impl Hardware {
         self.overheads.kernel_us + self.memory_us(bytes as f64 * (inputs + 1) as f64)
     }
 
-    pub(super) fn memory_us(&self, bytes: f64) -> f64 {
+    pub(crate) fn memory_us(&self, bytes: f64) -> f64 {
         bytes / (self.memory_gbps * 1e3)
     }
 }

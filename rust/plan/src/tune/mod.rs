@@ -40,7 +40,7 @@ impl Plan {
         let fused = (proposed.into_iter().next()).map(|it| Self::new(problem, it, hardware));
         let to_beat = match fused {
             Some(plan) if fused::is_forced(problem) => return plan,
-            Some(ref plan) => price_of(plan, hardware),
+            Some(ref plan) => price_of(plan, hardware) - fused::spared_us(problem, hardware),
             None => f64::INFINITY,
         };
         best_of_library(problem, hardware, &tails, to_beat)

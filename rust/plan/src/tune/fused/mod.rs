@@ -54,6 +54,12 @@ pub(super) fn is_forced(problem: &Problem) -> bool {
     problem.fusable.is_some_and(|fusable| fusable.forced)
 }
 
+/// The time of the further kernel that library GEMMs need, if the fused GEMM does its work.
+pub(super) fn spared_us(problem: &Problem, hardware: &Hardware) -> f64 {
+    let bytes = problem.fusable.map_or(0, |fusable| fusable.spared_bytes);
+    hardware.memory_us(bytes as f64 * problem.rows as f64 * problem.m as f64)
+}
+
 /// A schedule with as many steps as the problem allows, for tests of small problems.
 pub(super) fn finest(problem: &Problem, hardware: &Hardware, tail: Tail) -> Option<Schedule> {
     let tiling = narrowest_tiling(problem, hardware).filter(|_| is_forced(problem))?;

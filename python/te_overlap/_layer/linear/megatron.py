@@ -1,0 +1,131 @@
+"""Lets the linears of Megatron's MLP apply the SwiGLU that it calls between them.
+
+Megatron's own forward still runs. fc1 writes the SwiGLU's result beside its output, and Megatron's
+function returns that. fc2's autograd node then leads straight to fc1's. So nothing else may use
+the two tensors in between, or wait for their gradients.
+"""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.nn.modules.module import _has_any_global_hook
+
+from . import moves
+from .passes import Layer
+
+_LINEARS = "megatron.core.extensions.transformer_engine"
+# Its hook only waits for the module's parameters.
+_DDP = "megatron.core.distributed.distributed_data_parallel"
+
+
+class _Mlp(threading.local):
+    """The forward call of an MLP that is under way."""
+
+    awaits_fc1 = False
+    fc1: Layer | None = None
+    gate_up: Tensor | None = None
+    result: Tensor | None = None
+
+
+_mlp = _Mlp()
+
+
+def join(layer: Layer, x: Tensor, bias: Tensor | None) -> Tensor | None:
+    """Enters a linear's forward call. For fc2, returns the tensor that gets `x`'s gradient."""
+    if _mlp.awaits_fc1:
+        _mlp.awaits_fc1 = False
+        if layer.linear.can_gate and bias is None:
+            _mlp.fc1, layer.gates = layer, True
+    elif x is _mlp.result and not layer.linear.is_column:
+        layer.gated = _mlp.fc1
+        return _mlp.gate_up
+    return None
+
+
+class _Known(torch.autograd.Function):  # type: ignore[misc]
+    """A SwiGLU whose result is there. Its backward runs only if fc2 has taken TE's path."""
+
+    @staticmethod
+    def forward(ctx: Any, gate_up: Tensor, known: tuple[Tensor, Callable[..., Tensor]]) -> Tensor:
+        ctx.save_for_backward(gate_up)
+        result, ctx.swiglu = known
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        gate_up = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            return torch.autograd.grad(ctx.swiglu(gate_up, None), gate_up, gradient)[0], None
+
+
+_known = moves.applier(_Known)
+
+
+def _wrap_swiglu(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @functools.wraps(original)
+    def swiglu(gate_up: Tensor, bias: Tensor | None, *options: Any, **named: Any) -> Tensor:
+        fc1 = None if is_dynamo_compiling() else _mlp.fc1
+        made = fc1.take_swiglu() if fc1 else None
+        is_plain = bias is None and not any(options) and not any(named.values())
+        if not (made and made[0] is gate_up and is_plain):
+            return original(gate_up, bias, *options, **named)
+        _mlp.gate_up, _mlp.result = gate_up, _known(gate_up, (made[1], original))
+        return _mlp.result
+
+    return swiglu
+
+
+def _is_unwatched(linear: Any) -> bool:
+    """Whether only Megatron's own code sees what goes into the module and comes out."""
+    return (
+        type(linear).__module__ == _LINEARS
+        and "forward" not in vars(linear)
+        and not (linear._forward_hooks or linear._backward_hooks or linear._backward_pre_hooks)
+        and all(
+            getattr(hook, "__module__", "") == _DDP for hook in linear._forward_pre_hooks.values()
+        )
+    )
+
+
+def _wrap_forward(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        config = self.config
+        if is_dynamo_compiling() or not (
+            self.activation_func is torch.nn.functional.silu
+            and config.gated_linear_unit
+            and config.bias_activation_fusion
+            and not (config.add_bias_linear or config.activation_func_fp8_input_store)
+            and _is_unwatched(self.linear_fc1)
+            and _is_unwatched(self.linear_fc2)
+            and not (_has_any_global_hook() or torch.is_anomaly_enabled())
+        ):
+            return original(self, *args, **kwargs)
+        _mlp.awaits_fc1 = True
+        try:
+            return original(self, *args, **kwargs)
+        finally:
+            if _mlp.fc1:
+                _mlp.fc1.take_swiglu()
+            vars(_mlp).clear()
+
+    return forward
+
+
+def install() -> None:
+    """Does nothing until Megatron has been imported, and nothing the second time."""
+    module: Any = sys.modules.get("megatron.core.transformer.mlp")
+    if hasattr(module, "MLP") and hasattr(module, "bias_swiglu_impl"):
+        _wrap(module)
+
+
+@functools.cache
+def _wrap(module: Any) -> None:
+    module.bias_swiglu_impl = _wrap_swiglu(module.bias_swiglu_impl)
+    module.MLP.forward = _wrap_forward(module.MLP.forward)
