@@ -5,7 +5,7 @@
 
 use te_overlap::engine::Engine;
 use te_overlap::process::guarded;
-use te_overlap::{CpuGemm, DeviceKind, Error, GemmChoice, Result, Stream};
+use te_overlap::{DeviceKind, Error, Result, Stream};
 use te_overlap_device::ensure;
 use te_overlap_linear::{Buffer, Call, Gemms, HostKernels, Kernels, Linear, Neighbours, Queue};
 use te_overlap_linear::{Sizes, Tensors, words};
@@ -122,17 +122,18 @@ pub(crate) unsafe fn run_linear(pass: usize, callback: &KernelCallback) -> Resul
                 sms: device.info().sms,
             },
         );
-        let is_library_only = any_object.core().group().gemm_choice() == GemmChoice::Library;
-        let whole = any_object.current.whole_gemm.filter(|_| !is_library_only);
-        let (kernels, gemms): (&dyn Kernels, _) = match (device.info().kind, any_object.backend) {
-            (DeviceKind::Host, _) => (&on_host, Gemms::Cpu(CpuGemm::new(device)?)),
-            (_, GemmBackend::Te(Some(runner))) => (&on_gpu, Gemms::CublasLt(runner, whole)),
-            _ => {
-                return Err(Error::Unavailable(
-                    "TE's cuBLASLt has not been found".into(),
-                ));
-            }
+        let kernels: &dyn Kernels = match device.info().kind {
+            DeviceKind::Host => &on_host,
+            _ => &on_gpu,
         };
+        let cublaslt = || match any_object.backend {
+            GemmBackend::Te(Some(runner)) => Ok(runner),
+            _ => Err(Error::Unavailable(
+                "TE's cuBLASLt has not been found".into(),
+            )),
+        };
+        let choice = any_object.core().group().gemm_choice();
+        let gemms = Gemms::of(&any_object.current, choice, cublaslt)?;
         // Autograd's thread may have no CUDA context yet, and any call on the device gives it the right one.
         device.capture_of(stream(pass.stream))?;
         let queue = Queue {

@@ -2,7 +2,7 @@
 
 use te_overlap::engine::{Engine, Reserved, View};
 use te_overlap::process::CurrentDevice;
-use te_overlap::{BufferShape, CpuGemm, DeviceKind, Error, GemmChoice, Result, Settings, Stream};
+use te_overlap::{BufferShape, Error, Result, Settings, Stream};
 use te_overlap_device::{Memory, Turns, ensure};
 use te_overlap_gemm::{CUBLASLT_FILES, WORKSPACE_BYTES};
 use te_overlap_linear::{Buffer, Call, Gemms, Linear, Neighbours, NoKernels, Parallelism};
@@ -46,19 +46,14 @@ pub struct Passes {
 
 impl Passes {
     pub fn new(current: &CurrentDevice, settings: &Settings) -> Result<Self> {
-        let device = &current.device;
-        let gemms = match device.info().kind {
-            DeviceKind::Host => Gemms::Cpu(CpuGemm::new(device)?),
-            _ => {
-                let whole = (current.whole_gemm).filter(|_| settings.gemm != GemmChoice::Library);
-                // PyTorch keeps its cuBLASLt out of the process's global symbols.
-                Gemms::CublasLt(current.cublaslt(&CUBLASLT_FILES)?, whole)
-            }
-        };
+        // PyTorch keeps its cuBLASLt out of the process's global symbols.
+        let gemms = Gemms::of(&current, settings.gemm, || {
+            current.cublaslt(&CUBLASLT_FILES)
+        })?;
         Ok(Self {
-            turns: Turns::new(device.clone())?,
+            turns: Turns::new(current.device.clone())?,
             gemms,
-            workspace: device.allocate_unzeroed(WORKSPACE_BYTES)?,
+            workspace: current.device.allocate_unzeroed(WORKSPACE_BYTES)?,
         })
     }
 }

@@ -32,6 +32,7 @@ pub use identity::{DeviceId, DeviceKind, GpuIdentity};
 pub use kernel::{Argument, Define, Grid, HostTwin, Kernel, Launcher};
 pub use kernel::{Program, Source, TensorMap, TiledTensor, Variant};
 pub use kernels::{CompareScales, CopyColumns, FoldMax, HostOnly, Increment, Poison};
+pub use kernels::{ExchangeWords, PeerWords};
 pub use kernels::{ScaleFromAmax, Sum};
 pub use library::Library;
 pub use mapping::{Mapping, Word};

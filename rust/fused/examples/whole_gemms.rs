@@ -14,7 +14,9 @@ use std::time::{Duration, Instant};
 use te_overlap_device::DType::{self, Bf16, E4M3, E5M2, F32};
 use te_overlap_device::{Address, Device, DeviceKind, Error, Memory, Result, Stream, open_device};
 use te_overlap_fused::WholeGemm;
-use te_overlap_gemm::{Accumulation, CublasLtRunner, RawOperands, RawTensor, WORKSPACE_BYTES};
+use te_overlap_gemm::{
+    Accumulation, CUBLASLT_FILES, CublasLtRunner, RawOperands, RawTensor, WORKSPACE_BYTES,
+};
 
 /// The power controller of an H100 swings with about this period.
 const TURN: Duration = Duration::from_secs(1);
@@ -105,7 +107,7 @@ impl Bench {
             )?
         };
         Ok(Self {
-            library: CublasLtRunner::new(&["libcublasLt.so.13", "libcublasLt.so.12"])?,
+            library: CublasLtRunner::new(&CUBLASLT_FILES)?,
             ours: WholeGemm::new(&device)?,
             workspace: device.allocate(WORKSPACE_BYTES)?,
             inputs: [
@@ -158,7 +160,7 @@ impl Bench {
         let workspace = self.workspace.address()..self.workspace.address() + WORKSPACE_BYTES;
         // SAFETY: the memory has room for every matrix, and all work is on one stream.
         unsafe {
-            let is_ours = may_be_ours && self.ours.queue(gemm, split, 0, stream)?;
+            let is_ours = may_be_ours && self.ours.queue(gemm, 1, split, 0, stream)?;
             if !is_ours {
                 self.library.queue(gemm, split, 0, workspace, stream)?;
             }

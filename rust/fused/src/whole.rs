@@ -61,13 +61,14 @@ impl WholeGemm {
     /// queued, and that a library is to run it. That follows from the shapes, types and alignments, but
     /// for a variant's first call under capture, where nothing is compiled.
     ///
-    /// A variant's first call [loads](Device::compile) it.
+    /// A may lie in several [`slices`](FusedCall::w_slices). A variant's first call [loads](Device::compile) it.
     ///
     /// # Safety
     /// The `operands` must be checked, and keep the rules of [`Device`].
     pub unsafe fn queue(
         &self,
         operands: &RawOperands,
+        slices: usize,
         accumulation: Accumulation,
         sms: usize,
         stream: Stream,
@@ -76,7 +77,7 @@ impl WholeGemm {
         let sms = if sms == 0 { all } else { sms.min(all) };
         let choose = |call: &FusedCall| (call.generation.whole_tiles)(call, sms);
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.queue_chosen(operands, accumulation, choose, stream) }
+        unsafe { self.queue_chosen(operands, slices, accumulation, choose, stream) }
     }
 
     /// As [`queue`](Self::queue), with these tiles, and even where a library would be faster.
@@ -86,22 +87,24 @@ impl WholeGemm {
     pub unsafe fn queue_as(
         &self,
         operands: &RawOperands,
+        slices: usize,
         accumulation: Accumulation,
         tiles: WholeTiles,
         stream: Stream,
     ) -> Result<bool> {
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.queue_chosen(operands, accumulation, |_| Some(tiles), stream) }
+        unsafe { self.queue_chosen(operands, slices, accumulation, |_| Some(tiles), stream) }
     }
 
     unsafe fn queue_chosen(
         &self,
         operands: &RawOperands,
+        slices: usize,
         accumulation: Accumulation,
         choose: impl FnOnce(&FusedCall) -> Option<WholeTiles>,
         stream: Stream,
     ) -> Result<bool> {
-        let Some(call) = self.call(operands, accumulation) else {
+        let Some(call) = self.call(operands, slices, accumulation) else {
             return Ok(false);
         };
         let Some(
@@ -150,9 +153,14 @@ impl WholeGemm {
     }
 
     /// `None` if the kernel does not take the operands.
-    fn call(&self, operands: &RawOperands, accumulation: Accumulation) -> Option<FusedCall> {
+    fn call(
+        &self,
+        operands: &RawOperands,
+        w_slices: usize,
+        accumulation: Accumulation,
+    ) -> Option<FusedCall> {
         let call = FusedCall::of(self.generation?, operands, accumulation)?;
-        let Shape { m, n, k } = call.shape();
+        let (call, Shape { m, n, k }) = (FusedCall { w_slices, ..call }, call.shape());
         (m > 0 && n > 0 && k > 0 && call.is_taken()).then_some(call)
     }
 

@@ -35,6 +35,7 @@ impl Queue<'_> {
         let (linear, x) = (call.linear, call.like_x(call.tensors.x));
         Operand {
             prologue: linear.prologue,
+            transpose: linear.fp8.map_or(0, |_| call.saved().input),
             uncast: ForwardScratch::at(linear, self.scratch).uncast,
             ..Operand::new(
                 x,
@@ -80,13 +81,11 @@ impl Queue<'_> {
                     self.stream,
                 )?;
             }
-            match saved.input {
-                0 => Ok(()),
-                to => self.copy(
-                    RawTensor::new(to, slot.rows, slot.cols, slot.dtype),
-                    slot.rowwise.data,
-                ),
+            if saved.input == 0 || input.transpose != 0 {
+                return Ok(());
             }
+            let kept = RawTensor::new(saved.input, slot.rows, slot.cols, slot.dtype);
+            self.copy(kept, slot.rowwise.data)
         }
     }
 
@@ -103,9 +102,7 @@ impl Queue<'_> {
             linear.inputs,
             linear.input_type(),
         );
-        let transpose = if linear.fp8.is_some() { saved.input } else { 0 };
         let input = Operand {
-            transpose,
             known_amax: call.tensors.handover,
             ..self.input(call, to)
         };

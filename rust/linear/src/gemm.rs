@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use te_overlap_device::{Address, Device, Result, Stream};
+use te_overlap::GemmChoice;
+use te_overlap::process::CurrentDevice;
+use te_overlap_device::{Address, Device, DeviceKind, Result, Stream};
 use te_overlap_fused::WholeGemm;
 use te_overlap_gemm::{Accumulation, CpuGemm, CublasLtRunner, Gemm, Names, Operands};
 
@@ -23,6 +25,19 @@ pub(crate) struct BoundGemm<'a> {
 }
 
 impl Gemms {
+    /// Those of the thread's device. On CUDA the library is what `cublaslt` gives.
+    pub fn of(
+        current: &CurrentDevice,
+        choice: GemmChoice,
+        cublaslt: impl FnOnce() -> Result<&'static CublasLtRunner>,
+    ) -> Result<Self> {
+        let whole = current.whole_gemm.filter(|_| choice != GemmChoice::Library);
+        match current.device.info().kind {
+            DeviceKind::Host => CpuGemm::new(&current.device).map(Self::Cpu),
+            _ => Ok(Self::CublasLt(cublaslt()?, whole)),
+        }
+    }
+
     pub(crate) fn bind<'a>(
         &'a self,
         device: &'a dyn Device,
@@ -38,20 +53,43 @@ impl Gemms {
     }
 }
 
+impl BoundGemm<'_> {
+    /// Queues it on te-overlap's kernel, if that is the faster. A lies in so many `slices` of the
+    /// contracted width, each a matrix of its own. False means that nothing has been queued.
+    pub fn run_whole(
+        &self,
+        operands: &Operands,
+        slices: usize,
+        sms: usize,
+        stream: Stream,
+    ) -> Result<bool> {
+        operands.check(self.device.info().id)?;
+        let Gemms::CublasLt(_, Some(whole)) = self.gemms else {
+            return Ok(false);
+        };
+        // SAFETY: they have just been checked.
+        unsafe {
+            whole.queue(
+                &operands.map(|it| *it),
+                slices,
+                self.accumulation,
+                sms,
+                stream,
+            )
+        }
+    }
+}
+
 impl Gemm for BoundGemm<'_> {
     fn fused_accumulation(&self) -> Option<Accumulation> {
         Some(self.accumulation)
     }
 
     fn run(&self, operands: &Operands, sms: usize, stream: Stream) -> Result<()> {
-        operands.check(self.device.info().id)?;
-        if let Gemms::CublasLt(_, Some(whole)) = self.gemms
-            // SAFETY: they have just been checked.
-            && unsafe { whole.queue(&operands.map(|it| *it), self.accumulation, sms, stream)? }
-        {
+        if self.run_whole(operands, 1, sms, stream)? {
             return Ok(());
         }
-        // SAFETY: the same.
+        // SAFETY: that has checked them.
         unsafe { self.run_checked(operands, sms, stream) }
     }
 

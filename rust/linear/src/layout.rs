@@ -82,8 +82,7 @@ pub(crate) struct Saved {
     pub mean: Address,
     /// The same for the reciprocal of the standard deviation.
     pub rsigma: Address,
-    /// What the wgrad needs of the GEMM's input, unless that is the layer's input. A row-parallel
-    /// layer in FP8 has its transpose.
+    /// What the wgrad needs of the GEMM's input, unless that is the layer's input. In FP8 it is transposed.
     pub input: Address,
     end: Address,
 }
@@ -120,7 +119,6 @@ impl Saved {
 /// Stands in for [`Saved::input`] in a layer that casts its input again.
 pub(crate) struct Recast {
     pub input: Address,
-    /// For a row-parallel layer.
     pub transpose: Address,
     end: Address,
 }
@@ -130,7 +128,7 @@ impl Recast {
         let (mut cursor, recasts) = (Cursor(start), linear.recasts_input());
         Self {
             input: cursor.take_if(recasts, linear.input_count()),
-            transpose: cursor.take_if(recasts && !linear.is_column(), linear.input_count()),
+            transpose: cursor.take_if(recasts, linear.input_count()),
             end: cursor.0,
         }
     }
@@ -166,7 +164,7 @@ pub(crate) struct BackwardScratch {
     pub gradient: Address,
     /// The same, transposed.
     pub gradient_transpose: Address,
-    /// The transpose of what has been gathered in FP8, for one wgrad after another. It has
+    /// The transpose of all tokens' rows in FP8, for one wgrad after another. It has
     /// `transpose_bytes`, and before that holds the partial sums of a bias gradient.
     pub transpose: Address,
     pub transpose_bytes: usize,

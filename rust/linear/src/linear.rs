@@ -198,6 +198,10 @@ impl Linear {
                     .all(|size| size.is_multiple_of(16)),
                 "FP8 needs multiples of 16, not {tokens} tokens and a weight of [{outputs}, {inputs}]"
             );
+            ensure!(
+                tokens.is_multiple_of(8 * ranks),
+                "FP8 needs a multiple of 8 tokens on each of {ranks} ranks, not {tokens} in all"
+            );
         }
         Ok(())
     }

@@ -138,8 +138,8 @@ impl Queue<'_> {
                 z.amax = own.rowwise.data;
                 self.launch(Kernel::Amax { x: from, z })?;
             }
-            if let Some(table) = table {
-                table.all_gather_in_line(self.stream)?;
+            if let Some(engine) = operand.gatherer {
+                engine.gather_scale_table(self.stream)?;
             }
             let scale = ScaleFromAmax {
                 amaxes: all.rowwise.data,

@@ -25,7 +25,7 @@ pub enum Work {
     Cast,
     /// The input's gradient.
     Dgrad,
-    /// In FP8, transposes what has been gathered.
+    /// In FP8, transposes a row-parallel layer's gathered gradient. An input is gathered as its transpose.
     Transpose(Owner),
     /// The weight's gradient.
     Wgrad(Owner),
@@ -79,7 +79,8 @@ pub struct Moves {
 
 /// The kernels of a wgrad whose operands are there.
 pub fn wgrad(linear: &Linear, owner: Owner) -> Vec<Work> {
-    let transpose = linear.fp8.map(|_| Work::Transpose(owner));
+    let is_of_gradient = owner == Owner::Later || !linear.is_column();
+    let transpose = (linear.fp8.is_some() && is_of_gradient).then_some(Work::Transpose(owner));
     transpose.into_iter().chain([Work::Wgrad(owner)]).collect()
 }
 

@@ -288,6 +288,14 @@ CASES = {
     "timeout_of_the_group": Case(
         0, model="late", backend="gloo", environment={"UB_TIMEOUT": ""}, report="within 2s"
     ),
+    "timeout_in_the_amaxes": Case(
+        0,
+        model="late",
+        recipe="tensorwise",
+        backend="gloo",
+        environment={"UB_TIMEOUT": ""},
+        report="all-gather of FP8's amaxes",
+    ),
     "batch_skipped_by_one_rank": Case(0, model="skipping", report="after 1 refused"),
     "fusible_ops": Case(
         2 * 5,

@@ -1,4 +1,4 @@
-//! Gives a piece of a GEMM its own block scales, where those of the whole are interleaved.
+//! Joins the slots of a gathered transpose, or takes a piece's block scales out of interleaved ones.
 
 use crate::error::Result;
 use crate::kernel::{Argument, Grid, HostTwin, Kernel, Launcher, Program};

@@ -2,6 +2,7 @@
 
 mod compare_scales;
 mod copy_columns;
+mod exchange_words;
 mod fold_max;
 mod host_only;
 mod increment;
@@ -13,6 +14,7 @@ use crate::kernel::{Program, Source};
 use crate::source;
 pub use compare_scales::CompareScales;
 pub use copy_columns::CopyColumns;
+pub use exchange_words::{ExchangeWords, PeerWords};
 pub use fold_max::FoldMax;
 pub use host_only::HostOnly;
 pub use increment::Increment;
@@ -24,6 +26,7 @@ pub use sum::Sum;
 pub(crate) static BUILT_IN: &[&Program] = &[
     &compare_scales::PROGRAM,
     &copy_columns::PROGRAM,
+    &exchange_words::PROGRAM,
     &fold_max::PROGRAM,
     &increment::PROGRAM,
     &poison::PROGRAM,

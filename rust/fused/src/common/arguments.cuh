@@ -70,6 +70,7 @@ struct Arguments {
   u32 ranks, rank;
   u32 first_slot;  // The slot of row block 0. The row blocks go on from there, round the slots.
   u32 slot_rows, slot_blocks, m, k_blocks;
+  u32 slice_k;  // A whole GEMM in FP8 takes so much of the contracted width from each plane of W.
   u32 first_ticket, tickets;
   u32 counted_blocks;      // Tile groups that start before this row block count their stores.
   u32 first_summed_block;  // Tiles from this row block on are summed, and not stored.

@@ -50,6 +50,7 @@ pub(super) struct Arguments {
     pub slot_blocks: u32,
     pub m: u32,
     pub k_blocks: u32,
+    pub slice_k: u32,
     pub first_ticket: u32,
     pub tickets: u32,
     pub counted_blocks: u32,
@@ -104,9 +105,10 @@ impl Arguments {
             })
         };
         let [x_box, w_box, d_box] = (call.generation.boxes)(&launch.variant());
+        let w_planes = if call.is_gated() { 2 } else { call.w_slices };
         Ok(Self {
             x: map(call.x, tiling.peers.ranks, x_box)?,
-            w: map(call.w, if call.is_gated() { 2 } else { 1 }, w_box)?,
+            w: map(call.w_in_memory(), w_planes, w_box)?,
             d: map(call.epilogue.result, tiling.peers.ranks, d_box)?,
             progress: launch.progress.0,
             starved: launch.starved,
@@ -129,6 +131,7 @@ impl Arguments {
             slot_blocks: narrow(tiling.slot_blocks)?,
             m: narrow(call.shape().m)?,
             k_blocks: narrow(tiling.k_blocks)?,
+            slice_k: narrow(call.shape().k / call.w_slices)?,
             first_ticket: last_skipped.map_or(0, |group| group.end_ticket),
             tickets: narrow(tickets)?,
             counted_blocks: own_start,

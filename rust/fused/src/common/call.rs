@@ -27,8 +27,8 @@ pub struct Generation {
     pub(crate) takes: fn(&FusedCall) -> bool,
     /// What the planner is told of each form.
     pub kernel: fn(Form) -> &'static FusedKernel,
-    /// The same where a tile has both gate and up of a [`Swiglu`].
-    pub(crate) gated_kernel: fn(Form) -> &'static FusedKernel,
+    /// The same with a [`Swiglu`].
+    pub(crate) swiglu_kernel: fn(Form) -> &'static FusedKernel,
     /// The rows and columns of the TMA boxes in which it moves X, W and the result.
     pub(crate) boxes: fn(&FusedVariant) -> [[usize; 2]; 3],
     /// The tile widths that it has for a GEMM that runs whole, the widest first.
@@ -82,6 +82,9 @@ pub struct FusedCall {
     pub x: Matrix,
     /// `[m, k]` or `[k, m]`, as the form says.
     pub w: Matrix,
+    /// W is cut into so many slices of the contracted width, each stored as a matrix of its own. More
+    /// than one needs a whole GEMM in FP8, and whole k blocks.
+    pub w_slices: usize,
     /// For FP8, the `f32`s by which X and W are multiplied. Both are 0 if the epilogue scales them.
     pub scales: [Address; 2],
     /// What becomes of the product.
@@ -137,6 +140,7 @@ impl FusedCall {
                 adds_to_result: operands.accumulate,
                 ..epilogue
             },
+            w_slices: 1,
             swiglu: None,
         })
     }
@@ -161,10 +165,19 @@ impl FusedCall {
         self.swiglu.is_some_and(|swiglu| swiglu.is_forward())
     }
 
+    /// W with its slices one below the other.
+    pub(crate) fn w_in_memory(&self) -> Matrix {
+        Matrix {
+            rows: self.w.rows * self.w_slices,
+            columns: self.w.columns / self.w_slices,
+            ..self.w
+        }
+    }
+
     pub(crate) fn kernel(&self) -> &'static FusedKernel {
-        match self.is_gated() {
-            true => (self.generation.gated_kernel)(self.form),
-            false => (self.generation.kernel)(self.form),
+        match self.swiglu {
+            Some(_) => (self.generation.swiglu_kernel)(self.form),
+            None => (self.generation.kernel)(self.form),
         }
     }
 
@@ -183,7 +196,9 @@ impl FusedCall {
             self.epilogue.operands,
         );
         let is_aligned = (matrices.iter().chain(operands.iter().flatten())).all(Matrix::is_aligned);
-        is_aligned && (self.generation.takes)(self)
+        let slice_bytes = self.w_slices * self.kernel().k_block_bytes;
+        let has_whole_blocks = self.w.dtype.is_fp8() && self.w.columns.is_multiple_of(slice_bytes);
+        is_aligned && (self.w_slices == 1 || has_whole_blocks) && (self.generation.takes)(self)
     }
 
     /// What the planner needs to know of the kernel. `None` if that does not take these operands in a
@@ -192,7 +207,8 @@ impl FusedCall {
         let result = self.epilogue.result;
         let is_only_whole = self.form == Form::BothMnMajor
             || result.dtype == DType::F32
-            || self.epilogue.adds_to_result;
+            || self.epilogue.adds_to_result
+            || self.w_slices > 1;
         let result_bytes = (result.columns * result.dtype.size()).checked_div(self.shape().m)?;
         (!is_only_whole && self.is_taken()).then(|| Fusable {
             kernel: self.kernel(),

@@ -28,6 +28,7 @@ fn call(generation: &'static Generation, form: Form, types: [DType; 3]) -> Fused
         w,
         scales: [0; 2],
         epilogue: Epilogue::plain(d),
+        w_slices: 1,
         swiglu: None,
     }
 }
@@ -190,7 +191,7 @@ fn shared_facts(call: &FusedCall) -> Facts {
         layout!(InputChunk: first_block end_block first_k_block),
         layout!(SwigluArguments: gate_up result transpose scale scale_inv amax rows vectors),
         layout!(Arguments: x w d progress starved scales operands parts total swiglu patience_ns max_give_ups
-            is_retry gating_clusters ranks rank first_slot slot_rows slot_blocks m k_blocks first_ticket
+            is_retry gating_clusters ranks rank first_slot slot_rows slot_blocks m k_blocks slice_k first_ticket
             tickets counted_blocks first_summed_block input_chunk_mask tile_groups input_chunks),
     ]
     .concat()

@@ -187,6 +187,14 @@ impl Twin<'_> {
         (values, is_on_time)
     }
 
+    /// Some rows of W, each joined from its slices.
+    unsafe fn load_k_major_w(&self, rows: &Range<usize>) -> Vec<f32> {
+        let (call, w) = (&self.launch.call, self.launch.call.w_in_memory());
+        let parts = (rows.clone()).flat_map(|row| (row..w.rows).step_by(call.w.rows));
+        // SAFETY: the caller's.
+        Vec::from_iter(parts.flat_map(|row| unsafe { w.read(&(row..row + 1), &(0..w.columns)) }))
+    }
+
     /// The scaled product of some rows of X, laid out as X is, with `columns` of W.
     unsafe fn multiply(&self, x: &[f32], columns: &Range<usize>) -> Vec<f32> {
         let (call, width) = (&self.launch.call, columns.len());
@@ -198,7 +206,7 @@ impl Twin<'_> {
         unsafe {
             let (w, down, across) = match is_w_mn_major {
                 true => (call.w.read(&(0..k), columns), width_stride, 1),
-                false => (call.w.read(columns, &(0..k)), 1, k_stride),
+                false => (self.load_k_major_w(columns), 1, k_stride),
             };
             let (x_down, x_across) = match is_x_mn_major {
                 true => (1, rows.cast_signed()),

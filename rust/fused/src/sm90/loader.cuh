@@ -30,7 +30,9 @@ DEVICE void load_block(const Arguments &arguments, const Tile &tile, u32 k, u32 
     }
   } else {
     const u32 half = cluster_rank() * (WIDTH / 2);
-    multicast_box(w + half * kBlockBytes, arguments.w, {k, tile.column + half, 0}, full);
+    const u32 slice = IS_WHOLE && kIsFp8 ? k / arguments.slice_k : 0;
+    const Corner at = {k - slice * arguments.slice_k, tile.column + half, slice};
+    multicast_box(w + half * kBlockBytes, arguments.w, at, full);
   }
   if (X_MN_MAJOR) {
 #pragma unroll

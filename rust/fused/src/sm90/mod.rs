@@ -28,7 +28,7 @@ pub static SM90: Generation = Generation {
         Form::MnMajor | Form::BothMnMajor => &IN_SIXTY_FOURS,
         Form::SplitAccumulation => &SPLIT_ACCUMULATION,
     },
-    gated_kernel: |form| match form {
+    swiglu_kernel: |form| match form {
         Form::SplitAccumulation => &SPLIT_IN_SIXTY_FOURS,
         _ => &IN_SIXTY_FOURS,
     },
@@ -109,7 +109,7 @@ static K_MAJOR: FusedKernel = kernel(
     &[width(256), width(224), width(192), width(160), width(128)],
     0.933,
 );
-/// An MN-major W is loaded in boxes of 64 columns, and a gated W in two of 32.
+/// An MN-major W is loaded in boxes of 64 columns, and a SwiGLU takes gate and up in 32 columns each.
 static IN_SIXTY_FOURS: FusedKernel = kernel(&[width(256), width(192), width(128)], 0.933);
 /// Two sets of accumulators must fit the registers.
 static SPLIT_ACCUMULATION: FusedKernel = kernel(&[width(192), width(160), width(128)], 0.99);

@@ -208,6 +208,7 @@ impl Case {
             } else {
                 scales
             },
+            w_slices: 1,
             swiglu: None,
             epilogue: match self.variant.ending {
                 Ending::Plain => Epilogue::plain(result),

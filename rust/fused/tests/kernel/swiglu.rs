@@ -56,7 +56,7 @@ fn cases(scale: usize) -> Vec<SwigluCase> {
         (SplitAccumulation, 192, [E5M2, E4M3, Bf16], Way::Backward),
         (
             SplitAccumulation,
-            160,
+            192,
             [E5M2, E4M3, F16],
             Way::Cast(E5M2, false),
         ),
@@ -66,7 +66,7 @@ fn cases(scale: usize) -> Vec<SwigluCase> {
             [E4M3, E4M3, Bf16],
             Way::Cast(E4M3, true),
         ),
-        (KMajor, 224, [E4M3, E4M3, Bf16], Way::Cast(E4M3, true)),
+        (KMajor, 128, [E4M3, E4M3, Bf16], Way::Cast(E4M3, true)),
         (KMajor, 256, [E5M2, E4M3, Bf16], Way::Cast(E5M2, true)),
     ] {
         let ending = Ending::Plain;

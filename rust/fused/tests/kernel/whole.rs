@@ -22,6 +22,8 @@ pub struct WholeCase {
     accumulate: bool,
     width: usize,
     shape: Shape,
+    /// Of A.
+    slices: usize,
 }
 
 const TN: [bool; 2] = [true, false];
@@ -56,6 +58,7 @@ fn variants() -> Vec<WholeCase> {
             accumulate,
             width,
             shape,
+            slices: 1,
         };
         let widths = (SM90.whole_widths)(&case.call()).iter();
         cases.extend(widths.map(|&width| WholeCase { width, ..case }));
@@ -113,6 +116,22 @@ impl WholeCase {
         product
     }
 
+    fn in_slices(&self, a: &[f32]) -> Vec<f32> {
+        let parts = || a.chunks(self.shape.k / self.slices);
+        let slice = |index| parts().skip(index).step_by(self.slices).flatten();
+        (0..self.slices).flat_map(slice).copied().collect()
+    }
+
+    /// In FP8, the same with three slices of two k blocks.
+    fn sliced(self) -> Option<Self> {
+        let (shape, slices) = (shape(328, 264, 768), 3);
+        (self.types[0].is_fp8()).then_some(Self {
+            shape,
+            slices,
+            ..self
+        })
+    }
+
     /// Runs the GEMM eagerly, within `around`, and then twice from a graph. Checks every byte of D, and
     /// those behind it.
     pub fn check(
@@ -130,7 +149,7 @@ impl WholeCase {
         let mut wanted = numbers(3, n * m + GUARD);
         let upload = |dtype, values: &[f32]| Buffer::new(device, &encode(dtype, values));
         let (a, b, d) = (
-            upload(a_type, &a),
+            upload(a_type, &self.in_slices(&a)),
             upload(b_type, &b),
             upload(d_type, &wanted),
         );
@@ -156,7 +175,8 @@ impl WholeCase {
             swizzle,
         };
         // SAFETY: the buffers have the operands' sizes and outlive the graphs, and there is one stream.
-        let queue = || unsafe { gemm.queue_as(&operands, Accumulation::Split, tiles, stream) };
+        let queue =
+            || unsafe { gemm.queue_as(&operands, self.slices, Accumulation::Split, tiles, stream) };
         let capture = || -> Result<_> {
             // SAFETY: the same.
             unsafe { device.begin_capture(stream)? };
@@ -180,10 +200,9 @@ impl WholeCase {
 #[test]
 fn the_twin_stores_or_adds_the_product() {
     for variant in variants().into_iter().filter(|it| it.width == 192) {
-        for shape in [SHAPES[0], SHAPES[2]] {
-            WholeCase { shape, ..variant }
-                .check(&open_host(1), 2, &|work| work())
-                .unwrap();
+        let cases = [SHAPES[0], SHAPES[2]].map(|shape| WholeCase { shape, ..variant });
+        for case in cases.into_iter().chain(variant.sliced()) {
+            case.check(&open_host(1), 2, &|work| work()).unwrap();
         }
     }
 }
@@ -205,8 +224,10 @@ fn the_kernel_stores_or_adds_the_product() {
         });
         for variant in variants() {
             // With one cluster, many tiles go through each array of barriers. 100 do not fit at once.
-            for (shape, clusters) in SHAPES.into_iter().flat_map(|it| [(it, 1), (it, 100)]) {
-                WholeCase { shape, ..variant }.check(gpu, clusters, &|work| work())?;
+            let cases = SHAPES.map(|shape| WholeCase { shape, ..variant });
+            let cases = cases.into_iter().chain(variant.sliced());
+            for (case, clusters) in cases.flat_map(|it| [(it, 1), (it, 100)]) {
+                case.check(gpu, clusters, &|work| work())?;
             }
         }
         Ok(())
@@ -229,7 +250,7 @@ fn what_the_kernel_lacks_is_left_to_the_library() {
             swizzle: 1,
         };
         // SAFETY: the memory holds all operands, and waits for the device.
-        unsafe { gemm.queue_as(&operands, Accumulation::Split, tiles, Stream::NULL) }
+        unsafe { gemm.queue_as(&operands, 1, Accumulation::Split, tiles, Stream::NULL) }
     };
     assert_eq!(queue(256, &|_| ()), Ok(true));
     assert!(queue(160, &|_| ()).is_err());
@@ -273,6 +294,7 @@ fn gemms_on_two_streams_and_in_a_graph_run_at_once() {
             unsafe {
                 gemm.queue_as(
                     &operands,
+                    1,
                     Accumulation::Split,
                     tiles,
                     streams[stream].stream(),

@@ -29,7 +29,8 @@ impl<'a> Layer<'a> {
         })
     }
 
-    /// The rows of all ranks: a column-parallel layer's input, or a row-parallel layer's gradient.
+    /// The rows of all ranks: a column-parallel layer's input, or a row-parallel layer's gradient. In
+    /// FP8 each slot of an input holds its transpose.
     pub fn gathered(&self) -> RawTensor {
         if self.call.linear.has_all_tokens {
             return self.call.like_x(self.call.tensors.x);
@@ -50,7 +51,6 @@ impl<'a> Layer<'a> {
     pub fn kept_input(&self) -> usize {
         let (linear, tensors) = (self.call.linear, self.call.tensors);
         match self.call.saved().input {
-            _ if linear.recasts_input() && linear.is_column() => tensors.recast,
             _ if linear.recasts_input() => Recast::at(linear, tensors.recast).transpose,
             0 => tensors.x,
             saved => saved,

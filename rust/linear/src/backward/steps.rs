@@ -1,11 +1,11 @@
 //! Queues the steps of a backward pass's [`schedule`](crate::schedule).
 //!
 //! # Safety
-//! Each function needs what [`Queue`](crate::Queue) says.
+//! Each function needs what [`Queue`] says.
 #![allow(clippy::missing_safety_doc, reason = "the module states it once")]
 
 use te_overlap::engine::{self, SideWork};
-use te_overlap_device::{Result, Stream};
+use te_overlap_device::{CopyColumns, Result, Stream};
 use te_overlap_gemm::{Gemm, RawTensor};
 
 use super::{Layer, Pass};
@@ -13,7 +13,7 @@ use crate::call::{Product, Shaped};
 use crate::layout::Recast;
 use crate::operand::Operand;
 use crate::schedule::{Moves, Owner, Step, Work};
-use crate::{Kernel, Prologue, Sibling};
+use crate::{Kernel, Prologue, Queue, Sibling};
 
 impl Pass<'_> {
     /// Puts this rank's rows into each buffer that the pass gathers in, and first casts any input again.
@@ -105,6 +105,7 @@ impl Pass<'_> {
             self.queue.on(stream),
             self.own.gather.buffer.engine().gemm_sms(),
         );
+        let linear = self.own.call.linear;
         let layer_of = |owner| match owner {
             Owner::Own => &self.own,
             Owner::Later => self
@@ -131,6 +132,9 @@ impl Pass<'_> {
                 Work::Transpose(owner) => {
                     queue.transpose(layer_of(owner).gathered(), self.scratch.transpose)
                 }
+                Work::Wgrad(Owner::Own) if linear.is_column() && linear.fp8.is_some() => {
+                    self.wgrad_of_transposed_slots(&queue, sms)
+                }
                 Work::Wgrad(owner) => {
                     multiply(layer_of(owner), Product::Wgrad, self.wgrad(layer_of(owner)))
                 }
@@ -143,6 +147,32 @@ impl Pass<'_> {
                     sibling => multiply(&self.own, Product::Wgrad, self.sibling_wgrad(sibling)),
                 },
             })
+        }
+    }
+
+    /// te-overlap's kernel reads the slots as they are. For a library they are joined first.
+    unsafe fn wgrad_of_transposed_slots(&self, queue: &Queue, sms: usize) -> Result<()> {
+        let (linear, slots) = (self.own.call.linear, self.own.gathered().rowwise.data);
+        let (gemm, joined) = (queue.gemm(linear, Product::Wgrad), self.wgrad(&self.own));
+        let mut in_slots = joined;
+        in_slots.a.columnwise.data = slots;
+        let words = linear.tokens / size_of::<u32>();
+        let join = CopyColumns {
+            to: joined.a.columnwise.data,
+            to_pitch: words,
+            from: slots,
+            block_columns: words / linear.ranks,
+            first: 0,
+            rows: linear.inputs,
+            columns: words,
+        };
+        // SAFETY: the buffer and the scratch block's transpose both have the input of all tokens.
+        unsafe {
+            if gemm.run_whole(&queue.trust_all(in_slots), linear.ranks, sms, queue.stream)? {
+                return Ok(());
+            }
+            queue.device.launch(&join, queue.stream)?;
+            gemm.run(&queue.trust_all(joined), sms, queue.stream)
         }
     }
 

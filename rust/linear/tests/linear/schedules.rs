@@ -64,7 +64,9 @@ fn each_gemm_runs_once_and_after_what_it_reads() {
                     "{work:?} in {linear:?} with {moves:?}"
                 );
                 // All wgrads share one place for a transpose.
-                if let (Work::Wgrad(owner), Some(_)) = (work, linear.fp8) {
+                if let (Work::Wgrad(owner), Some(_)) = (work, linear.fp8)
+                    && (owner == Owner::Later || linear.parallelism == Row)
+                {
                     assert_eq!(done.last(), Some(&Work::Transpose(owner)));
                 }
                 done.push(work);

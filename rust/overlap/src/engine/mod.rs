@@ -89,8 +89,6 @@ struct State {
 #[derive(Clone, Copy)]
 enum Beside<'a> {
     Nothing,
-    /// Nothing, and its own steps run one after another on the caller's stream.
-    NothingInLine,
     /// The work that is on the caller's stream already. The call follows the streams in `after` instead.
     Queued {
         after: &'a [Stream<'a>],
@@ -249,7 +247,7 @@ impl Engine {
         stream: Stream,
     ) -> Result<bool> {
         let (sources, side_work) = match beside {
-            Beside::Nothing | Beside::NothingInLine => (&[][..], None),
+            Beside::Nothing => (&[][..], None),
             Beside::Queued { after } => (after, None),
             Beside::Work(work) => (&[][..], Some(work)),
         };
@@ -268,7 +266,6 @@ impl Engine {
             let planned = self.plan(&mut state, &call, gemm)?;
             let execution = Execution {
                 side_work,
-                is_in_line: matches!(beside, Beside::NothingInLine),
                 ..self.execution(&call, &planned, gemm)
             };
 
@@ -390,7 +387,6 @@ impl Engine {
             gemm,
             fused: planned.fused,
             side_work: None,
-            is_in_line: false,
             sms: self.gemm_sms(),
             lanes: &self.lanes,
             window: &self.window,

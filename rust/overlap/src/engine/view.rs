@@ -53,6 +53,25 @@ impl Engine {
         self.view_of(&self.scale_table, shape)
     }
 
+    /// Gathers the [`scale_table`](Self::scale_table).
+    pub fn gather_scale_table(&self, stream: Stream) -> Result<()> {
+        let (table, window) = (self.scale_table(), &self.window);
+        if !window.can_exchange_words() {
+            return table.queue(Work::AllGather(None), Beside::Nothing, None, stream);
+        }
+        self.guard(|| {
+            window.check()?;
+            let _one_call_at_a_time = lock(&self.state);
+            self.check_idle()?;
+            let capture = self.group.device().capture_of(stream)?;
+            let call = window.begin(&[], capture, || "all-gather of FP8's amaxes".into());
+            // SAFETY: the table is the window's own, and has a word for each rank.
+            unsafe { window.exchange_words(call, table.matrix().rowwise.data, stream) }
+                .map_err(|error| window.fail(format!("{}: {error}", window.name())))?;
+            self.check_finished()
+        })
+    }
+
     /// The buffer in its object's present shape.
     pub(crate) fn whole_buffer(&self) -> View<'_> {
         self.view_of(&self.buffers, *lock(&self.shape))
@@ -84,11 +103,6 @@ impl View<'_> {
     /// Queues a call that has a GEMM.
     pub fn run(&self, work: Work, gemm: &dyn Gemm, stream: Stream) -> Result<()> {
         self.queue(work, Beside::Nothing, Some(gemm), stream)
-    }
-
-    /// Gathers all slots on `stream` alone, which for a few bytes takes the least time.
-    pub fn all_gather_in_line(&self, stream: Stream) -> Result<()> {
-        self.queue(Work::AllGather(None), Beside::NothingInLine, None, stream)
     }
 
     /// Queues a bulk collective that has no GEMM, and `side_work` beside it.

@@ -31,8 +31,6 @@ pub(crate) struct Execution<'a> {
     /// What takes the place of `gemm`, if the plan has the fused GEMM.
     pub fused: Option<FusedCall>,
     pub side_work: Option<&'a dyn SideWork>,
-    /// Whether all lanes are the main one. The verifier has run every plan strictly in order.
-    pub is_in_line: bool,
     /// The SMs that a GEMM may use, or 0 for all.
     pub sms: usize,
     pub lanes: &'a Lanes,

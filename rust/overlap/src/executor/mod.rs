@@ -129,13 +129,9 @@ impl Executor {
         };
         for (id, step) in plan.steps.iter().enumerate().skip(queue.state.next_step) {
             queue.state.next_step = id + 1;
-            if execution.is_in_line {
-                queue.push(id, &step.action, main)?;
-            } else {
-                (self.events).await_predecessors(execution.device(), plan, step, &streams)?;
-                queue.push(id, &step.action, streams[step.lane as usize])?;
-                self.events.mark_queued(id, step);
-            }
+            (self.events).await_predecessors(execution.device(), plan, step, &streams)?;
+            queue.push(id, &step.action, streams[step.lane as usize])?;
+            self.events.mark_queued(id, step);
             if step.action == Action::Yield {
                 break;
             }

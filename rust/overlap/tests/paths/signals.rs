@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use te_overlap::engine::Engine;
 use te_overlap::{Bootstrap, Stream};
 
 use crate::quirky::{Quirk, Quirky};
@@ -59,6 +60,45 @@ fn without_operations_of_64_bits_calls_are_exact_and_a_late_peer_is_named() {
                 );
             }
             bootstrap.all_gather(&[0], &mut [0; 4]).unwrap();
+        });
+    }
+}
+
+/// On one host they travel on the page, in one kernel.
+#[test]
+fn amaxes_are_gathered_between_other_calls_and_a_late_peer_is_named() {
+    for separate_hosts in [false, true] {
+        threads::run(RANKS, |bootstrap| {
+            let (device, rank) = (Quirky::open(Quirk::None), bootstrap.rank());
+            let mut object_with = |timeout| {
+                let group = group_on(device.clone(), bootstrap, |settings| {
+                    (settings.separate_hosts, settings.timeout) = (separate_hosts, Some(timeout));
+                });
+                construct(&group, bootstrap).unwrap()
+            };
+            let object = object_with(Duration::from_secs(30));
+            let engine: &Engine = (*object).as_ref();
+            for call in 0..20 {
+                let (table, amax) = (engine.scale_table(), |rank| (10 * call + rank) as f32);
+                // SAFETY: the table is the host device's memory, on whose default stream work runs at once.
+                let gathered = unsafe {
+                    table.own_slot().store(&[amax(rank)]);
+                    engine.gather_scale_table(Stream::NULL).unwrap();
+                    table.matrix().load()
+                };
+                assert_eq!(gathered, Vec::from_iter((0..RANKS).map(amax)));
+                if call % 5 == 0 {
+                    expect_exact_gathers(&object);
+                }
+            }
+
+            let object = object_with(Duration::from_millis(200));
+            if rank == 1 {
+                let engine: &Engine = (*object).as_ref();
+                let error = engine.gather_scale_table(Stream::NULL).unwrap_err();
+                assert!(error.to_string().contains("not answered"), "{error}");
+            }
+            bootstrap.all_gather(&[0], &mut [0; RANKS]).unwrap();
         });
     }
 }

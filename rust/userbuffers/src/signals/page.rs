@@ -47,11 +47,13 @@ pub(crate) struct Row {
     /// The number that its latest skipped call would have had, or 0.
     pub latest_skipped: AtomicU64,
     pub total_skipped: AtomicU64,
+    /// Its part in an [exchange of words](crate::Window::exchange_words).
+    pub shared: AtomicU32,
     /// A kernel sets it to have the watchdog log a warning.
     pub warning: AtomicU32,
     /// The signature of the call that `description` describes.
     pub described: AtomicU32,
-    pub description: Text<196>,
+    pub description: Text<192>,
     pub skip_reason: Text<252>,
 }
 

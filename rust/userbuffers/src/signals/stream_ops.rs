@@ -162,7 +162,7 @@ impl Signals {
         }
     }
 
-    fn wait_word(&self) -> Address {
+    pub fn wait_word(&self) -> Address {
         self.page.address_of(&self.row().wait_word)
     }
 

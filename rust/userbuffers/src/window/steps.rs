@@ -3,7 +3,9 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 
-use te_overlap_device::{Address, Error, Poison, Result, SignalOp, Stream};
+use te_overlap_device::{
+    Address, Error, ExchangeWords, PeerWords, Poison, Result, SignalOp, Stream,
+};
 use te_overlap_plan::{Peers, Phase};
 
 use super::Window;
@@ -39,6 +41,50 @@ impl Window {
         }
         // SAFETY: the plan has its signals on one lane, and within the group.
         unsafe { signals.queue_step(device, &wait, lowered, ops, stream) }
+    }
+
+    /// Whether [`exchange_words`](Self::exchange_words) can serve. It is the same on all ranks.
+    pub fn can_exchange_words(&self) -> bool {
+        let peers = self.group.ranks() - 1;
+        self.link.signals.are_on_page && (1..=ExchangeWords::MAX_PEERS).contains(&peers)
+    }
+
+    /// Queues a whole call as one kernel: an all-gather of `table`, which has 32 bits for each rank.
+    /// The words travel on the page.
+    pub unsafe fn exchange_words(
+        &self,
+        call: CallId,
+        table: Address,
+        stream: Stream,
+    ) -> Result<()> {
+        let (signals, rank, ranks) = (&self.link.signals, self.group.rank(), self.group.ranks());
+        let (ring, phases) = (Peers { rank, ranks }, [Phase::Open, Phase::Close]);
+        let shared = |rank| signals.page.address_of(&signals.page.row(rank).shared);
+        let entry = |rank| table + size_of::<u32>() * rank;
+        let wait = |phase| Wait {
+            call,
+            phase,
+            distances: ring.distances(),
+        };
+        let mut exchange = ExchangeWords {
+            own: entry(rank),
+            shared: shared(rank),
+            wait_word: signals.wait_word(),
+            waits: phases.map(|phase| wait(phase).encode()),
+            signature: call.signature,
+            ..ExchangeWords::default()
+        };
+        for (peer, distance) in exchange.peers.iter_mut().zip(ring.distances()) {
+            let opener = Phase::Open.sender(ring, distance);
+            *peer = PeerWords {
+                raised: phases.map(|it| signals.flag(it.receiver(ring, distance), it, distance)),
+                awaited: phases.map(|phase| signals.flag(rank, phase, distance)),
+                from: shared(opener),
+                to: entry(opener),
+            };
+        }
+        // SAFETY: the caller vouches for the table, and the other words are the window's own.
+        unsafe { self.group.device().launch(&exchange, stream) }
     }
 
     /// Queues [`Action::Multicast`](te_overlap_plan::Action::Multicast) of a range of bytes.
