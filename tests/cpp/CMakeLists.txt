@@ -80,6 +80,8 @@ endforeach()
 if(TEST cpp.Memory)
   # They read how much of the GPU is free.
   set_tests_properties(cpp.Memory cpp.RestartSoak PROPERTIES RUN_SERIAL ON)
+  # It takes a minute under the sanitizers, and reaches no C++ of the library that Operations does not.
+  set_tests_properties(cpp.FusedGemm PROPERTIES LABELS unsanitized)
 endif()
 
 # Only the top-level project builds the library as it is shipped.
