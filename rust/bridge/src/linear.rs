@@ -60,7 +60,7 @@ words! {
         /// See [`Neighbours`].
         is_gathered,
         /// As `later`.
-        gated,
+        fc1,
         /// Becomes 1 if the pass has helped the earlier layer.
         has_helped,
     }
@@ -133,7 +133,7 @@ pub(crate) unsafe fn run_linear(pass: usize, callback: &KernelCallback) -> Resul
             )),
         };
         let choice = any_object.core().group().gemm_choice();
-        let gemms = Gemms::of(&any_object.current, choice, cublaslt)?;
+        let gemms = Gemms::of(device, any_object.current.whole_gemm, choice, cublaslt)?;
         // Autograd's thread may have no CUDA context yet, and any call on the device gives it the right one.
         device.capture_of(stream(pass.stream))?;
         let queue = Queue {
@@ -147,7 +147,7 @@ pub(crate) unsafe fn run_linear(pass: usize, callback: &KernelCallback) -> Resul
             later: call(pass.later),
             is_gathered: pass.is_gathered != 0,
             earlier: call(pass.earlier),
-            gated: call(pass.gated),
+            fc1: call(pass.fc1),
         };
         match pass.kind {
             0 => queue.forward(&own),

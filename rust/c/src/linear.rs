@@ -47,7 +47,7 @@ pub struct Passes {
 impl Passes {
     pub fn new(current: &CurrentDevice, settings: &Settings) -> Result<Self> {
         // PyTorch keeps its cuBLASLt out of the process's global symbols.
-        let gemms = Gemms::of(&current, settings.gemm, || {
+        let gemms = Gemms::of(&current.device, current.whole_gemm, settings.gemm, || {
             current.cublaslt(&CUBLASLT_FILES)
         })?;
         Ok(Self {

@@ -77,7 +77,7 @@ words! {
         swiglu,
         /// In FP8, an `f32` that the pass with a SwiGLU writes, and the other layer's next pass reads: the
         /// result's amax, or under delayed scaling the `scale_inv` of a gradient that has been cast.
-        handover,
+        swiglu_word,
     }
 }
 

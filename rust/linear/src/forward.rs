@@ -61,7 +61,7 @@ impl Queue<'_> {
         // this rank's between calls.
         unsafe {
             let swiglu = call.swiglu_forward()?;
-            self.clear_amax(tensors.handover)?;
+            self.clear_amax(tensors.swiglu_word)?;
             self.make(call, &input)?;
             self.gather_and_multiply(
                 &gather,
@@ -103,7 +103,7 @@ impl Queue<'_> {
             linear.input_type(),
         );
         let input = Operand {
-            known_amax: call.tensors.handover,
+            known_amax: call.tensors.swiglu_word,
             ..self.input(call, to)
         };
         let mut operands =

@@ -1,9 +1,9 @@
 //! The layer's GEMMs, in the caller's workspace.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use te_overlap::GemmChoice;
-use te_overlap::process::CurrentDevice;
 use te_overlap_device::{Address, Device, DeviceKind, Result, Stream};
 use te_overlap_fused::WholeGemm;
 use te_overlap_gemm::{Accumulation, CpuGemm, CublasLtRunner, Gemm, Names, Operands};
@@ -25,15 +25,16 @@ pub(crate) struct BoundGemm<'a> {
 }
 
 impl Gemms {
-    /// Those of the thread's device. On CUDA the library is what `cublaslt` gives.
+    /// Those of a group's device. On CUDA the library is what `cublaslt` gives.
     pub fn of(
-        current: &CurrentDevice,
+        device: &Arc<dyn Device>,
+        whole: Option<&'static WholeGemm>,
         choice: GemmChoice,
         cublaslt: impl FnOnce() -> Result<&'static CublasLtRunner>,
     ) -> Result<Self> {
-        let whole = current.whole_gemm.filter(|_| choice != GemmChoice::Library);
-        match current.device.info().kind {
-            DeviceKind::Host => CpuGemm::new(&current.device).map(Self::Cpu),
+        let whole = whole.filter(|_| choice != GemmChoice::Library);
+        match device.info().kind {
+            DeviceKind::Host => CpuGemm::new(device).map(Self::Cpu),
             _ => Ok(Self::CublasLt(cublaslt()?, whole)),
         }
     }

@@ -26,7 +26,7 @@ crate::words! {
         gathered,
         /// The [`recast`](crate::Tensors::recast) block.
         recast,
-        /// What `backward` grows by in a pass that has a [`gated`](crate::Neighbours::gated) layer.
+        /// What `backward` grows by in a pass that has an [`fc1`](crate::Neighbours::fc1).
         with_swiglu,
     }
 }

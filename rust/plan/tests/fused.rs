@@ -302,22 +302,22 @@ fn a_launch_that_differs_from_its_schedule_is_out_of_form() {
 }
 
 #[test]
-fn in_a_graph_the_fused_gemms_flags_stay_on_the_copy_lane() {
-    let fusable = fusable(kernels()[0], true);
-    let busy = layer(Operation::GemmScatter, 8, 8192, 8192, 1024);
-    for is_captured in [false, true] {
-        let plan = best(&Problem {
+fn a_graph_gets_the_fused_gemm_unless_its_link_is_busy() {
+    let fusable = fusable(kernels()[0], false);
+    let is_chosen = |problem: Problem, is_captured| {
+        is_fused(&best(&Problem {
             fusable,
             is_captured,
-            ..busy
-        });
-        let mut waits =
-            (plan.steps.iter()).filter(|it| matches!(it.action, Action::AwaitTiles { .. }));
-        assert_eq!(
-            waits.all(|step| step.lane == te_overlap_plan::Lane::Copy),
-            is_captured
-        );
+            ..problem
+        }))
+    };
+    for operation in FUSED {
+        let problem = layer(operation, 2, 4096, 4096, 7168);
+        assert!(is_chosen(problem, false), "{operation}");
+        assert!(is_chosen(problem, true), "{operation}");
     }
+    let busy = layer(Operation::GemmScatter, 8, 8192, 8192, 1024);
+    assert!(is_chosen(busy, false) && !is_chosen(busy, true));
 }
 
 #[test]

@@ -114,12 +114,12 @@ LLAMA_MLP = Case(5, passes(2, swiglu=1), model="llama_mlp", tolerance=BF16_ROUND
 # Its GEMMs are large enough for every use of the fused GEMM.
 LONG_LLAMA = replace(
     LLAMA,
-    calls=2 * LAYER,
-    paths={"backward": 8, "SwiGLU": 2},
+    calls=LAYER,
+    paths={"backward": 4, "SwiGLU": 1},
     tokens=(2048,),
     hidden=2048,
     capacity=2048,
-    config=LLAMA.config | {"ffn_hidden_size": 8192},
+    config=LLAMA.config | {"ffn_hidden_size": 8192, "num_layers": 1},
     steps=200,
     environment=FUSED,
 )

@@ -17,18 +17,25 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import _has_any_global_hook
 
 from . import moves
-from .passes import Layer
+from .passes import Layer, Swiglu
 
 _LINEARS = "megatron.core.extensions.transformer_engine"
 # Its hook only waits for the module's parameters.
 _DDP = "megatron.core.distributed.distributed_data_parallel"
+# Megatron's own function would run anyway under these settings, which older releases may lack.
+_OTHER_ACTIVATIONS = (
+    "add_bias_linear",
+    "activation_func_fp8_input_store",
+    "activation_func_clamp_value",
+    "activation_func_tanh_clamp_scale",
+)
 
 
 class _Mlp(threading.local):
     """The forward call of an MLP that is under way."""
 
     awaits_fc1 = False
-    fc1: Layer | None = None
+    swiglu: Swiglu | None = None
     gate_up: Tensor | None = None
     result: Tensor | None = None
 
@@ -41,9 +48,9 @@ def join(layer: Layer, x: Tensor, bias: Tensor | None) -> Tensor | None:
     if _mlp.awaits_fc1:
         _mlp.awaits_fc1 = False
         if layer.linear.can_gate and bias is None:
-            _mlp.fc1, layer.gates = layer, True
+            _mlp.swiglu = layer.swiglu = Swiglu(layer.linear)
     elif x is _mlp.result and not layer.linear.is_column:
-        layer.gated = _mlp.fc1
+        layer.swiglu = _mlp.swiglu
         return _mlp.gate_up
     return None
 
@@ -53,13 +60,13 @@ class _Known(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: Any, gate_up: Tensor, known: tuple[Tensor, Callable[..., Tensor]]) -> Tensor:
-        ctx.save_for_backward(gate_up)
-        result, ctx.swiglu = known
+        # It is not saved, since a hook would then offload it a second time.
+        ctx.gate_up, (result, ctx.swiglu) = gate_up, known
         return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        gate_up = ctx.saved_tensors[0].detach().requires_grad_()
+        gate_up = ctx.gate_up.detach().requires_grad_()
         with torch.enable_grad():
             return torch.autograd.grad(ctx.swiglu(gate_up, None), gate_up, gradient)[0], None
 
@@ -70,8 +77,7 @@ _known = moves.applier(_Known)
 def _wrap_swiglu(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(original)
     def swiglu(gate_up: Tensor, bias: Tensor | None, *options: Any, **named: Any) -> Tensor:
-        fc1 = None if is_dynamo_compiling() else _mlp.fc1
-        made = fc1.take_swiglu() if fc1 else None
+        made = not is_dynamo_compiling() and _mlp.swiglu and _mlp.swiglu.take()
         is_plain = bias is None and not any(options) and not any(named.values())
         if not (made and made[0] is gate_up and is_plain):
             return original(gate_up, bias, *options, **named)
@@ -81,11 +87,16 @@ def _wrap_swiglu(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return swiglu
 
 
+def _is_megatrons(function: Any) -> bool:
+    """False if a tool or a user has put other code in its place."""
+    return str(getattr(function, "__globals__", {}).get("__name__")).startswith("megatron.core.")
+
+
 def _is_unwatched(linear: Any) -> bool:
     """Whether only Megatron's own code sees what goes into the module and comes out."""
     return (
         type(linear).__module__ == _LINEARS
-        and "forward" not in vars(linear)
+        and _is_megatrons(linear.forward)
         and not (linear._forward_hooks or linear._backward_hooks or linear._backward_pre_hooks)
         and all(
             getattr(hook, "__module__", "") == _DDP for hook in linear._forward_pre_hooks.values()
@@ -101,7 +112,7 @@ def _wrap_forward(original: Callable[..., Any]) -> Callable[..., Any]:
             self.activation_func is torch.nn.functional.silu
             and config.gated_linear_unit
             and config.bias_activation_fusion
-            and not (config.add_bias_linear or config.activation_func_fp8_input_store)
+            and not any(map(vars(config).get, _OTHER_ACTIVATIONS))
             and _is_unwatched(self.linear_fc1)
             and _is_unwatched(self.linear_fc2)
             and not (_has_any_global_hook() or torch.is_anomaly_enabled())
@@ -111,8 +122,8 @@ def _wrap_forward(original: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return original(self, *args, **kwargs)
         finally:
-            if _mlp.fc1:
-                _mlp.fc1.take_swiglu()
+            if _mlp.swiglu:
+                _mlp.swiglu.take()
             vars(_mlp).clear()
 
     return forward
@@ -127,5 +138,6 @@ def install() -> None:
 
 @functools.cache
 def _wrap(module: Any) -> None:
-    module.bias_swiglu_impl = _wrap_swiglu(module.bias_swiglu_impl)
-    module.MLP.forward = _wrap_forward(module.MLP.forward)
+    if _is_megatrons(module.bias_swiglu_impl) and _is_megatrons(module.MLP.forward):
+        module.bias_swiglu_impl = _wrap_swiglu(module.bias_swiglu_impl)
+        module.MLP.forward = _wrap_forward(module.MLP.forward)

@@ -75,15 +75,15 @@ class Member:
         if self.linear.is_column and _top_saved_tensors_default_hooks(False) is None:
             self.saved = saved
 
-    def run_backward(self, call: Any, gated: Any, x: Tensor | None, others: list[Any]) -> None:
+    def run_backward(self, call: Any, fc1: Any, x: Tensor | None, others: list[Any]) -> None:
         """Queues the backward pass. `x` and `others` are the tensors that its wgrad uses.
 
-        `gated` is the call of any layer whose SwiGLU was its input.
+        `fc1` is the call of any layer whose SwiGLU was its input.
         """
         task, linear, words = _current_graph_task_id(), self.linear, [0, 0, 0, 0]
         scratch_size = linear.description.backward
-        if gated is not None:
-            words[3] = addressof(gated)
+        if fc1 is not None:
+            words[3] = addressof(fc1)
             scratch_size += linear.description.with_swiglu
         if self.gathered_in == task:
             words[2] = 1

@@ -52,7 +52,7 @@ def describe(**linear: Any) -> Any:
 def run(kind: Kind, call: Any, scratch_size: int, stream: int, *others: int) -> bool:
     """Queues a pass on the current device. Returns whether it has helped an earlier layer.
 
-    `others` are the words `later`, `earlier`, `is_gathered` and `gated`.
+    `others` are the words `later`, `earlier`, `is_gathered` and `fc1`.
     """
     # PyTorch's allocator orders this memory's next use after the stream's work, as for a tensor.
     scratch = _allocate(scratch_size, stream)

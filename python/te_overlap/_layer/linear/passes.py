@@ -94,25 +94,48 @@ class Linear:
         self.backward_words = described, *objects[1:]
 
 
+class Swiglu:
+    """The SwiGLU of one call of an MLP. fc1's forward pass applies it, and fc2's backward pass."""
+
+    made: tuple[Tensor, Tensor] | None = None
+    """fc1's output and its SwiGLU, until they are taken."""
+    word: Tensor | None = None
+    """In FP8, the `swiglu_word` of rust/linear."""
+    gradient: Tensor | None = None
+    """That of fc1's output, between the two backward passes."""
+
+    def __init__(self, fc1: Linear) -> None:
+        self.fc1, self.gradient_scaler = fc1, None
+
+    def take(self) -> tuple[Tensor, Tensor] | None:
+        made, self.made = self.made, None
+        return made
+
+    def word_for(self, dy: Tensor) -> int:
+        """The word for fc1's backward pass, or 0 unless `dy` is as fc2's pass has left it."""
+        made, self.gradient = self.gradient, None
+        if made is None or self.word is None:
+            return 0
+        if dy is made and not dy._version:
+            return int(self.word.data_ptr())
+        if self.gradient_scaler:
+            raise RuntimeError(
+                "te-overlap: the gradient of an MLP's gate and up was changed while it was in FP8. "
+                "Use them in a forward hook of linear_fc1, which keeps that gradient in 16 bits"
+            )
+        return 0
+
+
 class Layer(moves.Member):
     """One call of a linear. It keeps no activation: those go through autograd's saved tensors."""
 
-    gates = False
-    """Its forward pass also applies SwiGLU to its output, for `take_swiglu`."""
-    gated: "Layer | None" = None
-    """The layer whose SwiGLU is its input. Its backward pass goes on to that layer's output."""
+    swiglu: Swiglu | None = None
+    """The one that follows it if it is column-parallel, and else the one that makes its input."""
     gradient_scaler: Any = None
     """Under delayed scaling, it has the `scale` and `amax` of the output's gradient."""
-    # In FP8: the word of `Tensors::handover`, and whether fc2's backward pass will have written it.
-    _handover: Tensor | None = None
-    _is_handed_over = False
 
     def __init__(self, linear: Linear) -> None:
         self.linear, self.stream = linear, native.current_stream(linear.device)
-
-    def take_swiglu(self) -> tuple[Tensor, Tensor] | None:
-        """The output and its SwiGLU, once."""
-        return vars(self).pop("_swiglu", None)  # type: ignore[no-any-return]
 
     def forward(
         self,
@@ -140,14 +163,14 @@ class Layer(moves.Member):
         if weight_scale_inv is not None:
             call.weight_scale_inv = weight_scale_inv.data_ptr()
             _give_scales(call, scaler)
-        if self.gates:
-            self._swiglu = y, x.new_empty(*linear.y_shape[:-1], linear.y_shape[-1] // 2)
-            call.swiglu = self._swiglu[1].data_ptr()
-            self._handover = x.new_empty(1, dtype=torch.float32) if linear.is_fp8 else None
-        fc1 = self if self.gates else self.gated
-        if fc1 and fc1._handover is not None:
-            fc1._is_handed_over = fc1 is not self
-            call.handover = fc1._handover.data_ptr() if fc1.linear.finds_amax else 0
+        if swiglu := self.swiglu:
+            if linear.is_column:
+                result = x.new_empty(*linear.y_shape[:-1], linear.y_shape[-1] // 2)
+                swiglu.made, call.swiglu = (y, result), result.data_ptr()
+                swiglu.word = x.new_empty(1, dtype=torch.float32) if linear.is_fp8 else None
+                swiglu.gradient_scaler = self.gradient_scaler
+            if swiglu.word is not None and swiglu.fc1.finds_amax:
+                call.swiglu_word = swiglu.word.data_ptr()
         native.run(Kind.FORWARD, call, sizes.forward, self.stream)
         moves.counts["forward"] += 1
         return y, saved
@@ -162,15 +185,22 @@ class Layer(moves.Member):
         """The gradients of the input, gamma, beta and the bias.
 
         `kept` are the input, the weight or in FP8 its transpose, its `scale_inv`, gamma, the saved
-        block and any gated layer's output. `target` gets the wgrad, and says whether that is added.
+        block, and the input of any SwiGLU ahead of it. The first gradient is then of that input.
+        Under delayed scaling its bytes are FP8 and a transpose, which only fc1's pass can read.
+
+        `target` gets the wgrad, and says whether that is added.
         """
         x, weight, weight_scale_inv, gamma, saved, gate_up = kept
-        linear, dy, call, gated = self.linear, dy.contiguous(), self._backward_call(), None
-        if self.gated:
-            gate_up, gated = gate_up.contiguous(), self.gated._backward_call()
-            gated.y = gate_up.data_ptr()
+        linear, swiglu, fc1 = self.linear, self.swiglu, None
+        call = _backward_call(linear, self.gradient_scaler)
+        if swiglu and linear.is_column:
+            call.swiglu_word = swiglu.word_for(dy)
+        dy, dx = dy.contiguous(), dy.new_empty(linear.x_shape if gate_up is None else gate_up.shape)
+        if swiglu and not linear.is_column:
+            gate_up, fc1 = gate_up.contiguous(), _backward_call(swiglu.fc1, swiglu.gradient_scaler)
+            fc1.y, swiglu.gradient = gate_up.data_ptr(), dx
+            fc1.swiglu_word = 0 if swiglu.word is None else swiglu.word.data_ptr()
             moves.counts["SwiGLU"] += 1
-        dx = dy.new_empty(gate_up.shape if gated else linear.x_shape)
         call.weight, call.y, call.dx = weight.data_ptr(), dy.data_ptr(), dx.data_ptr()
         dgamma = dbeta = dbias = dweight = recast = None
         if x is not None:
@@ -196,15 +226,8 @@ class Layer(moves.Member):
             call.dbias = dbias.data_ptr()
         elif needs_dbias:
             dbias = dy.sum(tuple(range(dy.dim() - 1)))
-        self.run_backward(call, gated, x, [dweight, saved, recast])
+        self.run_backward(call, fc1, x, [dweight, saved, recast])
         return dx, dgamma, dbeta, dbias
-
-    def _backward_call(self) -> Any:
-        call = native.Call(*self.linear.backward_words)
-        _give_scales(call, self.gradient_scaler)
-        if self._is_handed_over and self._handover is not None:
-            call.handover = self._handover.data_ptr()
-        return call
 
     def _is_fp32(self, dweight: Tensor) -> bool:
         linear, dtype = self.linear, dweight.dtype
@@ -217,6 +240,12 @@ class Layer(moves.Member):
                 f"{dweight.stride()}"
             )
         return dtype is torch.float32
+
+
+def _backward_call(linear: Linear, scaler: Any) -> Any:
+    call = native.Call(*linear.backward_words)
+    _give_scales(call, scaler)
+    return call
 
 
 def _give_scales(call: Any, scaler: Any) -> None:

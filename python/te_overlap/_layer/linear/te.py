@@ -26,10 +26,12 @@ from transformer_engine.pytorch.tensor.float8_tensor import (
 
 from .. import buffers, guard, rules
 from . import megatron, moves
-from .passes import DTYPES, Activation, Cast, Fp8, Layer, Linear, Norm, can_gate
+from .passes import DTYPES, Activation, Cast, Fp8, Layer, Linear, Norm, Swiglu, can_gate
 
 # The most kinds of call that a buffer remembers. Each count of tokens is another.
 _MAX_KINDS = 1024
+# How many tensors a linear keeps for `Layer.backward`, and the place of its saved block.
+_KEPT, _SAVED_BLOCK = 6, 4
 _MODES = base.UserBufferQuantizationMode.NONE, base.UserBufferQuantizationMode.FP8
 # TE's norms then give no amax, and size their workspace in another way.
 _CUDNN_NORMS = ("NVTE_NORM_FWD_USE_CUDNN", "NVTE_NORM_BWD_USE_CUDNN")
@@ -297,7 +299,8 @@ class _Projection(Layer):
             cast = self._cast_weight(args, of_weight, cached, needs_transpose)
             weight, for_dgrad, scale_inv = cast._data, cast._transpose, cast._scale_inv
         y, saved = self.forward(x, weight, scale_inv, vectors, scaler)
-        kept_x = (x.detach() if self.gated else x) if self.linear.needs_x else None
+        # A SwiGLU's result has a node of its own, which would keep `gate_up` from being offloaded.
+        kept_x = (x if gate_up is None else x.detach()) if self.linear.needs_x else None
         return y, (kept_x, for_dgrad, scale_inv, vectors[0], saved, gate_up)
 
     def _cast_weight(self, args: Any, quantizer: Any, cached: Any, needs_transpose: bool) -> Any:
@@ -348,19 +351,19 @@ def _forward(
     tensors: Sequence[Any],
     gate_up: Tensor | None,
 ) -> tuple[Tensor, tuple[Any, ...]]:
-    """The output, and six tensors to save for each linear. The GELU's two come last.
+    """The output, and `_KEPT` tensors to save for each linear. The GELU's two come last.
 
     If the input is the SwiGLU of Megatron's fc1, `gate_up` is that linear's output.
     """
     (x, gamma, beta, weight, bias, second_weight, _), states = tensors, function.fp8_states
     vectors = gamma, beta, None if kind.has_own_gelu else bias
     if kind.has_swiglu:
-        layers[0].gates, layers[1].gated = True, layers[0]
+        layers[0].swiglu = layers[1].swiglu = Swiglu(layers[0].linear)
     y, kept = layers[0].run(args, states[0], x, weight, vectors, function is _LINEAR, gate_up)
     if not function.is_mlp:
         return y, kept
     inner, for_gelu = (jit.bias_gelu_fused(y, bias), (y, bias)) if kind.has_own_gelu else (y, ())
-    gate_up, inner = layers[0].take_swiglu() or (None, inner)
+    gate_up, inner = (layers[0].swiglu and layers[0].swiglu.take()) or (None, inner)
     y, more = layers[1].run(args, states[1], inner, second_weight, (None,) * 3, False, gate_up)
     return y, (*kept, *more, *for_gelu)
 
@@ -368,11 +371,12 @@ def _forward(
 def _gradients(layers: Sequence[_Projection], dy: Tensor, kept: Sequence[Any]) -> tuple[Any, ...]:
     if len(layers) == 1:
         return layers[0].gradients(dy, kept)
-    dinner, _, _, dsecond, _ = layers[1].gradients(dy, kept[6:12])
-    if not kept[12:]:
-        return *layers[0].gradients(dinner, kept[:6]), dsecond, None
-    dbias, dinner = jit.bgrad_dgelu_fused(dinner, *kept[12:])
-    return *layers[0].gradients(dinner, kept[:6])[:4], dbias, dsecond, None
+    of_fc1, of_fc2, of_gelu = kept[:_KEPT], kept[_KEPT : 2 * _KEPT], kept[2 * _KEPT :]
+    dinner, _, _, dsecond, _ = layers[1].gradients(dy, of_fc2)
+    if not of_gelu:
+        return *layers[0].gradients(dinner, of_fc1), dsecond, None
+    dbias, dinner = jit.bgrad_dgelu_fused(dinner, *of_gelu)
+    return *layers[0].gradients(dinner, of_fc1)[:4], dbias, dsecond, None
 
 
 def _outputs(function: _Function, layers: Sequence[_Projection], y: Tensor) -> tuple[Any, ...]:
@@ -391,7 +395,7 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
         y, kept = _forward(*call)
         ctx.save_for_backward(*kept)
         for index, layer in enumerate(ctx.layers):
-            layer.enter(ctx, kept[6 * index + 4])
+            layer.enter(ctx, kept[_KEPT * index + _SAVED_BLOCK])
         # The first FP8 module of a forward pass updates the scales at the end of the backward pass.
         ctx.updates_scales = (
             args.fp8 and any(ctx.needs_input_grad) and _common.check_fp8_reduce_and_update()

@@ -9,11 +9,13 @@ constexpr u32 kRows = 8;
 extern "C" __global__ void te_overlap_copy_columns(u32 *__restrict__ to, u64 to_pitch,
                                                    const u32 *__restrict__ from, u64 block_columns,
                                                    u64 rows, u64 first, u64 columns) {
-  for (u64 i = thread_index(); i < (rows + kRows - 1) / kRows * columns; i += u64{gridDim.x} * blockDim.x) {
+  for (u64 i = thread_index(); i < (rows + kRows - 1) / kRows * columns;
+       i += u64{gridDim.x} * blockDim.x) {
     const u64 first_row = i / columns * kRows;
     const u64 column = i % columns;
     const u64 block = (first + column) / block_columns;
-    const u32 *const source = from + block * rows * block_columns + (first + column) % block_columns;
+    const u32 *const source =
+        from + block * rows * block_columns + (first + column) % block_columns;
     u32 words[kRows];
 #pragma unroll
     for (u32 row = 0; row < kRows; row++) {

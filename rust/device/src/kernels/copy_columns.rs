@@ -9,6 +9,8 @@ pub(super) static PROGRAM: Program =
     Program::portable(source!("copy_columns.cu"), &[c"te_overlap_copy_columns"]);
 
 const THREADS: u32 = 256;
+/// `kRows` of the kernel.
+const THREAD_ROWS: usize = 8;
 /// Enough to fill any GPU once.
 const MAX_BLOCKS: u32 = 1024;
 
@@ -33,8 +35,9 @@ pub struct CopyColumns {
 
 impl Kernel for CopyColumns {
     unsafe fn launch(&self, gpu: &dyn Launcher) -> Result<()> {
-        let words = u32::try_from(self.rows * self.columns).unwrap_or(u32::MAX);
-        let grid = Grid::new(words.div_ceil(THREADS).clamp(1, MAX_BLOCKS), THREADS);
+        let threads = self.rows.div_ceil(THREAD_ROWS) * self.columns;
+        let threads = u32::try_from(threads).unwrap_or(u32::MAX);
+        let grid = Grid::new(threads.div_ceil(THREADS).clamp(1, MAX_BLOCKS), THREADS);
         let arguments = [
             &self.to,
             &self.to_pitch,

@@ -33,7 +33,10 @@ extern "C" __global__ void te_overlap_exchange_words(const __grid_constant__ Exc
     *peer.raised[phase] = exchange.signature;
     u32 flag;
     do {
-      asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(flag) : "l"(peer.awaited[phase]) : "memory");
+      asm volatile("ld.acquire.sys.u32 %0, [%1];"
+                   : "=r"(flag)
+                   : "l"(peer.awaited[phase])
+                   : "memory");
     } while (flag != exchange.signature);
     __syncwarp();
   };

@@ -105,7 +105,11 @@ impl Arguments {
             })
         };
         let [x_box, w_box, d_box] = (call.generation.boxes)(&launch.variant());
-        let w_planes = if call.is_gated() { 2 } else { call.w_slices };
+        let w_planes = if call.has_gate_and_up() {
+            2
+        } else {
+            call.w_slices
+        };
         Ok(Self {
             x: map(call.x, tiling.peers.ranks, x_box)?,
             w: map(call.w_in_memory(), w_planes, w_box)?,

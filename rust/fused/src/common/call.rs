@@ -161,7 +161,7 @@ impl FusedCall {
     }
 
     /// Whether W has the rows of gate and then those of up, and each tile takes some of both.
-    pub(crate) fn is_gated(&self) -> bool {
+    pub(crate) fn has_gate_and_up(&self) -> bool {
         self.swiglu.is_some_and(|swiglu| swiglu.is_forward())
     }
 

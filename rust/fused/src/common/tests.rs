@@ -9,7 +9,7 @@ use super::arguments::{Arguments, InputChunk, TileGroup};
 use super::flags::{GAVE_UP, Progress};
 use super::*;
 use crate::epilogue::{Epilogue, MAX_OPERANDS};
-use crate::swiglu::{SQUARE_SIDE, SwigluArguments};
+use crate::swiglu::{SUBTILE_SIDE, SwigluArguments};
 use crate::{GENERATIONS, Swiglu};
 
 /// The plain product of matrices with these types of X, W and the result.
@@ -177,7 +177,7 @@ fn shared_facts(call: &FusedCall) -> Facts {
         ("E4M3", DType::E4M3 as usize),
         ("E5M2", DType::E5M2 as usize),
         ("kThreads", (generation.threads)(&variant) as usize),
-        ("kSquareSide", SQUARE_SIDE),
+        ("kSubtileSide", SUBTILE_SIDE),
         ("kSharedBytes", generation.program.max_shared_bytes as usize),
         ("kMathWarpgroups", generation.storing_warps),
         ("kBlockBytes", kernel.k_block_bytes),

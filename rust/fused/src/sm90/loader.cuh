@@ -20,13 +20,13 @@ DEVICE void load_block(const Arguments &arguments, const Tile &tile, u32 k, u32 
       multicast_box(to, arguments.w, {tile.column + column, k + half, 0}, full);
     }
   } else if (SWIGLU == FORWARD) {
-    // The rows of gate and of up are W's two planes. A tile has a square's width of each in turn.
-    constexpr u32 kSquares = WIDTH / 2 / kSquareSide;
+    // The rows of gate and of up are W's two planes. A tile has a subtile's width of each in turn.
+    constexpr u32 kSubtiles = WIDTH / 2 / kSubtileSide;
 #pragma unroll
-    for (u32 i = 0; i < kSquares; i++) {
-      const u32 square = cluster_rank() * kSquares + i;
-      const Corner at = {k, tile.column / 2 + square / 2 * kSquareSide, square % 2};
-      multicast_box(w + square * kSquareSide * kBlockBytes, arguments.w, at, full);
+    for (u32 i = 0; i < kSubtiles; i++) {
+      const u32 subtile = cluster_rank() * kSubtiles + i;
+      const Corner at = {k, tile.column / 2 + subtile / 2 * kSubtileSide, subtile % 2};
+      multicast_box(w + subtile * kSubtileSide * kBlockBytes, arguments.w, at, full);
     }
   } else {
     const u32 half = cluster_rank() * (WIDTH / 2);

@@ -6,7 +6,7 @@ use te_overlap_device::{DType, Program, source};
 use te_overlap_plan::{FusedKernel, KernelCosts};
 
 use crate::common::{Form, FusedCall, FusedVariant, Generation, MAX_FLAGS, MAX_RANKS, TYPES};
-use crate::swiglu::{self, SQUARE_SIDE};
+use crate::swiglu::{self, SUBTILE_SIDE};
 
 const TILE_ROWS: usize = 128;
 const K_BLOCK_BYTES: usize = 128;
@@ -84,7 +84,7 @@ fn boxes(variant: &FusedVariant) -> [[usize; 2]; 3] {
     let [is_x_mn_major, is_w_mn_major] = variant.form.is_mn_major();
     let x_rows = if is_x_mn_major { block_k } else { TILE_ROWS };
     let w_rows = match variant.swiglu {
-        Some(swiglu) if swiglu.is_forward => SQUARE_SIDE,
+        Some(swiglu) if swiglu.is_forward => SUBTILE_SIDE,
         _ if is_w_mn_major => block_k / 2,
         _ => width / 2,
     };

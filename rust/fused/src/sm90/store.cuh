@@ -7,7 +7,7 @@
 
 // A lane's part of some boxes: elements of D, or in 16 bits pairs of them.
 using EarlyValues = u32[kEarlyBoxes * kBoxRegisters];
-using LateValues = u32[kLateBoxes > 0 ? kLateBoxes * kBoxRegisters : 1];
+using LateValues = u32[kLateBoxes > 0 ? kLateBoxes *kBoxRegisters : 1];
 
 // Of each eight columns a lane holds two, in two rows that are eight apart.
 DEVICE void round_tile(const Arguments &arguments, const Accumulators &sums, float scale,

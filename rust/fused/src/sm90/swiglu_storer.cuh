@@ -4,18 +4,18 @@
 
 #include "store.cuh"
 
-// A row of squares of one move. In the forward pass the product has a square of
-// gate, and then the same columns of up, as `load_block` has laid W out.
-class Squares {
+// The subtiles that lie side by side in 32 rows of the boxes. In the forward pass the product has a
+// subtile of gate, and then the same columns of up, as `load_block` has laid W out.
+class Subtiles {
  public:
   // `boxes` are their rows of the first box, and `at` is their place in the product.
-  DEVICE Squares(const Arguments &arguments, u32 boxes, Corner at)
+  DEVICE Subtiles(const Arguments &arguments, u32 boxes, Corner at)
       : arguments_(arguments),
         boxes_(boxes),
-        row_(at.plane * arguments.slot_rows + at.row + square_row(0)),
-        vector_(at.column / kSquaresTogether / 8 + square_vector()),
+        row_(at.plane * arguments.slot_rows + at.row + subtile_row(0)),
+        vector_(at.column / kSubtilesTogether / 8 + subtile_vector()),
         rows_inside_(at.plane < arguments.ranks
-                         ? arguments.slot_rows - min(arguments.slot_rows, at.row + square_row(0))
+                         ? arguments.slot_rows - min(arguments.slot_rows, at.row + subtile_row(0))
                          : 0) {}
 
   DEVICE void forward(Swiglu &swiglu) const {
@@ -46,38 +46,38 @@ class Squares {
       if (!is_inside(step)) continue;
       const uint4 cast =
           swiglu.backward(row(step), vector(step), both, load_shared(in_boxes(step)));
-      // The registers cannot keep a square, so it waits in the place of its gradient.
+      // The registers cannot keep a subtile, so it waits in the place of its gradient.
       if (swiglu.transposes()) store_shared(in_boxes(step), cast);
-      if (swiglu.transposes() && step % kSquareSteps == kSquareSteps - 1) {
-        transpose(swiglu, step - (kSquareSteps - 1));
+      if (swiglu.transposes() && step % kSubtileSteps == kSubtileSteps - 1) {
+        transpose(swiglu, step - (kSubtileSteps - 1));
       }
     }
   }
 
  private:
-  static constexpr u32 kSquaresTogether = SWIGLU == FORWARD ? 2 : 1;
+  static constexpr u32 kSubtilesTogether = SWIGLU == FORWARD ? 2 : 1;
   static constexpr u32 kSteps =
-      kMoveBoxes * kBoxColumns / (kSquaresTogether * kSquareSide) * kSquareSteps;
+      kMoveBoxes * kBoxColumns / (kSubtilesTogether * kSubtileSide) * kSubtileSteps;
   // Gate and up come into L2 so many steps ahead, and into registers one step ahead.
   static constexpr u32 kPrefetchSteps = 6;
 
-  DEVICE u32 row(u32 step) const { return row_ + step % kSquareSteps; }
-  DEVICE u32 vector(u32 step) const { return vector_ + step / kSquareSteps * kSquareVectors; }
+  DEVICE u32 row(u32 step) const { return row_ + step % kSubtileSteps; }
+  DEVICE u32 vector(u32 step) const { return vector_ + step / kSubtileSteps * kSubtileVectors; }
 
   DEVICE bool is_inside(u32 step) const {
-    return step % kSquareSteps < rows_inside_ && vector(step) < arguments_.swiglu.vectors;
+    return step % kSubtileSteps < rows_inside_ && vector(step) < arguments_.swiglu.vectors;
   }
 
-  DEVICE u32 in_boxes(u32 step, u32 squares_on = 0) const {
-    const u32 square = step / kSquareSteps * kSquaresTogether + squares_on;
-    return box_address(boxes_, square_row(step % kSquareSteps),
-                       square * kSquareVectors + square_vector());
+  DEVICE u32 in_boxes(u32 step, u32 subtiles_on = 0) const {
+    const u32 subtile = step / kSubtileSteps * kSubtilesTogether + subtiles_on;
+    return box_address(boxes_, subtile_row(step % kSubtileSteps),
+                       subtile * kSubtileVectors + subtile_vector());
   }
 
   DEVICE void transpose(const Swiglu &swiglu, u32 first_step) const {
-    uint4 rows[kSquareSteps];
+    uint4 rows[kSubtileSteps];
 #pragma unroll
-    for (u32 i = 0; i < kSquareSteps; i++) rows[i] = load_shared(in_boxes(first_step + i));
+    for (u32 i = 0; i < kSubtileSteps; i++) rows[i] = load_shared(in_boxes(first_step + i));
     swiglu.store_transposed(row_, vector(first_step), rows);
   }
 
@@ -96,10 +96,11 @@ DEVICE void store_through_swiglu(const Arguments &arguments, Shared &shared, u32
     if (tile.column == kNone) return swiglu.end();
     const u32 column = tile.column + moves % kMoves * kMoveBoxes * kBoxColumns;
 #pragma unroll 1
-    for (u32 row = storer % kStorers * kSquareSide; row < kBoxRows; row += kStorers * kSquareSide) {
-      const Squares squares(arguments, boxes + row * kBoxRowBytes,
-                            {column, tile.row + row, tile.plane});
-      SWIGLU == FORWARD ? squares.forward(swiglu) : squares.backward(swiglu);
+    for (u32 row = storer % kStorers * kSubtileSide; row < kBoxRows;
+         row += kStorers * kSubtileSide) {
+      const Subtiles subtiles(arguments, boxes + row * kBoxRowBytes,
+                              {column, tile.row + row, tile.plane});
+      SWIGLU == FORWARD ? subtiles.forward(swiglu) : subtiles.backward(swiglu);
     }
     arrive_as_warp(&handover.empty[0]);
   }

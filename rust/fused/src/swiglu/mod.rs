@@ -18,8 +18,8 @@ static ALONE: Program = Program {
     ..Program::portable(source!("alone.cu"), &[c"te_overlap_swiglu"])
 };
 
-/// A warp takes a square of so many rows and columns.
-pub(crate) const SQUARE_SIDE: usize = 32;
+/// A warp takes a subtile of so many rows and columns.
+pub(crate) const SUBTILE_SIDE: usize = 32;
 /// Elements in a vector.
 const VECTOR: usize = 8;
 const WARPS_IN_A_BLOCK: usize = 8;
@@ -116,7 +116,8 @@ impl Swiglu {
         self.incoming.is_none()
     }
 
-    /// The bytes that it moves by itself, for each element of the product.
+    /// The bytes that it moves by itself, for each element of the product. Forward it reads the product
+    /// and writes half as much. Backward it also reads gate and up, and writes both their gradients.
     pub(crate) fn bytes(&self) -> usize {
         if self.is_forward() { 3 } else { 10 }
     }
@@ -159,8 +160,8 @@ pub(crate) fn defines(kind: Option<SwigluKind>) -> [Define; 2] {
 impl Kernel for Swiglu {
     unsafe fn launch(&self, gpu: &dyn Launcher) -> Result<()> {
         let Matrix { rows, columns, .. } = self.gate_up;
-        let squares = rows.div_ceil(SQUARE_SIDE) * (columns / 2).div_ceil(SQUARE_SIDE);
-        let blocks = narrow(squares.div_ceil(WARPS_IN_A_BLOCK))?;
+        let subtiles = rows.div_ceil(SUBTILE_SIDE) * (columns / 2).div_ceil(SUBTILE_SIDE);
+        let blocks = narrow(subtiles.div_ceil(WARPS_IN_A_BLOCK))?;
         let grid = Grid::new(blocks, narrow(32 * WARPS_IN_A_BLOCK)?);
         let [pass, result] = defines(Some(self.kind()));
         let defines = [pass, result, ("D_TYPE", self.gate_up.dtype as usize)];

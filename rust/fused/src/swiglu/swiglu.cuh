@@ -1,4 +1,4 @@
-// SwiGLU, silu(gate) * up, and its backward. A warp takes a *square* of 32 rows by 32 columns in
+// SwiGLU, silu(gate) * up, and its backward. A warp takes a *subtile* of 32 rows by 32 columns in
 // four steps. In each step a lane has one vector of eight elements.
 //
 // These macros choose a variant:
@@ -13,7 +13,7 @@
 #define FORWARD 1
 #define BACKWARD 2
 
-constexpr u32 kSquareSide = 32, kSquareSteps = 4, kSquareVectors = kSquareSide / 8;
+constexpr u32 kSubtileSide = 32, kSubtileSteps = 4, kSubtileVectors = kSubtileSide / 8;
 constexpr bool kSwigluCasts = SWIGLU_TYPE == E4M3 || SWIGLU_TYPE == E5M2;
 
 // Rust has the same struct, and `Swiglu` there says what the tensors are.
@@ -26,9 +26,10 @@ struct SwigluArguments {
   u32 rows, vectors;  // Of gate, and of up.
 };
 
-// A lane's place in a square. Its four rows are neighbours, so that they make a word of a transpose.
-DEVICE u32 square_row(u32 step) { return lane_id() / kSquareVectors * kSquareSteps + step; }
-DEVICE u32 square_vector() { return lane_id() % kSquareVectors; }
+// A lane's place in a subtile. Its four rows are neighbours, so that they make a word of a
+// transpose.
+DEVICE u32 subtile_row(u32 step) { return lane_id() / kSubtileVectors * kSubtileSteps + step; }
+DEVICE u32 subtile_vector() { return lane_id() % kSubtileVectors; }
 
 struct GateAndUp {
   uint4 gate, up;
@@ -79,7 +80,7 @@ class Swiglu {
     }
     const u32 first = 2 * row * arguments_.vectors + vector, second = first + arguments_.vectors;
     if (!kSwigluCasts) {
-      arguments_.result[first] = both.gate, arguments_.result[second] = both.up;
+      __stwb(arguments_.result + first, both.gate), __stwb(arguments_.result + second, both.up);
       return {};
     }
     const uint2 gate = cast(both.gate), up = cast(both.up);
@@ -90,8 +91,9 @@ class Swiglu {
 
   DEVICE bool transposes() const { return kSwigluCasts && arguments_.transpose != nullptr; }
 
-  // `rows` are what `backward` has returned in a square's steps, from `first_row` on.
-  DEVICE void store_transposed(u32 first_row, u32 vector, const uint4 (&rows)[kSquareSteps]) const {
+  // `rows` are what `backward` has returned in a subtile's steps, from `first_row` on.
+  DEVICE void store_transposed(u32 first_row, u32 vector,
+                               const uint4 (&rows)[kSubtileSteps]) const {
     const u32 pitch = arguments_.rows / 4;
 #pragma unroll
     for (u32 word = 0; word < 4; word++) {

@@ -219,8 +219,15 @@ impl SwigluCase {
     fn check_alone(&self, device: &Arc<dyn Device>, product: &[f32]) -> Result<[Vec<u8>; 3]> {
         let (rows, _, dtype, result_type) = self.sizes();
         let (tensors, swiglu) = self.tensors(device, &encode(dtype, product))?;
+        // A graph may be the first to need it, if it alone has library GEMMs.
+        let stream = device.create_stream(0)?;
         // SAFETY: see `tensors`.
-        unsafe { device.launch(&swiglu, Stream::NULL)? };
+        let mut graph = unsafe {
+            device.begin_capture(stream.stream())?;
+            device.launch(&swiglu, stream.stream())?;
+            device.end_capture(stream.stream())?
+        };
+        graph.replay(stream.stream())?;
         let written = tensors.read();
         let (values, guard) = written[0].split_at(written[0].len() - GUARD);
         assert_eq!(guard, [UNWRITTEN; GUARD], "{self:?}");

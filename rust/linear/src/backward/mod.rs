@@ -21,8 +21,8 @@ pub struct Neighbours<'a> {
     pub earlier: Option<Call<'a>>,
     /// The column-parallel layer whose [`swiglu`](crate::Tensors::swiglu) is this layer's input. `dx` then
     /// gets the gradient of that layer's output. It takes the forward pass's `y`, and in FP8 the backward
-    /// pass's `handover`, `scale` and `amax`.
-    pub gated: Option<Call<'a>>,
+    /// pass's `swiglu_word`, `scale` and `amax`.
+    pub fc1: Option<Call<'a>>,
 }
 
 impl Queue<'_> {
@@ -58,12 +58,12 @@ impl Queue<'_> {
             .then(|| call.shaped(call.sum, linear.dtype));
         pass.sum = sum.transpose()?;
         ensure!(
-            call.tensors.dbias == 0 || call.tensors.handover == 0,
+            call.tensors.dbias == 0 || call.tensors.swiglu_word == 0,
             "a gradient that is handed over has no sums"
         );
         // SAFETY: the caller's promise is passed on, and the scratch block has room for the dgrad.
-        let swiglu = |gated| unsafe { call.swiglu_backward(gated, pass.scratch.end) };
-        pass.swiglu = neighbours.gated.as_ref().map(swiglu).transpose()?;
+        let swiglu = |fc1| unsafe { call.swiglu_backward(fc1, pass.scratch.end) };
+        pass.swiglu = neighbours.fc1.as_ref().map(swiglu).transpose()?;
         let mut moves = Moves {
             is_cast: call.cast_gradient(call.tensors.y).is_some(),
             takes_wgrad: neighbours.later.is_some(),
@@ -87,10 +87,10 @@ impl Queue<'_> {
         }
         // SAFETY: the caller's promise is passed on.
         unsafe {
-            if let Some(gated) = &neighbours.gated
-                && gated.cast_gradient(call.tensors.dx).is_none()
+            if let Some(fc1) = &neighbours.fc1
+                && fc1.cast_gradient(call.tensors.dx).is_none()
             {
-                self.clear_amax(gated.tensors.handover)?;
+                self.clear_amax(fc1.tensors.swiglu_word)?;
             }
             pass.fill_slots(moves)?;
             for step in schedule::steps(linear, moves) {

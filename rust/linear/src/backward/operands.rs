@@ -51,6 +51,7 @@ impl<'a> Layer<'a> {
     pub fn kept_input(&self) -> usize {
         let (linear, tensors) = (self.call.linear, self.call.tensors);
         match self.call.saved().input {
+            _ if linear.recasts_input() && tensors.recast == 0 => 0,
             _ if linear.recasts_input() => Recast::at(linear, tensors.recast).transpose,
             0 => tensors.x,
             saved => saved,
@@ -125,7 +126,7 @@ impl<'a> Pass<'a> {
         Operand {
             transpose: scratch.gradient_transpose,
             sums,
-            known_amax: call.tensors.handover,
+            known_amax: call.tensors.swiglu_word,
             ..self.gradient_at(to)
         }
     }

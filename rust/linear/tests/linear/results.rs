@@ -201,7 +201,7 @@ fn transformer_gradients(fp8: Option<Fp8>, moves: Moves) -> Vec<Vec<Vec<f32>>> {
                     later,
                     is_gathered,
                     earlier,
-                    gated: None,
+                    fc1: None,
                 },
             );
             assert_eq!(has_helped.unwrap(), earlier.is_some(), "{:?}", layer.linear);
@@ -266,4 +266,40 @@ fn moved_work_changes_no_bit() {
             assert!(transformer_gradients(fp8, moves) == alone, "{fp8:?}");
         }
     }
+}
+
+#[test]
+fn an_input_that_has_yet_to_be_cast_again_is_not_gathered_early() {
+    threads::run(2, |bootstrap| {
+        let rank = Rank::new(bootstrap, LINK_GBPS);
+        let [mut qkv, fc1] =
+            [(true, [16, 32]), (false, [512, 32])].map(|(recasts_input, weight)| {
+                let fp8 = Some(Fp8 {
+                    recasts_input,
+                    ..fp8(CURRENT)
+                });
+                let layer = Layer::new(
+                    Linear {
+                        fp8,
+                        ..plain(Column, 2, 32, weight)
+                    },
+                    &rank,
+                    bootstrap,
+                );
+                layer.run_forward(&rank).unwrap();
+                layer
+            });
+        qkv.backward.recast = 0;
+        let earlier = Some(qkv.backward_call());
+        assert!(
+            !fc1.run_backward(
+                &rank,
+                Neighbours {
+                    earlier,
+                    ..Neighbours::default()
+                }
+            )
+            .unwrap()
+        );
+    });
 }

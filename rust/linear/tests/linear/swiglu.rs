@@ -36,12 +36,12 @@ fn mlp(fp8: Option<Fp8>, is_trained: bool, gemms: Option<GemmChoice>) -> Vec<[Ve
         (fc1.backward.dbias, fc2.backward.dx) = (0, fc1.backward.y);
         if gemms.is_some() {
             (fc1.forward.bias, fc1.forward.swiglu) = (0, fc2.forward.x);
-            let handover = fp8.map_or(0, |_| word.tensor().rowwise.data);
+            let swiglu_word = fp8.map_or(0, |_| word.tensor().rowwise.data);
             (
-                fc1.forward.handover,
-                fc2.forward.handover,
-                fc1.backward.handover,
-            ) = (handover, handover, handover);
+                fc1.forward.swiglu_word,
+                fc2.forward.swiglu_word,
+                fc1.backward.swiglu_word,
+            ) = (swiglu_word, swiglu_word, swiglu_word);
         } else {
             (fc1.forward.bias, fc2.forward.x, fc2.backward.x) = (0, fc1.forward.y, fc1.forward.y);
         }
@@ -51,14 +51,14 @@ fn mlp(fp8: Option<Fp8>, is_trained: bool, gemms: Option<GemmChoice>) -> Vec<[Ve
             y: fc1.forward.y,
             ..fc1.backward
         };
-        let gated = gemms.map(|_| Call {
+        let first = gemms.map(|_| Call {
             tensors,
             ..fc1.backward_call()
         });
         fc2.run_backward(
             &rank,
             Neighbours {
-                gated,
+                fc1: first,
                 ..Neighbours::default()
             },
         )

@@ -35,13 +35,7 @@ const LAUNCH_PENALTY_US: f64 = 2.0;
 impl Plan {
     /// The plan that the cost model expects to be fastest.
     pub fn best(problem: &Problem, hardware: &Hardware) -> Self {
-        // Ranks agree on these even if only some are capturing.
         let tails = agreed_tails(problem, hardware);
-        let hardware = &mut { *hardware };
-        // In a graph each copy of a batch is queued by itself.
-        if problem.is_captured {
-            hardware.overheads.batched_us = hardware.overheads.copy_us;
-        }
         let proposed = fused::proposals(problem, hardware, &tails);
         let fused = (proposed.into_iter().next()).map(|it| Self::new(problem, it, hardware));
         let to_beat = match fused {
@@ -64,6 +58,11 @@ fn best_of_library(
     tails: &[Tail],
     to_beat: f64,
 ) -> Option<Plan> {
+    let hardware = &mut { *hardware };
+    // In a graph each copy of a batch is queued by itself.
+    if problem.is_captured {
+        hardware.overheads.batched_us = hardware.overheads.copy_us;
+    }
     let schedules = proposals(problem, hardware, tails, LAUNCH_PENALTY_US, to_beat);
     cheapest(problem, hardware, schedules, to_beat)
 }

@@ -6,9 +6,7 @@
 use std::ops::Range;
 
 use super::input_chunks::{LateEnd, Slices, fetch_us, fetches, input_chunks, is_late, needed_us};
-use super::{
-    Priced, batch_penalty_us, even_swizzle, halves, is_beside_copies, link_is_busy, tile_group,
-};
+use super::{Priced, batch_penalty_us, even_swizzle, halves, link_is_busy, tile_group};
 use crate::cost::{PROGRESS_US, TileCost};
 use crate::fused::{InputChunk, TileGroup};
 use crate::schedule::{FusedSchedule, Schedule, Tail};
@@ -85,7 +83,7 @@ pub(super) fn finest(cost: &TileCost) -> Schedule {
 
 /// The schedule that has these input chunks, and its price.
 fn lay_out(cost: &TileCost, chunks: Vec<InputChunk>) -> Priced {
-    let (overheads, beside_copies) = (&cost.hardware.overheads, is_beside_copies(cost));
+    let (overheads, beside_copies) = (&cost.hardware.overheads, link_is_busy(cost));
     let mut times_us = fetched_us(cost, &chunks, beside_copies);
     let groups = tile_groups(cost, &chunks, &times_us);
     let last = chunks.len() - 1;

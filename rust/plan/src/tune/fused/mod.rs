@@ -41,6 +41,12 @@ pub(super) fn proposals(problem: &Problem, hardware: &Hardware, tails: &[Tail]) 
         }
     }
     found.sort_by(|a, b| a.price_us.total_cmp(&b.price_us));
+    // In a graph the signal lane and the copy lane hold each other up, so that library GEMMs beat a
+    // schedule that needs both to keep its link busy.
+    let best = found.first().and_then(|best| best.schedule.fused.as_ref());
+    if problem.is_captured && !is_forced(problem) && best.is_some_and(|best| best.beside_copies) {
+        found.clear();
+    }
     found.into_iter().map(|priced| priced.schedule).collect()
 }
 
@@ -120,11 +126,6 @@ fn batch_penalty_us(copies: usize) -> f64 {
 /// Whether the link has too little time to spare for flag operations between its copies.
 fn link_is_busy(cost: &TileCost) -> bool {
     1.3 * cost.link_us() > cost.gemm_us()
-}
-
-/// Whether the signal lane does those operations. In a graph it and the copy lane would hold each other up.
-fn is_beside_copies(cost: &TileCost) -> bool {
-    link_is_busy(cost) && !cost.problem.is_captured
 }
 
 /// The swizzle that shares `blocks` row blocks out evenly, and is at most the kernel's best.

@@ -4,9 +4,7 @@
 //! the rank's own slot, or a sum kernel does, with or without a tail.
 
 use super::bands::Bands;
-use super::{
-    Priced, batch_penalty_us, even_swizzle, halves, is_beside_copies, link_is_busy, tile_group,
-};
+use super::{Priced, batch_penalty_us, even_swizzle, halves, link_is_busy, tile_group};
 use crate::cost::{PROGRESS_US, TileCost};
 use crate::fused::TileGroup;
 use crate::schedule::{FusedSchedule, Schedule, Tail};
@@ -16,7 +14,7 @@ const SPARE_US: f64 = 15.0;
 
 pub(super) fn propose(cost: &TileCost, tails: &[Tail], found: &mut Vec<Priced>) {
     let (tiling, cluster_size) = (&cost.tiling, cost.tiling.kernel.cluster_size);
-    let (beside_copies, is_link_bound) = (is_beside_copies(cost), cost.link_us() > cost.gemm_us());
+    let (beside_copies, is_link_bound) = (link_is_busy(cost), cost.link_us() > cost.gemm_us());
     // Heights are in slots, and multiples of the fewest slots that leave no SM of a cluster idle.
     let fills_clusters = |slots: &usize| (slots * tiling.slot_blocks).is_multiple_of(cluster_size);
     let unit = (1..cluster_size)
@@ -31,7 +29,7 @@ pub(super) fn propose(cost: &TileCost, tails: &[Tail], found: &mut Vec<Priced>) 
 
     // The last of the tails holds no rows back, and only signals.
     let (signalled, held) = tails.split_last().expect("there is a tail, or none");
-    let held = held.iter().filter(|_| link_is_busy(cost));
+    let held = held.iter().filter(|_| beside_copies);
     let mut endings = Vec::from_iter(held.map(|&tail| (false, tail)));
     if endings.is_empty() || !is_link_bound {
         endings.extend([(true, *signalled), (false, *signalled)]);
