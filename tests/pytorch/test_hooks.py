@@ -17,6 +17,8 @@ from models_for_tests import (
 )
 from numbers_for_tests import RANK
 from torch import nn
+from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
+from torch.utils.checkpoint import checkpoint
 
 from te_overlap.torch import overlap_linears
 
@@ -67,3 +69,29 @@ def test_a_hook_on_a_parent_whose_input_is_local(backend):
     if backend:
         models[0].compile(backend=backend, fullgraph=True)
     assert_same_step(*models, tokens(2, 3))
+
+
+@pytest.mark.parametrize("plan", PLANS)
+def test_a_rank_that_alone_has_a_hook_recomputes_as_its_peers_do(plan):
+    results = []
+    for model in served_twins(lambda: mlp(None, *PLANS[plan])):
+        if RANK == 0:
+            model.w2.register_forward_hook(lambda *_: None, prepend=True)
+        x = tokens(1, 4, is_sharded=plan != "no gather").requires_grad_()
+        checkpoint(model, x, use_reentrant=False).sin().sum().backward()
+        results.append(x.grad)
+    assert_alike(*results)
+
+
+def test_hooks_under_a_zero_bubble_schedule():
+    """PyTorch groups the weights by their addresses, so it takes several tries."""
+    for _ in range(6):
+        results = []
+        for model in served_twins(mlp):
+            model.w1.register_forward_hook(lambda *_: None)
+            x = tokens(1, 4).requires_grad_()
+            _, groups = stage_backward_input([model(x).sin().sum()], None, [x], model.parameters())
+            stage_backward_weight(model.parameters(), groups)
+            results.append([x.grad, *(it.grad for it in model.parameters())])
+        for result, wanted in zip(*results, strict=True):
+            assert_alike(result, wanted)

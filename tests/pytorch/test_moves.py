@@ -88,7 +88,7 @@ class Model:
         gathered = layer.copy if call.gathered_copy else layer.linear.gather_buffer.contents
         layer.weight.main_grad += gathered * (layer.dy if layer.linear.is_column else layer.x)
 
-    def run(self, kind, call, _scratch, _stream, later=0, earlier=0, is_gathered=0):
+    def run(self, kind, call, _scratch, _stream, later=0, earlier=0, is_gathered=0, _fc1=0):
         layer = self.layers[call.layer]
         buffer, is_column = layer.linear.gather_buffer, layer.linear.is_column
         if kind == KIND.COPY_GATHERED:

@@ -82,3 +82,26 @@ def test_fp32_is_not_rounded_to_tf32(costed_group, monkeypatch):
     monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
     a = torch.full((64, 64), 1 + 2**-20, device=DEVICE)
     assert GATHER(a, torch.eye(64, device=DEVICE), costed_group).eq(a[0, 0]).all()
+
+
+def test_the_call_after_an_empty_one_is_the_librarys(costed_group, calls):
+    """So a rank whose batch alone was empty cannot pass for its peers' earlier call."""
+    problem = Problem(REDUCE)
+    problem.check(costed_group)
+    REDUCE(problem.a()[:0], problem.b(), costed_group)
+    before = calls()
+    for _ in range(2):
+        problem.check(costed_group)
+    assert calls() == before + 1
+
+
+def test_a_negated_view_keeps_its_sign(costed_group):
+    a, b = torch.ones(2, 4, device=DEVICE), torch.eye(4, device=DEVICE)
+    assert REDUCE(a, b, costed_group).eq(RANKS).all()
+    assert REDUCE(torch._neg_view(a), b, costed_group).eq(-RANKS).all()
+
+
+def test_one_row_on_each_rank_keeps_its_own_scale(costed_group):
+    a, b = (torch.ones(rows, 16, device=DEVICE).to(E4M3) for rows in (1, 16))
+    result = GATHER(a, b, costed_group, a_scale=scale(1 + RANK).view(1, 1), b_scale=scale(1))
+    assert result[:, 0].tolist() == [16 * (1 + rank) for rank in range(RANKS)]

@@ -57,7 +57,7 @@ class Shape:
         self._c_rows = _size()
         # A weak reference to the linear whose data waits in the buffer. See linear/moves.py.
         self.tenant: Any = None
-        # How linear/te.py serves the calls whose forward pass is on this buffer.
+        # How linear/kinds.py serves the calls whose forward pass is on this buffer.
         self.kinds_of_call: dict[Any, Any] = {}
 
     @functools.cached_property

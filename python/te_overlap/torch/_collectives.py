@@ -48,12 +48,13 @@ def awaited(results: list[torch.Tensor]) -> list[torch.Tensor]:
     return [torch.ops._c10d_functional.wait_tensor.default(result) for result in results]
 
 
-def are_plain(tensors: Iterable[object]) -> bool:
+def are_plain(tensors: Iterable[Any]) -> bool:
     """Whether a call on them may be spared its op: no subclass, mode or compiler must see it."""
     if torch.compiler.is_compiling():
         return False
     for it in tensors:
-        if isinstance(it, torch.Tensor) and (type(it) not in _run.PLAIN_TYPES or it.is_meta):
+        is_tensor = isinstance(it, torch.Tensor)
+        if is_tensor and (type(it) not in _run.PLAIN_TYPES or it.is_meta or it.is_neg()):
             return False
     return not torch._C._len_torch_dispatch_stack()
 

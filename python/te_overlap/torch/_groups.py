@@ -87,10 +87,13 @@ class Group:
             least = self._break_even_rows[kind] = answer.value
         return rows < least
 
-    def queue(self, operation: str, *arguments: _native.Matrix | int | bytes | None) -> None:
-        """Queues `nvte_overlap_private_matmul`."""
+    def queue(
+        self, operation: str, is_empty: bool, *arguments: _native.Matrix | int | bytes | None
+    ) -> None:
+        """Queues `nvte_overlap_private_matmul`, which counts an empty call as skipped."""
         run = _native.library().nvte_overlap_private_matmul
         self._on_current_stream(run, 1 + OPERATIONS.index(operation), *arguments)
+        self._has_skipped = is_empty
 
     def queue_pass(self, words: object, note: bytes) -> None:
         """Queues `nvte_overlap_private_linear`."""

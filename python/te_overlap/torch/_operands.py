@@ -32,7 +32,10 @@ class Operands(NamedTuple):
         """Whether either scale is one for each row of `a`, or for each column of `b`."""
         if self.a_scale is None or self.b_scale is None:
             return False
-        return bool(self.a_scale.numel() != 1 or self.b_scale.numel() != 1)
+        if self.a_scale.numel() != 1 or self.b_scale.numel() != 1:
+            return True
+        # With one row on each rank, as in decoding, the ranks' row scales may still differ.
+        return self.a_scale.shape == (*self.a.shape[:-1], 1) and takes_row_scales(self.a.device)
 
     def wide_type(self) -> torch.dtype:
         """The type of the backward pass, and by default that of the result."""

@@ -64,7 +64,7 @@ def signature(operands: Operands) -> tuple[Any, ...] | None:
     for it in a, b, a_scale, b_scale, bias:
         if it is None:
             words += (None,)
-        elif type(it) in PLAIN_TYPES and it.layout is torch.strided:
+        elif type(it) in PLAIN_TYPES and it.layout is torch.strided and not it.is_neg():
             words += it.shape, it.stride(), it.dtype, it.device
         else:
             return None
@@ -159,7 +159,9 @@ class Product:
             matrices = [as_matrix(it, dim) for it in results]
             _small_products.run(operation, stored, bias, matrices, group)
         else:
-            library.queue(operation, *described.arguments(stored, bias, results))
+            library.queue(
+                operation, described.is_empty, *described.arguments(stored, bias, results)
+            )
         return results
 
 
@@ -182,8 +184,8 @@ class _Described:
 
         travels = a if operation == GATHER else results[0]
         self._rows = math.prod(a.shape[:-1]) * (ranks if operation == GATHER else 1)
-        self._kind = None
-        if travels.numel() > 0 and _small_products.takes(operation, stored):
+        self.is_empty, self._kind = travels.numel() == 0, None
+        if not self.is_empty and _small_products.takes(operation, stored):
             sizes = travels.shape[-1], travels.itemsize, 0, a.itemsize
             self._kind = _groups.CallKind(operation, *sizes)
         self._may_be_tf32 = a.is_cuda and a.dtype == torch.float32

@@ -154,8 +154,9 @@ def _gather(
 ) -> list[Tensor]:
     sharding = _sharding(weights, is_column, dim)
     with _groups.Guard(_groups.named(sharding.group)):
-        call = sharding, weights[0].device_mesh, dtype
-        return [_watched.Gather.apply(call, _local(x), *weights)] * len(weights)
+        call = sharding, weights[0].device_mesh, dtype, len(weights)
+        trained = next((it for it in weights if it.requires_grad), weights[0])
+        return [_watched.Gather.apply(call, _local(x), trained)] * len(weights)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -24,15 +24,16 @@ def _identity(like: Tensor) -> Tensor:
 class Gather(torch.autograd.Function):  # type: ignore[misc]
     """Gives the replicated input of column-parallel linears, from this rank's part.
 
-    It takes their weights only to have a backward pass whenever they do.
+    It takes a trained weight only to have a backward pass whenever the linears do. With several, a
+    zero-bubble schedule would come back to it once for each.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, call: tuple[Sharding, DeviceMesh, torch.dtype], x: Tensor, *_weights: DTensor
+        ctx: Any, call: tuple[Sharding, DeviceMesh, torch.dtype, int], x: Tensor, _weight: DTensor
     ) -> DTensor:
         """Under autocast the rows travel in the GEMMs' type, and so come rounded."""
-        sharding, mesh, ctx.dtype = call
+        sharding, mesh, ctx.dtype, ctx.linears = call
         ctx.layout = layout = Layout.of(x, sharding)
         whole = x.detach()
         if sharding.dim is not None:
@@ -45,15 +46,15 @@ class Gather(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, gradient: DTensor) -> tuple[Tensor | None, ...]:
         with _groups.Guard(_groups.named(ctx.layout.sharding.group)):
             refuse_second_derivative()
-            return None, _sum_of(ctx, gradient), *[None] * (len(ctx.needs_input_grad) - 2)
+            return None, _sum_of(ctx, gradient), None
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _sum_of(ctx: Any, gradient: DTensor) -> Tensor | None:
     """It takes part in all collectives of the peers' backward pass, their second gather too."""
     layout, sharding = ctx.layout, ctx.layout.sharding
-    wants_dx, *wanted = (is_asked_for(node) for node, _ in ctx.next_functions)
-    x = ctx.x if any(wanted) and sharding.dim is not None else None
+    wants_dx, wants_dweight = (is_asked_for(node) for node, _ in ctx.next_functions)
+    x = ctx.x if wants_dweight and sharding.dim is not None else None
     if not wants_dx:
         if x is not None:
             _passes.gathered(x, sharding)
@@ -62,7 +63,7 @@ def _sum_of(ctx: Any, gradient: DTensor) -> Tensor | None:
     part = gradient.to_local() if is_partial else gradient.full_tensor() / sharding.ranks
     part = part.to(ctx.dtype)
     dys, weights = [layout.for_pass(part)], [_identity(part)]
-    if x is not None or len(wanted) > 1:
+    if x is not None or ctx.linears > 1:
         weights.insert(0, _passes.blank_weight(part))
         dys.insert(0, part.new_zeros(*dys[0].shape[:-1], len(weights[0])))
     arguments = dys, x, weights, int(x is not None), False
@@ -78,11 +79,13 @@ class Sum(torch.autograd.Function):  # type: ignore[misc]
         ctx.layout = layout = Layout.of(part, sharding)
         part, identity = layout.for_pass(part), _identity(part)
         (y,) = _passes.forward([part, identity], part, [identity], [None], False, *layout.sharding)
+        # A checkpoint recomputes only as far as something is saved, and peers save their weight.
+        ctx.save_for_backward(y.new_empty(0))
         return layout.for_caller(y)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[None, DTensor]:
-        layout, sharding = ctx.layout, ctx.layout.sharding
+        layout, sharding, _ = ctx.layout, ctx.layout.sharding, ctx.saved_tensors
         with _groups.Guard(_groups.named(sharding.group)):
             refuse_second_derivative()
             if sharding.dim is not None:

@@ -17,7 +17,7 @@ macro_rules! files {
 }
 
 /// The first is the installer, which imports the others.
-const FILES: [(&str, &str); 20] = files![
+const FILES: [(&str, &str); 21] = files![
     "_layer/embedded.py",
     "_job.py",
     "_library.py",
@@ -30,6 +30,7 @@ const FILES: [(&str, &str); 20] = files![
     "_layer/fusible.py",
     "_layer/guard.py",
     "_layer/linear/__init__.py",
+    "_layer/linear/kinds.py",
     "_layer/linear/megatron.py",
     "_layer/linear/moves.py",
     "_layer/linear/native.py",

@@ -2,7 +2,8 @@
 
 | module | job |
 |---|---|
-| `te` | takes over TE's autograd functions for the calls that are served; holds all use of TE |
+| `kinds` | decides which calls are served, from TE's arguments |
+| `te` | takes over TE's autograd functions for those; no other module here knows TE |
 | `megatron` | finds the SwiGLU between the two linears of Megatron's MLP |
 | `passes` | gives one linear's passes their tensors |
 | `moves` | lets backward passes work for each other, where that is safe |

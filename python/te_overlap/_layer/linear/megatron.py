@@ -20,8 +20,12 @@ from . import moves
 from .passes import Layer, Swiglu
 
 _LINEARS = "megatron.core.extensions.transformer_engine"
-# Its hook only waits for the module's parameters.
-_DDP = "megatron.core.distributed.distributed_data_parallel"
+# The forward hooks of these modules leave the tensors alone. DDP's waits for the parameters, and
+# TE's notes which modules run in the warm-up of a CUDA graph.
+_HARMLESS_HOOKS = (
+    "megatron.core.distributed.distributed_data_parallel",
+    "transformer_engine.pytorch.graph",
+)
 # Megatron's own function would run anyway under these settings, which older releases may lack.
 _OTHER_ACTIVATIONS = (
     "add_bias_linear",
@@ -94,13 +98,12 @@ def _is_megatrons(function: Any) -> bool:
 
 def _is_unwatched(linear: Any) -> bool:
     """Whether only Megatron's own code sees what goes into the module and comes out."""
+    hooks = (*linear._forward_pre_hooks.values(), *linear._forward_hooks.values())
     return (
         type(linear).__module__ == _LINEARS
         and _is_megatrons(linear.forward)
-        and not (linear._forward_hooks or linear._backward_hooks or linear._backward_pre_hooks)
-        and all(
-            getattr(hook, "__module__", "") == _DDP for hook in linear._forward_pre_hooks.values()
-        )
+        and not (linear._backward_hooks or linear._backward_pre_hooks)
+        and all(getattr(hook, "__module__", "") in _HARMLESS_HOOKS for hook in hooks)
     )
 
 

@@ -30,9 +30,8 @@ DEVICE u32 draw_ticket(const Arguments &arguments) {
 // The tile of the cluster's CTA `rank` for a ticket in tile group `index`. Each swizzle goes
 // through the columns in the other direction than the one before, so it starts with what is in L2.
 //
-// Neighbouring tickets share their rows of X. The clusters of a GPC tend to draw such tickets, and
-// L2 is then read once for several of them. So a swizzle takes a *run* of columns row by row. In a
-// whole GEMM rows and columns change places instead.
+// In a whole GEMM rows and columns change places, so that neighbouring tickets share their rows of
+// X. The clusters of a GPC tend to draw such tickets, and L2 is then read once for several of them.
 DEVICE Tile tile_of(const Arguments &arguments, u32 index, u32 ticket, u32 rank) {
   const TileGroup &group = arguments.tile_groups[index];
   const u32 number = ticket - (index > 0 ? arguments.tile_groups[index - 1].end_ticket : 0);
@@ -42,10 +41,7 @@ DEVICE Tile tile_of(const Arguments &arguments, u32 index, u32 ticket, u32 rank)
   const u32 first_line = swizzles_before * group.swizzle;
   const u32 within = number - first_line * length;
   const u32 together = min(group.swizzle, lines - first_line);
-  constexpr u32 kRun = IS_WHOLE ? 1 : 8;
-  const u32 first_step = within / (kRun * together) * kRun, run = min(kRun, length - first_step);
-  const u32 in_run = within - first_step * together;
-  const u32 line = first_line + in_run / run, step = first_step + in_run % run;
+  const u32 line = first_line + within % together, step = within / together;
   const u32 place = (swizzles_before + index) % 2 ? length - 1 - step : step;
   const u32 row = IS_WHOLE ? place : line, column = IS_WHOLE ? line : place;
 

@@ -80,7 +80,7 @@ class Swiglu {
     }
     const u32 first = 2 * row * arguments_.vectors + vector, second = first + arguments_.vectors;
     if (!kSwigluCasts) {
-      __stwb(arguments_.result + first, both.gate), __stwb(arguments_.result + second, both.up);
+      arguments_.result[first] = both.gate, arguments_.result[second] = both.up;
       return {};
     }
     const uint2 gate = cast(both.gate), up = cast(both.up);
