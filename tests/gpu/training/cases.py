@@ -49,6 +49,7 @@ class Case:
     second_replicas_tokens: tuple[int, ...] | None = None
     """If they differ. Then only the first replica's counts are checked."""
     steps: int = 2
+    learning_rate: float = 0.01
     packed: bool = False
     prompt: int = 0
     """The tokens of a forward pass under no_grad that follows each step."""
@@ -93,6 +94,7 @@ RECOMPUTE = {
 # than their collectives. So backward passes work for each other, as they do in a large model.
 SLOW = {"TE_OVERLAP_COST_MODEL": "sm_gflops=63,idle_loss=0.001", "TE_OVERLAP_LINK_GBPS": "3"}
 FUSED, LIBRARY = ({"TE_OVERLAP_GEMM": choice} for choice in ("fused", "library"))
+BLOCKING = FUSED | {"CUDA_LAUNCH_BLOCKING": "1"}
 WIDE = 8 * HIDDEN
 LLAMA = Case(
     4 * LAYER,
@@ -121,6 +123,7 @@ LONG_LLAMA = replace(
     capacity=2048,
     config=LLAMA.config | {"ffn_hidden_size": 8192, "num_layers": 1},
     steps=200,
+    learning_rate=0.03,
     environment=FUSED,
 )
 NO_PASSES = {"forward": 0, "backward": 0}
@@ -204,6 +207,8 @@ CASES = {
     "llama_fused_gemm_fp16": replace(LLAMA, dtype="float16", environment=FUSED),
     "llama_fused_gemm_fp8": replace(LLAMA, recipe="delayed", steps=3, environment=FUSED),
     "llama_library_gemm_fp8": replace(LLAMA, recipe="delayed", steps=3, environment=LIBRARY),
+    "llama_blocking_launches": replace(LLAMA, environment=BLOCKING),
+    "llama_blocking_launches_fp8": replace(LLAMA, recipe="delayed", environment=BLOCKING),
     "llama_frozen_fc1": _llama(
         2 * (2 * LAYER - 1), passes(16, swiglu=4), change="freeze_one_fc1", recipe="delayed"
     ),

@@ -234,7 +234,8 @@ def wrap_in_ddp(model, reduces_in_fp32=True):
     model.chunks = [DistributedDataParallel(model.config, options, it) for it in model.chunks]
     no_syncs = [chunk.no_sync for chunk in model.chunks]
     model.config.no_sync_func = no_syncs if len(no_syncs) > 1 else no_syncs[0]
-    if model.case.replicas == 1:
+    # In the first micro-batch, the main_grad of a weight that is not TE's is still 0 at its hook.
+    if model.case.replicas == 1 and len(model.case.tokens) > 1:
         watch_main_grads(model.module, model.seen)
 
 

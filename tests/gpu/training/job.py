@@ -15,7 +15,6 @@ import te_overlap
 from training import blocks, cases, gpt, te_models
 from training.te_models import replica
 
-LEARNING_RATE = 0.01
 # A long run goes round so many steps' data, which it then learns.
 EPOCH = 4
 
@@ -50,7 +49,8 @@ def train(model, case):
                 outputs[f"gradient of {name}"] = getattr(
                     gradient, "_local_tensor", gradient
                 ).clone()
-                parameter -= (LEARNING_RATE / model.loss_scale * gradient).to(parameter.dtype)
+                change = case.learning_rate / model.loss_scale * gradient
+                parameter -= change.to(parameter.dtype)
         if EPOCH <= step < case.steps - 1:
             outputs = {name: value for name, value in outputs.items() if name.startswith("loss")}
         results |= {f"step {step}, {name}": value.detach() for name, value in outputs.items()}
