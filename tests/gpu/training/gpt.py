@@ -155,15 +155,11 @@ class Model:
 
     def sum_replicated_gradients(self):
         """Under sequence parallelism each rank has seen only its own tokens with these."""
-        gradients = [
-            getattr(parameter, "main_grad", parameter.grad)
-            for parameter in self.module.parameters()
-            if parameter.requires_grad and getattr(parameter, "sequence_parallel", False)
-        ]
-        if gradients:
-            flat = torch.nn.utils.parameters_to_vector(gradients)
-            dist.all_reduce(flat, group=parallel_state.get_tensor_model_parallel_group())
-            torch.nn.utils.vector_to_parameters(flat, gradients)
+        group = parallel_state.get_tensor_model_parallel_group()
+        for parameter in self.module.parameters():
+            if parameter.requires_grad and getattr(parameter, "sequence_parallel", False):
+                # In place: a main_grad that leaves DDP's buffer is never zeroed again.
+                dist.all_reduce(getattr(parameter, "main_grad", parameter.grad), group=group)
 
 
 def freeze_one_fc1(model):
