@@ -15,7 +15,7 @@ configure_package_config_file(
   cpp/cmake/te_overlapConfig.cmake.in package/te_overlapConfig.cmake
   INSTALL_DESTINATION "${package_dir}" PATH_VARS compat_dir core_archive)
 write_basic_package_version_file(package/te_overlapConfigVersion.cmake
-                                 COMPATIBILITY SameMinorVersion)
+                                 COMPATIBILITY SameMajorVersion)
 install(FILES cpp/cmake/Layout.cmake cpp/cmake/TransformerEngine.cmake
               "${PROJECT_BINARY_DIR}/package/te_overlapConfig.cmake"
               "${PROJECT_BINARY_DIR}/package/te_overlapConfigVersion.cmake"

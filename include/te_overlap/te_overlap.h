@@ -12,7 +12,7 @@
 extern "C" {
 #endif
 
-// te-overlap's version, such as "0.1.0".
+// te-overlap's version, such as "0.2.0".
 const char *nvte_overlap_version(void);
 
 // Null if this library fits the TE in the process. Otherwise the reason and the remedy, which every
