@@ -3,6 +3,7 @@
 import contextlib
 
 import pytest
+import torch
 from models_for_tests import (
     PLANS,
     Mlp,
@@ -71,16 +72,27 @@ def test_a_hook_on_a_parent_whose_input_is_local(backend):
     assert_same_step(*models, tokens(2, 3))
 
 
+@pytest.mark.parametrize("name", ["w1", "w2"])
 @pytest.mark.parametrize("plan", PLANS)
-def test_a_rank_that_alone_has_a_hook_recomputes_as_its_peers_do(plan):
+def test_a_rank_that_alone_has_a_hook_recomputes_as_its_peers_do(plan, name):
     results = []
     for model in served_twins(lambda: mlp(None, *PLANS[plan])):
         if RANK == 0:
-            model.w2.register_forward_hook(lambda *_: None, prepend=True)
+            model.get_submodule(name).register_forward_hook(lambda *_: None, prepend=True)
         x = tokens(1, 4, is_sharded=plan != "no gather").requires_grad_()
         checkpoint(model, x, use_reentrant=False).sin().sum().backward()
         results.append(x.grad)
     assert_alike(*results)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_checkpoint_can_drop_the_input_that_a_watched_gather_keeps(frozen):
+    model, _ = served_twins(lambda: mlp().requires_grad_(not frozen))
+    model.w1.register_forward_hook(lambda *_: None)
+    x, saved = tokens(1, 4).requires_grad_(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda it: saved.append(it) or it, lambda it: it):
+        model(x).sum().backward()
+    assert sum(type(it) is torch.Tensor and it.equal(x) for it in saved) == (not frozen)
 
 
 def test_hooks_under_a_zero_bubble_schedule():

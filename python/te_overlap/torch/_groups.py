@@ -67,6 +67,8 @@ class Group:
         configure = functools.partial(library.nvte_overlap_private_group_configure, self._handle)
         configure(0, _RELEASE_CACHE)
         self._timeout = TimeoutFollower(process_group, lambda ms: configure(ms, _RELEASE_CACHE))
+        self._matmul = library.nvte_overlap_private_matmul
+        self._linear = library.nvte_overlap_private_linear
         self._has_plain_way = _plain.serves(process_group, device.type)
         self._break_even_rows: dict[CallKind, int] = {}
         # Whether this rank has left out a call since the library last compared the ranks' counts.
@@ -88,16 +90,15 @@ class Group:
         return rows < least
 
     def queue(
-        self, operation: str, is_empty: bool, *arguments: _native.Matrix | int | bytes | None
+        self, description: _native.Description, addresses: bytes, note: bytes, is_empty: bool
     ) -> None:
         """Queues `nvte_overlap_private_matmul`, which counts an empty call as skipped."""
-        run = _native.library().nvte_overlap_private_matmul
-        self._on_current_stream(run, 1 + OPERATIONS.index(operation), *arguments)
+        self._on_current_stream(self._matmul, description, addresses, note)
         self._has_skipped = is_empty
 
     def queue_pass(self, words: object, note: bytes) -> None:
         """Queues `nvte_overlap_private_linear`."""
-        self._on_current_stream(_native.library().nvte_overlap_private_linear, words, note)
+        self._on_current_stream(self._linear, words, note)
 
     def _on_current_stream(self, run: Callable[..., int], *arguments: object) -> None:
         self._timeout.follow()

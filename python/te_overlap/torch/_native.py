@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import math
+import struct
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint, c_uint64, c_void_p
 
 import torch
@@ -26,6 +27,8 @@ ReleaseCache = ctypes.CFUNCTYPE(None)
 
 
 class Matrix(ctypes.Structure):
+    """One that is all zeros stands for none."""
+
     _fields_ = (
         ("data", c_void_p),
         ("rows", c_int64),
@@ -36,39 +39,40 @@ class Matrix(ctypes.Structure):
     )
 
 
-def rows(tensor: torch.Tensor, scale: torch.Tensor | None = None) -> Matrix:
+class Description(ctypes.Structure):
+    """`Description` in rust/c/src/for_python.rs."""
+
+    _fields_ = (("collective", c_int), ("flags", c_uint), ("matrices", Matrix * 5))
+
+
+# Packs the address of each matrix of a description, and after each that of its scale.
+addresses = struct.Struct("10P").pack
+
+
+def rows(tensor: torch.Tensor | None) -> Matrix:
     """The rows of a tensor that has no gaps, in their order in memory."""
+    if tensor is None:
+        return Matrix()
     *leading, width = tensor.shape
-    scale_address = None if scale is None else scale.data_ptr()
-    kind = TYPES[tensor.dtype], _ROW_MAJOR
-    return Matrix(tensor.data_ptr(), math.prod(leading), width, *kind, scale_address)
+    return Matrix(None, math.prod(leading), width, TYPES[tensor.dtype], _ROW_MAJOR)
 
 
-def weight(tensor: torch.Tensor, scale: torch.Tensor | None) -> Matrix:
+def weight(tensor: torch.Tensor) -> Matrix:
     """`tensor` must be contiguous, or the transpose of one that is."""
-    matrix = rows(tensor, scale)
+    matrix = rows(tensor)
     if tensor.T.is_contiguous():
         matrix.layout = _COLUMN_MAJOR
-    return matrix
-
-
-def at(like: Matrix, tensor: torch.Tensor, scale: torch.Tensor | None = None) -> Matrix:
-    """A matrix of the same sizes, type and layout, in other memory."""
-    matrix = Matrix.from_buffer_copy(like)
-    matrix.data = tensor.data_ptr()
-    if scale is not None:
-        matrix.scale = scale.data_ptr()
     return matrix
 
 
 @functools.cache
 def library() -> ctypes.CDLL:
     """Its functions release the GIL, since some wait for other ranks."""
-    loaded, given = _library.without_te(), POINTER(Matrix)
+    loaded = _library.without_te()
     signatures: dict[str, list[type]] = {
         "group_create": [POINTER(c_void_p), c_int, c_int, c_int, AllGather, c_void_p],
         "group_destroy": [c_void_p],
-        "private_matmul": [c_void_p, c_int, *[given] * 5, c_uint, c_char_p, c_void_p],
+        "private_matmul": [c_void_p, POINTER(Description), c_char_p, c_char_p, c_void_p],
         "private_group_for_linears": [POINTER(c_void_p), c_int, c_int, c_int, AllGather, c_void_p],
         "private_linear": [c_void_p, c_void_p, c_char_p, c_void_p],
         "private_break_even": [c_void_p, c_void_p, POINTER(c_size_t)],

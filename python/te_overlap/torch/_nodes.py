@@ -165,7 +165,7 @@ class _Pass(torch.autograd.Function):  # type: ignore[misc]
         if sharding.is_column and sharding.dim is None:
             ys = [linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
         else:
-            ys = _passes.forward([x, *local], x, weights, biases, False, *sharding)
+            ys = _passes.forward([x, *local], x, weights, biases, *sharding)
         ctx.shared.outputs = dict(enumerate(map(layout.for_caller, ys)))
         ctx.set_materialize_grads(False)
         return x.new_empty(0)

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from te_overlap.torch import _collectives, _groups, _native, _small_passes
-from te_overlap.torch._operands import GATHER, REDUCE, SCATTER
+from te_overlap.torch import _collectives, _groups, _native, _small
+from te_overlap.torch._operands import GATHER, REDUCE, SCATTER, Operands
 
 
 class Sharding(NamedTuple):
-    """The last arguments of both ops."""
+    """The last arguments of each op."""
 
     is_column: bool
     dim: int | None
@@ -36,14 +36,14 @@ class Sharding(NamedTuple):
             sizes[self.dim] = size * self.ranks if self.is_column else size // self.ranks
         return sizes
 
+    def reversed(self) -> "Sharding":
+        """The one whose forward pass moves tokens as this one's backward pass does."""
+        return self._replace(is_column=not self.is_column)
 
-def _new_outputs(
-    x: Tensor, weights: list[Tensor], _biases: object, keeps_gathered: bool, *sharding: Any
-) -> list[Tensor]:
-    """One for each weight, and then all ranks' `x` if that is kept."""
+
+def _new_outputs(x: Tensor, weights: list[Tensor], _biases: object, *sharding: Any) -> list[Tensor]:
     tokens = Sharding(*sharding).output_tokens(x)
-    widths = [weight.shape[0] for weight in weights] + [x.shape[-1]] * keeps_gathered
-    return [x.new_empty((*tokens, width)) for width in widths]
+    return [x.new_empty((*tokens, weight.shape[0])) for weight in weights]
 
 
 def _new_gradients(
@@ -55,36 +55,42 @@ def _new_gradients(
     *sharding: Any,
 ) -> list[Tensor]:
     """Those of the input and of the first `trained` weights, and then all ranks' `dy` if kept."""
-    dy, backwards = dys[0], Sharding(not sharding[0], *sharding[1:])
-    tokens = backwards.output_tokens(dy)
+    dy = dys[0]
+    tokens = Sharding(*sharding).reversed().output_tokens(dy)
     shapes = [(*tokens, weights[0].shape[1]), *(weight.shape for weight in weights[:trained])]
     if keeps_gathered:
         shapes.append((*tokens, dy.shape[-1]))
     return [dy.new_empty(shape) for shape in shapes]
 
 
-def _forward(
-    x: Tensor,
-    weights: list[Tensor],
-    biases: list[Tensor | None],
-    keeps_gathered: bool,
-    *others: Any,
+def _new_rows(
+    rows: Tensor, _x: object, _linears: int, is_backward: bool, *others: Any
 ) -> list[Tensor]:
-    results, sharding = _new_outputs(x, weights, biases, keeps_gathered, *others), Sharding(*others)
+    sharding = Sharding(*others).reversed() if is_backward else Sharding(*others)
+    return [rows.new_empty((*sharding.output_tokens(rows), rows.shape[-1]))]
+
+
+def _forward(
+    x: Tensor, weights: list[Tensor], biases: list[Tensor | None], *others: Any
+) -> list[Tensor]:
+    results, sharding = _new_outputs(x, weights, biases, *others), Sharding(*others)
     x, inputs, words = _checked("the input", x, x, x.numel()), x.shape[-1], list[int]()
     weights = [_checked("weight", it, x, it.shape[0] * inputs) for it in weights]
     biases = [_checked("bias", it, x, len(of)) for it, of in zip(biases, weights, strict=True)]
     call = _Call.of(False, x, results[0], sharding)
     if call.is_small():
-        group, x, matrices = _groups.named(sharding.group), _matrix(x), list(map(_matrix, results))
+        group, x, ys = _groups.named(sharding.group), _matrix(x), list(map(_matrix, results))
         if sharding.is_column:
-            _small_passes.column_forward(group, x, weights, biases, matrices)
+            x = _small.gathered(group, x)
+            for weight, bias, y in zip(weights, biases, ys, strict=True):
+                _small.multiply(x, Operands(x, weight.T), bias, y)
         else:
-            _small_passes.row_forward(group, x, weights[0], biases[0], matrices[0])
+            bias = biases[0] if group.rank() == 0 else None
+            _small.multiply_and_sum(group, x, Operands(x, weights[0].T), bias, ys[0])
         return results
-    for weight, bias, y in zip(weights, biases, results, strict=False):
+    for weight, bias, y in zip(weights, biases, results, strict=True):
         words += weight.shape[0], weight.data_ptr(), _address(bias), y.data_ptr(), 0
-    call.queue((x.data_ptr(), 0, results[-1].data_ptr() if keeps_gathered else 0), words)
+    call.queue((x.data_ptr(), 0, 0), words)
     return results
 
 
@@ -107,15 +113,40 @@ def _backward(
         group, matrices = _groups.named(sharding.group), list(map(_matrix, results))
         dys, x = list(map(_matrix, dys)), None if x is None else _matrix(x)
         if sharding.is_column:
-            _small_passes.column_backward(group, dys, x, weights, matrices)
+            _small.column_backward(group, dys, x, weights, matrices)
         else:
-            _small_passes.row_backward(group, dys[0], x, weights[0], matrices)
+            dy = _small.gathered(group, dys[0], matrices[-1] if keeps_gathered else None)
+            torch.mm(dy, weights[0], out=matrices[0])
+            if trained:
+                torch.mm(dy.T, x, out=matrices[1])
         return results
     for index, (weight, dy) in enumerate(zip(weights, dys, strict=True)):
         dweight = results[1 + index].data_ptr() if index < trained else 0
         words += weight.shape[0], weight.data_ptr(), 0, dy.data_ptr(), dweight
     call.queue((_address(x), dx.data_ptr(), results[-1].data_ptr() if keeps_gathered else 0), words)
     return results
+
+
+def _without_gemms(
+    rows: Tensor, x: Tensor | None, linears: int, is_backward: bool, *others: Any
+) -> list[Tensor]:
+    (result,), sharding = _new_rows(rows, x, linears, is_backward, *others), Sharding(*others)
+    rows = _checked(
+        "the output's gradient" if is_backward else "the input", rows, rows, rows.numel()
+    )
+    x = _checked("the input", x, result, result.numel())
+    like_x, y = (result, rows) if is_backward else (rows, result)
+    call = _Call.of(is_backward, like_x, y, sharding)
+    if not call.is_small():
+        addresses = (_address(x), result.data_ptr(), 0) if is_backward else (rows.data_ptr(), 0, 0)
+        call.queue(addresses, [y.shape[-1], 0, 0, y.data_ptr(), 0] * linears)
+        return [result]
+    group = _groups.named(sharding.group)
+    if x is not None:
+        _small.gathered(group, _matrix(x))
+    collective = _small.add_up if call.sums() else _small.gathered
+    collective(group, _matrix(rows), _matrix(result))
+    return [result]
 
 
 def _checked(name: str, tensor: Tensor | None, like: Tensor, count: int) -> Any:
@@ -161,10 +192,12 @@ class _Call(NamedTuple):
         sizes = whole.shape[:-1], x.shape[-1], travels.shape[-1]
         return _Call(group, is_backward, sharding, *sizes, x.dtype)
 
+    def sums(self) -> bool:
+        return self.is_backward == self.sharding.is_column
+
     def is_small(self) -> bool:
         sharding, size = self.sharding, self.dtype.itemsize
-        sums = REDUCE if sharding.dim is None else SCATTER
-        operation = sums if self.is_backward == sharding.is_column else GATHER
+        operation = (REDUCE if sharding.dim is None else SCATTER) if self.sums() else GATHER
         kind = _groups.CallKind(operation, self.hidden, size, sharding.full_share, size)
         return self.group.is_small(kind, math.prod(self.tokens))
 
@@ -201,26 +234,27 @@ def _define(name: str, parameters: str, kernel: Any, new_results: Any) -> Any:
 
 
 # Each takes a list of all its tensors, and then the op's arguments.
-forward = _define(
-    "forward",
-    "Tensor x, Tensor[] weights, Tensor?[] biases, bool keeps_gathered",
-    _forward,
-    _new_outputs,
-)
+forward = _define("forward", "Tensor x, Tensor[] weights, Tensor?[] biases", _forward, _new_outputs)
 backward = _define(
     "backward",
     "Tensor[] dys, Tensor? x, Tensor[] weights, int trained, bool keeps_gathered",
     _backward,
     _new_gradients,
 )
-
-
-def blank_weight(like: Tensor) -> Tensor:
-    """A column-parallel weight of zeros, as narrow as any fast GEMM takes."""
-    return like.new_zeros(8, like.shape[-1])
+_collectives_alone = _define(
+    "collectives",
+    "Tensor rows, Tensor? x, int linears, bool is_backward",
+    _without_gemms,
+    _new_rows,
+)
 
 
 def gathered(part: Tensor, sharding: Sharding) -> Tensor:
     """All ranks' tokens. Peers may be in any pass whose one collective is an all-gather."""
-    blank, as_column = blank_weight(part), sharding._replace(is_column=True)
-    return forward([part, blank], part, [blank], [None], True, *as_column)[1]
+    return _collectives_alone([part], part, None, 1, not sharding.is_column, *sharding)[0]
+
+
+def summed(part: Tensor, sharding: Sharding, linears: int = 1, x: Tensor | None = None) -> Tensor:
+    """This rank's tokens of the sum of all ranks' `part`. Peers may be in the pass of `linears`
+    that has the sum. If they gather their input again for a wgrad, `x` is this rank's part."""
+    return _collectives_alone([part, x], part, x, linears, sharding.is_column, *sharding)[0]

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from te_overlap.torch import _groups, _native, _small_products
-from te_overlap.torch._operands import FP8_TYPES, GATHER, SCATTER, Operands, as_matrix
+from te_overlap.torch import _groups, _native, _small
+from te_overlap.torch._operands import FP8_TYPES, GATHER, OPERATIONS, SCATTER, Operands, as_matrix
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _TYPE_OR_NONE = (torch.dtype, type(None))
@@ -155,14 +155,25 @@ class Product:
         if bias is not None and not (is_routed or operation == GATHER or group.rank() == 0):
             bias = None
         library = _groups.of(group, self._device)
-        if not is_routed and described.is_small(library):
-            matrices = [as_matrix(it, dim) for it in results]
-            _small_products.run(operation, stored, bias, matrices, group)
+        if is_routed or not described.is_small(library):
+            addresses = _addresses(stored, bias, results)
+            library.queue(described.description, addresses, described.note, described.is_empty)
+        elif operation == GATHER:
+            whole = as_matrix(results[1], dim) if len(results) > 1 else None
+            whole = _small.gathered(group, as_matrix(a, 0), whole)
+            _small.multiply(whole, stored, bias, as_matrix(results[0], dim))
         else:
-            library.queue(
-                operation, described.is_empty, *described.arguments(stored, bias, results)
+            _small.multiply_and_sum(
+                group, as_matrix(a, 0), stored, bias, as_matrix(results[0], dim)
             )
         return results
+
+
+def _addresses(stored: Operands, bias: torch.Tensor | None, results: list[torch.Tensor]) -> bytes:
+    a, b, a_scale, b_scale, _, _, _ = stored
+    d, gathered, gathered_scale = (*results, None, None)[:3]
+    tensors = a, a_scale, b, b_scale, d, None, gathered, gathered_scale, bias, None
+    return _native.addresses(*[0 if it is None else it.data_ptr() for it in tensors])
 
 
 class _Described:
@@ -171,21 +182,22 @@ class _Described:
     def __init__(
         self, operation: str, stored: Operands, dim: int, results: list[torch.Tensor], ranks: int
     ) -> None:
-        a, b, a_scale, b_scale, _, bias, use_fast_accum = stored
+        a = stored.a
         self.results = [(it.shape, it.stride(), it.dtype) for it in results]
         self.has_nothing_to_gather = operation == GATHER and a.shape[-1] == 0
-        self._a, self._b = _native.rows(a, a_scale), _native.weight(b, b_scale)
-        self._d = _native.rows(results[0])
-        self._gathered = _native.rows(*results[1:]) if len(results) > 1 else None
-        self._bias = None if bias is None else _native.rows(bias)
-        self._flags = _native.ROW_SCALES * stored.has_row_scales()
-        self._flags |= _native.FAST_ACCUMULATION * use_fast_accum
-        self._note = _note(a.shape[:-1], dim)
+        flags = _native.ROW_SCALES * stored.has_row_scales()
+        flags |= _native.FAST_ACCUMULATION * stored.use_fast_accum
+        gathered = _native.rows(results[1] if len(results) > 1 else None)
+        matrices = _native.rows(a), _native.weight(stored.b), _native.rows(results[0]), gathered
+        self.description = _native.Description(
+            1 + OPERATIONS.index(operation), flags, (*matrices, _native.rows(stored.bias))
+        )
+        self.note = _note(a.shape[:-1], dim)
 
         travels = a if operation == GATHER else results[0]
         self._rows = math.prod(a.shape[:-1]) * (ranks if operation == GATHER else 1)
         self.is_empty, self._kind = travels.numel() == 0, None
-        if not self.is_empty and _small_products.takes(operation, stored):
+        if not self.is_empty and _small.takes(operation, stored):
             sizes = travels.shape[-1], travels.itemsize, 0, a.itemsize
             self._kind = _groups.CallKind(operation, *sizes)
         self._may_be_tf32 = a.is_cuda and a.dtype == torch.float32
@@ -194,21 +206,6 @@ class _Described:
         if self._may_be_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
             return False
         return self._kind is not None and library.is_small(self._kind, self._rows)
-
-    def arguments(
-        self, stored: Operands, bias: torch.Tensor | None, results: list[torch.Tensor]
-    ) -> tuple[Any, ...]:
-        """Those of `Group.queue`. Threads may share a description, so the matrices are copies."""
-        a, b, a_scale, b_scale, *_ = stored
-        return (
-            _native.at(self._a, a, a_scale),
-            _native.at(self._b, b, b_scale),
-            _native.at(self._d, results[0]),
-            self._gathered and _native.at(self._gathered, *results[1:]),
-            None if bias is None or self._bias is None else _native.at(self._bias, bias),
-            self._flags,
-            self._note,
-        )
 
 
 def _note(leading: tuple[int, ...], dim: int) -> bytes:

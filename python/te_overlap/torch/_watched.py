@@ -1,7 +1,7 @@
 """The collectives alone, for linears whose hooks must see what lies between collective and GEMM.
 
-PyTorch then multiplies. Peers may have no such hook, so each collective is one of the passes that
-they run, with other weights: an identity matrix to pass a tensor through, and a blank for none.
+PyTorch then multiplies. Peers may have no such hook, so this rank takes part in each collective
+of the passes that they run.
 """
 
 from typing import Any
@@ -15,10 +15,6 @@ from te_overlap.torch import _groups, _passes
 from te_overlap.torch._nodes import Layout, refuse_second_derivative
 from te_overlap.torch._ops import is_asked_for
 from te_overlap.torch._passes import Sharding
-
-
-def _identity(like: Tensor) -> Tensor:
-    return torch.eye(like.shape[-1], dtype=like.dtype, device=like.device)
 
 
 class Gather(torch.autograd.Function):  # type: ignore[misc]
@@ -37,9 +33,11 @@ class Gather(torch.autograd.Function):  # type: ignore[misc]
         ctx.layout = layout = Layout.of(x, sharding)
         whole = x.detach()
         if sharding.dim is not None:
-            # Peers gather it again for their wgrads.
-            ctx.x = layout.for_pass(whole).to(ctx.dtype, copy=True)
-            whole = layout.for_caller(_passes.gathered(ctx.x, layout.sharding)).to(x.dtype)
+            # Peers gather it again for their wgrads, and the caller may change it meanwhile.
+            is_trained = ctx.needs_input_grad[2]
+            part = layout.for_pass(whole).to(ctx.dtype, copy=is_trained)
+            ctx.save_for_backward(part if is_trained else None)
+            whole = layout.for_caller(_passes.gathered(part, layout.sharding)).to(x.dtype)
         return DTensor.from_local(whole, mesh, [Replicate()])
 
     @staticmethod
@@ -54,20 +52,15 @@ def _sum_of(ctx: Any, gradient: DTensor) -> Tensor | None:
     """It takes part in all collectives of the peers' backward pass, their second gather too."""
     layout, sharding = ctx.layout, ctx.layout.sharding
     wants_dx, wants_dweight = (is_asked_for(node) for node, _ in ctx.next_functions)
-    x = ctx.x if wants_dweight and sharding.dim is not None else None
+    x = ctx.saved_tensors[0] if wants_dweight and sharding.dim is not None else None
     if not wants_dx:
         if x is not None:
             _passes.gathered(x, sharding)
         return None
     is_partial = gradient.placements[0].is_partial()
     part = gradient.to_local() if is_partial else gradient.full_tensor() / sharding.ranks
-    part = part.to(ctx.dtype)
-    dys, weights = [layout.for_pass(part)], [_identity(part)]
-    if x is not None or ctx.linears > 1:
-        weights.insert(0, _passes.blank_weight(part))
-        dys.insert(0, part.new_zeros(*dys[0].shape[:-1], len(weights[0])))
-    arguments = dys, x, weights, int(x is not None), False
-    return layout.for_caller(_passes.backward([x, *dys, *weights], *arguments, *sharding)[0])
+    part = layout.for_pass(part.to(ctx.dtype))
+    return layout.for_caller(_passes.summed(part, sharding, ctx.linears, x))
 
 
 class Sum(torch.autograd.Function):  # type: ignore[misc]
@@ -77,8 +70,7 @@ class Sum(torch.autograd.Function):  # type: ignore[misc]
     def forward(ctx: Any, sharding: Sharding, partial: DTensor) -> Tensor:
         part, ctx.mesh = partial._local_tensor, partial.device_mesh
         ctx.layout = layout = Layout.of(part, sharding)
-        part, identity = layout.for_pass(part), _identity(part)
-        (y,) = _passes.forward([part, identity], part, [identity], [None], False, *layout.sharding)
+        y = _passes.summed(layout.for_pass(part), layout.sharding)
         # A checkpoint recomputes only as far as something is saved, and peers save their weight.
         ctx.save_for_backward(y.new_empty(0))
         return layout.for_caller(y)

@@ -14,33 +14,45 @@ use crate::linear::{self, Pass};
 use crate::matmul::Product;
 use crate::matrix::CMatrix;
 use crate::status::{Status, entry};
-use crate::{Group, create, required};
+use crate::{Group, create};
 
-/// As [`crate::nvte_overlap_matmul`], but in a sum each rank's product gets its own `bias`.
-/// The ranks must agree on `note` too.
+/// The arguments of [`crate::nvte_overlap_matmul`] that a caller's products of one shape have in common.
+#[repr(C)]
+pub struct Description {
+    collective: c_int,
+    flags: c_uint,
+    /// `a`, `b`, `d`, `gathered` and `bias`, with no addresses.
+    matrices: [CMatrix; 5],
+}
+
+/// As [`crate::nvte_overlap_matmul`], but in a sum each rank's product gets its own `bias`. The ranks
+/// must agree on `note` too. `addresses` has those of each matrix and of its scale.
 ///
 /// # Safety
-/// As [`crate::nvte_overlap_all_gather_matmul`], and `note` is a C string.
+/// As [`crate::nvte_overlap_all_gather_matmul`]. `addresses` can be read, and `note` is a C string.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nvte_overlap_private_matmul(
-    group: Option<&Group>,
-    collective: c_int,
-    a: Option<&CMatrix>,
-    b: Option<&CMatrix>,
-    d: Option<&CMatrix>,
-    gathered: Option<&CMatrix>,
-    bias: Option<&CMatrix>,
-    flags: c_uint,
+    group: &Group,
+    description: &Description,
+    addresses: *const [[usize; 2]; 5],
     note: *const c_char,
     stream: *mut c_void,
 ) -> Status {
-    entry("te_overlap.torch", || {
-        let product = Product::numbered(collective, flags)?;
-        // SAFETY: the caller's promise is passed on.
-        unsafe {
-            let note = CStr::from_ptr(note).to_string_lossy();
-            required("group", group)?.run(product, [a, b, d, gathered, bias], &note, stream)
-        }
+    // SAFETY: the caller's promise is passed on.
+    entry("te_overlap.torch", || unsafe {
+        let product = Product::numbered(description.collective, description.flags)?;
+        let addresses = addresses.read_unaligned();
+        let matrices: [_; 5] = std::array::from_fn(|index| {
+            let [data, scale] = addresses[index];
+            description.matrices[index].at(data, scale)
+        });
+        let note = CStr::from_ptr(note).to_string_lossy();
+        group.run(
+            product,
+            matrices.each_ref().map(Option::as_ref),
+            &note,
+            stream,
+        )
     })
 }
 

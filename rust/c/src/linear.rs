@@ -13,6 +13,7 @@ use crate::group::Context;
 use crate::matrix::dtype_numbered;
 
 /// One pass. `_passes.py` gives these words in this order, and then those of a [`Sibling`] for each weight.
+/// If the first weight's address is 0, the pass runs its [collectives](Queue::collectives) alone.
 #[repr(C)]
 pub struct Pass {
     is_backward: usize,
@@ -26,10 +27,10 @@ pub struct Pass {
     /// A rank's share of the width that the first weight has on all ranks together, rounded up. All
     /// ranks give the same.
     full_share: usize,
-    /// See [`Tensors`] for these two.
+    /// See [`Tensors`] for these two. A backward pass has an `x` only if a weight is trained.
     x: usize,
     dx: usize,
-    /// Gets all ranks' rows of what the pass has gathered, unless it is 0.
+    /// In a backward pass, gets all ranks' rows of what it has gathered, unless it is 0.
     gathered_copy: usize,
     /// How many weights follow.
     pub weights: usize,
@@ -98,7 +99,7 @@ impl Pass {
             dtype: dtype.ok_or_else(|| Error::Invalid("the type is unknown".into()))?,
             prologue: None,
             fp8: None,
-            is_trained: own.dweight != 0,
+            is_trained: self.is_backward != 0 && self.x != 0,
             has_all_tokens: self.has_all_tokens != 0,
             siblings: self.weights - 1,
         };
@@ -165,7 +166,9 @@ pub unsafe fn run(
     };
     // SAFETY: the caller vouches for the tensors, and the turn gives this stream the workspace.
     let queue_all = || unsafe {
-        if is_backward {
+        if own.weight == 0 {
+            queue.collectives(&call, is_backward)?;
+        } else if is_backward {
             queue.backward(&call, Neighbours::default())?;
         } else {
             queue.forward(&call)?;

@@ -9,6 +9,7 @@ use te_overlap_device::ensure;
 use te_overlap_gemm::{Accumulation, Names, Usage, overlap};
 use te_overlap_plan::TailBasis;
 
+use crate::matrix::Role;
 use crate::{CMatrix, required};
 
 /// What cuBLASLt's FP8 kernels need of widths and addresses.
@@ -84,13 +85,15 @@ pub unsafe fn request<'a>(
     note: &'a str,
 ) -> Result<Request<'a>> {
     // SAFETY: the caller vouches for the memory.
-    let read = |name, matrix: Option<&CMatrix>| unsafe {
-        required(name, matrix)?.read(name, product.has_row_scales)
+    let read = |role: Role, matrix: Option<&CMatrix>| unsafe {
+        required(role.name(), matrix)?.read(role, product.has_row_scales)
     };
     let b_is_column_major = b.is_some_and(CMatrix::is_column_major);
-    let (a, b, d) = (read("a", a)?, read("b", b)?, read("d", d)?);
-    let gathered = gathered.map(|_| read("gathered", gathered)).transpose()?;
-    let bias = bias.map(|_| read("bias", bias)).transpose()?;
+    let (a, b, d) = (read(Role::A, a)?, read(Role::B, b)?, read(Role::D, d)?);
+    let gathered = gathered
+        .map(|_| read(Role::Gathered, gathered))
+        .transpose()?;
+    let bias = bias.map(|_| read(Role::Bias, bias)).transpose()?;
     check_types([*a, *b, *d], gathered.as_deref(), b_is_column_major)?;
     check_options(product, [*a, *d], gathered.is_some(), bias.as_deref())?;
     check_memory([*a, *b, *d], [gathered, bias].map(|it| it.map(|it| *it)))?;
@@ -195,16 +198,15 @@ fn check_options(
 }
 
 fn check_memory([a, b, d]: [RawTensor; 3], [gathered, bias]: [Option<RawTensor>; 2]) -> Result<()> {
-    const OUTPUTS: [&str; 2] = ["d", "gathered"];
     let given = [
-        ("a", Some(a)),
-        ("b", Some(b)),
-        ("d", Some(d)),
-        ("gathered", gathered),
-        ("bias", bias),
+        (Role::A, Some(a)),
+        (Role::B, Some(b)),
+        (Role::D, Some(d)),
+        (Role::Gathered, gathered),
+        (Role::Bias, bias),
     ];
-    let all = || (given.iter()).filter_map(|(name, matrix)| Some((*name, matrix.as_ref()?)));
-    for (name, matrix) in all() {
+    let all = || (given.iter()).filter_map(|(role, matrix)| Some((*role, matrix.as_ref()?)));
+    for (role, matrix) in all() {
         let Usage {
             scale_inv: scale,
             scales,
@@ -213,36 +215,36 @@ fn check_memory([a, b, d]: [RawTensor; 3], [gathered, bias]: [Option<RawTensor>;
         if matrix.scaling == Scaling::PerRow {
             ensure!(
                 scales == 0 || (scale != 0 && scale.is_multiple_of(FP8_MULTIPLE)),
-                "{name} is {matrix}, and needs its scales at a multiple of {FP8_MULTIPLE}"
+                "{role} is {matrix}, and needs its scales at a multiple of {FP8_MULTIPLE}"
             );
-        } else if matrix.dtype.is_fp8() && name != "gathered" {
+        } else if matrix.dtype.is_fp8() && role != Role::Gathered {
             // A rank with no rows needs no memory, but its scale is still compared with its peers'.
             ensure!(
                 scale != 0 && scale.is_multiple_of(size_of::<f32>()),
-                "{name} is {matrix}, and needs the address of its scale"
+                "{role} is {matrix}, and needs the address of its scale"
             );
         } else {
-            ensure!(scale == 0, "{name} has a scale, and is no FP8 input");
+            ensure!(scale == 0, "{role} has a scale, and is no FP8 input");
         }
         let needs_alignment = a.dtype.is_fp8() && matrix.count() > 0;
         ensure!(
             !needs_alignment || matrix.rowwise.data.is_multiple_of(FP8_MULTIPLE),
-            "the address of {name} must be a multiple of {FP8_MULTIPLE}"
+            "the address of {role} must be a multiple of {FP8_MULTIPLE}"
         );
     }
     // Pieces of the product are written while others are still to be read.
     let memory = |matrix: &RawTensor| [matrix.addresses(), matrix.scales_extent(matrix.rowwise)];
-    for (output, matrix) in all().filter(|(name, _)| OUTPUTS.contains(name)) {
+    for (output, matrix) in all().filter(|(role, _)| role.is_output()) {
         let written = memory(matrix);
         ensure!(
             !overlap(&written[0], &written[1]),
             "{output} overlaps its scales in memory"
         );
-        for (name, other) in all().filter(|(name, _)| *name != output) {
+        for (role, other) in all().filter(|(role, _)| *role != output) {
             let is_written = |used| written.iter().any(|written| overlap(used, written));
             ensure!(
                 !memory(other).iter().any(is_written),
-                "{output} overlaps {name} in memory"
+                "{output} overlaps {role} in memory"
             );
         }
     }

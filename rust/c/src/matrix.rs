@@ -1,11 +1,13 @@
 //! `NVTEOverlapMatrix`.
 
 use std::ffi::{c_int, c_void};
+use std::fmt;
 
 use te_overlap::engine::MAX_SIZE;
 use te_overlap::{DType, Error, RawTensor, Result, Scaling, Tensor};
 
 /// Its enums are integers here, as C lets them have any value.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct CMatrix {
     data: *mut c_void,
@@ -14,6 +16,39 @@ pub struct CMatrix {
     dtype: c_int,
     layout: c_int,
     scale: *const f32,
+}
+
+/// Which of a product's matrices one is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    A,
+    B,
+    D,
+    Gathered,
+    Bias,
+}
+
+impl Role {
+    /// The parameter's name in the header.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::A => "a",
+            Self::B => "b",
+            Self::D => "d",
+            Self::Gathered => "gathered",
+            Self::Bias => "bias",
+        }
+    }
+
+    pub fn is_output(self) -> bool {
+        matches!(self, Self::D | Self::Gathered)
+    }
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(self.name())
+    }
 }
 
 /// The type that has this number in the header.
@@ -29,6 +64,16 @@ pub fn dtype_numbered(number: c_int) -> Option<DType> {
 }
 
 impl CMatrix {
+    /// The same matrix in other memory. It is left out if it has the type 0, or elements and no address.
+    pub fn at(self, data: usize, scale: usize) -> Option<Self> {
+        let is_empty = self.rows == 0 || self.cols == 0;
+        (self.dtype != 0 && (data != 0 || is_empty)).then_some(Self {
+            data: data as *mut c_void,
+            scale: scale as *const f32,
+            ..self
+        })
+    }
+
     pub fn is_column_major(&self) -> bool {
         self.layout == 1
     }
@@ -37,14 +82,14 @@ impl CMatrix {
     ///
     /// # Safety
     /// As [`Tensor::from_raw`].
-    pub unsafe fn read<'a>(&self, name: &str, has_row_scales: bool) -> Result<Tensor<'a>> {
-        let invalid = |problem: String| Error::Invalid(format!("{name} has {problem}"));
+    pub unsafe fn read<'a>(&self, role: Role, has_row_scales: bool) -> Result<Tensor<'a>> {
+        let invalid = |problem: String| Error::Invalid(format!("{role} has {problem}"));
         let unknown = || invalid(format!("the unknown type {}", self.dtype));
         let dtype = dtype_numbered(self.dtype).ok_or_else(unknown)?;
         match self.layout {
             0 => {}
-            1 if name == "b" => {}
-            1 => return Err(Error::Invalid(format!("{name} must be row-major"))),
+            1 if role == Role::B => {}
+            1 => return Err(Error::Invalid(format!("{role} must be row-major"))),
             other => return Err(invalid(format!("the unknown layout {other}"))),
         }
         let size = |size: i64| match usize::try_from(size) {
@@ -58,10 +103,10 @@ impl CMatrix {
         let mut raw = RawTensor::new(self.data as usize, rows, cols, dtype);
         raw.rowwise.scale_inv = self.scale as usize;
         raw.rowwise.scales = usize::from(!self.scale.is_null());
-        let is_plain = name == "gathered" && self.scale.is_null();
+        let is_plain = role == Role::Gathered && self.scale.is_null();
         if has_row_scales && dtype.is_fp8() && !is_plain {
             raw.scaling = Scaling::PerRow;
-            raw.rowwise.scales = if name == "b" { cols } else { rows };
+            raw.rowwise.scales = if role == Role::B { cols } else { rows };
         }
         // SAFETY: the caller's promise is passed on.
         Ok(unsafe { Tensor::from_raw(raw) })

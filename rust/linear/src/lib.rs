@@ -16,6 +16,7 @@
 
 mod backward;
 mod call;
+mod collectives;
 mod forward;
 mod gemm;
 mod kernels;
