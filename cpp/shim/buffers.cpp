@@ -64,7 +64,8 @@ uint64_t nvte_overlap_calls_on(const void *buffer) {
 
 // Has reports use `name` for the object.
 extern "C" void nvte_overlap_private_name_buffer(const void *buffer, const char *name) {
-  te_overlap::name_buffer(te_overlap::to_integer(buffer), te_overlap::bytes_of(name));
+  const auto *object = owner_of(buffer).rust;
+  if (object != nullptr) object->name_buffer(te_overlap::bytes_of(name));
 }
 
 // Counts a call that has ended in Python, before it reached the object.

@@ -5,10 +5,11 @@ Call `enable()` before the first import of `transformer_engine`, or start the pr
 """
 
 import os
+from typing import Literal
 
-from te_overlap import _activation, _library
+from te_overlap import _activation, _library, _monitoring
 
-__all__ = ["active", "calls", "enable"]
+__all__ = ["active", "calls", "enable", "report"]
 
 
 def enable(library: str | os.PathLike[str] | None = None) -> None:
@@ -40,3 +41,14 @@ def calls() -> int:
     One that is captured in a CUDA graph counts each time that a replay runs it.
     """
     return _library.calls()
+
+
+def report(format: Literal["text", "json"] = "text") -> str:
+    """Each layer's calls that have overlapped and those that have not, and the waits for each peer.
+
+    It reads only this process's memory. So one rank may call it alone and at any time, also after a
+    failure or once the process groups have been destroyed.
+    """
+    if (word := str(format).lower()) not in ("text", "json"):
+        raise ValueError(f'te-overlap: format must be "text" or "json", not {format!r}')
+    return _monitoring.report(as_json=word == "json")

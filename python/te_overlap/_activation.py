@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 
-from te_overlap import _imports, _library, _linker, _settings
+from te_overlap import _imports, _library, _linker, _monitoring, _settings
 
 _TE = "transformer_engine"
 
@@ -19,6 +19,7 @@ def enable(library: str | os.PathLike[str] | None) -> None:
     elif _library.is_inside_te():
         _announce()
     _imports.after(f"{_TE}.pytorch", _install_layer)
+    _monitoring.summarize_at_exit()
 
 
 def follow_variables() -> None:

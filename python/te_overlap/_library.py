@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -24,14 +25,20 @@ plain_groups: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def function(
-    name: str, result: Any, *parameters: Any, may_block: bool = False
+    name: str,
+    result: Any,
+    *parameters: Any,
+    may_block: bool = False,
+    library: ctypes.CDLL | None = None,
 ) -> Callable[..., Any]:
-    """`nvte_overlap_<name>` of the loaded library, with these ctypes.
+    """`nvte_overlap_<name>` of `library`, or else in the global scope, with these ctypes.
 
     It keeps the GIL unless it may block.
     """
     function_type = ctypes.CFUNCTYPE if may_block else ctypes.PYFUNCTYPE
-    return function_type(result, *parameters)((f"nvte_overlap_{name}", ctypes.CDLL(None)))
+    return function_type(result, *parameters)(
+        (f"nvte_overlap_{name}", library or ctypes.CDLL(None))
+    )
 
 
 def file_with_classes() -> str | None:
@@ -86,8 +93,15 @@ def without_te() -> ctypes.CDLL:
     return library
 
 
+def copies() -> list[ctypes.CDLL]:
+    """Each copy of the library in the process, once. Any in the global scope comes first."""
+    # The library carries a copy of this file too, which has loaded none.
+    loaded = list(getattr(sys.modules.get("te_overlap._library"), "_private", ()))
+    if _linker.address_of(_OUR_SYMBOL) is not None:
+        loaded.insert(0, ctypes.CDLL(None))
+    return list({ctypes.cast(it[_OUR_SYMBOL], ctypes.c_void_p).value: it for it in loaded}.values())
+
+
 def calls() -> int:
     """The operations that all copies of the library in the process have queued."""
-    counters = {_linker.address_of("nvte_overlap_calls")}
-    counters |= {ctypes.cast(it.nvte_overlap_calls, ctypes.c_void_p).value for it in _private}
-    return sum(ctypes.PYFUNCTYPE(ctypes.c_uint64)(address)() for address in counters if address)
+    return sum(function("calls", ctypes.c_uint64, library=it)() for it in copies())

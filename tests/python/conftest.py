@@ -1,6 +1,7 @@
 """Fixtures for the installed package, with the two releases of TE that the wheel is built on."""
 
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -22,6 +23,12 @@ def load_te():
     package = os.path.dirname(importlib.util.find_spec("transformer_engine").origin)
     for library in ("libnvrtc.so.13", f"{package}/wheel_lib/libtransformer_engine.so"):
         ctypes.CDLL(library, mode=ctypes.RTLD_GLOBAL)
+"""
+# The package loads TE's library, as the real one does, and its `pytorch` is stand_in.py.
+TE_PACKAGE = """
+import ctypes, os
+for library in ("libnvrtc.so.13", f"{__path__[0]}/wheel_lib/libtransformer_engine.so"):
+    ctypes.CDLL(library, mode=ctypes.RTLD_GLOBAL | os.RTLD_LAZY)
 """
 
 
@@ -72,3 +79,20 @@ def with_te(request, without_te):
         site / "transformer_engine",
         *(PACKAGE / f"lib/layout-{layout}/libte_overlap.so" for layout in layouts),
     )
+
+
+@pytest.fixture
+def te(with_te, tmp_path):
+    """An environment whose TE can be imported."""
+    package = tmp_path / "transformer_engine"
+    (package / "wheel_lib").mkdir(parents=True)
+    for name in ("common", "wheel_lib/libtransformer_engine.so"):
+        (package / name).symlink_to(with_te.te / name)
+    (package / "__init__.py").write_text(TE_PACKAGE)
+    (package / "pytorch.py").write_text(
+        "import os, pathlib, stand_in\nstand_in.install(pathlib.Path(os.environ['TE_SOURCE']))"
+    )
+    shutil.copy(Path(__file__).with_name("stand_in.py"), tmp_path)
+    with_te.variables |= {"PYTHONPATH": str(tmp_path), "TE_SOURCE": str(with_te.te / "pytorch")}
+    with_te.te = package
+    return with_te

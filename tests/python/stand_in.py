@@ -265,6 +265,7 @@ def _install_torch():
         **{"uint8": UINT8, "float32": FP32, "float16": FP16, "bfloat16": BF16},
         **{"dtype": DType, "Tensor": Tensor},
         __version__="2.10.0a0+local",
+        _C=SimpleNamespace(),
         is_grad_enabled=lambda: state.grad_enabled,
         is_autocast_enabled=lambda: state.autocast is not None,
         get_autocast_dtype=lambda _: state.autocast,
@@ -273,6 +274,7 @@ def _install_torch():
     _module(
         "torch.cuda",
         **dict.fromkeys(("empty_cache", "is_current_stream_capturing"), nothing),
+        is_initialized=lambda: False,
         get_device_capability=lambda: (9, 0),
     )
     _module(

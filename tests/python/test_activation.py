@@ -38,29 +38,6 @@ class Delegating:
         return next(filter(None, specs), None)
 """
 BARE_PYTHON = Path(sys.base_prefix, "bin/python3")
-# The package loads TE's library, as the real one does, and its `pytorch` is stand_in.py.
-PACKAGE = """
-import ctypes, os
-for library in ("libnvrtc.so.13", f"{__path__[0]}/wheel_lib/libtransformer_engine.so"):
-    ctypes.CDLL(library, mode=ctypes.RTLD_GLOBAL | os.RTLD_LAZY)
-"""
-
-
-@pytest.fixture
-def te(with_te, tmp_path):
-    """An environment whose TE can be imported."""
-    package = tmp_path / "transformer_engine"
-    (package / "wheel_lib").mkdir(parents=True)
-    for name in ("common", "wheel_lib/libtransformer_engine.so"):
-        (package / name).symlink_to(with_te.te / name)
-    (package / "__init__.py").write_text(PACKAGE)
-    (package / "pytorch.py").write_text(
-        "import os, pathlib, stand_in\nstand_in.install(pathlib.Path(os.environ['TE_SOURCE']))"
-    )
-    shutil.copy(Path(__file__).with_name("stand_in.py"), tmp_path)
-    with_te.variables |= {"PYTHONPATH": str(tmp_path), "TE_SOURCE": str(with_te.te / "pytorch")}
-    with_te.te = package
-    return with_te
 
 
 def is_one_line_about(text, library):
@@ -116,7 +93,7 @@ def test_a_python_without_the_package_gets_it_and_keeps_its_sitecustomize(te):
 
 
 def test_the_library_alone_brings_the_layer(te):
-    result = te.run(BARE_PYTHON, "-c", FROZEN, LD_PRELOAD=te.library)
+    result = te.run(BARE_PYTHON, "-c", FROZEN, LD_PRELOAD=te.library, TE_OVERLAP_REPORT="off")
     assert (result.stdout, result.stderr) == ("True\n", "")
     core = te.te / "wheel_lib/libtransformer_engine.so"
     core.unlink()

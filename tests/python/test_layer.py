@@ -61,7 +61,7 @@ class Job:
 def bare_job(te_python, monkeypatch, capsys):
     """Without the layer. `state.told` has the calls of the library's other functions."""
 
-    def function(name, *_):
+    def function(name, *_, **__):
         def recorded(*arguments):
             state.told.append((name, *arguments))
             return 0 if name == "calls_on" else 1

@@ -4,7 +4,7 @@
 |---|---|
 | `recognition` | says whether a TE's Python is of the kind that the rest expects |
 | `rules` | decides which of a module's overlaps a call may use; needs no PyTorch |
-| `decisions` | gives the rules TE's state, and warns of what they leave out |
+| `decisions` | gives the rules TE's state, and warns of and counts what they leave out |
 | `buffers` | makes each buffer a capacity, whose shape follows the calls |
 | `modules`, `fusible` | apply the rules to TE's modules and to its fusible operations |
 | `linear` | runs the passes of TE's modules in the library, where it serves them |
@@ -20,7 +20,7 @@ import functools
 import sys
 from pathlib import Path
 
-from .. import _settings
+from .. import _monitoring, _settings
 from . import recognition
 
 
@@ -29,6 +29,7 @@ def install() -> None:
     """Wrap the imported `transformer_engine.pytorch`, or else guard it."""
     from . import guard
 
+    _monitoring.summarize_at_exit()
     if _settings.switch("TE_OVERLAP_PYTHON_LAYER") is False:
         return guard.install("te-overlap's Python layer is off. Unset TE_OVERLAP_PYTHON_LAYER")
     folder = Path(sys.modules["transformer_engine.pytorch"].__path__[0])

@@ -7,7 +7,7 @@ from transformer_engine.common.recipe import DelayedScaling, Float8CurrentScalin
 from transformer_engine.pytorch.module import base
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
-from .. import _settings
+from .. import _monitoring, _settings
 from . import block_fp8, buffers, guard, rules
 from .rules import Format
 
@@ -27,7 +27,12 @@ _REFUSALS = {
 }
 # For a module without overlap, or one on cuBLASMp: as it would be without the layer.
 _UNCHANGED = rules.Rule("", 0, 1, (), (), ())
+_SWITCHED_OFF = (
+    "the module's overlap options are off. Megatron turns them on with --tp-comm-overlap and "
+    "--sequence-parallel"
+)
 
+_ledger = _monitoring.Ledger()
 _warned: set[str] = set()
 # Every forward call asks these, and binding a class method takes as long as running it.
 _is_fp8_enabled = FP8GlobalStateManager.is_fp8_enabled
@@ -55,6 +60,10 @@ def decide(recipe: str, group: Any, refusal: str = "", **layer: Any) -> rules.Ru
     """The rule for a `rules.Layer` with these fields, under the recipe of this name."""
     modes = base.UserBufferQuantizationMode
     mode = modes.NONE if recipe == "plain" else modes.FP8
+    if not layer["flags"] and layer["ranks"] > 1:
+        # The user has chosen this, so it is for the report alone.
+        return _UNCHANGED._replace(name=layer["name"], warnings=(_SWITCHED_OFF,))
+    _ledger.expect_calls()
     if not layer["flags"] or buffers.are_left_to_te():
         return _UNCHANGED
     refusal = refusal or _REFUSALS.get(recipe, "")
@@ -75,14 +84,45 @@ def decide(recipe: str, group: Any, refusal: str = "", **layer: Any) -> rules.Ru
 
 
 def explain(rule: rules.Rule, tokens: int) -> None:
-    """Say why this many tokens take the ordinary path, unless the rule has said it all."""
+    """Counts a call that takes the ordinary path, and says why unless the rule has said it all."""
     if rule.capacity and tokens:
         # Under torch.compile the count may be a symbol.
         count = "some" if torch.compiler.is_compiling() else str(tokens)
         if tokens > rule.capacity:
-            _warn("capacity", rules.too_many(rule, count))
+            _warn("capacity", rules.too_many(rule, rule.name, count))
+            _count(rule.name, rules.too_many(rule, "a call", "too many"))
         else:
-            _warn("multiple", rules.uneven(rule, count))
+            _warn("multiple", rules.uneven(rule, rule.name, count))
+            _count(rule.name, rules.uneven(rule, "a call", "a number of"))
+    elif tokens:
+        count_warnings(rule)
+
+
+def count_warnings(rule: rules.Rule, extent: str = "") -> None:
+    """Counts a call of which the rule's warnings keep all, or this `extent`, from overlapping."""
+    if rule.warnings:
+        _count(rule.name, extent + ". ".join(rule.warnings))
+
+
+def count_plain(module: Any, name: str | None) -> None:
+    """Counts a call of a module that has no overlap, if it has a collective."""
+    if module.tp_size > 1 and getattr(module, "parallel_mode", "column") is not None:
+        _count(name or type(module).__name__, _SWITCHED_OFF)
+    elif not torch.compiler.is_dynamo_compiling():
+        _ledger.expect_calls()
+
+
+def _count(name: str, reason: str) -> None:
+    if torch.compiler.is_dynamo_compiling():
+        _note(name, reason)
+    else:
+        _ledger.count(name, reason)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _note(name: str, reason: str) -> None:
+    """It runs during the trace, and no compiled call comes here."""
+    _ledger.note(name, reason)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -73,6 +73,8 @@ def _overlaps(fused: Any, context: Any, input_: torch.Tensor) -> bool:
     rule = buffers.decisions.get(call) or _decide(call)
     tokens = _rows(input_) * (ranks if mode == "column" else 1)
     if 0 < tokens <= rule.capacity and tokens % rule.multiple == 0:
+        if rule.overlapped:
+            decisions.count_warnings(rule)
         return not rule.overlapped
     decisions.explain(rule, tokens)
     return not rule.ordinary

@@ -81,10 +81,12 @@ def _wrap_forward(module_class: Any) -> None:
     @functools.wraps(original, updated=())
     def forward(self: Any, inp: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if not is_mlp and self.ub_name is None:
+            decisions.count_plain(self, None)
             return original(self, inp, *args, **kwargs)
 
         is_traced = is_dynamo_compiling()
         if is_traced and not any(_settings_when_traced(self, flag_names)):
+            decisions.count_plain(self, "fc1" if is_mlp else self.ub_name)
             return original(self, inp, *args, **kwargs)
         if is_traced and not is_traceable:
             return untraced(self, inp, *args, **kwargs)
@@ -117,6 +119,8 @@ def _wrap_forward(module_class: Any) -> None:
         tokens = inp.numel() // width * (self.tp_size if is_column else 1)
         if 0 < tokens <= rule.capacity and tokens % rule.multiple == 0:
             changes = rule.overlapped
+            if rule.warnings:
+                decisions.count_warnings(rule, "in part: ")
         else:
             changes = rule.ordinary
             decisions.explain(rule, tokens)

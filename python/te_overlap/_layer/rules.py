@@ -207,16 +207,16 @@ def decide(layer: Layer, buffers: Mapping[str, BufferFacts]) -> Rule:
     return Rule(layer.name, capacity, multiple, changes, ordinary, tuple(warnings), borrows)
 
 
-def too_many(rule: Rule, tokens: str) -> str:
+def too_many(rule: Rule, subject: str, tokens: str) -> str:
     return (
-        f"{rule.name} was given {tokens} tokens, and the buffers hold {rule.capacity}. Set "
+        f"{subject} was given {tokens} tokens, and the buffers hold {rule.capacity}. Set "
         "TE_OVERLAP_MAX_TOKENS to the most that a micro-batch has"
     )
 
 
-def uneven(rule: Rule, tokens: str) -> str:
+def uneven(rule: Rule, subject: str, tokens: str) -> str:
     return (
-        f"{rule.name} was given {tokens} tokens, which this format cannot cut among the ranks. Pad "
+        f"{subject} was given {tokens} tokens, which this format cannot cut among the ranks. Pad "
         f"each micro-batch to a multiple of {rule.multiple} tokens"
     )
 

@@ -60,6 +60,9 @@ pub(crate) fn create_comm_gemm(
         // SAFETY: TE's callers keep the communicator for as long as they use the context.
         let context =
             unsafe { Context::new(device.clone(), settings, communicator, place.0, place.1)? };
+        if let Some(engine) = context.engine() {
+            engine.report_by_layer(&current);
+        }
         Ok(Box::new(CommGemm(ProcessOwned::new(Parts {
             context,
             current,
@@ -98,9 +101,9 @@ impl CommGemm {
         let queue = |gemm: &dyn Gemm, operands: &Operands| {
             let call = distribution.call(*operands)?;
             parts.context.run(gemm, &call, stream)?;
-            match call.is_empty() {
+            match parts.context.engine().is_some() || call.is_empty() {
                 true => Ok(()),
-                false => parts.current.count_call(None, stream),
+                false => process::count_on_cublasmp(&call, &parts.current, stream),
             }
         };
         // This interface takes a null handle for an absent tensor, which TE's GEMM does not. So TE

@@ -2,7 +2,7 @@
 
 use std::pin::Pin;
 
-use te_overlap::process::{self, CurrentDevice, ProcessOwned, Tally, guarded};
+use te_overlap::process::{self, CurrentDevice, ProcessOwned, guarded};
 use te_overlap::{Collective, Direction, Options, PointToPoint, Result};
 use te_overlap_device::ensure;
 use te_overlap_userbuffers::refuse;
@@ -41,13 +41,14 @@ pub(crate) fn construct(
             };
             if overlap.is_ok() || !group.is_retired() {
                 let (overlap, current) = (overlap?, current?);
-                return Ok(Box::new(Object {
+                let object = Box::new(Object {
                     overlap: ProcessOwned::new(overlap),
                     spare_event: ProcessOwned::new(event),
                     backend: GemmBackend::choose(&current, group.settings()),
                     current,
-                    calls: Tally::new(),
-                }));
+                });
+                object.core().as_ref().report_as_object(&object.current);
+                return Ok(object);
             }
         }
     })

@@ -4,8 +4,6 @@
 
 pub(crate) use bridge::*;
 
-use te_overlap::process::name_buffer;
-
 use crate::comm_gemm::{CommGemm, create_comm_gemm};
 use crate::construct::construct;
 use crate::layer::install_layer;
@@ -177,6 +175,7 @@ mod bridge {
         ) -> Result<Box<Object>>;
         fn members(self: &Object) -> Members;
         fn calls(self: &Object) -> u64;
+        fn name_buffer(self: &Object, name: &[u8]);
         fn count_refused(self: &Object, reason: &[u8]);
         fn follow_job_timeout(self: &Object, milliseconds: u64);
         fn set_shape(
@@ -214,7 +213,6 @@ mod bridge {
         ) -> Result<Matrix>;
         fn slot_chunk(self: &Object, like: &Matrix, slot: usize) -> Result<Matrix>;
 
-        fn name_buffer(address: usize, name: &[u8]);
         fn install_layer() -> Result<()>;
     }
 

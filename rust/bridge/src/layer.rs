@@ -17,11 +17,12 @@ macro_rules! files {
 }
 
 /// The first is the installer, which imports the others.
-const FILES: [(&str, &str); 21] = files![
+const FILES: [(&str, &str); 22] = files![
     "_layer/embedded.py",
     "_job.py",
     "_library.py",
     "_linker.py",
+    "_monitoring.py",
     "_settings.py",
     "_layer/__init__.py",
     "_layer/block_fp8.py",

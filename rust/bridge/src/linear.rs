@@ -5,7 +5,7 @@
 
 use te_overlap::engine::Engine;
 use te_overlap::process::guarded;
-use te_overlap::{DeviceKind, Error, Result, Stream};
+use te_overlap::{DeviceKind, Error, Result};
 use te_overlap_device::ensure;
 use te_overlap_linear::{Buffer, Call, Gemms, HostKernels, Kernels, Linear, Neighbours, Queue};
 use te_overlap_linear::{Sizes, Tensors, words};
@@ -163,9 +163,5 @@ pub(crate) unsafe fn run_linear(pass: usize, callback: &KernelCallback) -> Resul
 impl Buffer for Object {
     fn engine(&self) -> &Engine {
         self.core().as_ref()
-    }
-
-    fn count_call(&self, stream: Stream) -> Result<()> {
-        self.current.count_call(Some(&self.calls), stream)
     }
 }

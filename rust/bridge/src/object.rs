@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use te_overlap::process::{CurrentDevice, ProcessOwned, Tally, guarded};
+use te_overlap::process::{CurrentDevice, ProcessOwned, guarded};
 use te_overlap::{BufferShape, Collective, Core, DType, PointToPoint, RawTensor, Result, Tensor};
 use te_overlap::{Error, Gemm, Operands};
 use te_overlap_device::{Event, ensure};
@@ -22,7 +22,6 @@ pub(crate) struct Object {
     pub spare_event: ProcessOwned<Event>,
     pub backend: GemmBackend,
     pub current: CurrentDevice,
-    pub calls: Tally,
 }
 
 impl Object {
@@ -48,7 +47,12 @@ impl Object {
     }
 
     pub fn calls(&self) -> u64 {
-        self.calls.total()
+        self.core().as_ref().account().calls()
+    }
+
+    /// The name comes from C, and need not be UTF-8.
+    pub fn name_buffer(&self, name: &[u8]) {
+        (self.core().as_ref()).name_buffer(&String::from_utf8_lossy(name));
     }
 
     pub fn members(&self) -> Members {
@@ -110,10 +114,7 @@ impl Object {
             }
             _ => Err(wrong_class()),
         };
-        self.guard(|| {
-            (self.backend).run(core.group().device(), callback, arguments, None, queue)?;
-            self.current.count_call(Some(&self.calls), main)
-        })
+        self.guard(|| (self.backend).run(core.group().device(), callback, arguments, None, queue))
     }
 
     pub fn external_gather(&self, send: usize, receive: usize, main: usize) -> Result<()> {
@@ -121,8 +122,7 @@ impl Object {
             let Overlap::Collective(object) = &*self.overlap else {
                 return Err(wrong_class());
             };
-            object.all_gather(&[stream(send), stream(receive)], stream(main))?;
-            self.current.count_call(Some(&self.calls), stream(main))
+            object.all_gather(&[stream(send), stream(receive)], stream(main))
         })
     }
 

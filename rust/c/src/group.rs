@@ -57,9 +57,12 @@ impl Context {
             Ok((settings, current, gemm))
         });
         let (settings, current, gemm) = prepared.map_err(|error| refuse(&mut bootstrap, error))?;
+        let release_cache = bootstrap.release_cache.clone();
+        let engine = Engine::growing(&current.device, settings, Box::new(bootstrap))?;
+        engine.report_by_layer(&current);
         Ok(Self {
-            release_cache: bootstrap.release_cache.clone(),
-            engine: Engine::growing(&current.device, settings, Box::new(bootstrap))?,
+            release_cache,
+            engine,
             gemm,
             current,
         })
@@ -109,10 +112,7 @@ impl Context {
                     return Err(Error::Invalid("the group is for linear layers".into()));
                 }
             };
-            match self.engine.run(&request, Some(gemm), stream)? {
-                true => self.current.count_call(None, stream),
-                false => Ok(()),
-            }
+            self.engine.run(&request, Some(gemm), stream).map(drop)
         })
     }
 }

@@ -10,6 +10,7 @@ mod group;
 mod linear;
 mod matmul;
 mod matrix;
+mod report;
 mod status;
 
 use std::ffi::{c_char, c_int, c_uint, c_void};

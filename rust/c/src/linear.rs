@@ -62,7 +62,6 @@ impl Passes {
 struct GrownBuffer<'a> {
     memory: Reserved<'a>,
     tail_basis: TailBasis,
-    current: &'a CurrentDevice,
 }
 
 impl Buffer for GrownBuffer<'_> {
@@ -76,10 +75,6 @@ impl Buffer for GrownBuffer<'_> {
 
     fn tail_basis(&self) -> TailBasis {
         self.tail_basis
-    }
-
-    fn count_call(&self, stream: Stream) -> Result<()> {
-        self.current.count_call(None, stream)
     }
 }
 
@@ -118,7 +113,7 @@ pub unsafe fn run(
     note: &str,
     stream: Stream,
 ) -> Result<()> {
-    let (passes, engine, current) = (group.passes()?, &group.engine, &group.current);
+    let (passes, engine) = (group.passes()?, &group.engine);
     let (device, is_backward) = (&**engine.group().device(), pass.is_backward != 0);
     ensure!(!weights.is_empty(), "the pass has no weight");
     let (own, siblings) = (&weights[0], &weights[1..]);
@@ -131,7 +126,6 @@ pub unsafe fn run(
     let grown = |memory| GrownBuffer {
         memory,
         tail_basis: TailBasis::KBytes(pass.full_share * linear.dtype.size()),
-        current,
     };
     let (gather, second) = if is_backward && linear.gathers_input_again() {
         let [gather, sum] = engine.reserve(shape, sums, note, stream)?.map(grown);

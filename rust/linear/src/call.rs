@@ -110,8 +110,6 @@ pub trait Buffer {
     fn tail_basis(&self) -> TailBasis {
         TailBasis::OwnGemm
     }
-    /// Is told of each collective that has been queued on `stream`.
-    fn count_call(&self, stream: Stream) -> Result<()>;
 }
 
 /// A layer with its memory.

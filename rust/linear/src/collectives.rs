@@ -119,8 +119,7 @@ impl CopyRows<'_> {
     }
 
     fn run_collective(&self, on: &Shaped, work: Work) -> Result<()> {
-        on.view.run(work, self, self.queue.stream)?;
-        on.buffer.count_call(self.queue.stream)
+        on.view.run(work, self, self.queue.stream)
     }
 }
 

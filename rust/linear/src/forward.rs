@@ -145,8 +145,7 @@ impl Queue<'_> {
             gathered: None,
             swiglu,
         });
-        gather.view.run(work, gemm, self.stream)?;
-        gather.buffer.count_call(self.stream)
+        gather.view.run(work, gemm, self.stream)
     }
 
     /// Leaves this rank's tokens of the sum of all ranks' products in `output`. D only gives their type.
@@ -175,7 +174,6 @@ impl Queue<'_> {
             adds_bias: operands.bias.is_some() && sum.buffer.engine().group().rank() == 0,
             tail_basis: sum.buffer.tail_basis(),
         });
-        sum.view.run(work, gemm, self.stream)?;
-        sum.buffer.count_call(self.stream)
+        sum.view.run(work, gemm, self.stream)
     }
 }

@@ -12,6 +12,7 @@ use crate::nccl::Communicator;
 use crate::registry::register;
 use crate::signals::wait_word::MAX_RANKS;
 use crate::trust::Trust;
+use crate::watchdog::waits::Waits;
 use crate::watchdog::{Watchdog, WatchdogThread};
 
 /// One rank's place in a group, with its device and watchdog.
@@ -119,6 +120,11 @@ impl Group {
     /// Changes how long a peer may be late, also in the waits that are under way.
     pub fn set_timeout(&self, timeout: Duration) {
         *lock(&self.watchdog.timeout) = Some(timeout);
+    }
+
+    /// The record of its ranks' waits, which the watchdog keeps up for as long as the group works.
+    pub fn waits(&self) -> Arc<Mutex<Waits>> {
+        lock(&self.watchdog.sampler).waits.clone()
     }
 
     /// [`Error::Failed`] with the report, once the group has failed.

@@ -19,9 +19,16 @@ pub struct Identity {
     pub(crate) gpu: Option<GpuIdentity>,
 }
 
-pub(crate) fn host_name() -> String {
+/// Empty if it cannot be read.
+pub fn host_name() -> String {
     let name = nix::unistd::gethostname().unwrap_or_default();
     name.to_string_lossy().into()
+}
+
+/// The variable in which a launcher has put this process's rank in the job, and that rank.
+pub fn launchers_rank() -> Option<(&'static str, usize)> {
+    let read = |name| Some((name, std::env::var(name).ok()?.parse().ok()?));
+    RANK_VARIABLES.into_iter().find_map(read)
 }
 
 impl Identity {
@@ -37,10 +44,8 @@ impl Identity {
 
     /// This process, as `rank` of `ranks` that may be any part of the job.
     pub fn in_group(rank: usize, ranks: usize) -> Self {
-        let read = |name| Some((name, std::env::var(name).ok()?.parse::<usize>().ok()?));
-        let launchers = RANK_VARIABLES.into_iter().find_map(read);
         Self {
-            launchers_rank: launchers.map(|(name, number)| format!("{name}={number}")),
+            launchers_rank: launchers_rank().map(|(name, number)| format!("{name}={number}")),
             ..Self::in_job(rank, ranks)
         }
     }
@@ -51,8 +56,13 @@ impl Identity {
         Self { gpu, ..self }
     }
 
+    /// Its number in the job or the group.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
     /// Such as `host n7, GPU 3 at 0000:5d:00.0`.
-    pub(crate) fn place(&self) -> String {
+    pub fn place(&self) -> String {
         let gpu = |gpu: &GpuIdentity| format!("GPU {} at {}", gpu.ordinal, gpu.bus_id);
         let (host, gpu) = (format!("host {}", self.host), self.gpu.as_ref().map(gpu));
         let parts = [self.launchers_rank.clone(), Some(host), gpu];

@@ -31,9 +31,8 @@ pub use config::{Backend, Config, FirstContact, MIN_RATE, OnFailure, SharingChoi
 pub use group::Group;
 pub use growing::GrowingMemory;
 pub use hardware::{gpu_links, hardware_of};
-pub use identity::Identity;
+pub use identity::{Identity, host_name, launchers_rank};
 pub use nccl::{Communicator, Nccl};
-pub use registry::name_buffer;
 pub use setup::bootstrap::{Bootstrap, MAX_BOOTSTRAP_RANKS};
 pub use setup::path::Path;
 pub use setup::rendezvous::{agree, refuse};
@@ -41,4 +40,7 @@ pub use signals::call_id::CallId;
 pub use signals::page::UNEQUAL_SCALES;
 pub use signals::wait_word::MAX_RANKS;
 pub use variables::{DEFAULT_TIMEOUT, Variables, environment};
+pub use watchdog::TICK;
+pub use watchdog::tags::Tag;
+pub use watchdog::waits::{Delay, Waits};
 pub use window::Window;

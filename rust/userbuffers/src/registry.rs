@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, Weak};
 
-use te_overlap_device::{Address, Result, lock};
+use te_overlap_device::{Result, lock};
 
 use crate::group::Group;
 
@@ -39,17 +39,6 @@ extern "C" fn drain_at_exit() {
         if !group.watchdog.monitors().is_empty() {
             let _ = group.device().finish_all();
             group.watchdog.look_a_last_time();
-        }
-    }
-}
-
-/// Has reports use `name` for the object whose buffer starts at `address`, if there is one. The
-/// name comes from C, and need not be UTF-8.
-pub fn name_buffer(address: Address, name: &[u8]) {
-    for group in live_groups() {
-        let monitors = group.watchdog.monitors();
-        if let Some(monitor) = monitors.iter().find(|monitor| monitor.buffer == address) {
-            monitor.set_name(&String::from_utf8_lossy(name));
         }
     }
 }

@@ -64,10 +64,7 @@ impl Pass<'_> {
                 work,
                 then_early,
             };
-            buffer
-                .view
-                .run_beside(collective, &side_work, queue.stream)?;
-            buffer.buffer.count_call(queue.stream)
+            buffer.view.run_beside(collective, &side_work, queue.stream)
         };
         // SAFETY: the operands are parts of the call's memory.
         unsafe {
@@ -236,7 +233,6 @@ impl SideWork for Beside<'_> {
         let Some(earlier) = self.pass.earlier.as_ref().filter(|_| self.then_early) else {
             return Ok(());
         };
-        earlier.gather.view.all_gather_after(transfers, stream)?;
-        earlier.gather.buffer.count_call(stream)
+        earlier.gather.view.all_gather_after(transfers, stream)
     }
 }

@@ -122,7 +122,7 @@ fn a_refused_pass_queues_nothing_and_the_next_runs() {
         let too_long = layer.run_forward(&rank).unwrap_err().to_string();
         assert!(too_long.contains("does not fit the buffer"), "{too_long}");
         let is_zero = |layer: &Layer| layer.read(layer.forward.y).iter().all(|&it| it == 0.0);
-        assert!(is_zero(&layer) && layer.buffers.iter().all(|it| it.calls.get() == 0));
+        assert!(is_zero(&layer) && layer.buffers.iter().all(|it| it.calls() == 0));
 
         layer.linear.tokens = 32;
         layer.run_forward(&rank).unwrap();

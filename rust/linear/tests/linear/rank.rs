@@ -1,6 +1,5 @@
 //! One rank's device and buffers.
 
-use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,23 +7,23 @@ use te_overlap::engine::Engine;
 use te_overlap::{
     Array, Bootstrap, Collective, CpuGemm, DType, Device, DeviceKind, Group, Options,
 };
-use te_overlap::{GemmChoice, OwnedStream, Result, Settings, Stream, open_device};
+use te_overlap::{GemmChoice, OwnedStream, Settings, open_device};
 use te_overlap_linear::{Buffer, Gemms, HostKernels, Queue};
 use te_overlap_plan::Fit;
 
 pub struct Counted {
     pub object: Collective,
-    pub calls: Cell<usize>,
+}
+
+impl Counted {
+    pub fn calls(&self) -> u64 {
+        self.engine().account().calls()
+    }
 }
 
 impl Buffer for Counted {
     fn engine(&self) -> &Engine {
         (*self.object).as_ref()
-    }
-
-    fn count_call(&self, _: Stream) -> Result<()> {
-        self.calls.set(self.calls.get() + 1);
-        Ok(())
     }
 }
 
@@ -69,10 +68,7 @@ impl Rank {
         let mut options = Options::new(rows, cols, DType::Bf16);
         options.shares_streams = true;
         let object = Collective::new(&self.group, bootstrap, &options).unwrap();
-        Counted {
-            object,
-            calls: Cell::new(0),
-        }
+        Counted { object }
     }
 
     pub fn queue(&self) -> Queue<'_> {

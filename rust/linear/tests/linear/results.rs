@@ -233,7 +233,7 @@ fn transformer_gradients(fp8: Option<Fp8>, moves: Moves) -> Vec<Vec<Vec<f32>>> {
             }
         }
         let layers = [&qkv, &proj, &fc1, &fc2];
-        let calls = layers.map(|layer| layer.buffers.each_ref().map(|it| it.calls.get()));
+        let calls = layers.map(|layer| layer.buffers.each_ref().map(|it| it.calls()));
         assert_eq!(calls, [[1, 1, 1], [1, 1, 0], [1, 1, 1], [1, 1, 0]]);
         let gradients = layers
             .iter()

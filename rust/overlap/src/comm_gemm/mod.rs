@@ -96,6 +96,15 @@ impl Context {
         }
     }
 
+    /// What runs its calls, unless cuBLASMp does.
+    #[doc(hidden)]
+    pub fn engine(&self) -> Option<&Engine> {
+        match &self.worker {
+            Worker::Engine(engine) => Some(engine),
+            Worker::CublasMp(_) => None,
+        }
+    }
+
     /// This rank's part of a dimension of `size`. Ranks take `size / ranks`, rounded up, in order, so
     /// the last may get less or nothing.
     pub fn share(&self, size: usize) -> usize {

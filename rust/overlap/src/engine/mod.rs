@@ -25,6 +25,7 @@ use crate::errors::on_error;
 pub use crate::executor::SideWork;
 use crate::executor::{Execution, Executor, Fusion, Lanes, Planned, Plans};
 use crate::group::Group;
+use crate::process::Account;
 use crate::request::{Call, Context, PrivateBytes};
 pub use crate::request::{Fp8Sum, GatherGemm, GemmSum, Label, MAX_SIZE, Request, Work};
 use crate::staging::{Staging, StagingBorrower};
@@ -116,6 +117,7 @@ pub struct Engine {
     pub(crate) shape: Mutex<BufferShape>,
     pub(crate) words: Words,
     pub(crate) window: Window,
+    account: Account,
     hardware: Hardware,
     group: Arc<Group>,
 }
@@ -182,6 +184,7 @@ impl Engine {
             staging,
             growing: None,
             words,
+            account: Account::default(),
             window,
             hardware,
             group: group.clone(),
@@ -191,6 +194,11 @@ impl Engine {
     /// The group that it belongs to.
     pub fn group(&self) -> &Arc<Group> {
         &self.group
+    }
+
+    /// What counts its calls.
+    pub fn account(&self) -> &Account {
+        &self.account
     }
 
     /// How the ranks reach each other.
@@ -392,6 +400,7 @@ impl Engine {
             window: &self.window,
             words: self.words,
             settings: self.group.settings(),
+            account: &self.account,
         }
     }
 

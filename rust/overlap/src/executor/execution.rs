@@ -8,6 +8,7 @@ use te_overlap_userbuffers::Window;
 
 use super::lanes::Lanes;
 use crate::engine::Words;
+use crate::process::Account;
 use crate::request::Call;
 use crate::settings::Settings;
 
@@ -37,11 +38,19 @@ pub(crate) struct Execution<'a> {
     pub window: &'a Window,
     pub words: Words,
     pub settings: &'a Settings,
+    pub account: &'a Account,
 }
 
 impl Execution<'_> {
     pub(super) fn device(&self) -> &dyn Device {
         &**self.window.group().device()
+    }
+
+    /// Whether the call is one that the user has made, and no meeting of the ranks to grow or to share amaxes.
+    pub(super) fn is_users(&self) -> bool {
+        let (buffers, window) = (&self.call.buffers, self.window);
+        let table = self.words.scales(window, buffers.rank);
+        !self.call.is_for_growth() && buffers.addresses[buffers.rank] != table
     }
 
     /// Fails the group on all ranks, and returns the error for the caller.

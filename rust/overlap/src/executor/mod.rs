@@ -109,7 +109,9 @@ impl Executor {
             }
             self.order(execution.device(), main, stream)
         })?;
-        begun.refusal.map_or(Ok(()), Err)
+        begun.refusal.map_or(Ok(()), Err)?;
+        let count = |entry| (execution.account).count(entry, execution.call.capture, stream);
+        begun.entry.map_or(Ok(()), count)
     }
 
     /// Queues steps until one yields, or the plan ends.

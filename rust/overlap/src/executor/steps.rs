@@ -12,6 +12,7 @@ use te_overlap_plan::{Space, StepId, Transport};
 use te_overlap_userbuffers::{CallId, OnFailure, UNEQUAL_SCALES};
 
 use super::execution::{Execution, SideWork};
+use crate::process::Entry;
 use crate::request::{Piece, Pieces};
 
 /// In a plan that sends products, the first GEMM comes straight after the start.
@@ -26,20 +27,26 @@ pub(super) struct CallState {
     /// The call runs beside the work on the caller's stream, which thus cannot be its main lane.
     pub is_beside_stream: bool,
     id: CallId,
+    /// Where the call is to be counted, unless it is the library's own.
+    pub entry: Option<Entry>,
     gemms_queued: usize,
     pub refusal: Option<Error>,
 }
 
 impl CallState {
-    /// Counts the call, and gives it its signature.
+    /// Numbers the call, and gives it its signature.
     pub fn new(execution: &Execution, is_beside_stream: bool) -> Self {
         let call = execution.call;
         let mut terms = call.terms();
         terms.push(execution.plan.schedule.tail_rows());
+        let (window, is_fused) = (execution.window, execution.fused.is_some());
+        let id = window.begin(&terms, call.capture, || call.to_string());
+        let enter = || (execution.account).enter(window, id, &call.problem, is_fused);
         Self {
             next_step: 0,
             is_beside_stream,
-            id: (execution.window).begin(&terms, call.capture, || call.to_string()),
+            id,
+            entry: execution.is_users().then(enter),
             gemms_queued: 0,
             refusal: None,
         }

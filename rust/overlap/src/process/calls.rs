@@ -1,4 +1,4 @@
-//! Counts overlapped operations: an eager one when it is queued, and a captured one in each replay.
+//! Counts calls: an eager one when it is queued, and a captured one in each replay.
 //!
 //! A replay never enters the library. So each graph gets one more kernel, which counts its replays in
 //! a word of host memory.
@@ -11,30 +11,18 @@ use te_overlap_device::{Device, Increment, Mapping, Memory, Result, Stream, lock
 /// Nothing tells when a graph is destroyed, so no word is used twice. A later graph's calls count once.
 const MAX_GRAPHS: usize = 1 << 16;
 
-static ALL_CALLS: Tally = Tally::new();
+/// A graph's count of replays.
+pub(super) type Graph = &'static AtomicU32;
 
-/// How many operations the process has run or queued.
-pub fn calls() -> u64 {
-    ALL_CALLS.total()
-}
-
-/// A count of operations.
+/// A count of calls.
 #[derive(Default)]
-pub struct Tally {
+pub(super) struct Tally {
     eager: AtomicU64,
-    /// For each graph, its count of replays and how many of the operations it holds.
-    graphs: Mutex<Vec<(&'static AtomicU32, u64)>>,
+    /// For each graph, its count of replays and how many of the calls it holds.
+    graphs: Mutex<Vec<(Graph, u64)>>,
 }
 
 impl Tally {
-    /// Of none so far.
-    pub const fn new() -> Self {
-        Self {
-            eager: AtomicU64::new(0),
-            graphs: Mutex::new(Vec::new()),
-        }
-    }
-
     /// With the replays that have run by now.
     pub fn total(&self) -> u64 {
         let graphs = lock(&self.graphs);
@@ -43,7 +31,8 @@ impl Tally {
         self.eager.load(Relaxed) + replayed.sum::<u64>()
     }
 
-    fn add(&self, replays: Option<&'static AtomicU32>) {
+    /// Counts a call once, or in each of a graph's `replays`.
+    pub fn add(&self, replays: Option<Graph>) {
         let Some(replays) = replays else {
             self.eager.fetch_add(1, Relaxed);
             return;
@@ -79,15 +68,13 @@ impl Replays {
         })))
     }
 
-    /// The count for the graph that `stream` is being captured into, if there is one.
-    fn of(
+    /// The count for the graph that `stream` is being captured into, in `capture`.
+    pub fn of(
         &'static self,
         device: &dyn Device,
+        capture: u64,
         stream: Stream,
-    ) -> Result<Option<&'static AtomicU32>> {
-        let Some(capture) = device.capture_of(stream)? else {
-            return Ok(None);
-        };
+    ) -> Result<Option<Graph>> {
         let mut captures = lock(&self.captures);
         let known = captures.iter().rposition(|&known| known == capture);
         let offset = known.unwrap_or(captures.len()) * size_of::<u32>();
@@ -103,18 +90,6 @@ impl Replays {
     }
 }
 
-/// Counts an operation that has just been queued on `stream`, for the process and in `own`.
-pub(super) fn count(
-    device: &dyn Device,
-    replays: Option<&'static Replays>,
-    own: Option<&Tally>,
-    stream: Stream,
-) -> Result<()> {
-    let graph = replays.map_or(Ok(None), |replays| replays.of(device, stream))?;
-    (own.into_iter().chain([&ALL_CALLS])).for_each(|tally| tally.add(graph));
-    Ok(())
-}
-
 #[cfg(test)]
 mod tests {
     use te_overlap_device::open_host;
@@ -123,13 +98,15 @@ mod tests {
 
     #[test]
     fn a_captured_call_counts_in_each_replay() {
-        let (device, tallies) = (open_host(1), [Tally::new(), Tally::new()]);
+        let (device, tallies) = (open_host(1), <[Tally; 2]>::default());
         let (replays, owner) = (
-            Replays::leak(&*device).ok(),
+            Replays::leak(&*device).unwrap(),
             device.create_stream(0).unwrap(),
         );
         let call = |object: usize| {
-            count(&*device, replays, Some(&tallies[object]), owner.stream()).unwrap()
+            let capture = device.capture_of(owner.stream()).unwrap();
+            let graph = |capture| replays.of(&*device, capture, owner.stream()).unwrap();
+            tallies[object].add(capture.and_then(graph))
         };
         let capture = |objects: &[usize]| {
             // SAFETY: the graphs name only words that are never freed.

@@ -9,7 +9,7 @@ use te_overlap_device::{
 use te_overlap_fused::WholeGemm;
 use te_overlap_gemm::CublasLtRunner;
 
-use super::calls::{self, Replays, Tally};
+use super::calls::{Graph, Replays};
 use crate::Settings;
 
 /// Enough for a margin, and for NCCL to be left its share.
@@ -85,8 +85,19 @@ impl CurrentDevice {
         Ok(self.cublaslt.get_or_init(|| Box::leak(Box::new(new))))
     }
 
-    /// Counts an operation that has just been queued on `stream`, for the process and in `own`.
-    pub fn count_call(&self, own: Option<&Tally>, stream: Stream) -> Result<()> {
-        calls::count(&*self.device, self.replays, own, stream)
+    /// The thread's CUDA device, if that has been opened. Opening one would spoil a capture.
+    pub(super) fn if_open() -> Option<Self> {
+        let devices = lock(&CUDA_DEVICES);
+        // With none, the process may have no driver to ask.
+        devices.first_key_value()?;
+        devices.get(&current_context().ok()?).cloned()
+    }
+
+    /// What counts the replays of a call on `stream`, if that is part of a `capture`.
+    pub(super) fn graph(&self, capture: Option<u64>, stream: Stream) -> Result<Option<Graph>> {
+        match self.replays.zip(capture) {
+            Some((replays, capture)) => replays.of(&*self.device, capture, stream),
+            None => Ok(None),
+        }
     }
 }

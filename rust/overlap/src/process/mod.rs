@@ -1,13 +1,16 @@
 //! What an entry from another language needs besides the API, and no part of the API itself.
 //!
 //! TE's interfaces have no place to keep what their objects share, so it is kept here, once for the
-//! process: devices, groups and a count of calls.
+//! process: devices, groups, and the ledger from which the report is made.
 
+mod account;
 mod calls;
 mod devices;
 mod groups;
 mod guards;
+mod ledger;
 mod logging;
+pub mod report;
 
 use std::sync::OnceLock;
 
@@ -15,12 +18,13 @@ use te_overlap_device::Result;
 
 use crate::Settings;
 use crate::bench_hooks::BenchHooks;
-pub use calls::{Tally, calls};
+pub(crate) use account::Entry;
+pub use account::{Account, count_on_cublasmp};
 pub use devices::CurrentDevice;
 pub use groups::group;
 pub use guards::{ProcessOwned, guarded};
+pub use ledger::{FallBack, Layer, calls, expect_calls};
 pub use logging::start_log;
-pub use te_overlap_userbuffers::name_buffer;
 
 static BENCH_HOOKS: OnceLock<&'static dyn BenchHooks> = OnceLock::new();
 
@@ -29,10 +33,11 @@ pub fn version() -> &'static str {
     concat!(env!("CARGO_PKG_VERSION"), "\0")
 }
 
-/// Reads the environment, and starts the log that it asks for.
+/// Reads the environment, and starts the log and the report that it asks for.
 pub fn settings() -> Result<Settings> {
     let settings = Settings::from_env()?;
     start_log(settings.log);
+    report::follow_variable()?;
     Ok(settings)
 }
 

@@ -63,6 +63,11 @@ impl Call<'_> {
         self.results.push(output.addresses());
     }
 
+    /// Whether it is the ranks' meeting before they allocate for another call.
+    pub fn is_for_growth(&self) -> bool {
+        matches!(self.label, Label::Growth(_))
+    }
+
     /// Bytes in a row of the sum over ranks.
     pub fn sum_row_bytes(&self) -> usize {
         self.problem.row_bytes / self.dtype.size() * self.sum_type.size()

@@ -21,7 +21,7 @@ pub const MAX_RANKS: usize = 256;
 pub(crate) const SEEN: u64 = 1 << 63;
 const SIGNATURE_SHIFT: u32 = 63 - SIGNATURE_BITS;
 const NUMBER_SHIFT: u32 = 18;
-const NUMBER_MASK: u64 = (1 << (SIGNATURE_SHIFT - NUMBER_SHIFT)) - 1;
+pub(crate) const NUMBER_MASK: u64 = (1 << (SIGNATURE_SHIFT - NUMBER_SHIFT)) - 1;
 
 /// A stream's wait for its flags of one phase.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,10 +1,13 @@
-//! The thread that gives every wait of a group its deadline.
+//! The thread that gives every wait of a group its deadline, and samples who is waited for.
 //!
 //! It reads only host memory, so it works when the GPU's queues are blocked, during replays of a
 //! graph, and when the caller never calls again.
 
 pub(crate) mod monitor;
 mod release;
+mod sampler;
+pub(crate) mod tags;
+pub(crate) mod waits;
 
 use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -16,8 +19,10 @@ use te_overlap_device::{Device, Error, Result, lock};
 
 use crate::config::{Config, OnFailure};
 use monitor::{Deadline, Monitor};
+use sampler::Sampler;
 
-const TICK: Duration = Duration::from_millis(25);
+/// The time between two looks at the waits.
+pub const TICK: Duration = Duration::from_millis(25);
 /// Time for which this process was suspended, perhaps with the whole job, is not a peer's fault.
 const LONGEST_TICK: Duration = Duration::from_millis(250);
 /// How long a wait may last once a job that restarts in its processes has begun to destroy its
@@ -36,6 +41,7 @@ pub(crate) struct Watchdog {
     /// Each destructor holds a clone while it waits for the device.
     pub destructors: Arc<()>,
     monitors: Mutex<Vec<Weak<Monitor>>>,
+    pub sampler: Mutex<Sampler>,
     /// The first report.
     pub failure: OnceLock<String>,
     announced: Once,
@@ -74,6 +80,7 @@ impl Watchdog {
             on_failure: config.on_failure,
             destructors: Arc::default(),
             monitors: Mutex::default(),
+            sampler: Mutex::new(Sampler::new()),
             failure: OnceLock::new(),
             announced: Once::new(),
             has_told_other_hosts: AtomicBool::new(false),
@@ -82,6 +89,7 @@ impl Watchdog {
     }
 
     pub fn watch(&self, monitor: &Arc<Monitor>) {
+        lock(&self.sampler).meet(monitor);
         let mut monitors = lock(&self.monitors);
         monitors.retain(|monitor| monitor.strong_count() > 0);
         monitors.push(Arc::downgrade(monitor));
@@ -144,6 +152,9 @@ impl Watchdog {
             let inspect = |monitor: &Arc<Monitor>| monitor.inspect(interval, deadline);
             let monitors = self.monitors();
             monitors.iter().for_each(|monitor| monitor.log_warning());
+            let timeout = deadline.map(|deadline| deadline.timeout);
+            let warnings = lock(&self.sampler).sample(&monitors, interval, timeout);
+            warnings.iter().for_each(|warning| log::warn!("{warning}"));
             let device_fault = || Some(self.device.check().err()?.to_string());
             if let Some(report) = device_fault().or_else(|| monitors.iter().find_map(inspect)) {
                 self.fail(report);

@@ -10,6 +10,7 @@ use lru::LruCache;
 use te_overlap_device::{Address, Result, SideChannel, futex, lock};
 use te_overlap_plan::Peers;
 
+use super::tags::{Tag, Tags};
 use crate::identity::Identity;
 use crate::nccl::Communicator;
 use crate::process::Peer;
@@ -32,9 +33,7 @@ const NAME_CHARS: usize = 64;
 pub(crate) struct Monitor {
     pub signals: Signals,
     /// The window's number among its group's.
-    object: u64,
-    /// Where this rank's buffer starts.
-    pub buffer: Address,
+    pub object: u64,
     /// What the caller calls the object.
     given_name: Mutex<Option<String>>,
     peers: Vec<Peer>,
@@ -48,6 +47,7 @@ pub(crate) struct Monitor {
     waited: Mutex<Duration>,
     /// The latest kinds of call, by signature.
     descriptions: Mutex<LruCache<u32, String>>,
+    pub tags: Tags,
     /// What to log if a kernel sets the warning word on the page.
     pub warning: OnceLock<String>,
     has_warned: Once,
@@ -67,6 +67,46 @@ impl Deadline {
     }
 }
 
+/// A rank's stream that has yet to get some signals.
+pub(crate) struct Waiting<'a> {
+    monitor: &'a Monitor,
+    wait: Wait,
+    pub rank: usize,
+    /// The ranks that have not signalled.
+    pub awaited: Vec<usize>,
+    /// The wait word, without `SEEN`.
+    pub word: u64,
+    /// Whether the rank's watchdog has seen this very wait before.
+    pub is_seen: bool,
+    /// Known only for this rank's own waits.
+    pub tag: Option<Tag>,
+}
+
+impl Waiting<'_> {
+    /// The rank, the object and the call, if the wait is this rank's own.
+    pub fn position(&self) -> String {
+        self.monitor.position(Some(&self.wait))
+    }
+}
+
+/// The ranks at the ends of the chains of waits that lead from `rank` through the peers in `direct`.
+/// A peer that is itself waiting is not the one to look at.
+pub(crate) fn ends_of_chains(
+    rank: usize,
+    direct: Vec<usize>,
+    awaited_by: impl Fn(usize) -> Vec<usize>,
+) -> BTreeSet<usize> {
+    let (mut unvisited, mut visited, mut ends) = (direct, BTreeSet::from([rank]), BTreeSet::new());
+    while let Some(rank) = unvisited.pop() {
+        if visited.insert(rank) {
+            let awaited = awaited_by(rank);
+            ends.extend(awaited.is_empty().then_some(rank));
+            unvisited.extend(awaited);
+        }
+    }
+    ends
+}
+
 /// How an attempt to release a stream has gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Release {
@@ -80,18 +120,18 @@ pub(crate) enum Release {
 
 impl Monitor {
     /// With no communicator.
-    pub fn new(signals: Signals, object: u64, buffer: Address, peers: Vec<Peer>) -> Self {
+    pub fn new(signals: Signals, object: u64, peers: Vec<Peer>) -> Self {
         Self {
             silent_alarms: Mutex::new(signals.device_words.clone().map(|words| words.alarms)),
             signals,
             object,
-            buffer,
             given_name: Mutex::default(),
             peers,
             communicator: None,
             calls: 0.into(),
             waited: Mutex::default(),
             descriptions: Mutex::new(LruCache::new(MAX_DESCRIPTIONS)),
+            tags: Tags::new(),
             warning: OnceLock::new(),
             has_warned: Once::new(),
         }
@@ -103,6 +143,37 @@ impl Monitor {
 
     fn row(&self, rank: usize) -> &Row {
         self.signals.page.row(rank)
+    }
+
+    pub fn identities(&self) -> Vec<Identity> {
+        Vec::from_iter(self.peers.iter().map(|peer| peer.identity.clone()))
+    }
+
+    pub fn has_had_calls(&self) -> bool {
+        self.calls.load(SeqCst) > 0
+    }
+
+    /// The waits of all ranks that this rank can see.
+    pub fn waiting(&self) -> impl Iterator<Item = Waiting<'_>> {
+        (0..self.peers.len()).filter_map(|rank| {
+            let wait_word = &self.row(rank).wait_word;
+            let word = wait_word.load(SeqCst);
+            let wait = self.decode(word)?;
+            let awaited = self.awaited_in(rank, &wait);
+            // The flags that were read belong to this wait only if the stream is still in it.
+            let is_waiting = !awaited.is_empty() && wait_word.load(SeqCst) | SEEN == word | SEEN;
+            is_waiting.then(|| Waiting {
+                monitor: self,
+                rank,
+                awaited,
+                word: word & !SEEN,
+                is_seen: word & SEEN != 0,
+                tag: (rank == self.rank())
+                    .then(|| self.tags.of(wait.call))
+                    .flatten(),
+                wait,
+            })
+        })
     }
 
     /// Keeps a description of the calls with `signature`. `describe` runs only for a new one.
@@ -281,29 +352,21 @@ impl Monitor {
 
     /// The ranks whose signals `rank`'s stream has yet to get.
     fn awaited_by(&self, rank: usize) -> Vec<usize> {
-        let Some(wait) = self.wait_of(rank) else {
-            return Vec::new();
-        };
+        (self.wait_of(rank)).map_or(Vec::new(), |wait| self.awaited_in(rank, &wait))
+    }
+
+    fn awaited_in(&self, rank: usize, wait: &Wait) -> Vec<usize> {
         let is_late =
-            |&distance: &usize| self.flag(rank, &wait, distance) != Some(wait.call.signature);
+            |&distance: &usize| self.flag(rank, wait, distance) != Some(wait.call.signature);
         let late = wait.distances.clone().filter(is_late);
-        late.map(|distance| self.sender(rank, &wait, distance))
+        late.map(|distance| self.sender(rank, wait, distance))
             .collect()
     }
 
-    /// Names the ranks at the ends of the chains of waits that start here: a peer that is itself
-    /// waiting is not the one to look at.
+    /// Names the ranks at the ends of the chains of waits that start here.
     fn blame(&self, Deadline { timeout, advice }: Deadline) -> Option<String> {
         let direct = self.awaited_by(self.rank());
-        let (mut unvisited, mut visited) = (direct.clone(), BTreeSet::from([self.rank()]));
-        let mut ends = BTreeSet::new();
-        while let Some(rank) = unvisited.pop() {
-            if visited.insert(rank) {
-                let awaited = self.awaited_by(rank);
-                ends.extend(awaited.is_empty().then_some(rank));
-                unvisited.extend(awaited);
-            }
-        }
+        let mut ends = ends_of_chains(self.rank(), direct.clone(), |rank| self.awaited_by(rank));
         if ends.is_empty() {
             ends.extend(direct);
         }
@@ -375,7 +438,7 @@ mod tests {
         let pinned = open_host(1).pin(mapping.clone()).unwrap();
         let page = Page::new(mapping, &pinned, 2);
         let peers = [0, 1].map(|rank| Peer::new(Identity::in_job(rank, 2)));
-        let monitor = Monitor::new(Signals::on_page(page.clone(), 0), 0, 0, peers.into());
+        let monitor = Monitor::new(Signals::on_page(page.clone(), 0), 0, peers.into());
         monitor.calls.store(1, SeqCst);
         let show = |rank, distances| {
             let (call, phase) = (CallId::new(1, []), Phase::Close);

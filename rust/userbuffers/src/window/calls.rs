@@ -7,6 +7,7 @@ use te_overlap_device::lock;
 
 use super::Window;
 use crate::signals::call_id::CallId;
+use crate::watchdog::tags::Tag;
 
 /// The calls that this rank has [skipped](Window::skip).
 #[derive(Default)]
@@ -66,6 +67,11 @@ impl Window {
         });
         self.group.call_sum.fetch_add(call.signature.into(), SeqCst);
         call
+    }
+
+    /// Has this rank's waits in `call` summed under `tag`, in [`Waits::own`](crate::Waits::own).
+    pub fn tag(&self, call: CallId, is_captured: bool, tag: Tag) {
+        self.monitor.tags.set(call, is_captured, tag);
     }
 
     /// `call` as made by a rank whose GEMM has been refused. It passes only the waits of ranks that

@@ -51,11 +51,8 @@ impl Window {
     }
 
     fn new(group: &Arc<Group>, link: Link) -> Self {
-        let (object, buffer) = (
-            group.objects.fetch_add(1, SeqCst),
-            link.buffers[group.rank()],
-        );
-        let mut monitor = Monitor::new(link.signals.clone(), object, buffer, link.peers.clone());
+        let object = group.objects.fetch_add(1, SeqCst);
+        let mut monitor = Monitor::new(link.signals.clone(), object, link.peers.clone());
         monitor.communicator = link.communicator.clone();
         let (name, monitor) = (monitor.name(), Arc::new(monitor));
         group.watchdog.watch(&monitor);
@@ -96,6 +93,16 @@ impl Window {
     /// The rank and the object, as reports name them.
     pub fn name(&self) -> String {
         self.monitor.name()
+    }
+
+    /// Its number among its group's windows.
+    pub fn number(&self) -> u64 {
+        self.monitor.object
+    }
+
+    /// Adds what the caller calls the object to its [`name`](Self::name).
+    pub fn set_name(&self, name: &str) {
+        self.monitor.set_name(name);
     }
 
     /// The word on the page that is not 0 once the window has failed.
