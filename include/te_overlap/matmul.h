@@ -1,7 +1,7 @@
 // Matrix products that overlap with a collective, for programs that have no Transformer Engine.
 //
 // This is plain C, and needs no other header of te-overlap's, TE's or CUDA's. No function throws.
-// docs/c-api.md has an example.
+// docs/api.md has an example.
 #ifndef TE_OVERLAP_MATMUL_H_
 #define TE_OVERLAP_MATMUL_H_
 

@@ -1,4 +1,4 @@
-# The googletest suite. It also builds alone: see docs/testing.md.
+# The googletest suite. It also builds alone: see CONTRIBUTING.md.
 cmake_minimum_required(VERSION 3.21)
 
 if(NOT TARGET te_overlap::te_overlap)

@@ -87,7 +87,7 @@ void serve_as_shared_rank(const Board &board, int id);
 // A UB_TIMEOUT that tests can afford to wait out, and that healthy ranks on a busy machine meet.
 const char *short_timeout();
 
-// Set to 1, it has the host device take paths that are otherwise a GPU's: see docs/testing.md.
+// Set to 1, it has the host device take paths that are otherwise a GPU's: see CONTRIBUTING.md.
 inline const char *const kHostAsGpu = "TE_OVERLAP_TEST_HOST_AS_GPU";
 
 // Set to 1, it keeps the ranks from sharing a signal page, as if each had a host of its own.
