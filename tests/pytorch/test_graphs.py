@@ -40,7 +40,7 @@ def test_pytorchs_own_checks_of_an_op(function, in_fp8):
     problem = Problem(function)
     scales = (scale(1), scale(2)) if in_fp8 else (None, None)
     operands = problem.a(), problem.b(), *scales, None, None, False
-    arguments = (*operands, 0, function is GATHER, RANKS, dist.group.WORLD.group_name)
+    arguments = (*operands, 0, function is GATHER, "", RANKS, dist.group.WORLD.group_name)
     op = getattr(torch.ops._c10d_functional, f"te_overlap_{function.__name__}").default
     torch.library.opcheck(op, arguments, test_utils=["test_schema", "test_faketensor"])
 

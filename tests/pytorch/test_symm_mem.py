@@ -1,5 +1,6 @@
 """PyTorch's fused ops after `route_symm_mem`. Here its own kernels only say that they ran."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -20,6 +21,7 @@ from numbers_for_tests import (
     scale,
 )
 
+import te_overlap
 import te_overlap.torch as overlap
 
 OPS = torch.ops.symm_mem
@@ -268,6 +270,9 @@ def test_tf32_is_left_to_pytorch(request):
     torch.set_float32_matmul_precision("high")
     with pytest.raises(ReachedPyTorch):
         OPS.fused_matmul_reduce_scatter(*arguments)
+    layers = json.loads(te_overlap.report("json"))["layers"]
+    reasons = {it["name"]: [f["reason"] for f in it["not_overlapped"]] for it in layers}
+    assert "the input is fp32, and TF32 is on" in reasons["weight 32 x 48"]
 
 
 def test_async_tp_that_inductor_has_made(calls, monkeypatch):

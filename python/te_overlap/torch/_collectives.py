@@ -60,24 +60,24 @@ def are_plain(tensors: Iterable[Any]) -> bool:
 
 
 def _queue(
-    operation: str, operands: Operands, dim: int, keep_gathered: bool, name: str
+    operation: str, operands: Operands, dim: int, keep_gathered: bool, layer: str, name: str
 ) -> list[torch.Tensor]:
     group = _groups.named(name)
     with _groups.Guard(group):
         product = _run.prepared(operation, operands, dim, keep_gathered, group.size())
-        return product.run(operands, group)
+        return product.run(operands, group, False, layer)
 
 
 def _define(operation: str) -> Any:
     def kernel(*arguments: Any) -> list[torch.Tensor]:
-        *given, dim, keep_gathered, _, name = arguments
-        return _queue(operation, Operands(*given), dim, keep_gathered, name)
+        *given, dim, keep_gathered, layer, _, name = arguments
+        return _queue(operation, Operands(*given), dim, keep_gathered, layer, name)
 
     def new_results(*arguments: Any) -> list[torch.Tensor]:
-        *operands, dim, keep_gathered, ranks, _ = arguments
+        *operands, dim, keep_gathered, _, ranks, _ = arguments
         return _run.new_results(operation, Operands(*operands), dim, keep_gathered, ranks)
 
-    others = "int dim, bool keep_gathered, int ranks, str group_name"
+    others = "int dim, bool keep_gathered, str layer, int ranks, str group_name"
     return define(f"{operation}({OPERANDS}, {others})", kernel, new_results)
 
 
@@ -85,13 +85,19 @@ OPS = {operation: _define(operation) for operation in OPERATIONS}
 
 
 def run(
-    operation: str, operands: Operands, dim: int, keep_gathered: bool, ranks: int, group: str
+    operation: str,
+    operands: Operands,
+    dim: int,
+    keep_gathered: bool,
+    ranks: int,
+    group: str,
+    layer: str = "",
 ) -> list[torch.Tensor]:
     """Those of `_run.new_results`, which have no gradient. A sum takes rank 0's bias."""
     operands = operands.with_dim_first(dim)
     if are_plain(operands):
-        return _queue(operation, operands, dim, keep_gathered, group)
-    return awaited(OPS[operation](*operands, dim, keep_gathered, ranks, group))
+        return _queue(operation, operands, dim, keep_gathered, layer, group)
+    return awaited(OPS[operation](*operands, dim, keep_gathered, layer, ranks, group))
 
 
 @functools.cache

@@ -104,7 +104,7 @@ def _product(
     operation = GATHER if needs_all_tokens else REDUCE if dim is None else SCATTER
     operands, keeps_gathered = _operands(rows, weight, is_forward), keeps_rows and needs_all_tokens
     product, *gathered = _collectives.run(
-        operation, operands, dim or 0, keeps_gathered, ranks, group
+        operation, operands, dim or 0, keeps_gathered, ranks, group, sharding.layer
     )
     return product.contiguous(), *(gathered or (kept, None))
 

@@ -8,7 +8,7 @@ from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint, c_uint64
 
 import torch
 
-from te_overlap import _library
+from te_overlap import _library, _monitoring
 
 DEVICES = {"cuda": 0, "cpu": 1}
 TYPES = {
@@ -45,8 +45,9 @@ class Description(ctypes.Structure):
     _fields_ = (("collective", c_int), ("flags", c_uint), ("matrices", Matrix * 5))
 
 
-# Packs the address of each matrix of a description, and after each that of its scale.
-addresses = struct.Struct("10P").pack
+# Packs the address of each matrix of a description, and after each that of its scale. Last
+# comes the handle of the call's layer, or 0.
+addresses = struct.Struct("11P").pack
 
 
 def rows(tensor: torch.Tensor | None) -> Matrix:
@@ -69,6 +70,7 @@ def weight(tensor: torch.Tensor) -> Matrix:
 def library() -> ctypes.CDLL:
     """Its functions release the GIL, since some wait for other ranks."""
     loaded = _library.without_te()
+    _monitoring.summarize_at_exit()
     signatures: dict[str, list[type]] = {
         "group_create": [POINTER(c_void_p), c_int, c_int, c_int, AllGather, c_void_p],
         "group_destroy": [c_void_p],
@@ -84,6 +86,11 @@ def library() -> ctypes.CDLL:
     loaded.nvte_overlap_last_error.restype = c_char_p
     loaded.nvte_overlap_group_destroy.restype = None
     return loaded
+
+
+@functools.cache
+def ledger() -> _monitoring.Ledger:
+    return _monitoring.Ledger(library())
 
 
 def error_of(status: int) -> Exception | None:

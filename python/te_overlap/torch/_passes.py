@@ -25,6 +25,8 @@ class Sharding(NamedTuple):
     dim: int | None
     # The largest share that a rank has of the first weight's width.
     full_share: int
+    # What the report calls the linear.
+    layer: str
     ranks: int
     group: str
 
@@ -196,17 +198,27 @@ class _Call(NamedTuple):
         return self.is_backward == self.sharding.is_column
 
     def is_small(self) -> bool:
+        """Counts the pass if it is."""
         sharding, size = self.sharding, self.dtype.itemsize
         operation = (REDUCE if sharding.dim is None else SCATTER) if self.sums() else GATHER
         kind = _groups.CallKind(operation, self.hidden, size, sharding.full_share, size)
-        return self.group.is_small(kind, math.prod(self.tokens))
+        if is_small := self.group.is_small(kind, math.prod(self.tokens)):
+            _native.ledger().count(sharding.layer, _small.REASON)
+        return is_small
 
     def queue(self, addresses: tuple[int, int, int], of_weights: list[int]) -> None:
         """The words are those of `Pass` in rust/c/src/linear.rs, and five for each weight."""
-        is_column, dim, full_share, _, _ = self.sharding
+        is_column, dim, full_share, layer, _, _ = self.sharding
         kind = self.is_backward, is_column, dim is None
         sizes = math.prod(self.tokens), self.inputs, _native.TYPES[self.dtype], full_share
-        words = (*kind, *sizes, *addresses, len(of_weights) // 5, *of_weights)
+        words = (
+            *kind,
+            *sizes,
+            *addresses,
+            _native.ledger().layer(layer),
+            len(of_weights) // 5,
+            *of_weights,
+        )
         packed = (ctypes.c_size_t * len(words))(*words)
         self.group.queue_pass(packed, _note(self.tokens, full_share))
 
@@ -222,7 +234,7 @@ def _define(name: str, parameters: str, kernel: Any, new_results: Any) -> Any:
         with _groups.Guard(_groups.named(arguments[-1])):
             return kernel(*arguments)
 
-    sharding = "bool is_column, int? dim, SymInt full_share, int ranks, str group_name"
+    sharding = "bool is_column, int? dim, SymInt full_share, str layer, int ranks, str group_name"
     op = _collectives.define(f"linear_{name}({parameters}, {sharding})", guarded, new_results)
 
     def run(tensors: Sequence[Tensor | None], *arguments: Any) -> Any:

@@ -130,10 +130,11 @@ class Product:
         self._described: _Described | None = None
 
     def run(
-        self, operands: Operands, group: dist.ProcessGroup, is_routed: bool = False
+        self, operands: Operands, group: dist.ProcessGroup, is_routed: bool = False, layer: str = ""
     ) -> list[torch.Tensor]:
         """Fills `new_results`, within a guard. Unless it `is_routed` from one of PyTorch's ops, a
-        sum takes only rank 0's bias, and a small call the process group's collective."""
+        sum takes only rank 0's bias, and a small call the process group's collective. With no
+        `layer`, the report has the call under its weight's shape."""
         for index, span in self._spans:
             it: Any = operands[index]
             if it.untyped_storage().nbytes() < (it.storage_offset() + span) * it.itemsize:
@@ -156,9 +157,11 @@ class Product:
             bias = None
         library = _groups.of(group, self._device)
         if is_routed or not described.is_small(library):
-            addresses = _addresses(stored, bias, results)
+            addresses = _addresses(stored, bias, results, layer)
             library.queue(described.description, addresses, described.note, described.is_empty)
-        elif operation == GATHER:
+            return results
+        _native.ledger().count(layer or described.weight_shape, _small.REASON)
+        if operation == GATHER:
             whole = as_matrix(results[1], dim) if len(results) > 1 else None
             whole = _small.gathered(group, as_matrix(a, 0), whole)
             _small.multiply(whole, stored, bias, as_matrix(results[0], dim))
@@ -169,11 +172,14 @@ class Product:
         return results
 
 
-def _addresses(stored: Operands, bias: torch.Tensor | None, results: list[torch.Tensor]) -> bytes:
+def _addresses(
+    stored: Operands, bias: torch.Tensor | None, results: list[torch.Tensor], layer: str
+) -> bytes:
     a, b, a_scale, b_scale, _, _, _ = stored
     d, gathered, gathered_scale = (*results, None, None)[:3]
     tensors = a, a_scale, b, b_scale, d, None, gathered, gathered_scale, bias, None
-    return _native.addresses(*[0 if it is None else it.data_ptr() for it in tensors])
+    handle = _native.ledger().layer(layer) if layer else 0
+    return _native.addresses(*[0 if it is None else it.data_ptr() for it in tensors], handle)
 
 
 class _Described:
@@ -192,7 +198,7 @@ class _Described:
         self.description = _native.Description(
             1 + OPERATIONS.index(operation), flags, (*matrices, _native.rows(stored.bias))
         )
-        self.note = _note(a.shape[:-1], dim)
+        self.note, self.weight_shape = _note(a.shape[:-1], dim), tuple(stored.b.shape)
 
         travels = a if operation == GATHER else results[0]
         self._rows = math.prod(a.shape[:-1]) * (ranks if operation == GATHER else 1)

@@ -5,6 +5,7 @@ not be, so they change none of the collectives: see `_watched`.
 """
 
 import copy
+import re
 import warnings
 import weakref
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.nn.modules import module as global_state
 
-from te_overlap.torch import _float8, _groups, _sharing
+from te_overlap.torch import _float8, _groups, _native, _sharing
 from te_overlap.torch._operands import WIDE_TYPES
 from te_overlap.torch._run import PLAIN_TYPES
 from te_overlap.torch._styles import Style
@@ -71,6 +72,25 @@ def _warn_once(reason: str) -> None:
         warnings.warn(f"te-overlap: a linear's call is left to PyTorch: {reason}", stacklevel=1)
 
 
+def layer_of(name: str) -> str:
+    """What the report calls a module. Blocks go together, as in `layers.*.up`: if their names
+    differed, torch.compile would compile each of them anew."""
+    parent, dot, own = name.rpartition(".")
+    return re.sub(r"\d+", "*", parent) + dot + own
+
+
+def _count_left(layer: str, reason: str) -> None:
+    if torch.compiler.is_compiling():
+        _note_left(layer, reason)
+    else:
+        _native.ledger().count(layer, reason)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _note_left(layer: str, reason: str) -> None:
+    _native.ledger().note(layer, reason)
+
+
 _WATCHED = "a hook must see what lies between the collective and the GEMM"
 
 
@@ -85,7 +105,7 @@ class ServedLinear:
     def __init__(self, name: str, module: nn.Linear, style: Style) -> None:
         self.name, self._module, self.description = name, _Weak(module), ""
         self.is_column, self.mesh, self.input, self.output, self.has_local_output = style[:5]
-        self.is_float8 = style.is_float8
+        self.is_float8, self.layer = style.is_float8, layer_of(name)
         self.ranks, self.has_hooks = style.mesh.size(), style.hooks is not None
         # The linears that are called next on the same input, and the modules of all that share it.
         self.followers: list[ServedLinear] = []
@@ -136,7 +156,7 @@ class ServedLinear:
             return None
         is_ours = not self.is_column and output.placements[0].is_partial() and len(inputs) == 1
         if is_ours and self.is_watched() and self.obstacle(inputs[0]) is None:
-            output = _sharing.add_up(output, module.weight, self._token_dim(inputs[0]))
+            output = _sharing.add_up(output, module.weight, self._token_dim(inputs[0]), self.layer)
         return self._prepare_output(module, inputs, output)
 
     def _forward_of_pytorch(self, *inputs: Any, **keywords: Any) -> Any:
@@ -146,6 +166,7 @@ class ServedLinear:
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         if keywords or len(inputs) != 1 or not isinstance(inputs[0], Tensor):
+            _count_left(self.layer, "its input is not one tensor, given by position")
             return self._forward_of_pytorch(*inputs, **keywords)
         x, is_prepared = inputs[0], self.is_watched()
         obstacle = self.obstacle(x)
@@ -153,6 +174,7 @@ class ServedLinear:
             obstacle = _WATCHED
         if obstacle is not None:
             _warn_once(obstacle)
+            _count_left(self.layer, obstacle)
             if self.gathers_for_parent and not self._placement_of(x).is_replicate():
                 x = x.redistribute(placements=[Replicate()])
             if self.has_hooks and not is_prepared:
@@ -173,6 +195,7 @@ class ServedLinear:
             not is_final,
             not self.gathers_for_parent,
             self.is_float8,
+            self.layer,
         )
         if is_final or self.has_hooks:
             return y
@@ -183,7 +206,7 @@ class ServedLinear:
         _warn_once(_WATCHED)
         weights, biases = self._parameters_for(x)
         dim, may_have_alias = self._token_dim(x), not self.gathers_for_parent
-        return _sharing.gather(x, weights, biases, dim, _gemm_type(x), may_have_alias)
+        return _sharing.gather(x, weights, biases, dim, _gemm_type(x), may_have_alias, self.layer)
 
     def _parameters_for(self, x: Tensor) -> tuple[list[Any], list[Any]]:
         """The weights and the biases: its own, and those of the followers that can join it."""
@@ -294,6 +317,8 @@ class SparedGather:
         self._original, self._sparing = original, sparing
         self._users, self._styles_hooks = users, styles_hooks
         self._has_local_output = has_local_output
+        any_user = next(iter(next(iter(users.values())).values()))
+        self._layer = f"the input of {any_user.layer}"
 
     def hook(self, parent: nn.Module, *given: Any) -> Any:
         """`given` are the arguments, and the keywords if the style has layouts for any."""
@@ -301,6 +326,7 @@ class SparedGather:
         inputs, keywords = spared if len(given) == 2 else (spared, {})
         if (obstacle := self._obstacle(parent, inputs, keywords)) is not None:
             _warn_once(obstacle)
+            _count_left(self._layer, obstacle)
             return self._original(parent, *given)
         if not self._is_watched(parent):
             return spared

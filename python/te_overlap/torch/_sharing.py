@@ -61,9 +61,12 @@ def run(
     as_dtensor: bool,
     may_have_alias: bool,
     is_float8: bool,
+    layer: str,
 ) -> Tensor:
     """The output for the first weight, in `dtype`. `dim` is as in `_passes`."""
-    y = _first(_multiply, x, weights, biases, may_have_alias, is_column, dim, dtype, is_float8)
+    y = _first(
+        _multiply, layer, x, weights, biases, may_have_alias, is_column, dim, dtype, is_float8
+    )
     return _as_dtensor(y, weights[0], is_column, dim) if as_dtensor else y
 
 
@@ -75,19 +78,21 @@ def gather(
     dim: int | None,
     dtype: torch.dtype,
     may_have_alias: bool,
+    layer: str,
 ) -> DTensor:
     """The replicated input for the first weight. Peers may be in `run`."""
-    return _first(_gather, x, weights, biases, may_have_alias, True, dim, dtype)
+    return _first(_gather, layer, x, weights, biases, may_have_alias, True, dim, dtype)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def add_up(partial: DTensor, weight: DTensor, dim: int | None) -> DTensor:
+def add_up(partial: DTensor, weight: DTensor, dim: int | None, layer: str) -> DTensor:
     """A row-parallel linear's output, from PyTorch's product. Peers may be in `run`."""
-    return _as_dtensor(_add_up(partial, weight, dim), weight, False, dim)
+    return _as_dtensor(_add_up(layer, partial, weight, dim), weight, False, dim)
 
 
 def _first(
     compute: Callable[..., list[Tensor]],
+    layer: str,
     x: Tensor,
     weights: list[DTensor],
     biases: list[DTensor | None],
@@ -98,7 +103,7 @@ def _first(
         weights, biases = weights[:1], biases[:1]
     y = _take((x, weights[0], biases[0]), compute, *settings) if len(weights) == 1 else None
     if y is None:
-        y, *others = compute(x, weights, biases, *settings)
+        y, *others = compute(layer, x, weights, biases, *settings)
         if others:
             operands = [(x, *pair) for pair in zip(weights[1:], biases[1:], strict=True)]
             pairs = zip(operands, others, strict=True)
@@ -106,10 +111,10 @@ def _first(
     return y
 
 
-def _sharding(weights: list[DTensor], is_column: bool, dim: int | None) -> Sharding:
+def _sharding(layer: str, weights: list[DTensor], is_column: bool, dim: int | None) -> Sharding:
     group = weights[0].device_mesh.get_group()
     ranks, width = group.size(), max(it.shape[0 if is_column else 1] for it in weights)
-    return Sharding(is_column, dim, (width + ranks - 1) // ranks, ranks, group.group_name)
+    return Sharding(is_column, dim, (width + ranks - 1) // ranks, layer, ranks, group.group_name)
 
 
 def _in_type(tensor: Tensor | None, dtype: torch.dtype) -> Any:
@@ -123,6 +128,7 @@ def _local(x: Tensor) -> Tensor:
 # Dynamo could otherwise compile each of these three as a frame of its own, after a graph break.
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _multiply(
+    layer: str,
     x: Tensor,
     weights: list[DTensor],
     biases: list[DTensor | None],
@@ -131,7 +137,7 @@ def _multiply(
     dtype: torch.dtype,
     is_float8: bool,
 ) -> list[Tensor]:
-    sharding = _sharding(weights, is_column, dim)
+    sharding = _sharding(layer, weights, is_column, dim)
     with _groups.Guard(_groups.named(sharding.group)):
         order = sorted(range(len(weights)), key=lambda index: -weights[index].shape[0])
         parameters = ([_in_type(it[index], dtype) for index in order] for it in (weights, biases))
@@ -145,6 +151,7 @@ def _multiply(
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _gather(
+    layer: str,
     x: Tensor,
     weights: list[DTensor],
     _biases: object,
@@ -152,7 +159,7 @@ def _gather(
     dim: int | None,
     dtype: torch.dtype,
 ) -> list[Tensor]:
-    sharding = _sharding(weights, is_column, dim)
+    sharding = _sharding(layer, weights, is_column, dim)
     with _groups.Guard(_groups.named(sharding.group)):
         call = sharding, weights[0].device_mesh, dtype, len(weights)
         trained = next((it for it in weights if it.requires_grad), weights[0])
@@ -160,8 +167,8 @@ def _gather(
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _add_up(partial: DTensor, weight: DTensor, dim: int | None) -> Tensor:
-    sharding = _sharding([weight], False, dim)
+def _add_up(layer: str, partial: DTensor, weight: DTensor, dim: int | None) -> Tensor:
+    sharding = _sharding(layer, [weight], False, dim)
     with _groups.Guard(_groups.named(sharding.group)):
         return _watched.Sum.apply(sharding, partial)
 

@@ -8,6 +8,8 @@ from torch import Tensor
 from te_overlap.torch import _plain
 from te_overlap.torch._operands import GATHER, Operands
 
+REASON = "the call is too small to gain, and takes the process group's collective"
+
 
 def takes(operation: str, stored: Operands) -> bool:
     """Whether PyTorch multiplies these types as the library does. An all-gather in FP8 needs the

@@ -21,6 +21,8 @@ from torch.distributed.tensor.parallel import (
 
 from te_overlap.torch import _float8
 
+UNSHARDED = "no ColwiseParallel or RowwiseParallel of PyTorch or Hugging Face has sharded it"
+
 
 class Style(NamedTuple):
     """How a linear is sharded."""
@@ -92,7 +94,7 @@ def of_linear(linear: nn.Linear) -> Style | str:
         return f"{type(linear).__name__} has a forward of its own"
     style = _of_pytorch(linear) or _of_hugging_face(linear)
     if style is None:
-        return "no ColwiseParallel or RowwiseParallel of PyTorch or Hugging Face has sharded it"
+        return UNSHARDED
     if isinstance(style, str):
         return style
     if "weight" not in linear._parameters:

@@ -1,8 +1,8 @@
 """Kernels for PyTorch's four fused `symm_mem` ops, which hand back what they do not serve.
 
 Each kernel takes its op's arguments by name, as releases differ in their order and number. It
-returns None to leave the call to PyTorch. All ranks must decide alike, so only what they must have
-in common counts. Results have the strides of PyTorch's own, which compiled code relies on.
+returns a reason to leave the call to PyTorch. All ranks must decide alike, so only what they must
+have in common counts. Results have the strides of PyTorch's own, which compiled code relies on.
 """
 
 import functools
@@ -16,7 +16,7 @@ import torch
 import torch.compiler.config
 import torch.distributed._symmetric_memory as symm_mem
 
-from te_overlap.torch import _groups, _run
+from te_overlap.torch import _groups, _native, _run
 from te_overlap.torch._operands import (
     FP8_TYPES,
     GATHER,
@@ -37,20 +37,22 @@ _SERVED = {
     "swizzle_type_b": (0,),
     "result_scale": (None,),
 }
+_UNFIT = "the operands' sizes, types or scales are not served"
 
 
-def _is_served(operands: Operands, dim: int) -> bool:
+def _obstacle(operands: Operands, dim: int) -> str | None:
     a, b, a_scale, _, _, bias, _ = operands
     if dim < 0 or operands.fault(dim) is not None:
-        return False
+        return _UNFIT
     # The fused ops have no gradient, which PyTorch's kernels say with an error.
     if torch.is_grad_enabled() and any(it is not None and it.requires_grad for it in (a, b, bias)):
-        return False
+        return "an operand needs a gradient"
     if a_scale is not None:
         has_gemm = not operands.has_row_scales() or takes_row_scales(a.device)
-        return has_gemm and a.dtype in FP8_TYPES and b.dtype in FP8_TYPES
+        return None if has_gemm and a.dtype in FP8_TYPES and b.dtype in FP8_TYPES else _UNFIT
     # The library never rounds fp32 to TF32, and so would be the slower.
-    return not (a.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32")
+    is_tf32 = a.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "the input is fp32, and TF32 is on" if is_tf32 else None
 
 
 def _gather(
@@ -59,13 +61,13 @@ def _gather(
     dim: int,
     group_name: str,
     return_a: bool,
-) -> Gathered | None:
+) -> Gathered | str:
     """`products` has None for each that is not served. The widest of the rest overlaps with the
     all-gather. `multiply` then makes each other from its index, the gathered rows and any scales of
     theirs."""
     served = {index: product for index, product in enumerate(products) if product is not None}
     if not served:
-        return None
+        return _UNFIT
     widest = max(served, key=lambda index: served[index].b.shape[1])
     keep_gathered, group = return_a or len(products) > 1, _groups.named(group_name)
     operands = served[widest].with_dim_first(dim)
@@ -79,14 +81,16 @@ def _gather(
     return gathered[0] if return_a else None, results
 
 
-def _scatter(operands: Operands, reduce_op: str, dim: int, group_name: str) -> torch.Tensor | None:
+def _scatter(operands: Operands, reduce_op: str, dim: int, group_name: str) -> torch.Tensor | str:
     group = _groups.named(group_name)
     # A sum in fp16 may overflow where the mean would not.
     reductions = ("sum",) if operands.result_type() == torch.float16 else ("sum", "avg")
-    if reduce_op not in reductions or not _is_served(operands, dim):
-        return None
+    if reduce_op not in reductions:
+        return f"{reduce_op!r} is not served as a reduction in this type"
+    if obstacle := _obstacle(operands, dim):
+        return obstacle
     if operands.a.shape[dim] % group.size() != 0:
-        return None
+        return "the ranks cannot share the rows equally"
     (result,) = _run.run(SCATTER, operands.with_dim_first(dim), dim, False, group)
     if reduce_op == "avg":
         result /= group.size()
@@ -96,10 +100,11 @@ def _scatter(operands: Operands, reduce_op: str, dim: int, group_name: str) -> t
 
 def _all_gather_matmul(
     A: torch.Tensor, Bs: list[torch.Tensor], gather_dim: int, group_name: str, return_A: bool
-) -> Gathered | None:
+) -> Gathered | str:
     products = [Operands(A, b) for b in Bs]
-    if not all(_is_served(product, gather_dim) for product in products):
-        return None
+    for product in products:
+        if obstacle := _obstacle(product, gather_dim):
+            return obstacle
 
     def multiply(i: int, rows: torch.Tensor) -> torch.Tensor:
         # With `out`, autocast does not apply, as it does not to PyTorch's own kernel.
@@ -119,12 +124,12 @@ def _all_gather_scaled_matmul(
     out_dtypes: list[Any],
     use_fast_accum: list[bool],
     result_scales: list[torch.Tensor | None] | None = None,
-) -> Gathered | None:
+) -> Gathered | str:
     scales = [None] * len(Bs) if result_scales is None else result_scales
     if any(len(it) != len(Bs) for it in (B_scales, biases, scales, out_dtypes, use_fast_accum)):
-        return None
+        return _UNFIT
     if not 0 <= gather_dim < A.dim() - 1:
-        return None
+        return _UNFIT
     group, length = _groups.named(group_name), A.shape[gather_dim]
     if A_scale.dim() == A.dim() and A_scale.shape[gather_dim] == length * group.size():
         A_scale = A_scale.narrow(gather_dim, length * group.rank(), length)  # It has all ranks'.
@@ -142,7 +147,7 @@ def _all_gather_scaled_matmul(
     def if_served(i: int) -> Operands | None:
         product = operands(i, A)
         fits = scales[i] is None and product.has_row_scales() == by_row
-        return product if fits and _is_served(product, gather_dim) else None
+        return product if fits and not _obstacle(product, gather_dim) else None
 
     def multiply(i: int, *gathered: torch.Tensor) -> torch.Tensor:
         return operands(i, *gathered).multiply_in_fp8(scales[i])
@@ -153,7 +158,7 @@ def _all_gather_scaled_matmul(
 
 def _matmul_reduce_scatter(
     A: torch.Tensor, B: torch.Tensor, reduce_op: str, scatter_dim: int, group_name: str
-) -> torch.Tensor | None:
+) -> torch.Tensor | str:
     return _scatter(Operands(A, B), reduce_op, scatter_dim, group_name)
 
 
@@ -170,12 +175,12 @@ def _scaled_matmul_reduce_scatter(
     bias: torch.Tensor | None,
     out_dtype: torch.dtype | None,
     use_fast_accum: bool,
-) -> torch.Tensor | None:
+) -> torch.Tensor | str:
     """`A` may be a flattened view, and `output_shape` is then that of the product before it was."""
     if out_dtype is None or not output_shape:
-        return None
+        return _UNFIT
     if math.prod(output_shape[:-1]) != math.prod(A.shape[:-1]):
-        return None
+        return _UNFIT
     if A_scale.shape == (*A.shape[:-1], 1):
         A_scale = A_scale.reshape(*output_shape[:-1], 1)
     A = A.reshape(*output_shape[:-1], A.shape[-1])
@@ -201,6 +206,12 @@ _KERNELS: dict[str, Callable[..., Any]] = {
 }
 
 
+def _layer(op_name: str, given: dict[str, Any]) -> str | tuple[int, int]:
+    """The report has served calls under their weight's shape too."""
+    weight = (given.get("Bs") or [given.get("B")])[0]
+    return tuple(weight.shape) if weight is not None and weight.dim() == 2 else op_name
+
+
 def _ahead_of_pytorch(name: str, dispatch_key: str) -> Callable[..., Any]:
     op, ours = getattr(torch.ops.symm_mem, name).default, _KERNELS[name]
     # PyTorch has none for the CPU.
@@ -218,10 +229,12 @@ def _ahead_of_pytorch(name: str, dispatch_key: str) -> Callable[..., Any]:
         with _groups.Guard(_groups.named(given["group_name"])):
             # In its test mode PyTorch runs the plain collectives, as a reference.
             may_serve = is_known and not symm_mem._is_test_mode
+            result = "PyTorch's test mode is on, or the call has an option that is not served"
             if may_serve and all(given[name] in values for name, values in optional.items()):
                 result = ours(**{name: given[name] for name in names})
-                if result is not None:
+                if not isinstance(result, str):
                     return result
+            _native.ledger().count(_layer(name, given), result)
             if _pytorch_would_scatter_wrong_rows(given):
                 return symm_mem._fused_scaled_matmul_reduce_scatter_fallback(*given.values())
             if pytorchs is None:
@@ -261,4 +274,5 @@ def route() -> Any:
                 kernel = torch._disable_dynamo(_ahead_of_pytorch(name, dispatch_key))
                 library.impl(name, kernel, dispatch_key, with_keyset=True, allow_override=True)
     _let_inductor_fuse()
+    _native.ledger().expect_calls()
     return library

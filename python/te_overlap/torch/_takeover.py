@@ -3,9 +3,9 @@
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 
-from te_overlap.torch import _source, _styles
+from te_overlap.torch import _native, _source, _styles
 from te_overlap.torch._report import Report
-from te_overlap.torch._served import ServedLinear, SparedGather
+from te_overlap.torch._served import ServedLinear, SparedGather, layer_of
 from te_overlap.torch._styles import Preparation, Style
 
 
@@ -19,6 +19,11 @@ def take_over(model: nn.Module) -> Report:
             report.taken[name] = served.description
         elif isinstance(module, nn.Linear):
             report.left[name] = reasons[module]
+    _native.ledger().expect_calls()
+    for name, reason in report.left.items():
+        # A linear with no collective is worth a mention only if nothing else is served.
+        if reason != _styles.UNSHARDED or not report.taken:
+            _native.ledger().note(layer_of(name), reason)
     return report
 
 

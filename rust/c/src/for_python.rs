@@ -5,6 +5,7 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::time::Duration;
 
 use te_overlap::Stream;
+use te_overlap::process::Layer;
 use te_overlap_linear::Sibling;
 
 use crate::bootstrap::{AllGather, ReleaseCache};
@@ -25,8 +26,17 @@ pub struct Description {
     matrices: [CMatrix; 5],
 }
 
+/// What differs among the products of one [`Description`].
+#[repr(C)]
+pub struct Addresses {
+    /// Those of each matrix and of its scale.
+    matrices: [[usize; 2]; 5],
+    /// What the report counts the product for, if not its weight's shape.
+    layer: Option<&'static Layer>,
+}
+
 /// As [`crate::nvte_overlap_matmul`], but in a sum each rank's product gets its own `bias`. The ranks
-/// must agree on `note` too. `addresses` has those of each matrix and of its scale.
+/// must agree on `note` too.
 ///
 /// # Safety
 /// As [`crate::nvte_overlap_all_gather_matmul`]. `addresses` can be read, and `note` is a C string.
@@ -34,7 +44,7 @@ pub struct Description {
 pub unsafe extern "C" fn nvte_overlap_private_matmul(
     group: &Group,
     description: &Description,
-    addresses: *const [[usize; 2]; 5],
+    addresses: *const Addresses,
     note: *const c_char,
     stream: *mut c_void,
 ) -> Status {
@@ -43,10 +53,11 @@ pub unsafe extern "C" fn nvte_overlap_private_matmul(
         let product = Product::numbered(description.collective, description.flags)?;
         let addresses = addresses.read_unaligned();
         let matrices: [_; 5] = std::array::from_fn(|index| {
-            let [data, scale] = addresses[index];
+            let [data, scale] = addresses.matrices[index];
             description.matrices[index].at(data, scale)
         });
         let note = CStr::from_ptr(note).to_string_lossy();
+        group.engine.account().set_layer(addresses.layer);
         group.run(
             product,
             matrices.each_ref().map(Option::as_ref),

@@ -1,7 +1,7 @@
 //! Runs the passes of `overlap_linears` in `te_overlap_linear`, on an engine that grows.
 
 use te_overlap::engine::{Engine, Reserved, View};
-use te_overlap::process::CurrentDevice;
+use te_overlap::process::{CurrentDevice, Layer};
 use te_overlap::{BufferShape, Error, Result, Settings, Stream};
 use te_overlap_device::{Memory, Turns, ensure};
 use te_overlap_gemm::{CUBLASLT_FILES, WORKSPACE_BYTES};
@@ -32,6 +32,8 @@ pub struct Pass {
     dx: usize,
     /// In a backward pass, gets all ranks' rows of what it has gathered, unless it is 0.
     gathered_copy: usize,
+    /// What the report counts the pass for.
+    layer: Option<&'static Layer>,
     /// How many weights follow.
     pub weights: usize,
 }
@@ -177,5 +179,7 @@ pub unsafe fn run(
         queue.copy_gathered(&Call { tensors, ..call })
     };
     let turn = passes.turns.take(stream, capture)?;
+    engine.account().set_layer(pass.layer);
+    engine.account().set_runs_alone(own.weight == 0);
     queue_all().and(turn.end(stream))
 }

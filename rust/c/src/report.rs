@@ -11,8 +11,6 @@ use te_overlap::Stream;
 use te_overlap::process::report::{self, Report};
 use te_overlap::process::{self, FallBack, Layer, guarded};
 
-use crate::Group;
-
 unsafe fn text<'a>(string: *const c_char) -> Cow<'a, str> {
     // SAFETY: the caller vouches for it.
     unsafe { CStr::from_ptr(string) }.to_string_lossy()
@@ -35,15 +33,6 @@ pub unsafe extern "C" fn nvte_overlap_private_layer_named(name: *const c_char) -
 #[unsafe(no_mangle)]
 pub extern "C" fn nvte_overlap_private_layer_of_weight(k: usize, n: usize) -> &'static Layer {
     Layer::of_weight(k, n)
-}
-
-/// Has the group's next products count for `layer`, or with null by their weights' shapes again.
-#[unsafe(no_mangle)]
-pub extern "C" fn nvte_overlap_private_group_set_layer(
-    group: &Group,
-    layer: Option<&'static Layer>,
-) {
-    group.engine.account().set_layer(layer);
 }
 
 /// See [`Layer::fall_back`].

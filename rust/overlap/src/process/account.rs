@@ -35,6 +35,7 @@ struct Names {
     /// Failing that: the layers by their weights' shapes, or with none the object's number.
     by_weight: Option<LruCache<(usize, usize), &'static Layer>>,
     latest: Option<&'static Layer>,
+    runs_alone: bool,
 }
 
 /// Where in the ledger a call that has begun is to be counted, if anywhere.
@@ -79,6 +80,11 @@ impl Account {
         lock(&self.names).given = layer;
     }
 
+    /// Says whether the next calls only stand in for ones with a GEMM, and so overlap nothing.
+    pub fn set_runs_alone(&self, runs_alone: bool) {
+        lock(&self.names).runs_alone = runs_alone;
+    }
+
     /// That of the latest call to have begun, if the account is open.
     pub fn layer_name(&self) -> Option<&'static str> {
         lock(&self.names).latest.map(|layer| &*layer.name)
@@ -115,6 +121,9 @@ impl Account {
         };
         names.latest = Some(layer);
         window.tag(call, problem.is_captured, layer.tag);
+        if names.runs_alone {
+            return Entry(Some(&layer.alone));
+        }
         let gemm = match is_fused {
             true => Multiplier::Fused,
             false => Multiplier::Library,

@@ -49,6 +49,8 @@ pub struct Layer {
     /// What the watchdog sums its waits by.
     pub(super) tag: Tag,
     overlapped: [[[Tally; Carrier::ALL.len()]; Multiplier::ALL.len()]; Operation::ALL.len()],
+    /// Collectives that have run with no GEMM of the library's beside them.
+    pub(super) alone: Tally,
     pub(super) checked: Tally,
     pub(super) fall_backs: Mutex<Vec<&'static FallBack>>,
 }
@@ -89,11 +91,17 @@ pub(super) fn ledger() -> &'static Ledger {
     }
 }
 
-/// How many overlapped operations the process has run or queued.
+/// How many operations the process has run or queued.
 pub fn calls() -> u64 {
     let layers = lock(&ledger().layers);
     let paths = layers.values().flat_map(|layer| &layer.overlapped);
-    paths.flatten().flatten().map(Tally::total).sum()
+    let alone = layers.values().map(|layer| &layer.alone);
+    paths
+        .flatten()
+        .flatten()
+        .chain(alone)
+        .map(Tally::total)
+        .sum()
 }
 
 /// Has the process say so at its end, should none of its calls overlap.
@@ -153,6 +161,7 @@ impl Layer {
                 name: name.clone(),
                 tag,
                 overlapped: Default::default(),
+                alone: Tally::default(),
                 checked: Tally::default(),
                 fall_backs: Mutex::default(),
             }))

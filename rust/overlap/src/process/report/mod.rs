@@ -149,6 +149,14 @@ impl Layer {
                 has_uncounted_calls,
             })
         };
+        let mut not_overlapped =
+            Vec::from_iter(lock(&layer.fall_backs).iter().filter_map(fall_back));
+        let alone = FallBack {
+            reason: "the collective ran by itself, apart from PyTorch's GEMM".into(),
+            calls: layer.alone.total(),
+            has_uncounted_calls: false,
+        };
+        not_overlapped.extend((alone.calls > 0).then_some(alone));
         let mut waits = Vec::new();
         for group in groups {
             let own = group.own.range((layer.tag, 0)..(layer.tag, usize::MAX));
@@ -163,7 +171,7 @@ impl Layer {
         Self {
             name: layer.name.clone(),
             overlapped: paths.filter_map(path).collect(),
-            not_overlapped: Vec::from_iter(lock(&layer.fall_backs).iter().filter_map(fall_back)),
+            not_overlapped,
             checked: layer.checked.total(),
             waits,
         }

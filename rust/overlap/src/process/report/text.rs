@@ -15,7 +15,7 @@ const MAX_NAMED: usize = 3;
 
 const NEVER_ASKED: &str = "Nothing has asked for overlap. TE needs te-overlap loaded before it, \
     tensor parallelism and initialize_ub() (Megatron: --tp-comm-overlap). Plain PyTorch needs \
-    te_overlap.torch";
+    overlap_linears(), or async-TP in compiled code after route_symm_mem()";
 
 fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
