@@ -24,6 +24,8 @@ from numbers_for_tests import (
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
+from te_overlap.torch import _ops
+
 
 def ones(*shape, dtype=torch.bfloat16):
     return torch.ones(shape, device=DEVICE).to(dtype)
@@ -109,7 +111,7 @@ def test_an_op_that_is_called_directly_checks_too():
     a, b, name = ones(4, 16, dtype=E4M3), ones(16, 16, dtype=E4M3), dist.group.WORLD.group_name
     with pytest.raises(ValueError, match="must hold one fp32"):
         operands = a, b, ones(1), ones(1), None, None, False
-        torch.ops.te_overlap.product(REDUCE.__name__, *operands, 0, RANKS, name)
+        _ops.PRODUCT(REDUCE.__name__, *operands, 0, RANKS, name)
 
 
 @needs_gpu

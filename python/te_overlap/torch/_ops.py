@@ -1,6 +1,8 @@
 """The gradients of the three operations, behind one op that Dynamo leaves whole."""
 
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -141,14 +143,19 @@ def _differentiable(operation: str, *arguments: Any) -> Any:
     return _Product.apply(*operands, operation, needs_a, dim, ranks, group)
 
 
+# AOTAutograd keeps on disk what an op has been decomposed into, and knows the op by its name alone.
+# So the name changes with the code, or a job would get the graphs of another release.
+_FILES = sorted(Path(__file__).parent.glob("*.py"))
+_NAME = f"product_{zlib.crc32(b''.join(file.read_bytes() for file in _FILES)):x}"
 _LIBRARY = torch.library.Library("te_overlap", "DEF")
 _LIBRARY.define(
-    f"product(str operation, {_collectives.OPERANDS}, int dim, int ranks, str group) -> Tensor"
+    f"{_NAME}(str operation, {_collectives.OPERANDS}, int dim, int ranks, str group) -> Tensor"
 )
-_LIBRARY.impl("product", _differentiable, "CompositeImplicitAutograd")
+_LIBRARY.impl(_NAME, _differentiable, "CompositeImplicitAutograd")
+PRODUCT = getattr(torch.ops.te_overlap, _NAME).default
 
 
 def differentiable(operation: str, *arguments: Any) -> torch.Tensor:
     """Takes the operands, `dim`, and the group's size and name. Eager code is spared the op."""
-    run = torch.ops.te_overlap.product.default if torch.compiler.is_compiling() else _differentiable
+    run = PRODUCT if torch.compiler.is_compiling() else _differentiable
     return run(operation, *arguments)
