@@ -28,9 +28,10 @@ target_link_libraries(te_overlap_bench_peers
   PRIVATE te_overlap_bench_link "${TE_OVERLAP_CUDA_RUNTIME}")
 set_target_properties(te_overlap_bench_peers PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
-foreach(name __main__ block layer native peers products symmetric_memory)
-  configure_file(python/${name}.py "${PROJECT_BINARY_DIR}/te-overlap-bench-pytorch/${name}.py"
-                 COPYONLY)
+file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/te-overlap-bench-pytorch")
+file(GLOB modules CONFIGURE_DEPENDS python/*.py)
+foreach(module ${modules})
+  configure_file("${module}" "${PROJECT_BINARY_DIR}/te-overlap-bench-pytorch/" COPYONLY)
 endforeach()
 # The package that belongs to these libraries, whichever is installed.
 file(CREATE_LINK "${PROJECT_SOURCE_DIR}/python/te_overlap"

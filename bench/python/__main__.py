@@ -1,10 +1,12 @@
 """The benchmark's worker for PyTorch. It only takes samples, and speaks like bench/cpp/worker.cpp.
 
-Its argument is `layers`, `blocks` or `products`. It has these requests besides:
+Its argument is a key of `MODULES`. It has these requests besides:
 
     layer JSON                       in place of `shape`; the keys are those of `Request`
     buffers JSON                     in place of `open`; gives the layer new overlap objects
     sustained WAY INDEX WARM_US US   takes samples of a prepared way, with no pause
+    calls COUNT                      times each overlapped call in so many steps of a real layer
+    result WAY INDEX                 sketches a real layer's results for a new input
 """
 
 import ctypes
@@ -20,7 +22,13 @@ from collections.abc import Callable
 from typing import Any
 
 PR_SET_PDEATHSIG = 1
-MODULES = {"layers": "layer", "blocks": "block", "products": "products"}
+# The module that takes the samples, and the one that has the work.
+MODULES = {
+    "layers": ("native", "modelled_layer"),
+    "real-layers": ("real_rank", "real_layer"),
+    "blocks": ("native", "block"),
+    "products": ("native", "products"),
+}
 
 
 class Worker:
@@ -29,13 +37,13 @@ class Worker:
         import native
         import torch
 
-        if kind == "layers" and native.OURS:
+        if kind.endswith("layers") and native.OURS:
             import te_overlap
 
             # This is what `te-overlap run` does. A Python layer that stands aside is then an error.
             os.environ["TE_OVERLAP_REQUIRE"] = "1"
             te_overlap.enable()
-        self._module = importlib.import_module(MODULES[kind])
+        self._rank, self._module = map(importlib.import_module, MODULES[kind])
         self._cuda = torch.cuda
         # A layer or a product.
         self._subject: Any = None
@@ -47,13 +55,13 @@ class Worker:
         gc.freeze()
 
     def serve(self, verb: str, text: str) -> dict[str, Any]:
-        import native
-
-        words = text.split()
+        rank, words = self._rank, text.split()
         if verb == "start":
-            return native.start()
+            return dict(rank.start())
         if verb == "model-link":
-            return {"copy_gbps": native.model_link(text)}
+            return {"copy_gbps": rank.model_link(text)}
+        if verb == "real-link":
+            return {}
         if verb == "open":
             return {"ways": self._subject.open(int(words[0]))}
         if verb == "prepare":
@@ -61,10 +69,14 @@ class Worker:
         if verb in ("rested", "sustained"):
             work, numbers = self._prepared[words[0], words[1]], [int(word) for word in words[2:]]
             if verb == "sustained" or not hasattr(self._subject, "cpu_time_in_linears"):
-                return native.time(work, sustained=verb == "sustained", numbers=numbers)
+                return dict(rank.time(work, sustained=verb == "sustained", numbers=numbers))
             # This costs CPU time, on which a rested sample does not depend.
             with self._subject.cpu_time_in_linears() as steps:
-                return native.time(work, sustained=False, numbers=numbers) | {"linears_us": steps}
+                return dict(rank.time(work, sustained=False, numbers=numbers), linears_us=steps)
+        if verb == "calls":
+            return {"calls_us": self._subject.time_calls(int(words[0]))}
+        if verb == "result":
+            return {"sketches": self._subject.sketch_results(self._prepared[words[0], words[1]])}
 
         self._cuda.synchronize()
         self._prepared.clear()
@@ -84,19 +96,17 @@ class Worker:
         return {}
 
     def _prepare(self, way: str, index: str, mode: str) -> dict[str, Any]:
-        import native
-
         cuda, subject = self._cuda, self._subject
         work: Callable[[], object] = functools.partial(subject.run, way, int(index))
         # These load the kernels, and let FP8's scales and cached weights settle.
         for _ in range(3):
             work()
         cuda.synchronize()
-        before = native.all_counts()
+        before = self._rank.all_counts()
         cuda.reset_peak_memory_stats()
         work()
         cuda.synchronize()
-        reply = dict(native.all_counts() - before)
+        reply = dict(self._rank.all_counts() - before)
         reply["used_bytes"] = cuda.max_memory_allocated() + subject.outside_bytes
         if mode == "graph":
             graph = cuda.CUDAGraph()

@@ -1,7 +1,9 @@
-"""One rank's share of Megatron's transformer layer. A step is one micro-batch, forward and back."""
+"""One rank's share of Megatron's transformer layer. A step is one micro-batch, forward and back.
+
+`modelled_layer` and `real_layer` give it peers.
+"""
 
 import contextlib
-import ctypes
 import gc
 import time
 from collections.abc import Callable, Iterator
@@ -9,8 +11,6 @@ from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
-import native
-import peers
 import torch
 import torch.distributed as dist
 import transformer_engine.pytorch as te
@@ -20,11 +20,8 @@ from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig, build_module
-from transformer_engine.pytorch.module.base import get_ub
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
-# The values of `Ring` in stock_peers.h.
-_GATHER, _AGGREGATED_GATHER, _SCATTER = range(3)
 # Each of the sequences of a packed micro-batch has this many tokens.
 _PACKED_LENGTH = 256
 # So many steps cast the weights to FP8 anew, while their scales settle. Later ones use the cache.
@@ -43,6 +40,7 @@ class Request:
     # `hidden`, `ffn`, `heads` and `kv_heads`.
     model: dict[str, int]
     tokens: int
+    # Only for a modelled rank. Real ranks all get the same request.
     rank: int
     ranks: int
     # Megatron's `fp8_recipe`, or None for bf16.
@@ -55,7 +53,7 @@ class Request:
     scatter_with_dgrad: bool
 
 
-def _configuration(request: Request) -> TransformerConfig:
+def _configuration(request: Request, options: dict[str, Any]) -> TransformerConfig:
     """A Llama layer, with the fusions that Megatron-Bridge's recipes turn on."""
     return TransformerConfig(
         num_layers=1,
@@ -80,6 +78,7 @@ def _configuration(request: Request) -> TransformerConfig:
         tp_comm_overlap=request.overlap,
         tp_comm_overlap_rs_dgrad=request.scatter_with_dgrad,
         **({"fp8": "hybrid", "fp8_recipe": request.fp8} if request.fp8 else {}),
+        **options,
     )
 
 
@@ -103,20 +102,22 @@ def _positions(request: Request) -> dict[str, Any]:
 
 
 class Layer:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, make: Callable[..., Any], **options: Any) -> None:
+        """Megatron's process groups must exist.
+
+        `make` gives the input, from a shape and a type. `options` go to Megatron's configuration.
+        """
         self._request = request
         # What its overlap objects take, outside PyTorch's allocator.
         self.outside_bytes = 0
         self._steps = 0
-        peers.join(request.rank, request.ranks)
-        parallel_state.initialize_model_parallel(request.ranks, create_gloo_process_groups=False)
         torch.manual_seed(0)
         tensor_parallel.model_parallel_cuda_manual_seed(0)
-        self._config = _configuration(request)
+        self._config = _configuration(request, options)
         self._module: Any = None
         self._positions = _positions(request)
         local = (request.tokens // request.ranks, 1, request.model["hidden"])
-        self._input = native.noise(local, torch.bfloat16).requires_grad_()
+        self._input = make(local, torch.bfloat16).requires_grad_()
         self._gradient = torch.randn_like(self._input)
 
     def _build(self) -> Any:
@@ -137,8 +138,6 @@ class Layer:
         self._module = None
         self._destroy_buffers()
         FP8GlobalStateManager.reset()
-        parallel_state.destroy_model_parallel()
-        peers.leave()
 
     def _destroy_buffers(self) -> None:
         torch.cuda.synchronize()
@@ -150,17 +149,15 @@ class Layer:
         torch.cuda.empty_cache()
 
     def make_buffers(self, options: dict[str, Any]) -> None:
-        """Constructs the overlap objects with `options` as their `ub_cfgs`, and gives them peers.
-
-        It measures the whole GPU's memory, so other processes must be idle.
-        """
-        request, modes = self._request, te.UserBufferQuantizationMode
-        elements = request.tokens * request.model["hidden"]
+        """Replaces the overlap objects by new ones, with `options` as their `ub_cfgs`."""
         self._destroy_buffers()
-        if not native.OURS:
-            native.attempt("bench_make_up", *map(ctypes.c_size_t, (request.ranks, 2 * elements)))
+        self._construct_buffers(options)
+
+    def _construct_buffers(self, options: dict[str, Any]) -> None:
+        """It measures the whole GPU's memory, so other processes must be idle."""
+        request, modes = self._request, te.UserBufferQuantizationMode
         free_before, _ = torch.cuda.mem_get_info()
-        # TE would make a group of its own for the bootstrap, with real peers.
+        # TE would make a new group of real peers for each bootstrap, and never destroy it.
         with mock.patch.object(dist, "new_group", return_value=dist.group.WORLD):
             te.initialize_ub(
                 [request.tokens, request.model["hidden"]],
@@ -170,29 +167,8 @@ class Layer:
             )
         self.outside_bytes = max(free_before - torch.cuda.mem_get_info()[0], 0)
 
-        scattering = {"proj_fprop", "fc2_fprop", "qkv_wgrad", "fc1_wgrad"}
-        dgrads = {"qkv_dgrad", "fc1_dgrad"}
-        scattering |= dgrads if request.scatter_with_dgrad else set()
-        for name in scattering | dgrads | {"qkv_fprop", "fc1_fprop", "proj_dgrad", "fc2_dgrad"}:
-            buffer = get_ub(name, bool(request.fp8)).get_buffer()
-            native.fill(buffer.data_ptr(), buffer.nbytes, buffer.dtype)
-            if not native.OURS and name in options:
-                gather = _AGGREGATED_GATHER if options[name]["aggregate"] else _GATHER
-                native.attempt(
-                    "bench_adopt",
-                    ctypes.c_void_p(buffer.data_ptr()),
-                    ctypes.c_size_t(elements * buffer.element_size()),
-                    _SCATTER if name in scattering else gather,
-                )
-
-    def run(self, way: str, _index: int) -> None:
-        """`gemm` is the floor. `serial` and `call` differ only in how the layer was built."""
-        request = self._request
-        if way == "link":
-            for _ in range(request.ranks - 1):
-                native.transfer(self._input.nbytes)
-            return
-        peers.Group.is_free = way == "gemm"
+    def run(self, way: str, index: int) -> None:
+        """One step. `serial` and `call` differ only in how the layer was built."""
         if self._module is None:
             self._module = self._build()
         if self._steps < _SETTLING_STEPS:

@@ -26,13 +26,21 @@ def attempt(name: str, *arguments: Any) -> None:
         raise RuntimeError(cause.decode())
 
 
+def about() -> dict[str, Any]:
+    version = call("nvte_overlap_version", ctypes.c_char_p).decode() if OURS else None
+    return {"card": torch.cuda.get_device_name(), "library": "this Python", "version": version}
+
+
+def overlapped_calls() -> int:
+    return int(call("nvte_overlap_calls", ctypes.c_uint64)) if OURS else 0
+
+
 def start() -> dict[str, Any]:
     """Makes the stopwatch's stream the current one, and returns the reply to `start`."""
-    card, stream = torch.cuda.get_device_name(), c_void_p()
+    reply, stream = about(), c_void_p()
     attempt("bench_start", ctypes.byref(stream))
     torch.cuda.set_stream(torch.cuda.ExternalStream(stream.value))
-    version = call("nvte_overlap_version", ctypes.c_char_p).decode() if OURS else None
-    return {"card": card, "library": "this Python", "version": version}
+    return reply
 
 
 def model_link(words: str) -> float:
@@ -63,8 +71,8 @@ def noise(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
 
 
 def all_counts() -> collections.Counter[str]:
-    calls = call("nvte_overlap_calls", ctypes.c_uint64) if OURS else 0
-    return counts + collections.Counter(counted=calls, paced=call("bench_paced_copies", c_size_t))
+    paced = call("bench_paced_copies", c_size_t)
+    return counts + collections.Counter(counted=overlapped_calls(), paced=paced)
 
 
 def time(work: Callable[[], object], *, sustained: bool, numbers: list[int]) -> dict[str, Any]:

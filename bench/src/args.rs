@@ -1,6 +1,7 @@
 //! The command's options.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::value_parser;
 use itertools::iproduct;
@@ -34,9 +35,10 @@ pub struct Args {
     ///
     /// It takes the five conditions that matter most. Given any of --load, --mode, --connections,
     /// --link-gbps and --link-model, it takes all their combinations instead, and the others are
-    /// sustained, eager, 1, 370 and plain.
+    /// sustained, eager, 1, 370 and plain. With --real it takes two, sustained eager and sustained
+    /// in a graph, and runs from the pip package alone.
     #[arg(long, help_heading = ROWS, conflicts_with_all = [
-        "interfaces", "fit", "suite", "set", "layer", "memory", "real", "search",
+        "interfaces", "fit", "suite", "set", "layer", "memory", "search",
     ])]
     pub(crate) whole_layers: bool,
 
@@ -107,9 +109,15 @@ pub struct Args {
     #[arg(long, help_heading = ROWS)]
     pub(crate) memory: bool,
 
-    /// Run a rank on each GPU, over real links, and check each result against stock TE's
+    /// Run a rank on each GPU, over real links, and check the results
+    ///
+    /// A single call's are compared with stock TE's, and a whole layer's with those of no overlap.
     #[arg(long, conflicts_with_all = ["link_gbps", "link_model", "search"], help_heading = METHOD)]
     pub(crate) real: bool,
+
+    /// Your job's ub_cfgs, in Megatron's YAML, for TE and te-overlap in place of TE's defaults
+    #[arg(long, value_name = "FILE", requires_all = ["real", "model"], help_heading = METHOD)]
+    pub(crate) tp_comm_overlap_cfg: Option<PathBuf>,
 
     /// Speeds of the modelled link, in GB/s a direction
     #[arg(long, value_name = "GBPS", value_delimiter = ',', default_value = "370",
@@ -152,9 +160,9 @@ pub struct Args {
     pub(crate) rest: f64,
 
     /// How long a worker may take over a request; starting and loading may take six times as long
-    #[arg(long, value_name = "SECONDS", default_value_t = 20.0,
-          value_parser = within(0.1, 86_400.0), help_heading = METHOD)]
-    pub(crate) timeout: f64,
+    /// [default: 20, or 60 for real layers]
+    #[arg(long, value_name = "SECONDS", value_parser = within(0.1, 86_400.0), help_heading = METHOD)]
+    timeout: Option<f64>,
 
     /// Where CMake put the worker and the libraries [default: beside this program, then ./build]
     #[arg(long, value_name = "DIR", help_heading = METHOD)]
@@ -189,6 +197,7 @@ pub struct Args {
         "suite", "set", "layer", "only", "ranks", "tokens", "dtype", "memory", "real", "link_gbps",
         "connections", "mode", "search", "samples", "rest", "timeout", "build_dir", "save",
         "all", "whole_layers", "fit", "link_model", "python", "async_tp", "interfaces",
+        "tp_comm_overlap_cfg",
     ])]
     pub(crate) from: Option<PathBuf>,
 
@@ -238,7 +247,18 @@ impl Args {
         ]
     }
 
-    /// The conditions to measure under, each with a modelled link.
+    pub(crate) fn has_real_layers(&self) -> bool {
+        self.real && self.whole_layers
+    }
+
+    /// How long a worker may take over a request. On 8 GPUs, real layers have 32 workers, which all
+    /// import Megatron at once, often from a network's file system.
+    pub(crate) fn patience(&self) -> Duration {
+        let usual = if self.has_real_layers() { 60.0 } else { 20.0 };
+        Duration::from_secs_f64(self.timeout.unwrap_or(usual))
+    }
+
+    /// The conditions to measure under, each with a modelled link, which real ranks replace.
     pub(crate) fn conditions(&self) -> Vec<Conditions> {
         use {LinkModel::Plain, Load::Rested, Load::Sustained, Mode::Eager, Mode::Graph};
 
@@ -259,7 +279,8 @@ impl Args {
                 (NVLINK_GBPS, Plain, Eager, Rested, 8),
                 (SLOW_GBPS, Plain, Eager, Sustained, 1),
             ];
-            return usual.map(conditions).into();
+            let count = if self.real { 2 } else { usual.len() };
+            return usual.into_iter().take(count).map(conditions).collect();
         }
         let load = if self.whole_layers { Sustained } else { Rested };
         let all = iproduct!(

@@ -84,7 +84,7 @@ impl fmt::Display for Link {
                 _ => write!(f, "one GPU, {model} link modelled at {gbps} GB/s"),
             },
             Self::Real => write!(f, "a GPU a rank, real links"),
-            Self::SharedGpu => write!(f, "ranks share a GPU, so calls' times mean nothing"),
+            Self::SharedGpu => write!(f, "ranks share a GPU, so the times mean nothing"),
         }
     }
 }

@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::case::{Case, Suite};
 use crate::conditions::{Conditions, Load, Mode};
 use crate::fit::Timings;
-use crate::te_options::{TeOptions, UbCfgs};
+use crate::te_options::{OwnCfgs, TeOptions, UbCfgs};
 
 #[derive(Debug, Clone, Serialize)]
 #[serde(untagged)]
@@ -83,8 +83,15 @@ pub struct Figures {
     /// With `--search`, the slower of the ranks' fastest schedules.
     pub best_us: Option<f64>,
     pub best_schedule: Option<String>,
-    /// With real ranks, whether the results agree with stock TE's.
+    /// With real ranks, whether a call's results agree with stock TE's, or a layer's with those of no
+    /// overlap.
     pub agrees: Option<bool>,
+    /// For a layer, the greatest relative difference in any block of those results.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub difference: Option<f64>,
+    /// The user's `ub_cfgs`, with which `te_us` and `ours_us` were then measured.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub te_options: Option<OwnCfgs>,
     pub by_rank: Vec<Timing>,
     pub candidates: Vec<Timing>,
     pub te_candidates: Vec<Trial>,
@@ -100,6 +107,8 @@ pub struct Figures {
 #[serde(untagged)]
 pub enum Tuning {
     Call(TeOptions),
+    /// Ahead of `Layer`, so that reading a line keeps the keys that only a user's options have.
+    Own(OwnCfgs),
     Layer(UbCfgs),
 }
 

@@ -3,14 +3,50 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use itertools::iproduct;
+use anyhow::{Context, Result, bail, ensure};
+use itertools::{Itertools, iproduct};
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 use crate::case::{Case, Layout, Op, Suite};
 use crate::rows::distinct;
 
 /// `initialize_ub`'s `ub_cfgs`: the options for each of a layer's calls.
 pub type UbCfgs = BTreeMap<String, TeOptions>;
+
+/// The `ub_cfgs` of a user's job. TE fills in what they leave out, and judges their values.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct OwnCfgs(BTreeMap<String, Map<String, Value>>);
+
+impl OwnCfgs {
+    /// Refuses names that TE would pass over in silence, which would time its defaults instead.
+    pub fn new(file: Value) -> Result<Self> {
+        let own: Self = serde_json::from_value(file).ok().context(
+            "expected each overlap's options under its name, such as `fc2_fprop: {num_sm: 8}`",
+        )?;
+        let names = iproduct!(["qkv", "proj", "fc1", "fc2"], ["fprop", "dgrad", "wgrad"]);
+        let names = names.map(|(linear, pass)| format!("{linear}_{pass}"));
+        let names = names.collect_vec();
+        if let Some(name) = own.0.keys().find(|name| !names.contains(name)) {
+            bail!("TE has no overlap {name:?}, only {}", names.join(", "));
+        }
+        ensure!(
+            own.scatters("qkv_dgrad") == own.scatters("fc1_dgrad"),
+            "Megatron needs the bulk method for both qkv_dgrad and fc1_dgrad, or for neither"
+        );
+        Ok(own)
+    }
+
+    /// Whether they are meant for Megatron's `tp_comm_overlap_rs_dgrad`.
+    pub fn scatter_with_dgrad(&self) -> bool {
+        self.scatters("qkv_dgrad")
+    }
+
+    fn scatters(&self, dgrad: &str) -> bool {
+        let method = self.0.get(dgrad).and_then(|it| it.get("method"));
+        method.is_some_and(|method| method != "bulk")
+    }
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -60,6 +96,12 @@ impl TeOptions {
         }
     }
 
+    /// Why stock TE has no pipeline and no bulk overlap for so many ranks, if it has none.
+    pub fn lack_of_kernels(ranks: u32) -> Option<&'static str> {
+        (![2, 4, 8, 16, 32].contains(&ranks))
+            .then_some("stock TE has pipeline and bulk kernels for 2, 4, 8, 16 and 32 ranks only")
+    }
+
     /// What `initialize_ub` gives a suite's objects by default.
     pub fn default_of(suite: Suite) -> Self {
         match suite {
@@ -96,7 +138,7 @@ impl TeOptions {
             // It cuts A as if that were transposed, into pieces whose rows are multiples of 16 bytes.
             Method::Pipeline => {
                 let can_split = |m: u32| m.is_multiple_of(16 * self.num_splits);
-                let has_kernel = [2, 4, 8, 16, 32].contains(&case.ranks);
+                let has_kernel = Self::lack_of_kernels(case.ranks).is_none();
                 case.layout == Layout::TN && has_kernel && case.m.is_some_and(can_split)
             }
             Method::Bulk => true,

@@ -27,6 +27,12 @@ def test_selftest_passes_on_the_host(without_te):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+def test_real_layers_need_no_cmake_and_name_the_packages_that_are_missing(without_te):
+    result = without_te.run("te-overlap", "bench", "--real", "--whole-layers")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "lacks torch, transformer-engine[pytorch], megatron-core. " in result.stderr
+
+
 def test_only_the_interface_is_exported(with_te):
     listing = ["nm", "--dynamic", "--defined-only", "--demangle", with_te.library]
     symbols = subprocess.check_output(listing, text=True).splitlines()

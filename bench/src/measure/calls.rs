@@ -124,8 +124,10 @@ fn beyond_stock(case: &Case, link: Link) -> Option<&'static str> {
         None
     } else if link.gbps().is_some() && case.ranks > 8 {
         Some("stock TE takes at most 8 ranks without multicast")
-    } else if case.suite != Suite::Ring && ![2, 4, 8, 16, 32].contains(&case.ranks) {
-        Some("stock TE has pipeline and bulk kernels for 2, 4, 8, 16 and 32 ranks only")
+    } else if case.suite != Suite::Ring
+        && let Some(lack) = TeOptions::lack_of_kernels(case.ranks)
+    {
+        Some(lack)
     } else if case.suite == Suite::Pipeline && !case.m?.is_multiple_of(32) {
         Some("stock TE's four splits need an m that is a multiple of 32")
     } else {

@@ -1,7 +1,8 @@
-//! Times whole transformer layers, forward and backward.
+//! Times whole transformer layers, forward and backward, on a modelled link. `real_layers` has the
+//! same contenders and figures.
 
 use anyhow::Result;
-use itertools::iproduct;
+use serde::Serialize;
 
 use super::calls::{open_all, options_of};
 use super::turns::{self, Series, Turn, Way};
@@ -21,10 +22,10 @@ const TEAM: [(Role, &str); 4] = [
     (Role::Stock, "stock TE"),
     (Role::Stock, "no overlap"),
 ];
-const OURS: usize = 0;
-const TUNED: usize = 1;
-const DEFAULT: usize = 2;
-const PLAIN: usize = 3;
+pub const OURS: usize = 0;
+pub const TUNED: usize = 1;
+pub const DEFAULT: usize = 2;
+pub const PLAIN: usize = 3;
 
 /// A team's series. The first two, which the headline compares, get twice the others' turns.
 const SERIES: [(usize, Way); 6] = [
@@ -49,12 +50,10 @@ pub fn run(args: &Args, programs: &Programs, layers: &[Layer], sink: &mut Sink) 
     let mut tuned = None;
     for connections in distinct(all.iter().map(|it| it.connections)).chunks(TEAMS_AT_ONCE) {
         let mut teams = Vec::new();
-        for (&connections, (role, name)) in iproduct!(connections, TEAM) {
-            let mut contender = Contender::new(role, Program::LAYERS, connections, programs);
-            contender.name = name;
-            contender.begin(Suite::Layer);
-            teams.push(contender);
+        for &connections in connections {
+            teams.extend(team_of(Program::LAYERS, connections, programs));
         }
+        teams.iter_mut().for_each(|one| one.begin(Suite::Layer));
         // The search fits into the time that the teams take to import Megatron.
         let tuned = tuned.get_or_insert_with(|| tune_all(programs, layers, &all));
         let mut own = all.clone();
@@ -65,6 +64,29 @@ pub fn run(args: &Args, programs: &Programs, layers: &[Layer], sink: &mut Sink) 
         teams.iter_mut().for_each(Contender::dismiss);
     }
     Ok(())
+}
+
+pub fn team_of(program: Program, connections: u32, programs: &Programs) -> [Contender<'_>; 4] {
+    TEAM.map(|(role, name)| {
+        let mut contender = Contender::new(role, program, connections, programs);
+        contender.name = name;
+        contender
+    })
+}
+
+/// Has all of `teams` build the layer. With `scatter_with_dgrad` the user's options ask for that.
+pub fn build(teams: &mut [Contender], layer: &Layer, scatter_with_dgrad: bool) {
+    workers::ask_all(teams, |index, one| {
+        let member = index % TEAM.len();
+        // With no wgrad, stock TE's bulk overlap would leave the dgrad unsummed.
+        let must_scatter = layer.is_frozen() && [TUNED, DEFAULT].contains(&member);
+        let scatters = must_scatter || (scatter_with_dgrad && [OURS, DEFAULT].contains(&member));
+        layer.request(one.rank(layer.case.ranks), member != PLAIN, scatters)
+    });
+}
+
+pub fn buffers_request(options: &impl Serialize) -> String {
+    format!("buffers {}", serde_json::json!(options))
 }
 
 /// Each worker builds the layer once, for `all` conditions. `teams` has one team after another.
@@ -78,10 +100,7 @@ fn measure(
 ) -> Result<()> {
     workers::enter(teams, Suite::Layer, all[0].link);
     let card = workers::card(teams)?;
-    workers::ask_all(teams, |index, one| {
-        let overlap = index % TEAM.len() != PLAIN;
-        layer.request(one.rank(layer.case.ranks), overlap, one.role == Role::Stock)
-    });
+    build(teams, layer, false);
     for (link, on_link) in group_by(all, |it| it.link) {
         let tuned = tuned.iter().find(|(gbps, _)| Some(*gbps) == link.gbps());
         let (_, searched) = tuned.expect("each layer has been tuned for each speed");
@@ -128,26 +147,47 @@ fn compare(
     turns::take_turns(contenders, steps, turn, args.samples.div_ceil(8));
     turns::take_turns(contenders, transfers, Turn::rested(0.0), 1);
 
-    let [ours, tuned, default, serial, floor, transfers] = &*series else {
+    let Some((steps, [floor, transfers])) = series.split_first_chunk() else {
         unreachable!("a team has six series");
     };
-    // The options that are fastest for each call alone may cost a layer more CPU time.
-    let best = tuned.us().and(turns::fastest([tuned, default]));
-    let best_options = match best.map(|best| best.contender == tuned.contender) {
-        Some(true) => searched.clone().ok(),
-        Some(false) => Some(default_options(layer)),
-        None => None,
-    };
-    let bytes = |one: &Series| one.us().map(|_| one.prepared.used_bytes);
-    let team = &contenders[ours.contender..][..TEAM.len()];
+    let team = &contenders[steps[OURS].contender..][..TEAM.len()];
+    let default = &steps[DEFAULT];
     Figures {
         link_us: transfers.us(),
         floor_us: floor.us(),
+        floor_cpu_us: floor.cpu_us(),
+        amax_reductions: default.us().map(|_| default.prepared.amax_reductions),
+        copy_gbps: team[OURS].copy_gbps,
+        notes: Vec::from_iter(turns::link_note(team, conditions.link, transfers)),
+        errors: workers::errors(team),
+        ..figures_of(
+            steps,
+            searched.as_ref().ok(),
+            Tuning::Layer(default_options(layer)),
+        )
+    }
+}
+
+/// The figures of each member of a team. Default TE has run with `default_options`.
+pub fn figures_of(
+    steps: &[Series; 4],
+    searched: Option<&UbCfgs>,
+    default_options: Tuning,
+) -> Figures {
+    let [ours, tuned, default, serial] = steps;
+    // The options that are fastest for each call alone may cost a layer more CPU time.
+    let best = tuned.us().and(turns::fastest([tuned, default]));
+    let te_best_options = match best.map(|best| best.contender == tuned.contender) {
+        Some(true) => searched.cloned().map(Tuning::Layer),
+        Some(false) => Some(default_options),
+        None => None,
+    };
+    let bytes = |one: &Series| one.us().map(|_| one.prepared.used_bytes);
+    Figures {
         no_overlap_us: serial.us(),
         te_us: default.us(),
         te_best_us: best.and_then(Series::us),
         ours_us: ours.us(),
-        floor_cpu_us: floor.cpu_us(),
         no_overlap_cpu_us: serial.cpu_us(),
         te_cpu_us: default.cpu_us(),
         te_best_cpu_us: best.and_then(Series::cpu_us),
@@ -158,12 +198,8 @@ fn compare(
         te_bytes: bytes(default),
         te_best_bytes: best.and_then(bytes),
         ours_bytes: bytes(ours),
-        amax_reductions: default.us().map(|_| default.prepared.amax_reductions),
         samples: ours.samples(),
-        copy_gbps: team[OURS].copy_gbps,
-        te_best_options: best_options.map(Tuning::Layer),
-        notes: Vec::from_iter(turns::link_note(team, conditions.link, transfers)),
-        errors: workers::errors(team),
+        te_best_options,
         ..Figures::default()
     }
 }
@@ -176,19 +212,18 @@ fn series_of(first: usize) -> [Series; SERIES.len()] {
     })
 }
 
-fn default_options(layer: &Layer) -> UbCfgs {
+pub fn default_options(layer: &Layer) -> UbCfgs {
     let default = |call: Case| (call.name, TeOptions::default_of(call.suite));
     layer.calls().into_iter().map(default).collect()
 }
 
 /// Plans and options depend on the link. The workers go one at a time, as each measures the memory.
 fn make_buffers(team: &mut [Contender], layer: &Layer, link: Link, tuned: &Searched) {
-    let request = |options: &UbCfgs| format!("buffers {}", serde_json::json!(options));
     workers::use_link(team, link);
-    team[OURS].ask(&request(&UbCfgs::new()));
-    team[DEFAULT].ask(&request(&default_options(layer)));
+    team[OURS].ask(&buffers_request(&UbCfgs::new()));
+    team[DEFAULT].ask(&buffers_request(&default_options(layer)));
     match tuned {
-        Ok(options) => drop(team[TUNED].ask(&request(options))),
+        Ok(options) => drop(team[TUNED].ask(&buffers_request(options))),
         Err(cause) => team[TUNED].fail(cause),
     }
 }

@@ -1,12 +1,14 @@
 //! Decides what the workers measure and in which order, and turns their samples into records.
 //!
-//! `calls`, `layers`, `blocks`, `set_up` and `fit` each make one kind of row. All timing goes through `turns`.
+//! `calls`, `layers`, `real_layers`, `blocks`, `set_up` and `fit` each make one kind of row. All timing
+//! goes through `turns`.
 
 mod blocks;
 mod calls;
 mod check;
 mod fit;
 mod layers;
+mod real_layers;
 mod set_up;
 mod turns;
 
@@ -31,6 +33,8 @@ pub struct Sweep<'a> {
     programs: Programs,
     layers: Vec<Layer>,
     groups: Vec<Group>,
+    /// The machine of real layers.
+    node: Option<real_layers::Node>,
 }
 
 /// Single calls that the same workers can serve.
@@ -65,11 +69,21 @@ impl<'a> Sweep<'a> {
             all_of_classes || !(args.real || args.search.is_some() || args.memory),
             "--real, --search and --memory take only the ring, pipeline and bulk suites"
         );
+        if args.has_real_layers() {
+            let (programs, node, layers) = real_layers::set_out(args)?;
+            return Ok(Self {
+                args,
+                programs,
+                layers,
+                groups: Vec::new(),
+                node: Some(node),
+            });
+        }
         let (mut cases, mut layers) = (Vec::new(), Vec::new());
         if args.dtensor {
             layers = rows::layers::select_blocks(args)?;
         } else if args.whole_layers {
-            layers = rows::layers::select(args)?;
+            layers = rows::layers::select(args, &args.ranks)?;
         } else if !args.fit {
             cases = rows::calls::select(args, &args.ranks)?;
         }
@@ -88,6 +102,7 @@ impl<'a> Sweep<'a> {
             programs,
             layers,
             groups,
+            node: None,
         })
     }
 
@@ -99,6 +114,9 @@ impl<'a> Sweep<'a> {
 
     pub fn run(&self, sink: &mut Sink) -> Result<()> {
         let args = self.args;
+        if let Some(node) = &self.node {
+            return real_layers::run(args, &self.programs, node, &self.layers, sink);
+        }
         if args.dtensor {
             return blocks::run(args, &self.programs, &self.layers, sink);
         }
@@ -173,16 +191,21 @@ fn modelled_groups(args: &Args, cases: &[Case]) -> Vec<Group> {
     kinds.into_iter().map(group).collect()
 }
 
-/// A group for each number of real ranks, with every layer shared out among that many.
-fn real_groups(args: &Args, gpus: u32) -> Result<Vec<Group>> {
+/// The numbers of real ranks to run.
+fn real_sizes(args: &Args, gpus: u32) -> Result<Vec<u32>> {
     ensure!(
         gpus >= 2 || !args.ranks.is_empty(),
         "--real needs two GPUs or more; leave it out to use a modelled link, or add --ranks 2 to \
          check results with ranks that share the GPU"
     );
+    Ok(or_own(&args.ranks, gpus))
+}
+
+/// A group for each number of real ranks, with every layer shared out among that many.
+fn real_groups(args: &Args, gpus: u32) -> Result<Vec<Group>> {
     let group = |ranks| {
         let cases = rows::calls::select(args, &[ranks])?;
         Ok(Group::real(ranks, gpus, cases, args.memory))
     };
-    or_own(&args.ranks, gpus).into_iter().map(group).collect()
+    real_sizes(args, gpus)?.into_iter().map(group).collect()
 }

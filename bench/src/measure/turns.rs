@@ -138,12 +138,8 @@ impl Series {
         if ranks.iter().any(|rank| rank.gpu_us.len() < least as usize) {
             return contender.fail(&format!("`{request}`: samples are missing"));
         }
-        let slowest = |of: fn(&Reply) -> &Vec<f64>| {
-            let at = move |index| ranks.iter().filter_map(move |rank| of(rank).get(index));
-            (0..of(&ranks[0]).len()).map(move |index| at(index).fold(0.0, |a, b| b.max(a)))
-        };
-        self.taken.gpu_us.extend(slowest(|rank| &rank.gpu_us));
-        self.taken.cpu_us.extend(slowest(|rank| &rank.cpu_us));
+        self.taken.gpu_us.extend(slowest(ranks, |it| &it.gpu_us));
+        self.taken.cpu_us.extend(slowest(ranks, |it| &it.cpu_us));
         self.taken.linears_us.extend(&ranks[0].linears_us);
     }
 
@@ -176,6 +172,15 @@ impl Series {
             _ => None,
         }
     }
+}
+
+/// Each sample of the rank that was slowest in it.
+pub fn slowest(ranks: &[Reply], of: impl Fn(&Reply) -> &[f64]) -> Vec<f64> {
+    let at = |index| {
+        let samples = ranks.iter().filter_map(|rank| of(rank).get(index));
+        samples.fold(0.0, |a, b: &f64| b.max(a))
+    };
+    (0..of(&ranks[0]).len()).map(at).collect()
 }
 
 /// Has each series run once, which loads its kernels, and captured if `mode` says so. Contenders

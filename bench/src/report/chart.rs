@@ -1,5 +1,6 @@
 //! The results as an SVG chart: each row's times as multiples of its floor, a panel for each set of
 //! conditions. Whole layers, TE's classes and the other interfaces each have a section, with its own axis.
+//! So do real layers, which have no floor.
 
 use super::{Figure, OURS, Svg, mean_ratio, ratios, rows};
 use crate::case::Suite;
@@ -58,17 +59,31 @@ impl Axis {
     }
 }
 
+/// What a row's times are divided by: its floor, or for a real layer the fastest of them.
+fn base_us(row: &Row) -> Option<f64> {
+    match is_real_layer(row) {
+        true => MARKS.iter().filter_map(|it| it.1(row)).reduce(f64::min),
+        false => row.floor_us(),
+    }
+}
+
+fn is_real_layer(row: &Row) -> bool {
+    let is_real = row.conditions.is_some_and(|it| it.link.gbps().is_none());
+    is_real && row.case.suite == Suite::Layer
+}
+
 pub fn render(records: &[Record]) -> String {
     let mut rows = rows(records);
-    rows.retain(|row| row.floor_us().is_some());
+    rows.retain(|row| base_us(row).is_some());
     // The drawing, and how far it reaches.
     let (mut svg, mut abreast, mut bottom) = (Svg::default(), 1, 0.0);
-    let section_of = |suite: Suite| (suite == Suite::Layer, suite.is_of_classes());
-    for ((is_layer, _), rows) in group_by(&rows, |row| section_of(row.case.suite)) {
-        let title = match is_layer {
-            true => "A whole layer's time over its time with no communication; lower is better",
-            false => "A call's time over its floor, the longer of GEMM and link; lower is better",
-        };
+    let title_of = |row: &Row| match row.case.suite {
+        _ if is_real_layer(row) => "A whole layer's time over the fastest; lower is better",
+        Suite::Layer => "A whole layer's time over its time with no communication; lower is better",
+        _ => "A call's time over its floor, the longer of GEMM and link; lower is better",
+    };
+    let section_of = |row: &Row| (title_of(row), row.case.suite.is_of_classes());
+    for ((title, _), rows) in group_by(&rows, section_of) {
         svg.text(MARGIN, bottom + 20.0, TITLE, title);
         bottom += 44.0;
         legend(&mut svg, bottom, &rows);
@@ -100,7 +115,7 @@ fn legend(svg: &mut Svg, y: f64, rows: &[&Row]) {
 /// Draws panels side by side, which share their labels, and returns where they end. Their axes cover
 /// the whole `section`.
 fn band(svg: &mut Svg, top: f64, panels: &[Vec<&Row>], section: &[&Row]) -> f64 {
-    let values = || (MARKS.iter()).flat_map(|it| ratios(section, it.1, Row::floor_us));
+    let values = || (MARKS.iter()).flat_map(|it| ratios(section, it.1, base_us));
     let (least, most) = (values().fold(1.0, f64::min), values().fold(1.1, f64::max));
     let axes = (0..).map(|index| Axis {
         left: left_of(index),
@@ -159,7 +174,7 @@ fn line(svg: &mut Svg, axis: Axis, y: f64, row: Option<&&Row>) {
         svg.path(axis.x(tick), y - LINE / 2.0, &stroke);
     }
     for (_, time, symbol) in MARKS {
-        if let Some(value) = row.and_then(|row| ratio(time(row), row.floor_us())) {
+        if let Some(value) = row.and_then(|row| ratio(time(row), base_us(row))) {
             svg.path(axis.x(value), y, symbol);
         }
     }

@@ -78,8 +78,8 @@ impl FromStr for Model {
     }
 }
 
-/// The layers that the options ask for, each once.
-pub fn select(args: &Args) -> Result<Vec<Layer>> {
+/// The layers that the options ask for, each once, on each of `sizes` of ranks or else on its own.
+pub fn select(args: &Args, sizes: &[u32]) -> Result<Vec<Layer>> {
     let built_in = BUILT_IN.map(|(model, recipe, ranks, dtype, tokens)| {
         let model = model.parse().expect("the built-in models are valid");
         (model, recipe, ranks, dtype, tokens)
@@ -97,9 +97,9 @@ pub fn select(args: &Args) -> Result<Vec<Layer>> {
     );
     let mut layers = Vec::new();
     for (model, recipe, ranks, dtype, tokens) in entries {
-        let (ranks, tokens) = (or_own(&args.ranks, ranks), or_own(&args.tokens, tokens));
+        let (ranks, tokens) = (or_own(sizes, ranks), or_own(&args.tokens, tokens));
         for (ranks, tokens, dtype) in iproduct!(ranks, tokens, or_own(&args.dtype, dtype)) {
-            let mut layer = model.layer(Suite::Layer, ranks, tokens, dtype)?;
+            let mut layer = model.layer(Suite::Layer, ranks, tokens, dtype, args.real)?;
             layer.case.recipe = Some(recipe);
             layers.push(layer);
         }
@@ -125,7 +125,7 @@ pub fn select_blocks(args: &Args) -> Result<Vec<Layer>> {
     for (model, &ranks, tokens, batch) in
         iproduct!(models, ranks, or_own(&args.tokens, 8192), [1, 2])
     {
-        let mut block = model.layer(Suite::Dtensor, ranks, tokens, Bf16)?;
+        let mut block = model.layer(Suite::Dtensor, ranks, tokens, Bf16, false)?;
         block.case.batch = Some(batch);
         blocks.push(block);
     }
@@ -137,8 +137,15 @@ pub fn select_blocks(args: &Args) -> Result<Vec<Layer>> {
 }
 
 impl Model {
-    fn layer(&self, suite: Suite, ranks: u32, tokens: u32, dtype: Dtype) -> Result<Layer> {
-        self.check(ranks, tokens, dtype)?;
+    fn layer(
+        &self,
+        suite: Suite,
+        ranks: u32,
+        tokens: u32,
+        dtype: Dtype,
+        is_real: bool,
+    ) -> Result<Layer> {
+        self.check(ranks, tokens, dtype, is_real)?;
         let case = Case {
             suite,
             name: self.name.clone(),
@@ -152,11 +159,11 @@ impl Model {
         Ok(Layer { model, case })
     }
 
-    fn check(&self, ranks: u32, tokens: u32, dtype: Dtype) -> Result<()> {
+    fn check(&self, ranks: u32, tokens: u32, dtype: Dtype, is_real: bool) -> Result<()> {
         let (hidden, ffn, heads, kv_heads) = (self.hidden, self.ffn, self.heads, self.kv_heads);
         let problem = if !kv_heads.is_multiple_of(ranks) {
-            format!("{kv_heads} key heads do not divide among {ranks} ranks")
-        } else if ![2, 4, 8].contains(&ranks) {
+            format!("{kv_heads} key heads do not divide among {ranks} ranks; set --ranks")
+        } else if !is_real && ![2, 4, 8].contains(&ranks) {
             "a whole layer needs 2, 4 or 8 ranks on a modelled link".to_owned()
         } else if !heads.is_multiple_of(kv_heads) {
             format!("{heads} heads do not divide among {kv_heads} key heads")
@@ -178,17 +185,20 @@ impl Model {
 }
 
 impl Layer {
+    pub fn is_frozen(&self) -> bool {
+        self.case.recipe == Some(Recipe::Lora)
+    }
+
     /// The request that has a worker build it. `Request` in `bench/python/layer.py` has the keys.
-    pub fn request(&self, rank: u32, overlap: bool, is_stock: bool) -> String {
+    pub fn request(&self, rank: u32, overlap: bool, scatter_with_dgrad: bool) -> String {
         let is = |recipe| self.case.recipe == Some(recipe);
-        let (case, is_default, frozen) = (&self.case, is(Recipe::MegatronLm), is(Recipe::Lora));
+        let (case, is_default, frozen) = (&self.case, is(Recipe::MegatronLm), self.is_frozen());
         let scaling = if is_default { "delayed" } else { "tensorwise" };
         let request = serde_json::json!({
             "model": self.model, "tokens": case.tokens, "rank": rank, "ranks": case.ranks,
             "fp8": (case.dtype == Fp8).then_some(scaling), "fp32_gradients": is_default,
             "packed": frozen || is(Recipe::Sft), "frozen": frozen, "overlap": overlap,
-            // With no wgrad, stock TE's bulk overlap would leave the dgrad unsummed.
-            "scatter_with_dgrad": frozen && overlap && is_stock,
+            "scatter_with_dgrad": scatter_with_dgrad,
         });
         format!("layer {request}")
     }
@@ -232,7 +242,7 @@ impl Layer {
         }
         for (name, width) in [("qkv", qkv), ("fc1", 2 * ffn)] {
             calls.push(call(format!("{name}_fprop"), Ring, Gather, TN, width));
-            if self.case.recipe == Some(Recipe::Lora) {
+            if self.is_frozen() {
                 calls.push(call(format!("{name}_dgrad"), Ring, Scatter, NN, width));
             } else {
                 calls.push(call(format!("{name}_dgrad"), Bulk, Gather, NN, width));

@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use tempfile::TempDir;
 
 use super::programs::Programs;
 use super::team::{Reply, Team};
@@ -16,6 +17,14 @@ const FAILURES_RUNNING: u32 = 3;
 /// A contender that found copies slower than this share of the best rate times them again.
 const LEVEL_RATE: f64 = 0.98;
 const MAX_RETIMINGS: u32 = 5;
+/// NCCL lets ranks share a GPU only if each claims a host of its own. They then talk over loopback.
+const ON_A_SHARED_GPU: [(&str, &str); 5] = [
+    ("NCCL_SOCKET_IFNAME", "lo"),
+    ("NCCL_IB_DISABLE", "1"),
+    ("NCCL_NVLS_ENABLE", "0"),
+    ("NCCL_RAS_ENABLE", "0"),
+    ("UB_SKIPMC", "1"),
+];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -27,7 +36,7 @@ pub enum Role {
     OursWrapped,
 }
 
-/// The processes behind a contender. All but `RealCalls` are one process on a modelled link.
+/// The processes behind a contender. All but the real ones are one process on a modelled link.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Program {
     /// Single calls from C++.
@@ -36,6 +45,8 @@ pub enum Program {
     RealCalls(u32),
     /// The Python worker, with its argument.
     PyTorch(&'static str),
+    /// The Python worker with whole layers, on so many ranks. Each has a GPU, or all share the first.
+    RealLayers { ranks: u32, share_gpu: bool },
 }
 
 impl Program {
@@ -58,6 +69,8 @@ pub struct Contender<'a> {
     pub connections: u32,
     programs: &'a Programs,
     team: Option<Team>,
+    /// Holds the file at which its real layers' ranks meet.
+    meeting_place: Option<TempDir>,
     /// The request that awaits its replies.
     asked: Option<String>,
     link: Option<Link>,
@@ -65,7 +78,8 @@ pub struct Contender<'a> {
     pub suite: Option<Suite>,
     /// How many rows of that suite it has failed one after another, up to the current one.
     failures_running: u32,
-    start_failed: bool,
+    /// It could not start, or has been excused.
+    stays_out: bool,
     /// Why it has left the current row.
     dropped_out: Option<String>,
 }
@@ -87,11 +101,12 @@ impl<'a> Contender<'a> {
             programs,
             connections,
             team: None,
+            meeting_place: None,
             asked: None,
             link: None,
             suite: None,
             failures_running: 0,
-            start_failed: false,
+            stays_out: false,
             dropped_out: None,
         }
     }
@@ -105,7 +120,7 @@ impl<'a> Contender<'a> {
     }
 
     pub fn is_modelled(&self) -> bool {
-        !matches!(self.program, Program::RealCalls(_))
+        matches!(self.program, Program::Calls | Program::PyTorch(_))
     }
 
     pub fn has_failed(&self) -> bool {
@@ -116,14 +131,21 @@ impl<'a> Contender<'a> {
         let programs = self.programs;
         let mut preloads: Vec<OsString> = match (self.role, self.is_modelled()) {
             (Role::Stock, _) => vec![],
-            (_, true) => vec![programs.mirror.clone().into()],
+            (_, true) => vec![programs.mirror().into()],
             (_, false) => vec![programs.library.clone().into()],
         };
-        let mut command = Command::new(&programs.worker);
-        if let Program::PyTorch(kind) = self.program {
-            command = Command::new(&programs.python);
-            command.arg(&programs.python_worker).arg(kind);
-            preloads.push(programs.peers.clone().into());
+        let mut command = match self.program {
+            Program::Calls | Program::RealCalls(_) => programs.worker(),
+            Program::RealLayers { .. } => programs.python_worker("real-layers"),
+            Program::PyTorch(kind) => {
+                preloads.push(programs.peers().into());
+                programs.python_worker(kind)
+            }
+        };
+        if self.role == Role::Stock {
+            // With either, an installed te-overlap would load itself when TE is imported.
+            command.env_remove("TE_OVERLAP_ENABLE");
+            command.env_remove("TE_OVERLAP_REQUIRE");
         }
         preloads.extend(env::var_os("LD_PRELOAD"));
         command.env("LD_PRELOAD", preloads.join(":".as_ref()));
@@ -143,6 +165,37 @@ impl<'a> Contender<'a> {
         command
     }
 
+    /// A command for each rank.
+    fn commands(&mut self) -> Result<Vec<Command>, String> {
+        let (ranks, share_gpu) = match self.program {
+            Program::RealLayers { ranks, share_gpu } => (ranks, share_gpu),
+            Program::RealCalls(ranks) => return Ok((0..ranks).map(|_| self.command()).collect()),
+            _ => return Ok(vec![self.command()]),
+        };
+        let place = TempDir::with_prefix("te-overlap-bench-")
+            .map_err(|cause| format!("cannot make a temporary directory: {cause}"))?;
+        let store = self.meeting_place.insert(place).path().join("store");
+        let of_rank = |rank: u32| {
+            let mut command = self.command();
+            let gpu = if share_gpu { 0 } else { rank };
+            let numbers = [("RANK", rank), ("WORLD_SIZE", ranks), ("LOCAL_RANK", gpu)];
+            command.envs(numbers.map(|(name, number)| (name, number.to_string())));
+            command.env("TE_OVERLAP_BENCH_STORE", &store);
+            if share_gpu {
+                command.env("NCCL_HOSTID", format!("te-overlap-bench-{rank}"));
+                command.envs(ON_A_SHARED_GPU);
+            }
+            command
+        };
+        Ok((0..ranks).map(of_rank).collect())
+    }
+
+    /// Leaves this row and all later ones, which is no failure.
+    pub fn excuse(&mut self) {
+        (self.team, self.asked, self.dropped_out) = (None, None, None);
+        self.stays_out = true;
+    }
+
     /// Leaves the current row.
     pub fn fail(&mut self, cause: &str) {
         self.dropped_out = Some(format!("{}: {cause}", self.name));
@@ -151,7 +204,7 @@ impl<'a> Contender<'a> {
 
     /// Begins a row. If it has no workers it starts them, and does not wait for them.
     pub fn begin(&mut self, suite: Suite) {
-        if self.start_failed {
+        if self.stays_out {
             return;
         }
         let failed_last_row = self.dropped_out.take().is_some();
@@ -167,16 +220,13 @@ impl<'a> Contender<'a> {
         if self.team.is_some() {
             return;
         }
-        let size = match self.program {
-            Program::RealCalls(ranks) => ranks,
-            _ => 1,
-        };
         (self.asked, self.link) = (Some("start".to_owned()), None);
-        match Team::start((0..size).map(|_| self.command()), self.programs.verbose) {
+        let verbose = self.programs.verbose;
+        match self.commands().and_then(|each| Team::start(each, verbose)) {
             Ok(team) => self.team = Some(team),
             Err(cause) => self.fail(&cause),
         }
-        self.start_failed = self.has_failed();
+        self.stays_out = self.has_failed();
     }
 
     /// Waits for workers that are starting, and makes sure that they are what they are meant to be.
@@ -197,7 +247,7 @@ impl<'a> Contender<'a> {
             }
             self.about = Some(about);
         }
-        self.start_failed = self.has_failed();
+        self.stays_out = self.has_failed();
     }
 
     /// Sends a request, and does not wait for the replies.
@@ -213,7 +263,7 @@ impl<'a> Contender<'a> {
         let asked = self.asked.take()?;
         let patience = match asked.split(' ').next() {
             // A first call may load and compile as much as a start does.
-            Some("start" | "layer" | "buffers" | "open" | "prepare") => {
+            Some("start" | "layer" | "buffers" | "open" | "prepare" | "calls") => {
                 self.programs.start_patience()
             }
             _ => self.programs.patience,

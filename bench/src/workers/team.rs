@@ -3,12 +3,13 @@
 //! `bench/cpp/worker.cpp` and `bench/python/__main__.py` list the requests. Each gets one reply from
 //! every worker.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use itertools::Itertools;
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use te_overlap_launcher::{Event, Outputs, Ranks};
 
 /// How many of the workers' last lines go into a failure.
@@ -50,6 +51,12 @@ pub struct Reply {
     /// Samples of a result; `None` where it is not finite.
     pub values: Vec<Option<f64>>,
     pub used_bytes: u64,
+    /// Whether stock TE would find that a real rank's GPU reaches no peer's.
+    pub lacks_peer_access: bool,
+    /// The times of each of a real layer's overlapped calls, by its name in `ub_cfgs`.
+    pub calls_us: BTreeMap<String, Vec<f64>>,
+    /// A real layer's results by name. `bench/python/sketch.py` says what a block's values are.
+    pub sketches: BTreeMap<String, Vec<Vec<Option<f64>>>>,
 }
 
 /// The plan of te-overlap's latest call.
@@ -88,7 +95,7 @@ impl Team {
     }
 
     /// The replies to the last request, in rank order.
-    pub fn replies(&mut self, patience: Duration) -> Result<Vec<Reply>, String> {
+    pub fn replies<R: DeserializeOwned>(&mut self, patience: Duration) -> Result<Vec<R>, String> {
         let replies = self.collect(Instant::now() + patience);
         match self.printed.drain(..).join(" / ") {
             printed if printed.is_empty() => replies,
@@ -96,8 +103,8 @@ impl Team {
         }
     }
 
-    fn collect(&mut self, deadline: Instant) -> Result<Vec<Reply>, String> {
-        let mut replies: Vec<Option<Reply>> = (0..self.workers.count()).map(|_| None).collect();
+    fn collect<R: DeserializeOwned>(&mut self, deadline: Instant) -> Result<Vec<R>, String> {
+        let mut replies: Vec<Option<R>> = (0..self.workers.count()).map(|_| None).collect();
         while replies.iter().any(Option::is_none) {
             let awaited = |&rank: &usize| replies[rank].is_none() && self.workers.is_working(rank);
             let late = (0..replies.len()).find(awaited);

@@ -2,6 +2,7 @@
 
 mod calls;
 mod interfaces;
+mod real_layers;
 mod tuned;
 mod whole_layers;
 

@@ -1,8 +1,8 @@
 //! Runs that users saved with `bench --save` must open whole in every later release.
 //!
 //! `run.jsonl` is in version 1 of the format. The benchmark's fake worker wrote it, so **its times are
-//! made up, not measured**. `version-2.jsonl` has a line of each kind from a real run in version 2. Never
-//! edit either to follow a change.
+//! made up, not measured**. `version-2.jsonl` has a line of each kind from a real run in version 2. So has
+//! `real-layers.jsonl`, whose ranks shared a GPU. Never edit any of them to follow a change.
 
 use std::fs;
 use std::process::{Command, Output};
@@ -91,6 +91,24 @@ fn runs_with_whole_layers_and_async_tp_open_whole_and_are_drawn() {
         let read = records(&String::from_utf8(output.stdout).unwrap());
         assert_kept(&records(run).into(), &read.into());
         assert!(fs::read_to_string(&chart).unwrap().contains("Llama-3 70B"));
+    }
+}
+
+#[test]
+fn real_layers_open_whole_and_say_that_ranks_shared_a_gpu() {
+    let (run, chart) = (
+        include_str!("real-layers.jsonl"),
+        NamedTempFile::new().unwrap(),
+    );
+    // A user's options may have all the keys of a search's, and more.
+    let own = run.replace(r#""aggregate":false"#, r#""aggregate":false,"use_ce":true"#);
+    for run in [run, &own] {
+        let read = String::from_utf8(open(run.as_bytes(), &["--json"]).stdout).unwrap();
+        assert_kept(&records(run).into(), &records(&read).into());
+    }
+    let text = open(run.as_bytes(), &["--svg", path_of(&chart)]).stdout;
+    for shown in [text, fs::read(&chart).unwrap()] {
+        assert!(String::from_utf8_lossy(&shown).contains("the times mean nothing"));
     }
 }
 
