@@ -6,6 +6,9 @@ use crate::problem::Problem;
 
 /// No call is expected to have more rows.
 const MAX_ROWS: usize = 1 << 24;
+/// What overlap must be predicted to save. Near the break-even a call can take about this much longer than
+/// the model says, and it costs more CPU time too.
+const MIN_GAIN_US: f64 = 20.0;
 
 impl Problem {
     /// The fewest rows, to within a quarter, with which it is expected to gain by overlap. The
@@ -20,7 +23,7 @@ impl Problem {
                 ..*self
             };
             let times = Timeline::of(&Plan::best(&problem, hardware), hardware);
-            times.total_us < times.gemm_us + times.link_us + start_us
+            times.total_us + MIN_GAIN_US < times.gemm_us + times.link_us + start_us
         };
         // Slots of 4, 5, 6 and 7 times a power of two, from four rows up.
         let slots = (0..).flat_map(|power| (4..8).map(move |factor: usize| factor << power));
