@@ -15,6 +15,7 @@ from numbers_for_tests import (
     drawn,
     each_function,
     needs_gpu,
+    row_scales,
     scale,
 )
 
@@ -35,15 +36,34 @@ def test_small_calls_give_the_same_results_and_gradients(function, costed_group,
 
 
 @each_function
-@pytest.mark.parametrize("by_row", [False, True])
-def test_of_small_calls_in_fp8_only_an_all_gather_overlaps(function, by_row, costed_group, calls):
-    problem, scales = Problem(function), [scale(2), scale(0.25)]
+def test_of_small_calls_with_one_fp8_scale_only_an_all_gather_overlaps(
+    function, costed_group, calls
+):
+    problem = Problem(function)
     a, b = problem.a(E4M3), problem.b(E4M3)
-    if by_row:
-        scales = scales[0].expand(len(a), 1), scales[1].expand(1, problem.m)
-    result = function(a, b, costed_group, a_scale=scales[0], b_scale=scales[1])
+    result = function(a, b, costed_group, a_scale=scale(2), b_scale=scale(0.25))
     assert_same(result, problem.wanted / 2, torch.bfloat16)
     assert calls() == (function is GATHER)
+
+
+@each_function
+def test_no_small_call_with_row_scales_overlaps(function, costed_group, calls):
+    for leading, dim in (((RANKS,), 0), ((2, RANKS), 0 if function is REDUCE else 1)):
+        problem = Problem(function, leading, dim=dim)
+        given = problem.by_rows()
+        result = problem.run(given.pop("a"), given.pop("b"), costed_group, **given)
+        assert_same(result, problem.wanted, torch.bfloat16)
+        # A backward pass reads the gathered rows and their scales.
+        a, b = problem.a().requires_grad_(), problem.b().requires_grad_()
+        problem.check_backward(problem.run(a, b, costed_group, **given), a, b)
+    assert calls() == 0
+
+
+def test_a_rank_with_no_columns_passes_on_its_row_scales(costed_group, calls):
+    problem = Problem(GATHER, (RANKS,), m=48 * RANK)
+    scales = {"a_scale": row_scales(RANKS, 1, seed=RANK), "b_scale": scale(1)}
+    assert_same(GATHER(problem.a(), problem.b(), costed_group, **scales), problem.wanted)
+    assert calls() == 0
 
 
 @pytest.mark.parametrize("function", [GATHER, SCATTER], ids=lambda it: it.__name__)

@@ -162,9 +162,8 @@ class Product:
             return results
         _native.ledger().count(layer or described.weight_shape, _small.REASON)
         if operation == GATHER:
-            whole = as_matrix(results[1], dim) if len(results) > 1 else None
-            whole = _small.gathered(group, as_matrix(a, 0), whole)
-            _small.multiply(whole, stored, bias, as_matrix(results[0], dim))
+            matrices = [as_matrix(it, dim) for it in results]
+            _small.gather_and_multiply(group, as_matrix(a, 0), stored, matrices)
         else:
             _small.multiply_and_sum(
                 group, as_matrix(a, 0), stored, bias, as_matrix(results[0], dim)

@@ -12,13 +12,14 @@ REASON = "the call is too small to gain, and takes the process group's collectiv
 
 
 def takes(operation: str, stored: Operands) -> bool:
-    """Whether PyTorch multiplies these types as the library does. An all-gather in FP8 needs the
-    library's check of the ranks' scales."""
+    """Whether PyTorch multiplies these types as the library does. An all-gather with one FP8 scale
+    needs the library's check that the ranks' scales are equal."""
     a, b, result_type = stored.a, stored.b, stored.result_type()
     if stored.a_scale is None:
         return bool(result_type == a.dtype)
     types = torch.float8_e4m3fn, torch.float8_e4m3fn, torch.bfloat16
-    return operation != GATHER and (a.dtype, b.dtype, result_type) == types
+    has_types = (a.dtype, b.dtype, result_type) == types
+    return has_types and (operation != GATHER or stored.has_row_scales())
 
 
 def gathered(group: dist.ProcessGroup, part: Tensor, whole: Tensor | None = None) -> Tensor:
@@ -39,12 +40,26 @@ def multiply(a: Tensor, stored: Operands, bias: Tensor | None, out: Tensor) -> T
     _, b, a_scale, b_scale, _, _, use_fast_accum = stored
     if a_scale is None or b_scale is None:
         return torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
-    if a.shape[1] == 0:
+    if b.numel() == 0:
         return out.zero_() if bias is None else out.copy_(bias)
     a_scale, b_scale = a_scale.view(-1, 1), b_scale.view(1, -1)
     if a.is_cpu:
         return out.copy_(Operands(a, b, a_scale, b_scale, out.dtype, bias).multiply_in_fp8())
     return torch._scaled_mm(a, b, a_scale, b_scale, bias, None, out.dtype, use_fast_accum, out=out)
+
+
+def gather_and_multiply(
+    group: dist.ProcessGroup, a: Tensor, stored: Operands, results: list[Tensor]
+) -> None:
+    """The results are the product, and then all ranks' `a` and its scales if those are kept."""
+    product, whole, scales = (*results, None, None)[:3]
+    if stored.a_scale is None:
+        whole = gathered(group, a, whole)
+    else:
+        whole = _all_rows(group, a) if whole is None else whole
+        gathered(group, a.view(torch.uint8), whole.view(torch.uint8))  # Gloo has no FP8.
+        stored = stored._replace(a_scale=gathered(group, stored.a_scale.view(-1, 1), scales))
+    multiply(whole, stored, stored.bias, product)
 
 
 def multiply_and_sum(
