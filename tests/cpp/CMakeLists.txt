@@ -50,6 +50,12 @@ target_link_options(${program} PRIVATE LINKER:--export-dynamic-symbol=nvte_cubla
 target_link_libraries(${program} PRIVATE te_overlap_test_harness)
 target_compile_options(${program} PRIVATE -O0)
 
+# The stand-in for NCCL by itself, beside the library, where tests/pytorch looks for it.
+add_library(te_overlap_host_nccl MODULE host_nccl.cpp host_nccl_alone.cpp)
+target_include_directories(te_overlap_host_nccl PRIVATE .)
+target_link_libraries(te_overlap_host_nccl PRIVATE te_overlap::te_headers te_overlap_warnings)
+set_target_properties(te_overlap_host_nccl PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_BINARY_DIR}")
+
 # Most of a file's compile time goes to googletest's and CUDA's headers. A unity build parses them
 # once and is the fastest from cold. Otherwise they are precompiled, and an edit rebuilds one file.
 option(TE_OVERLAP_TESTS_UNITY "Compile the C++ tests as one unit" OFF)

@@ -31,6 +31,7 @@ pub use host::futex;
 pub use identity::{DeviceId, DeviceKind, GpuIdentity};
 pub use kernel::{Argument, Define, Grid, HostTwin, Kernel, Launcher};
 pub use kernel::{Program, Source, TensorMap, TiledTensor, Variant};
+pub use kernels::{Compare, Finding, FindingWords, Magnitudes, Rounding, Tolerance, Values};
 pub use kernels::{CompareScales, CopyColumns, FoldMax, HostOnly, Increment, Poison};
 pub use kernels::{ExchangeWords, PeerWords};
 pub use kernels::{ScaleFromAmax, Sum};

@@ -42,6 +42,12 @@ pub trait Gemm {
     fn fused_accumulation(&self) -> Option<Accumulation> {
         None
     }
+
+    /// False for a stand-in that copies its product from elsewhere, whatever A and B hold.
+    #[doc(hidden)]
+    fn multiplies(&self) -> bool {
+        true
+    }
 }
 
 /// How a GEMM adds up FP8 products.

@@ -124,6 +124,10 @@ impl CopyRows<'_> {
 }
 
 impl Gemm for CopyRows<'_> {
+    fn multiplies(&self) -> bool {
+        false
+    }
+
     fn run(&self, piece: &Operands, _sms: usize, stream: Stream) -> Result<()> {
         let first = (piece.b.rowwise.data - self.rows.rowwise.data) / self.rows.dtype.size();
         let from = self.rows.some_rows(&(first..first + piece.d.rows));

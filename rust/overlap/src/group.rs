@@ -9,6 +9,7 @@ use te_overlap_device::{Device, DeviceKind, Result, ensure, lock};
 use te_overlap_userbuffers::{self as userbuffers, FirstContact, OnFailure};
 
 use crate::bench_hooks::BenchHooks;
+use crate::check::in_flight::ScratchPool;
 use crate::executor::SideStreams;
 use crate::settings::{GemmChoice, Settings};
 use crate::staging::StagingPool;
@@ -24,6 +25,7 @@ const TRIAL_TILE_TIMEOUT: Duration = Duration::from_millis(250);
 pub struct Group {
     pub(crate) protocol: Arc<userbuffers::Group>,
     pub(crate) bench_hooks: Option<&'static dyn BenchHooks>,
+    pub(crate) check_memory: ScratchPool,
     settings: Settings,
     largest_staging: Mutex<Weak<StagingPool>>,
     /// By their priority.
@@ -74,6 +76,7 @@ impl Group {
         bench_hooks: Option<&'static dyn BenchHooks>,
     ) -> Arc<Self> {
         Arc::new(Self {
+            check_memory: ScratchPool::new(protocol.device().clone()),
             protocol,
             bench_hooks,
             settings,
@@ -88,6 +91,7 @@ impl Group {
         let settings = Settings {
             on_failure: OnFailure::Nan,
             first_contact: FirstContact::Off,
+            check: None,
             timeout: Some(TRIAL_TIMEOUT),
             tile_timeout: TRIAL_TILE_TIMEOUT,
             finest_cuts: true,

@@ -1,5 +1,6 @@
 //! The settings, and the environment variables that give them.
 
+use std::num::NonZeroU64;
 use std::time::Duration;
 
 use log::LevelFilter;
@@ -37,6 +38,8 @@ pub struct Settings {
     pub on_failure: OnFailure,
     /// `TE_OVERLAP_FIRST_CONTACT`.
     pub first_contact: FirstContact,
+    /// `TE_OVERLAP_CHECK`: one in so many calls is made again by NCCL and a library's GEMM.
+    pub check: Option<NonZeroU64>,
     /// `UB_TIMEOUT`; `None` waits for ever.
     pub timeout: Option<Duration>,
     /// Whether `UB_TIMEOUT` is set, and so outranks the timeout of the job's process group.
@@ -76,7 +79,7 @@ impl Default for Settings {
 }
 
 /// How many of [`Settings::variables`] all ranks must have the same values for.
-const SHARED_VARIABLES: usize = 6;
+const SHARED_VARIABLES: usize = 7;
 
 const DEVICES: &[(&str, Option<DeviceKind>)] = &[
     ("auto", None),
@@ -157,6 +160,7 @@ impl Settings {
             multicast: multicast && !forbidden,
             on_failure: choice("TE_OVERLAP_ON_FAILURE", FAILURES, &vars)?,
             first_contact: choice("TE_OVERLAP_FIRST_CONTACT", FIRST_CONTACTS, &vars)?,
+            check: vars.period("TE_OVERLAP_CHECK")?,
             timeout: timeout.unwrap_or(Some(DEFAULT_TIMEOUT)),
             has_own_timeout: timeout.is_some(),
             tile_timeout: Duration::from_millis(10),
@@ -194,7 +198,7 @@ impl Settings {
     }
 
     /// Each variable, with the value that stands for these settings.
-    pub fn variables(&self) -> [(&'static str, String); 14] {
+    pub fn variables(&self) -> [(&'static str, String); 15] {
         fn word<T: PartialEq>(table: &[(&str, T)], value: T) -> String {
             let entry = table.iter().find(|entry| entry.1 == value);
             entry.map_or("", |entry| entry.0).into()
@@ -204,6 +208,7 @@ impl Settings {
         let link = self.link_gbps.map(|gbps| gbps.to_string());
         let link = link.unwrap_or("by the topology".into());
         let timeout = self.timeout.map(|time| format!("{}s", time.as_secs_f64()));
+        let check = self.check.map_or(0, NonZeroU64::get);
         let first_contact = word(FIRST_CONTACTS, self.first_contact);
         [
             ("TE_OVERLAP_BACKEND", word(BACKENDS, self.backend)),
@@ -212,6 +217,7 @@ impl Settings {
             ("TE_OVERLAP_ON_FAILURE", word(FAILURES, self.on_failure)),
             ("TE_OVERLAP_ALL_GATHER", word(ALL_GATHERS, self.all_gather)),
             ("TE_OVERLAP_CUTS", word(CUTS, self.finest_cuts)),
+            ("TE_OVERLAP_CHECK", check.to_string()),
             // Ranks must agree on those above, and may differ in the rest.
             ("TE_OVERLAP_COST_MODEL", cost_model),
             ("TE_OVERLAP_DEVICE", word(DEVICES, self.device)),
@@ -285,6 +291,22 @@ mod tests {
     }
 
     #[test]
+    fn the_check_takes_a_number_of_calls_or_a_switch() {
+        let period = |text| with(&[("TE_OVERLAP_CHECK", text)]).map(|it| it.check.map(u64::from));
+        for (texts, expected) in [
+            (["", "0", "OFF", "false"], None),
+            (["1", "on", "True", "'yes'"], Some(1)),
+            (["1000", " 1000\r", "\"1000\"", "+1000"], Some(1000)),
+        ] {
+            assert_eq!(texts.map(|text| period(text).unwrap()), [expected; 4]);
+        }
+        for text in ["-1", "0.01", "1,000", "10%", "often"] {
+            let error = period(text).unwrap_err().to_string();
+            assert!(error.contains("a whole number"), "{error}");
+        }
+    }
+
+    #[test]
     fn log_levels_go_by_pythons_names_too() {
         let level = |text| with(&[("TE_OVERLAP_LOG", text)]).unwrap().log;
         assert_eq!(level("WARNING"), LevelFilter::Warn);
@@ -297,7 +319,7 @@ mod tests {
 
         #[test]
         fn any_value_is_taken_or_refused_by_name(
-            name in "UB_TIMEOUT|UB_SKIPMC|NVTE_EXT_MARGIN_SM|TE_OVERLAP_(DEVICE|BACKEND|SHARING|LINK_GBPS|LOG)",
+            name in "UB_TIMEOUT|UB_SKIPMC|NVTE_EXT_MARGIN_SM|TE_OVERLAP_(DEVICE|BACKEND|SHARING|LINK_GBPS|LOG|CHECK)",
             value in r"[-+ ]?[0-9]{0,22}\.?[0-9]{0,3}(e-?[0-9]{1,3})? ?(ms|s|m|h)?|\PC{0,8}",
         ) {
             if let Err(error) = with(&[(&name, &value)]) {

@@ -161,7 +161,7 @@ impl Problem {
 
     /// Whether an all-gather may leave the peers' rows in [`Space::Copy`] alone. A caller that does
     /// not fill the buffer does not read it either.
-    pub(crate) fn may_bypass_buffer(&self) -> bool {
+    pub fn may_bypass_buffer(&self) -> bool {
         self.operation == Operation::GatherGemm && self.local.keep_copy && self.local.fill_slot
     }
 

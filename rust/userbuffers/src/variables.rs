@@ -3,6 +3,7 @@
 //! Case, white space and quotes around a value do not count, and each of `SYNONYMS` stands for its
 //! word. `python/te_overlap/_settings.py` has the same rule, and a test holds the two together.
 
+use std::num::NonZeroU64;
 use std::time::Duration;
 
 use te_overlap_device::{Error, Result};
@@ -70,6 +71,16 @@ impl Variables<'_> {
     /// Off by default.
     pub fn switch(&self, name: &str) -> Result<bool> {
         self.choice(name, &[("on", true), ("off", false)], false)
+    }
+
+    /// One in how many calls; `None` for none. As a switch it stands for all of them.
+    pub fn period(&self, name: &str) -> Result<Option<NonZeroU64>> {
+        let expected = "a whole number N, for one call in every N, or 0 for none";
+        let number = |text: &str| text.parse().ok().map(NonZeroU64::new);
+        match self.switch(name) {
+            Ok(is_on) => Ok(is_on.then_some(NonZeroU64::MIN)),
+            Err(_) => self.value(name, expected, number, None),
+        }
     }
 
     /// `None` if it is not set, and `Some(None)` for no limit.

@@ -227,14 +227,14 @@ void nvte_cublas_gemm(NVTETensor A, NVTETensor B, NVTETensor D, NVTETensor bias,
                       NVTETensor workspace, bool accumulate, bool use_split_accumulator,
                       int math_sm_count, cudaStream_t stream) {
   namespace test = te_overlap::test;
-  if (test::on_gpu()) {
-    return test::real_te_gemm()(A, B, D, bias, pre_gelu_out, transa, transb, grad, workspace,
-                                accumulate, use_split_accumulator, math_sm_count, stream);
-  }
   const test::TeGemmCall call = {
       A,      B,    D,         bias,       pre_gelu_out,          transa,
       transb, grad, workspace, accumulate, use_split_accumulator, math_sm_count,
       stream};
   if (test::observer()) test::observer()(call);
+  if (test::on_gpu()) {
+    return test::real_te_gemm()(A, B, D, bias, pre_gelu_out, transa, transb, grad, workspace,
+                                accumulate, use_split_accumulator, math_sm_count, stream);
+  }
   test::multiply_on_the_cpu(call);
 }

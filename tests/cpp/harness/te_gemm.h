@@ -28,7 +28,7 @@ struct TeGemmCall {
   cudaStream_t stream;
 };
 
-// While it lives, `observe` sees each call on the host device before it is computed, and may throw.
+// While it lives, `observe` sees each call before it is computed, and may throw.
 class TeGemmObserver {
  public:
   explicit TeGemmObserver(std::function<void(const TeGemmCall &)> observe);

@@ -7,6 +7,7 @@ use te_overlap_device::{
     Address, CopyColumns, DType, Device, DeviceKind, FoldMax, Kernel, Poison, Result,
     ScaleFromAmax, Sum,
 };
+use te_overlap_device::{Compare, Magnitudes, Rounding, Tolerance, Values};
 
 use crate::common::Buffer;
 use crate::on_gpu;
@@ -236,6 +237,93 @@ fn columns_from_several_blocks() {
                 13, 14, 15, 24, 25, 26, 27, 28, 29, 30, 31, 40, 41, 77, 78, 79
             ]
         );
+        Ok(())
+    });
+}
+
+const EVERY_FLOAT: [DType; 5] = [
+    DType::F32,
+    DType::F16,
+    DType::Bf16,
+    DType::E4M3,
+    DType::E5M2,
+];
+
+#[test]
+#[ignore = "needs a GPU"]
+fn magnitudes_and_tolerances() {
+    const COUNT: usize = 1000;
+    on_gpu(|gpu| {
+        for dtype in EVERY_FLOAT {
+            // A scale, the bounds and the values, of which the first is NaN.
+            let mut before = elements(DType::F32, 1 + COUNT);
+            let first_value = before.len();
+            before.extend(elements(dtype, COUNT));
+            before[first_value..][..dtype.size()].fill(0xff);
+            let values = |start: Address| Values {
+                scale: start,
+                ..Values::new(start + first_value, COUNT, dtype)
+            };
+            let unsigned = compare(gpu, &before, |start| Magnitudes {
+                from: values(start),
+                to: start + first_value,
+            })?;
+            assert_ne!(unsigned, before);
+            let rounding = Rounding {
+                growth: 0.3,
+                relative: 0.01,
+                absolute: 1e-4,
+                smallest: 1e-3,
+                largest: 8.0,
+            };
+            let after = compare(gpu, &before, |start| Tolerance {
+                values: values(start),
+                bounds: start + 4,
+                rounding,
+            })?;
+            assert_eq!(after[4..8], f32::INFINITY.to_ne_bytes());
+        }
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn comparisons_find_the_first_wrong_element() {
+    const COUNT: usize = 1000;
+    // The finding, the scratch word, an alarm that has sounded, and then the bounds.
+    const BOUNDS: usize = 64;
+    on_gpu(|gpu| {
+        for (dtype, is_bounded) in EVERY_FLOAT
+            .into_iter()
+            .flat_map(|it| [(it, true), (it, false)])
+        {
+            let mut actual = [1.0; COUNT];
+            (actual[100], actual[700], actual[900]) = (1.25, f32::NAN, 2.0);
+            let mut before = vec![0; BOUNDS];
+            before[56] = 1;
+            before.extend([0.3_f32.to_ne_bytes(); COUNT].concat());
+            let (first_value, bytes) = (before.len(), COUNT * dtype.size());
+            before.resize(first_value + 2 * bytes, 0);
+            dtype.encode(&[actual, [1.0; COUNT]].concat(), &mut before[first_value..]);
+            if is_bounded {
+                // The bits of a NaN that has been divided differ between the devices.
+                before[BOUNDS + 4 * 700..][..4].copy_from_slice(&f32::INFINITY.to_ne_bytes());
+            }
+            let after = compare(gpu, &before, |start| Compare {
+                actual: Values::new(start + first_value, COUNT, dtype),
+                expected: start + first_value + bytes,
+                bounds: if is_bounded { start + BOUNDS } else { 0 },
+                scratch: start + 48,
+                finding: start,
+                tag: 5,
+                call: 6,
+                alarm: start + 56,
+                holds_for_ever: false,
+            })?;
+            let index: u64 = if is_bounded { 900 } else { 100 };
+            assert_eq!(after[..24], [5, 6, index].map(u64::to_ne_bytes).concat());
+        }
         Ok(())
     });
 }

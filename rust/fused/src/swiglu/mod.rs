@@ -112,7 +112,19 @@ impl Swiglu {
         &self.result
     }
 
-    pub(crate) fn is_forward(&self) -> bool {
+    /// The same pass on another `product`, into another `result`.
+    ///
+    /// # Safety
+    /// As [`forward`](Self::forward), and `product` must be like this one's.
+    pub unsafe fn on(&self, product: Address, result: RawTensor) -> Result<Self> {
+        let raw = |it: Matrix, address| RawTensor::new(address, it.rows, it.columns, it.dtype);
+        let gate_up = self.incoming.map_or(product, |_| self.gate_up.address);
+        let incoming = self.incoming.map(|incoming| raw(incoming, product));
+        Self::checked(raw(self.gate_up, gate_up), incoming, result)
+    }
+
+    /// False for the backward pass.
+    pub fn is_forward(&self) -> bool {
         self.incoming.is_none()
     }
 

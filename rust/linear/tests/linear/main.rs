@@ -6,6 +6,8 @@ mod rank;
 mod reference;
 mod results;
 mod schedules;
+#[path = "../../../overlap/tests/common/stand_in.rs"]
+mod stand_in;
 mod swiglu;
 #[path = "../../../overlap/examples/mlp/threads.rs"]
 mod threads;

@@ -1,6 +1,7 @@
 //! One rank's device and buffers.
 
-use std::sync::Arc;
+use std::num::NonZeroU64;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use te_overlap::engine::Engine;
@@ -38,14 +39,24 @@ pub struct Rank {
 impl Rank {
     /// It plans for GEMMs whose time is their arithmetic alone, on a link of this speed.
     pub fn new(bootstrap: &dyn Bootstrap, link_gbps: f64) -> Self {
-        Self::choosing(bootstrap, link_gbps, GemmChoice::Auto)
+        Self::choosing(bootstrap, link_gbps, GemmChoice::Auto, false)
     }
 
-    pub fn choosing(bootstrap: &dyn Bootstrap, link_gbps: f64, gemm: GemmChoice) -> Self {
+    pub fn choosing(
+        bootstrap: &dyn Bootstrap,
+        link_gbps: f64,
+        gemm: GemmChoice,
+        is_checked: bool,
+    ) -> Self {
         let device = open_device(Some(DeviceKind::Host), 0).unwrap();
         let mut settings = Settings::default();
         (settings.timeout, settings.link_gbps) = (Some(Duration::from_secs(60)), Some(link_gbps));
         settings.gemm = gemm;
+        if is_checked {
+            static LOADED: Once = Once::new();
+            LOADED.call_once(|| crate::stand_in::load_nccl("../../overlap/tests/paths"));
+            settings.check = Some(NonZeroU64::MIN);
+        }
         settings.cost_model = Some(
             "sm_gflops=5,tile_bytes=0.001,idle_loss=0.001"
                 .parse::<Fit>()

@@ -159,6 +159,8 @@ fn delayed_scaling_gets_each_ranks_own_amax() {
 enum Moves {
     None,
     All,
+    /// All, with every call under the check in flight.
+    Checked,
     /// fc2's wgrad runs by itself, after its buffer has been overwritten.
     Evicted,
     /// All, in a graph, whose first replay is what counts.
@@ -168,7 +170,12 @@ enum Moves {
 /// All ranks' gradients of a transformer layer's four linears.
 fn transformer_gradients(fp8: Option<Fp8>, moves: Moves) -> Vec<Vec<Vec<f32>>> {
     threads::run(2, |bootstrap| {
-        let rank = Rank::new(bootstrap, LINK_GBPS);
+        let rank = Rank::choosing(
+            bootstrap,
+            LINK_GBPS,
+            te_overlap::GemmChoice::Auto,
+            moves == Moves::Checked,
+        );
         let [qkv, proj, fc1, mut fc2] = [
             (Column, [16, 32]),
             (Row, [32, 16]),
@@ -262,7 +269,7 @@ const LINK_GBPS: f64 = 0.01;
 fn moved_work_changes_no_bit() {
     for fp8 in formats() {
         let alone = transformer_gradients(fp8, Moves::None);
-        for moves in [Moves::All, Moves::Evicted, Moves::Captured] {
+        for moves in [Moves::All, Moves::Checked, Moves::Evicted, Moves::Captured] {
             assert!(transformer_gradients(fp8, moves) == alone, "{fp8:?}");
         }
     }

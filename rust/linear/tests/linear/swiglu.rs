@@ -2,6 +2,7 @@
 
 use std::iter::zip;
 
+use te_overlap::GemmChoice::{Fused, Library};
 use te_overlap::{Array, DType, GemmChoice};
 use te_overlap_linear::Parallelism::{Column, Row};
 use te_overlap_linear::{
@@ -13,9 +14,19 @@ use crate::rank::Rank;
 use crate::{CURRENT, fp8, plain, threads};
 
 /// Each rank's output and gradients, and the amax of fc1's gradient. With no `gemms` the SwiGLU is the prologue.
-fn mlp(fp8: Option<Fp8>, is_trained: bool, gemms: Option<GemmChoice>) -> Vec<[Vec<f32>; 5]> {
+fn mlp(
+    fp8: Option<Fp8>,
+    is_trained: bool,
+    gemms: Option<GemmChoice>,
+    is_checked: bool,
+) -> Vec<[Vec<f32>; 5]> {
     threads::run(2, |bootstrap| {
-        let rank = Rank::choosing(bootstrap, 1.0, gemms.unwrap_or(GemmChoice::Auto));
+        let rank = Rank::choosing(
+            bootstrap,
+            1.0,
+            gemms.unwrap_or(GemmChoice::Auto),
+            is_checked,
+        );
         let (function, is_gated) = (Function::Silu, true);
         let prologue = gemms
             .is_none()
@@ -81,14 +92,16 @@ fn mlp(fp8: Option<Fp8>, is_trained: bool, gemms: Option<GemmChoice>) -> Vec<[Ve
 fn the_gemms_give_the_prologues_results() {
     for fp8 in [None, Some(fp8(Scaling::Delayed)), Some(fp8(CURRENT))] {
         for is_trained in [true, false] {
-            let fused = mlp(fp8, is_trained, Some(GemmChoice::Fused));
-            assert!(
-                fused == mlp(fp8, is_trained, Some(GemmChoice::Library)),
-                "{fp8:?}"
-            );
+            let fused = mlp(fp8, is_trained, Some(Fused), false);
+            for (gemms, is_checked) in [(Library, false), (Library, true), (Fused, true)] {
+                assert!(
+                    fused == mlp(fp8, is_trained, Some(gemms), is_checked),
+                    "{fp8:?}"
+                );
+            }
             // The prologue takes its amax and casts with no rounding to 16 bits, so FP8 rounds otherwise.
             let tolerance = if fp8.is_some() { 0.06 } else { 0.001 };
-            for (found, wanted) in zip(fused.concat(), mlp(fp8, is_trained, None).concat()) {
+            for (found, wanted) in zip(fused.concat(), mlp(fp8, is_trained, None, false).concat()) {
                 let error: f32 = zip(&found, &wanted).map(|(a, b)| (a - b).powi(2)).sum();
                 let size: f32 = wanted.iter().map(|it| it * it).sum();
                 assert!(

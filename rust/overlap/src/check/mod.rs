@@ -13,6 +13,7 @@ mod burst;
 mod crowding;
 mod exercise;
 pub(crate) mod first_contact;
+pub(crate) mod in_flight;
 mod layer;
 mod spec;
 mod values;

@@ -21,6 +21,7 @@ use te_overlap_userbuffers::{Bootstrap, Path, Window, refuse};
 
 use crate::capacity::{BufferShape, Buffers, Capacity};
 use crate::check::first_contact;
+use crate::check::in_flight::{Check, Checker};
 use crate::errors::on_error;
 pub use crate::executor::SideWork;
 use crate::executor::{Execution, Executor, Fusion, Lanes, Planned, Plans};
@@ -118,6 +119,8 @@ pub struct Engine {
     pub(crate) words: Words,
     pub(crate) window: Window,
     account: Account,
+    /// There under `TE_OVERLAP_CHECK`.
+    checker: Option<Arc<Checker>>,
     hardware: Hardware,
     group: Arc<Group>,
 }
@@ -155,6 +158,12 @@ impl Engine {
             Some(bench_hooks) => bench_hooks.window(&group.protocol, words.end())?,
             None => first_contact::connect(group, bootstrap, words.end(), &terms)?,
         };
+        let period = group
+            .settings()
+            .check
+            .filter(|_| group.bench_hooks.is_none());
+        let checker = period.map(|period| Checker::new(period, &window, bootstrap));
+        let checker = checker.transpose()?;
         let mut hardware = window.hardware();
         if window.path().transport == Transport::Messages && hardware.sms > 2 * NCCL_SMS {
             hardware.sms -= NCCL_SMS;
@@ -185,6 +194,7 @@ impl Engine {
             growing: None,
             words,
             account: Account::default(),
+            checker,
             window,
             hardware,
             group: group.clone(),
@@ -271,6 +281,7 @@ impl Engine {
             if let Some(space) = &space {
                 call.buffers.staging = space.memory.address();
             }
+            let check = self.admit_to_check(&mut call)?;
             let planned = self.plan(&mut state, &call, gemm)?;
             let execution = Execution {
                 side_work,
@@ -282,11 +293,19 @@ impl Engine {
                 None if self.growing.is_none() && planned.fused.is_none() => [None, None],
                 None => [None, Some(self.turns.take(stream, call.capture)?)],
             };
+            (check.iter()).try_for_each(|check| check.before(&execution, stream))?;
             state.executor.begin(&execution, sources, stream)?;
-            let finished = state.executor.finish(&execution, stream);
+            let finished = (state.executor.finish(&execution, stream))
+                .and_then(|()| check.map_or(Ok(()), |check| check.after(&execution, stream)));
             end_turns(turns, stream).map_err(|error| execution.fail(&error))?;
             finished.and_then(|()| self.check_finished()).map(|()| true)
         })
+    }
+
+    /// The call's check, if its turn has come.
+    fn admit_to_check(&self, call: &mut Call) -> Result<Option<Check>> {
+        let admit = |checker: &Arc<Checker>| checker.admit(call, &self.group.check_memory);
+        self.checker.as_ref().map_or(Ok(None), admit)
     }
 
     /// One of the group's staging spaces, if the call is a sum on a fixed buffer.

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use te_overlap_device::{Result, Stream, ensure, lock};
 
 use super::{Engine, Label, Work, check_may_grow, end_turns};
+use crate::check::in_flight::Check;
 use crate::executor::Planned;
 use crate::request::Call;
 
@@ -18,7 +19,7 @@ use crate::request::Call;
 pub struct Pending<'a> {
     engine: Arc<Engine>,
     /// `None` once it has been finished.
-    begun: Option<(Call<'a>, Planned)>,
+    begun: Option<(Call<'a>, Planned, Option<Check>)>,
     stream: Stream<'a>,
 }
 
@@ -46,12 +47,15 @@ impl Engine {
                 call.buffers.staging = staging.address();
                 self.order_among_sums(&call, stream)?;
             }
+            let check = self.admit_to_check(&mut call)?;
             let planned = self.plan(&mut state, &call, None)?;
-            (state.executor).begin(&self.execution(&call, &planned, None), &[], stream)?;
+            let execution = self.execution(&call, &planned, None);
+            (check.iter()).try_for_each(|check| check.before(&execution, stream))?;
+            state.executor.begin(&execution, &[], stream)?;
             self.is_pending.store(true, SeqCst);
             Ok(Pending {
                 engine: self.clone(),
-                begun: Some((call, planned)),
+                begun: Some((call, planned, check)),
                 stream,
             })
         })
@@ -77,7 +81,7 @@ impl Pending<'_> {
     }
 
     fn finish_once(&mut self) -> Result<()> {
-        let (engine, Some((call, planned))) = (&self.engine, self.begun.take()) else {
+        let (engine, Some((call, planned, check))) = (&self.engine, self.begun.take()) else {
             return Ok(());
         };
         let (executor, stream) = (&mut lock(&engine.state).executor, self.stream);
@@ -89,6 +93,7 @@ impl Pending<'_> {
                 "a graph's capture has started or ended between its begin and its finish"
             );
             executor.finish(&execution, stream)?;
+            (check.iter()).try_for_each(|check| check.after(&execution, stream))?;
             engine.order_among_sums(&call, stream)
         };
         queue_rest().map_err(|error| execution.fail(&error))?;

@@ -42,7 +42,7 @@ pub(crate) struct Execution<'a> {
 }
 
 impl Execution<'_> {
-    pub(super) fn device(&self) -> &dyn Device {
+    pub fn device(&self) -> &dyn Device {
         &**self.window.group().device()
     }
 

@@ -53,7 +53,9 @@ pub(crate) struct Call<'a> {
     pub results: SmallVec<[Range<Address>; 6]>,
     /// How a GEMM reads the gathered bytes: whether as their transpose, and with which block scales.
     pub(super) reading: (bool, Option<BlockScales>),
-    pub(super) label: Label<'a>,
+    pub label: Label<'a>,
+    /// Whether the check in flight makes it again.
+    pub is_checked: bool,
 }
 
 impl Call<'_> {
@@ -87,7 +89,7 @@ impl Call<'_> {
                 Scales::PerRank | Scales::Equal => 1,
                 Scales::Blocks(bytes) => 1 + bytes,
             },
-            is_transposed.into(),
+            usize::from(is_transposed) + 2 * usize::from(self.is_checked),
             block_scales.map_or(0, |layout| 1 + layout as usize),
         ]);
         match self.label {
@@ -131,6 +133,9 @@ impl fmt::Display for Call<'_> {
             Scales::None => {}
             Scales::PerRank | Scales::Equal => write!(f, ", with a scale")?,
             Scales::Blocks(bytes) => write!(f, ", with {bytes} bytes of scales")?,
+        }
+        if self.is_checked {
+            write!(f, ", checked")?;
         }
         self.label.fmt(f)
     }

@@ -149,6 +149,7 @@ impl<'a> Context<'_, 'a> {
             results,
             reading: (false, None),
             label: self.label,
+            is_checked: false,
         }
     }
 

@@ -33,6 +33,11 @@ impl Pieces {
         }
     }
 
+    /// Other operands of the same shapes and formats, to be cut alike.
+    pub fn with(&self, all: RawOperands) -> Self {
+        Self::new(all, self.run_rows, self.room.clone())
+    }
+
     /// Where the GEMM can be cut if B is one matrix, and a slot has `slot_rows`.
     pub fn grain(&self, slot_rows: usize) -> Grain {
         let operands = &self.all;

@@ -3,6 +3,7 @@
 
 mod captured_sums;
 mod first_contact;
+mod in_flight;
 mod late_reports;
 mod pending;
 mod processes;

@@ -9,7 +9,6 @@ use te_overlap_plan::Peers;
 
 use super::link::Link;
 use super::rendezvous::Rendezvous;
-use crate::config::Backend;
 use crate::group::Group;
 use crate::nccl::{Communicator, Exchange, MIN_PATIENCE, Nccl};
 use crate::process::{all_alive, all_survive};
@@ -17,12 +16,12 @@ use crate::process::{all_alive, all_survive};
 const TICK: Duration = Duration::from_millis(25);
 
 /// Takes three rounds. All of a group's objects share one communicator. `why` is what ruled out
-/// shared memory.
+/// shared memory, if NCCL has not been asked for.
 pub(super) fn connect(
     group: &Group,
     rendezvous: &mut Rendezvous,
     link: &Link,
-    why: &str,
+    why: Option<String>,
 ) -> Result<Arc<Communicator>> {
     let (rank, ranks) = (group.rank(), group.ranks());
     let mut latest = lock(&group.communicator);
@@ -55,7 +54,7 @@ pub(super) fn connect(
     let greeted = rendezvous.confirm("greeting its peers over NCCL", greeted);
     greeted.inspect_err(|_| *latest = None)?;
 
-    if is_first_time && rank == 0 && group.config.backend != Backend::Nccl {
+    if let Some(why) = why.filter(|_| is_first_time && rank == 0) {
         let first = &link.peers[0].identity;
         log::warn!(
             "using NCCL, as the {ranks} ranks do not map each other's memory ({why}). Seen by {first}"

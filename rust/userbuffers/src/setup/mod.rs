@@ -70,6 +70,22 @@ pub(crate) fn connect(
     )))
 }
 
+/// See [`Window::connect_by_nccl`](crate::Window::connect_by_nccl).
+pub(crate) fn connect_by_nccl(
+    group: &Group,
+    bootstrap: &mut dyn Bootstrap,
+    bytes: usize,
+) -> Result<Link> {
+    let layout = Layout::new(bytes, group.ranks())?;
+    let rendezvous = &mut Rendezvous::new(bootstrap, group, &[])?;
+    let (mut link, _) = sharing::map_buffers(group, rendezvous, layout, None, false)?;
+    if group.ranks() > 1 {
+        link.communicator = Some(messages::connect(group, rendezvous, &link, None)?);
+        link.path.transport = Transport::Messages;
+    }
+    Ok(link)
+}
+
 /// The ways to try, in order. `None` maps nothing.
 fn ways(group: &Group) -> Vec<Option<Sharing>> {
     let mut ways = Vec::from([Sharing::Descriptor, Sharing::Fabric, Sharing::Ipc].map(Some));
@@ -138,7 +154,8 @@ fn first_way_that_works(
             if group.config.backend == Backend::Userbuffers {
                 break;
             }
-            let connected = messages::connect(group, rendezvous, &link, &declined.reasons());
+            let why = (group.config.backend != Backend::Nccl).then(|| declined.reasons());
+            let connected = messages::connect(group, rendezvous, &link, why);
             link.communicator = declined.note("nccl", connected)?;
             if link.communicator.is_none() {
                 break;

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
-use te_overlap_device::{Address, Mapping, Memory, Word};
+use te_overlap_device::{Address, FindingWords, Mapping, Memory, Word};
 use te_overlap_plan::Phase;
 
 use super::flags::{flag_offset, flags_bytes};
@@ -47,6 +47,8 @@ pub(crate) struct Row {
     /// The number that its latest skipped call would have had, or 0.
     pub latest_skipped: AtomicU64,
     pub total_skipped: AtomicU64,
+    /// The first wrong element that one of its kernels has found.
+    pub finding: FindingWords,
     /// Its part in an [exchange of words](crate::Window::exchange_words).
     pub shared: AtomicU32,
     /// A kernel sets it to have the watchdog log a warning.

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, Once, OnceLock};
 use std::time::Duration;
 
 use lru::LruCache;
-use te_overlap_device::{Address, Result, SideChannel, futex, lock};
+use te_overlap_device::{Address, Finding, Result, SideChannel, futex, lock};
 use te_overlap_plan::Peers;
 
 use super::tags::{Tag, Tags};
@@ -51,6 +51,8 @@ pub(crate) struct Monitor {
     /// What to log if a kernel sets the warning word on the page.
     pub warning: OnceLock<String>,
     has_warned: Once,
+    /// Puts the finding on the page in words.
+    pub explain: OnceLock<Box<dyn Fn(Finding) -> String + Send + Sync>>,
 }
 
 /// How long a wait may last, and what the report then advises.
@@ -134,6 +136,7 @@ impl Monitor {
             tags: Tags::new(),
             warning: OnceLock::new(),
             has_warned: Once::new(),
+            explain: OnceLock::new(),
         }
     }
 
@@ -220,13 +223,22 @@ impl Monitor {
         self.peers.get(word.checked_sub(1)?)
     }
 
-    /// The report of a failure that another rank has found.
+    /// The report of a wrong element that one of this rank's kernels has found.
+    fn finding(&self) -> Option<String> {
+        let explanation = self.explain.get()?(self.signals.row().finding.read()?);
+        Some(format!("{explanation}. Seen by {}", self.name()))
+    }
+
+    /// The report of a failure that another rank or a kernel has found.
     pub fn relayed(&self) -> Option<String> {
         let from_afar = || {
             let finder = &self.far_alarm()?.identity;
             Some(finder.who("has found a failure") + ". Its own output says which")
         };
-        let cause = self.signals.page.alarm().or_else(from_afar)?;
+        // After any other failure, results are wrong as a matter of course.
+        let Some(cause) = self.signals.page.alarm().or_else(from_afar) else {
+            return self.finding();
+        };
         let stopped = self.position(self.wait_of(self.rank()).as_ref());
         Some(format!("{cause}. That has stopped {stopped}"))
     }

@@ -7,7 +7,7 @@ mod trust;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use te_overlap_device::{Address, Error, Result, lock};
+use te_overlap_device::{Address, Error, Finding, Result, lock};
 use te_overlap_plan::Hardware;
 
 use crate::group::Group;
@@ -41,6 +41,13 @@ impl Window {
         setup::connect(group, bootstrap, bytes, terms).map(|link| Self::new(group, link))
     }
 
+    /// A second window of the same object, whose ranks reach each other through NCCL alone. All ranks
+    /// make it together.
+    pub fn connect_by_nccl(&self, bootstrap: &mut dyn Bootstrap, bytes: usize) -> Result<Self> {
+        let link = setup::connect_by_nccl(&self.group, bootstrap, bytes)?;
+        Ok(Self::numbered(&self.group, link, self.number()))
+    }
+
     /// A window with no peers, for benchmarks: each signal comes back as the matching one of a peer,
     /// and every peer's buffer is said to be at `peers`.
     ///
@@ -51,7 +58,10 @@ impl Window {
     }
 
     fn new(group: &Arc<Group>, link: Link) -> Self {
-        let object = group.objects.fetch_add(1, SeqCst);
+        Self::numbered(group, link, group.objects.fetch_add(1, SeqCst))
+    }
+
+    fn numbered(group: &Arc<Group>, link: Link, object: u64) -> Self {
         let mut monitor = Monitor::new(link.signals.clone(), object, link.peers.clone());
         monitor.communicator = link.communicator.clone();
         let (name, monitor) = (monitor.name(), Arc::new(monitor));
@@ -134,6 +144,17 @@ impl Window {
         self.monitor.warning.get_or_init(text);
         let signals = &self.link.signals;
         signals.page.address_of(&signals.row().warning)
+    }
+
+    /// Where one of this rank's kernels may leave a [`Finding`], on the page.
+    pub fn finding_words(&self) -> Address {
+        let signals = &self.link.signals;
+        signals.page.address_of(&signals.row().finding)
+    }
+
+    /// Has the watchdog fail the group on a finding, with the report that `explain` gives.
+    pub fn explain_findings(&self, explain: impl Fn(Finding) -> String + Send + Sync + 'static) {
+        self.monitor.explain.get_or_init(|| Box::new(explain));
     }
 
     /// As [`Group::check`], and it sees a peer's alarm before the watchdog does.
