@@ -52,7 +52,7 @@ print(te_overlap.report("json"))
 def test_only_the_first_rank_sums_up_and_no_forked_child(te):
     code = JOB + "call(fc1, 40, 3), call(fc2, 80)\nif os.fork(): os.wait()"
     assert run(te, code, RANK=0).stderr.splitlines() == [
-        "te-overlap: no call was overlapped",
+        "te-overlap: no call was overlapped on rank 0",
         f"te-overlap: 4 not overlapped in fc1, fc2: {TOO_MANY}",
     ]
     for quiet in ({"RANK": 8}, {"TE_OVERLAP_REPORT": "off"}, {"TE_OVERLAP_LOG": "error"}):

@@ -55,6 +55,10 @@ class Case:
     """The tokens of a forward pass under no_grad that follows each step."""
     warning: str | None = None
     """Part of the one warning that the group must print. Without it there must be none."""
+    layers: dict | None = None
+    """Each step's counts in `te_overlap.report()`, as `reported` gives them."""
+    late_layer: str | None = None
+    """The layer in which that report must have rank 0 waiting for a slow rank 1."""
     report: str | None = None
     """Part of the report with which the job must end."""
     hazard: str | None = None
@@ -75,6 +79,18 @@ def passes(linears, *, moved=0, alone=0, early=0, copied=0, swiglu=0):
         "copy out of a buffer": copied,
         "SwiGLU": swiglu,
     }
+
+
+LEFT = "not overlapped"
+
+
+def reported(overlapped, left=0):
+    """Of so many passes through one of Megatron's layers, forward and backward."""
+    column = "all-gather + GEMM", "bulk all-gather", "bulk reduce-scatter"
+    row = "GEMM + reduce-scatter", "all-gather + GEMM"
+    operations = {"qkv": column, "proj": row, "fc1": column, "fc2": row}
+    counts = {(name, it): overlapped for name, its in operations.items() for it in its}
+    return counts | {(name, LEFT): left for name in operations if left}
 
 
 def _drawn_lengths(count):
@@ -135,13 +151,16 @@ def _llama(calls, paths, config=(), **others):
 
 CASES = {
     # No case sets UB_SKIPMC, so on a GPU without multicast each of them shows that none is needed.
-    "full_length": Case(2 * LAYER, passes(8)),
+    "full_length": Case(2 * LAYER, passes(8), layers=reported(2)),
     "fewer_tokens": Case(6 * LAYER, passes(24), tokens=(CAPACITY - 128, CAPACITY, 256)),
     "odd_shares": Case(4 * LAYER, passes(16), tokens=(2, 518), batch=1),
     "packed": Case(4 * LAYER, tokens=(760, 1000), batch=1, packed=True),
     "prompt": Case(2 * LAYER + 2 * FORWARD, {"forward": 16}, prompt=64),
     "more_tokens": Case(
-        2 * LAYER, tokens=(CAPACITY + 256, 512, 2 * CAPACITY), warning="TE_OVERLAP_MAX_TOKENS"
+        2 * LAYER,
+        tokens=(CAPACITY + 256, 512, 2 * CAPACITY),
+        warning="TE_OVERLAP_MAX_TOKENS",
+        layers=reported(2, left=4),
     ),
     "raised_capacity": Case(
         4 * LAYER, tokens=(CAPACITY + 256, 512), environment={"TE_OVERLAP_MAX_TOKENS": "1280"}
@@ -150,6 +169,17 @@ CASES = {
         4 * (LAYER + FORWARD), {"forward": 32}, tokens=(768, 512), config=RECOMPUTE
     ),
     "cuda_graphs": Case(8 * LAYER, tokens=(CAPACITY, 512, 640, CAPACITY), change="capture_graphs"),
+    "slow_rank": Case(2 * LAYER, change="delay_fc2", layers=reported(2), late_layer="fc2"),
+    # One of the two graphs has more tokens than the buffers hold.
+    "slow_rank_in_cuda_graphs": Case(
+        2 * LAYER,
+        tokens=(CAPACITY, 512),
+        capacity=512,
+        change="delay_graphs",
+        warning="TE_OVERLAP_MAX_TOKENS",
+        layers=reported(2, left=2),
+        late_layer="qkv",
+    ),
     "ring_reduce_scatter": Case(
         4 * (LAYER - 2),
         tokens=(768, 512),

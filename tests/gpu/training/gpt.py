@@ -1,5 +1,6 @@
 """Megatron's GPT under Megatron's schedules, and the changes that cases make to it."""
 
+import time
 from contextlib import nullcontext
 from unittest import mock
 
@@ -269,3 +270,17 @@ def capture_graphs(model):
         return graphs.get(tuple(hidden_states.shape), eager)(hidden_states)
 
     decoder.forward = forward
+
+
+def _delay_rank_1(model, module):
+    if model.overlap and dist.get_rank() == 1:
+        module.register_forward_pre_hook(lambda *_: time.sleep(3))
+
+
+def delay_fc2(model):
+    _delay_rank_1(model, model.module.decoder.layers[0].mlp.linear_fc2)
+
+
+def delay_graphs(model):
+    capture_graphs(model)
+    _delay_rank_1(model, model.module.decoder)

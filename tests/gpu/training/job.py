@@ -12,7 +12,7 @@ import transformer_engine
 import transformer_engine.pytorch as te
 
 import te_overlap
-from training import blocks, cases, gpt, te_models
+from training import blocks, cases, gpt, reports, te_models
 from training.te_models import replica
 
 # A long run goes round so many steps' data, which it then learns.
@@ -26,11 +26,11 @@ def path_counts():
 
 
 def train(model, case):
-    """Every loss and gradient by name, and each step's operations and paths.
+    """Every loss and gradient by name, and each step's operations, paths and report.
 
     Between its first epoch and its last step, a long run gives only its losses.
     """
-    results, calls, paths = {}, [], []
+    results, calls, paths, reported = {}, [], [], []
     for step in range(case.steps):
         trained = {name: p for name, p in model.module.named_parameters() if p.requires_grad}
         for parameter in trained.values():
@@ -38,9 +38,11 @@ def train(model, case):
                 None if hasattr(parameter, "main_grad") else torch.zeros_like(parameter)
             )
         calls_before, paths_before = te_overlap.calls(), path_counts()
+        counts_before = reports.counts()
         outputs = model.step(torch.Generator().manual_seed(step % EPOCH + EPOCH * replica(case)))
         torch.cuda.synchronize()  # A graph's calls count when they run.
         calls.append(te_overlap.calls() - calls_before)
+        reported.append(reports.counts() - counts_before)
         if paths_before is not None:
             paths.append(path_counts() - paths_before)
         with torch.no_grad():
@@ -54,7 +56,7 @@ def train(model, case):
         if EPOCH <= step < case.steps - 1:
             outputs = {name: value for name, value in outputs.items() if name.startswith("loss")}
         results |= {f"step {step}, {name}": value.detach() for name, value in outputs.items()}
-    return results, calls, paths
+    return results, calls, paths, reported
 
 
 def relative_errors(results, expected):
@@ -94,8 +96,9 @@ def run(case):
     with contextlib.redirect_stderr(io.StringIO()) as log:
         try:
             # With overlap first, so that a job which cannot run says so early.
-            results, calls, paths = train(build(case, overlap=True), case)
-            expected, calls_without, _ = train(build(case, overlap=False), case)
+            results, calls, paths, reported = train(build(case, overlap=True), case)
+            report = reports.now()
+            expected, calls_without, _, _ = train(build(case, overlap=False), case)
         finally:
             sys.__stderr__.write(log.getvalue())
 
@@ -113,6 +116,7 @@ def run(case):
     assert not any(calls_without)
     if not (case.second_replicas_tokens and replica(case)):
         check_counts(case, calls, paths, log.getvalue())
+        reports.check(case, report, reported)
     # An NCCL barrier can return on one rank before the other has its message.
     dist.barrier(dist.new_group(backend="gloo"))
 

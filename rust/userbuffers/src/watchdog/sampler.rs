@@ -50,13 +50,15 @@ impl Sampler {
         }
     }
 
-    /// Learns the ranks from the group's first window.
+    /// Learns the ranks from the group's first window. A later one may be on a safer path.
     pub fn meet(&mut self, monitor: &Monitor) {
+        let (signals, waits) = (&monitor.signals, &mut *lock(&self.waits));
         if self.tracks.is_empty() {
-            let (signals, ranks) = (&monitor.signals, monitor.identities());
+            let ranks = monitor.identities();
             self.tracks = vec![Track::default(); ranks.len()];
-            *lock(&self.waits) = Waits::new(ranks, signals.rank, signals.are_on_page);
+            *waits = Waits::new(ranks, signals.rank, true);
         }
+        waits.sees_all_ranks &= signals.are_on_page;
     }
 
     /// Takes a sample that stands for the time `interval`, and returns what to warn of.

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use log::LevelFilter;
 use te_overlap_device::{Error, Result};
-use te_overlap_userbuffers::{Variables, environment, host_name, launchers_rank};
+use te_overlap_userbuffers::{Variables, environment, host_name};
 
 use super::{Report, ledger};
 use crate::Settings;
@@ -122,15 +122,6 @@ fn say(text: &str) {
 }
 
 impl Report {
-    /// This process's rank in the job, as far as it is known. A group may count only its own ranks.
-    fn job_rank(&self) -> usize {
-        let in_groups = self.groups.iter().map(|group| group.rank);
-        (in_groups
-            .chain(launchers_rank().map(|(_, rank)| rank))
-            .max())
-        .unwrap_or(0)
-    }
-
     fn whole(&self, form: Form) -> String {
         match form {
             Form::Json => self.to_json() + "\n",
@@ -143,7 +134,7 @@ impl Report {
         let lines = match form {
             Form::Off => return,
             Form::Auto if is_quiet() => return,
-            _ if self.job_rank() > 0 => self.summary_of_later_rank(),
+            _ if self.rank.unwrap_or(0) > 0 => self.summary_of_later_rank(),
             Form::Auto | Form::Summary => self.summary(),
             Form::Text | Form::Json => return say(&self.whole(form)),
         };
@@ -154,7 +145,7 @@ impl Report {
 
     /// Not every launcher gives ranks, and a job may be run again. So the name has the process too.
     fn write(&self, form: Form, given: &Path) -> Result<()> {
-        let (rank, host, process) = (self.job_rank(), host_name(), std::process::id());
+        let (rank, host, process) = (self.rank.unwrap_or(0), host_name(), std::process::id());
         let extension = given.extension().unwrap_or_default().display();
         let path = given.with_extension(format!("rank{rank}.{host}.{process}.{extension}"));
         let write = || {

@@ -1,7 +1,7 @@
 //! What has overlapped, what has not and why, and who has been waited for.
 //!
 //! A report is made from this process's memory alone. It involves neither a peer nor the GPU. Its
-//! types are its JSON, which `docs/monitoring.md` describes.
+//! types are its JSON.
 
 mod ending;
 mod text;
@@ -13,7 +13,7 @@ use itertools::iproduct;
 use serde::{Deserialize, Serialize};
 use te_overlap_device::{Error, Result, lock};
 use te_overlap_plan::Operation;
-use te_overlap_userbuffers::Waits;
+use te_overlap_userbuffers::{Waits, launchers_rank};
 
 use super::ledger::{self, Carrier, Multiplier, ledger};
 pub(super) use ending::follow_variable;
@@ -23,6 +23,8 @@ pub use ending::{end_job, skip_ending};
 #[derive(Default, Serialize, Deserialize)]
 pub struct Report {
     version: String,
+    /// The process's rank in the job, as far as that is known. A group may count only its own ranks.
+    rank: Option<usize>,
     /// The sums over the layers.
     overlapped: u64,
     not_overlapped: u64,
@@ -108,7 +110,11 @@ impl Report {
     fn of(mut layers: Vec<Layer>, groups: Vec<Group>) -> Self {
         layers.retain(|it| it.overlapped.len() + it.not_overlapped.len() + it.waits.len() > 0);
         let fall_backs = layers.iter().flat_map(|layer| &layer.not_overlapped);
+        let in_groups = groups.iter().map(|group| group.rank);
         Self {
+            rank: in_groups
+                .chain(launchers_rank().map(|(_, rank)| rank))
+                .max(),
             version: env!("CARGO_PKG_VERSION").into(),
             overlapped: layers.iter().map(Layer::calls).sum(),
             not_overlapped: fall_backs.map(|fall_back| fall_back.calls).sum(),

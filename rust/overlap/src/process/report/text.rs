@@ -100,8 +100,7 @@ impl Report {
     fn headline(&self) -> String {
         let paths = self.layers.iter().flat_map(|layer| &layer.overlapped);
         let fall_backs = self.layers.iter().flat_map(|layer| &layer.not_overlapped);
-        let rank =
-            (self.groups.first()).map_or(String::new(), |it| format!(" on rank {}", it.rank));
+        let rank = (self.rank).map_or(String::new(), |rank| format!(" on rank {rank}"));
         if self.overlapped == 0 {
             let is_unexplained = self.layers.is_empty() && self.groups.is_empty();
             let advice = is_unexplained.then(|| format!(". {NEVER_ASKED}"));
@@ -206,8 +205,9 @@ impl Group {
         lines.extend(left_out(self.by_delay().len(), MAX_RANKS, "ranks"));
         if !self.sees_all_ranks {
             lines.push(
-                "Between hosts or over NCCL a rank sees only its own waits, and a peer above may \
-                 itself have been waiting.\nCompare the ranks' reports: a slow rank waits least."
+                "Between hosts or over NCCL a rank sees only its own waits, which over NCCL include \
+                 the transfers.\nA peer above may itself have been waiting, so compare the ranks' \
+                 reports: a slow rank waits least."
                     .into(),
             );
         }
