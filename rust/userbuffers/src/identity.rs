@@ -5,8 +5,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use te_overlap_device::{Device, GpuIdentity};
 
-/// Where launchers put a process's rank in the job: torchrun, Open MPI and Slurm.
-const RANK_VARIABLES: [&str; 3] = ["RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"];
+/// Where launchers put a process's rank in the job: torchrun, Open MPI, MPICH and Slurm.
+const RANK_VARIABLES: [&str; 4] = ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"];
 
 /// A rank, its host and its GPU.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
