@@ -45,12 +45,12 @@ TEST(Monitoring, NamesEachLayersPathAndOnlyTheSlowRank) {
   });
   if (is_rank_program()) return;
   const std::string &log = endings.front().log;
-  EXPECT_TRUE(mentions(log, {"24 calls overlapped on rank 0 (0 with the fused GEMM)",
-                             "fc1\n         8  all-gather + GEMM, library GEMM, shared buffers\n"
-                             "         8  bulk reduce-scatter, shared buffers\n",
-                             " s  waiting: rank 2 ",
-                             "fc2\n         8  GEMM + reduce-scatter, library GEMM, shared buffers",
-                             "longest\n     2 "}));
+  EXPECT_TRUE(
+      mentions(log, {"24 calls overlapped on rank 0 (0 with the fused GEMM)",
+                     "fc1\n         8  all-gather + GEMM, library GEMM, shared buffers\n",
+                     "\n         8  bulk reduce-scatter, shared buffers\n", " s  waiting: rank 2 ",
+                     "fc2\n         8  GEMM + reduce-scatter, library GEMM, shared buffers",
+                     "longest\n     2 "}));
   EXPECT_EQ(occurrences(log, "SLOW"), 1U) << log;
   EXPECT_LT(log.find("waiting: rank 2 "), log.find("fc2\n"));
   for (const int later : {1, 2, 3}) EXPECT_EQ(occurrences(endings[later].log, "overlapped"), 0U);
