@@ -71,6 +71,16 @@ TEST(Monitoring, TheFirstRankOfALaterGroupWarnsOfAStallAndSumsItUp) {
   for (const int quiet : {1, 3}) EXPECT_EQ(occurrences(endings[quiet].log, "te-overlap"), 0U);
 }
 
+TEST(Monitoring, TheCheckInFlightIsCountedAndHidesNoSlowRank) {
+  const Environment environment = {{kReportVariable, "summary"}, {"TE_OVERLAP_CHECK", "1"}};
+  const auto endings = launch({2, environment, prepare_for_nccl}, [](Rank &rank) {
+    call_with_late_rank({rank}, Op::kRingAg, "qkv_fprop", 1, on_gpu() ? 5 : 1);
+  });
+  if (is_rank_program()) return;
+  EXPECT_TRUE(mentions(endings.front().log, {": 8 calls overlapped", "over shared buffers, and",
+                                             "; 8 checked", "rank 1 was slow"}));
+}
+
 TEST(Monitoring, OverNcclItCallsNoRankSlowAndSaysWhy) {
   const Environment environment = {{kReportVariable, "1"}, {"TE_OVERLAP_BACKEND", "nccl"}};
   const auto endings = launch({3, environment, prepare_for_nccl}, [](Rank &rank) {

@@ -73,7 +73,7 @@ linear.forward(stand_in.Tensor((8, 16)))
 
 def test_a_process_without_the_library_has_a_report_and_ends_in_silence(without_te):
     result = without_te.python("print(te_overlap.report()); te_overlap.report('yaml')")
-    assert "no call was overlapped. Nothing has asked for overlap" in result.stdout
+    assert "no call was overlapped. Overlap has not been set up" in result.stdout
     assert result.stderr.endswith("""format must be "text" or "json", not 'yaml'\n""")
 
 

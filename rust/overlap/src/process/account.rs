@@ -20,7 +20,7 @@ const MAX_WEIGHTS: NonZeroUsize = NonZeroUsize::new(64).unwrap();
 const PASSES: [&str; 3] = ["_fprop", "_dgrad", "_wgrad"];
 
 /// One engine's count of calls. They reach the report only once an entry has opened it, so those of
-/// the engines that the library makes for its checks never do.
+/// the first-contact check never do.
 #[derive(Default)]
 pub struct Account {
     calls: Tally,
@@ -45,7 +45,8 @@ impl Engine {
     /// Puts its calls and waits into the report, as one object's.
     pub fn report_as_object(&self, current: &CurrentDevice) {
         self.account().current.get_or_init(|| current.clone());
-        self.report_waits();
+        expect_calls();
+        ledger().add_group(self.group().protocol.waits());
     }
 
     /// The same for an engine that serves all layers. A call with no [layer](Account::set_layer)
@@ -53,12 +54,6 @@ impl Engine {
     pub fn report_by_layer(&self, current: &CurrentDevice) {
         lock(&self.account().names).by_weight = Some(LruCache::new(MAX_WEIGHTS));
         self.report_as_object(current);
-    }
-
-    /// Puts only its group's waits into the report.
-    pub fn report_waits(&self) {
-        expect_calls();
-        ledger().add_group(self.group().protocol.waits());
     }
 
     /// Has errors use TE's `name` for its buffer, and the report that buffer's layer.

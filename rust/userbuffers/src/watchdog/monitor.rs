@@ -47,6 +47,8 @@ pub(crate) struct Monitor {
     waited: Mutex<Duration>,
     /// The latest kinds of call, by signature.
     descriptions: Mutex<LruCache<u32, String>>,
+    /// Whether its waits count in the group's [`Waits`](super::waits::Waits).
+    pub is_sampled: bool,
     pub tags: Tags,
     /// What to log if a kernel sets the warning word on the page.
     pub warning: OnceLock<String>,
@@ -133,6 +135,7 @@ impl Monitor {
             calls: 0.into(),
             waited: Mutex::default(),
             descriptions: Mutex::new(LruCache::new(MAX_DESCRIPTIONS)),
+            is_sampled: true,
             tags: Tags::new(),
             warning: OnceLock::new(),
             has_warned: Once::new(),

@@ -58,7 +58,7 @@ impl Sampler {
             self.tracks = vec![Track::default(); ranks.len()];
             *waits = Waits::new(ranks, signals.rank, true);
         }
-        waits.sees_all_ranks &= signals.are_on_page;
+        waits.sees_all_ranks &= signals.are_on_page || !monitor.is_sampled;
     }
 
     /// Takes a sample that stands for the time `interval`, and returns what to warn of.
@@ -68,7 +68,8 @@ impl Sampler {
         interval: Duration,
         timeout: Option<Duration>,
     ) -> Vec<String> {
-        let waiting = Vec::from_iter(monitors.iter().flat_map(|monitor| monitor.waiting()));
+        let sampled = monitors.iter().filter(|monitor| monitor.is_sampled);
+        let waiting = Vec::from_iter(sampled.flat_map(|monitor| monitor.waiting()));
         let shared = self.waits.clone();
         let waits = &mut *lock(&shared);
         if waits.since.is_none() {

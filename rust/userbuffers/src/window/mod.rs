@@ -42,10 +42,11 @@ impl Window {
     }
 
     /// A second window of the same object, whose ranks reach each other through NCCL alone. All ranks
-    /// make it together.
+    /// make it together. Its waits are not sampled, as no rank could see those of its peers.
     pub fn connect_by_nccl(&self, bootstrap: &mut dyn Bootstrap, bytes: usize) -> Result<Self> {
         let link = setup::connect_by_nccl(&self.group, bootstrap, bytes)?;
-        Ok(Self::numbered(&self.group, link, self.number()))
+        let is_sampled = false;
+        Ok(Self::numbered(&self.group, link, self.number(), is_sampled))
     }
 
     /// A window with no peers, for benchmarks: each signal comes back as the matching one of a peer,
@@ -58,12 +59,14 @@ impl Window {
     }
 
     fn new(group: &Arc<Group>, link: Link) -> Self {
-        Self::numbered(group, link, group.objects.fetch_add(1, SeqCst))
+        let (object, is_sampled) = (group.objects.fetch_add(1, SeqCst), true);
+        Self::numbered(group, link, object, is_sampled)
     }
 
-    fn numbered(group: &Arc<Group>, link: Link, object: u64) -> Self {
+    fn numbered(group: &Arc<Group>, link: Link, object: u64, is_sampled: bool) -> Self {
         let mut monitor = Monitor::new(link.signals.clone(), object, link.peers.clone());
         monitor.communicator = link.communicator.clone();
+        monitor.is_sampled = is_sampled;
         let (name, monitor) = (monitor.name(), Arc::new(monitor));
         group.watchdog.watch(&monitor);
         for (way, reason) in &link.path.declined {

@@ -13,7 +13,7 @@ const MAX_RANKS: usize = 8;
 /// Of the layers, reasons or ranks that one line or a summary names.
 const MAX_NAMED: usize = 3;
 
-const NEVER_ASKED: &str = "Nothing has asked for overlap. TE needs te-overlap loaded before it, \
+const NOT_SET_UP: &str = "Overlap has not been set up. TE needs te-overlap loaded before it, \
     tensor parallelism and initialize_ub() (Megatron: --tp-comm-overlap). Plain PyTorch needs \
     overlap_linears(), or async-TP in compiled code after route_symm_mem()";
 
@@ -103,7 +103,7 @@ impl Report {
         let rank = (self.rank).map_or(String::new(), |rank| format!(" on rank {rank}"));
         if self.overlapped == 0 {
             let is_unexplained = self.layers.is_empty() && self.groups.is_empty();
-            let advice = is_unexplained.then(|| format!(". {NEVER_ASKED}"));
+            let advice = is_unexplained.then(|| format!(". {NOT_SET_UP}"));
             return format!("no call was overlapped{rank}{}", advice.unwrap_or_default());
         }
         let sum = |chosen: &dyn Fn(&Path) -> bool| -> u64 {
