@@ -1,4 +1,4 @@
-"""`te_overlap.report()`. These come first, as a process keeps only so many layers apart."""
+"""`te_overlap.report()`. These come first, as its text shows only so many layers."""
 
 import json
 import os
@@ -156,8 +156,9 @@ def test_a_graph_counts_in_each_replay_whether_it_overlaps_or_not(small_group, n
 def test_a_job_names_its_slow_rank_at_the_end(tmp_path):
     if RANK == 0:
         script = sys.executable, Path(__file__).with_name("job_with_a_slow_rank.py"), tmp_path
+        variables = os.environ | {"TE_OVERLAP_REPORT": "", "TE_OVERLAP_LOG": ""}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        ranks = [subprocess.Popen(script, env=os.environ | {"RANK": it}, **pipes) for it in "01"]
+        ranks = [subprocess.Popen(script, env=variables | {"RANK": it}, **pipes) for it in "01"]
         (report, summary), (_, of_slow_rank) = (it.communicate(timeout=100) for it in ranks)
         assert [it.returncode for it in ranks] == [0, 0], summary + of_slow_rank
         report = json.loads(report.splitlines()[-1])

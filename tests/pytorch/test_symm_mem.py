@@ -263,7 +263,7 @@ def test_a_rank_that_alone_got_pytorchs_error_is_reported(own_group):
 
 
 def test_tf32_is_left_to_pytorch(request):
-    problem = Problem(SCATTER)
+    problem = Problem(SCATTER, m=72)
     arguments = problem.a(torch.float32), problem.b(torch.float32), "sum", 0, world()
     assert_same(OPS.fused_matmul_reduce_scatter(*arguments), problem.wanted)
     request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
@@ -272,7 +272,7 @@ def test_tf32_is_left_to_pytorch(request):
         OPS.fused_matmul_reduce_scatter(*arguments)
     layers = json.loads(te_overlap.report("json"))["layers"]
     reasons = {it["name"]: [f["reason"] for f in it["not_overlapped"]] for it in layers}
-    assert "the input is fp32, and TF32 is on" in reasons["weight 32 x 48"]
+    assert "the input is fp32, and TF32 is on" in reasons["weight 32 x 72"]
 
 
 def test_async_tp_that_inductor_has_made(calls, monkeypatch):

@@ -1,11 +1,14 @@
 """`overlap_linears` on torchao's `Float8Linear`. The reference is the same model without it."""
 
+import json
+
 import pytest
 import torch
 from models_for_tests import Mlp, assert_alike, mlp, step, tokens, twins
 from numbers_for_tests import RANKS
 from torch.distributed.tensor import Replicate
 
+import te_overlap
 from te_overlap.torch import _served, overlap_linears
 
 float8 = pytest.importorskip("torchao.float8")
@@ -38,6 +41,15 @@ def test_the_rowwise_recipe(sequence_parallel, batch, bias, calls):
     assert [it.count("row-wise FP8") for it in report.taken.values()] == [1] * 3
     assert_same_step(model, reference, tokens(batch, 16, is_sharded=sequence_parallel, dtype=BF16))
     assert calls() == (4 if sequence_parallel else 2)
+
+
+def test_the_report_has_the_linears_names():
+    model = torch.nn.ModuleDict({"in_float": in_float8()})
+    overlap_linears(model)
+    step(model.in_float, tokens(1, 16, dtype=BF16))
+    layers = json.loads(te_overlap.report("json"))["layers"]
+    calls = {it["name"]: sum(path["calls"] for path in it["overlapped"]) for it in layers}
+    assert (calls["in_float.w1"], calls["in_float.w2"]) == (2, 2)
 
 
 def test_compiled_with_frozen_weights(calls):
