@@ -29,7 +29,8 @@ void check_every_kind(Rank &rank) {
     passes({.op = op, .rows = 128, .m = 256, .k = 512, .data = Data::kInexact});
   }
   passes({.bias = true, .gelu = true, .b_copy = true});
-  passes({.accumulate = true});
+  passes({.rows = 128, .m = 256, .k = 512, .accumulate = true, .data = Data::kInexact});
+  passes({.op = Op::kBulkRs, .late_copy = true});
   for (const Op op : {Op::kRingAg, Op::kRingRs}) {
     passes({.op = op,
             .type = kE4m3,

@@ -2,6 +2,7 @@
 
 import collections
 import json
+import os
 
 import torch.distributed as dist
 
@@ -27,6 +28,8 @@ def check(case, report, steps):
     for step in steps:
         assert sum(n for (_, what), n in step.items() if what != cases.LEFT) == case.calls, step
         assert case.layers is None or step == case.layers, step
+    if os.environ.get("TE_OVERLAP_CHECK") == "1":
+        assert report["checked"] >= case.calls * case.steps, report
     if case.warning:
         assert any(layer["not_overlapped"] for layer in report["layers"]), report
     if case.late_layer:

@@ -302,7 +302,7 @@ impl Engine {
         })
     }
 
-    /// The call's check, if its turn has come.
+    /// The call's part in the check in flight, if that is on.
     fn admit_to_check(&self, call: &mut Call) -> Result<Option<Check>> {
         let admit = |checker: &Arc<Checker>| checker.admit(call, &self.group.check_memory);
         self.checker.as_ref().map_or(Ok(None), admit)

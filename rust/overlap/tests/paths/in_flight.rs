@@ -265,3 +265,41 @@ fn without_nccl_set_up_says_what_needs_it() {
         assert!(error.contains("TE_OVERLAP_CHECK needs NCCL"), "{error}");
     });
 }
+
+#[test]
+fn a_step_that_has_run_unchecked_can_be_captured_and_each_replay_is_checked() {
+    threads::run(2, |bootstrap| {
+        let group = checked_group(bootstrap, Quirk::ShortPeerCopies, 1 << 40);
+        let [outer, inner] = [(); 2].map(|()| construct(&group, bootstrap).unwrap());
+        let device = &**group.device();
+        let owner = device.create_stream(0).unwrap();
+        let stream = owner.stream();
+        // These are the first calls, and so the only eager ones that are checked. Their rows are zeros.
+        outer.begin_all_gather(stream).unwrap().finish().unwrap();
+        inner.all_gather(&[], stream).unwrap();
+        let slot = inner.slot(group.rank()).unwrap();
+        slot.write(device, &vec![1.0; slot.count()]).unwrap();
+        let step = || {
+            let pending = outer.begin_all_gather(stream).unwrap();
+            inner.all_gather(&[], stream).unwrap();
+            pending.finish().unwrap();
+        };
+        step();
+        // SAFETY: the objects outlive the graph's replay.
+        unsafe { device.begin_capture(stream).unwrap() };
+        step();
+        let mut graph = device.end_capture(stream).unwrap();
+        device.finish_all().unwrap();
+        group.check().unwrap();
+        bootstrap.all_gather(&[0], &mut [0; 2]).unwrap();
+        graph.replay(stream).unwrap();
+        device.finish_all().unwrap();
+        assert!(
+            group
+                .check()
+                .unwrap_err()
+                .to_string()
+                .contains("of the gathered rows")
+        );
+    });
+}

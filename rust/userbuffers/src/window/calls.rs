@@ -36,6 +36,11 @@ impl Window {
         self.link.signals.row().total_skipped.load(SeqCst)
     }
 
+    /// The number of the latest call that has [begun](Self::begin).
+    pub fn latest_call(&self) -> u64 {
+        self.monitor.calls.load(SeqCst)
+    }
+
     /// Counts a call. Ranks pass each other's waits only if they agree on the window, on the `terms`
     /// and on how many calls they have skipped. `describe` puts the terms in words for a report.
     pub fn begin(

@@ -24,8 +24,8 @@ use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use te_overlap_device::{Error, Result, Stream};
-use te_overlap_userbuffers::{Bootstrap, Window};
+use te_overlap_device::{Error, Event, Result, Stream};
+use te_overlap_userbuffers::{Bootstrap, Window, refuse};
 
 use crate::executor::Execution;
 use crate::request::{Call, Label};
@@ -37,16 +37,17 @@ use scratch::{Layout, Scratch};
 /// Checks one engine's calls.
 pub(crate) struct Checker {
     period: NonZeroU64,
-    calls: AtomicU64,
+    eager_calls: AtomicU64,
     /// Carries the check's messages. Its buffer has the words that the kernels need.
     nccl: Window,
     findings: Arc<Findings>,
+    /// Marks the end of what the caller has queued to fill the buffer.
+    filled: Event,
 }
 
-/// The check of one call, with its memory.
+/// The check of one call, with its memory. It queues nothing unless the call is marked.
 pub(crate) struct Check {
     checker: Arc<Checker>,
-    number: u64,
     scratch: Arc<Scratch>,
     places: Places,
 }
@@ -63,6 +64,8 @@ impl Checker {
         window: &Window,
         bootstrap: &mut dyn Bootstrap,
     ) -> Result<Arc<Self>> {
+        let filled = window.group().device().create_event();
+        let filled = filled.map_err(|error| refuse(bootstrap, error))?;
         let nccl = window.connect_by_nccl(bootstrap, queue::WORDS_BYTES);
         let lacking = |error| Error::Setup(format!("TE_OVERLAP_CHECK needs NCCL: {error}"));
         let nccl = nccl.map_err(|error| match error {
@@ -71,13 +74,14 @@ impl Checker {
         })?;
         Ok(Arc::new(Self {
             period,
-            calls: AtomicU64::new(0),
+            eager_calls: AtomicU64::new(0),
+            filled,
             nccl,
             findings: Findings::of(window),
         }))
     }
 
-    /// Counts a call, and marks it if its turn has come. Every call takes the memory for its check, so
+    /// Counts a call, and marks it if its turn has come. Every call holds the memory for its check, so
     /// that none is allocated late in a job or during a capture.
     pub fn admit(self: &Arc<Self>, call: &mut Call, pool: &ScratchPool) -> Result<Option<Check>> {
         if matches!(call.label, Label::Growth(_)) {
@@ -89,11 +93,11 @@ impl Checker {
             true => Places::Sum(sum::Places::new(call, layout)?),
             false => Places::Gather(gather::Places::new(call, layout)?),
         };
-        let earlier = self.calls.fetch_add(1, Relaxed);
-        call.is_checked = is_due(earlier, self.period);
-        Ok(call.is_checked.then(|| Check {
+        // A replay repeats the choice that its capture has made, so a graph has all its calls checked.
+        call.is_checked =
+            call.capture.is_some() || is_due(self.eager_calls.fetch_add(1, Relaxed), self.period);
+        Ok(Some(Check {
             checker: self.clone(),
-            number: earlier + 1,
             scratch: scratch.clone(),
             places,
         }))
@@ -103,6 +107,9 @@ impl Checker {
 impl Check {
     /// Queues what must come before the call. It involves no peer.
     pub fn before(&self, execution: &Execution, stream: Stream) -> Result<()> {
+        if !execution.call.is_checked {
+            return Ok(());
+        }
         self.in_turn(execution, stream, |queue| {
             // SAFETY: the places were laid out for this call, and it is this check's turn to use them.
             unsafe {
@@ -117,6 +124,9 @@ impl Check {
     /// Queues the rest behind the call, on all ranks. An error fails the group.
     pub fn after(&self, execution: &Execution, stream: Stream) -> Result<()> {
         let (call, window) = (execution.call, execution.window);
+        if !call.is_checked {
+            return Ok(());
+        }
         let queued = self.in_turn(execution, stream, |queue| {
             // SAFETY: as in `before`. The results are the call's, which has ended on this stream.
             unsafe {
@@ -138,7 +148,7 @@ impl Check {
         work: impl FnOnce(&Queue) -> Result<()>,
     ) -> Result<()> {
         let turn = self.scratch.turns.take(stream, execution.call.capture)?;
-        let queued = work(&Queue::new(&self.checker, self.number, execution, stream));
+        let queued = work(&Queue::new(&self.checker, execution, stream));
         turn.end(stream).and(queued)
     }
 }

@@ -8,7 +8,7 @@
 use std::cell::OnceCell;
 use std::ops::Range;
 
-use te_overlap_device::{Address, Compare, DType, Kernel, Result, Stream};
+use te_overlap_device::{Address, Compare, DType, Kernel, Reach, Result, Stream};
 use te_overlap_device::{Rounding, Sum, Tolerance, Values};
 use te_overlap_gemm::RawTensor;
 use te_overlap_plan::Slots;
@@ -25,7 +25,6 @@ pub(super) const WORDS_BYTES: usize = 256;
 /// The check of one call, on the caller's stream.
 pub(super) struct Queue<'a> {
     checker: &'a Checker,
-    number: u64,
     pub execution: &'a Execution<'a>,
     pub call: &'a Call<'a>,
     pub stream: Stream<'a>,
@@ -72,15 +71,9 @@ pub(super) fn rows_at(start: Address, rows: Range<usize>, row_bytes: usize) -> R
 }
 
 impl<'a> Queue<'a> {
-    pub fn new(
-        checker: &'a Checker,
-        number: u64,
-        execution: &'a Execution<'a>,
-        stream: Stream<'a>,
-    ) -> Self {
+    pub fn new(checker: &'a Checker, execution: &'a Execution<'a>, stream: Stream<'a>) -> Self {
         Self {
             checker,
-            number,
             execution,
             call: execution.call,
             stream,
@@ -103,6 +96,18 @@ impl<'a> Queue<'a> {
             moved.amax = unread + WORDS_BYTES / 4;
         }
         moved
+    }
+
+    /// A call follows what the caller has queued on its first stream too, as TE's copy into the buffer.
+    pub fn await_filled_buffer(&self) -> Result<()> {
+        let (device, event) = (self.execution.device(), &self.checker.filled);
+        let [filler, _] = self.execution.lanes.for_transfers();
+        // A capture cannot depend on a stream that is no part of it.
+        if device.capture_of(filler)? != self.call.capture {
+            return Ok(());
+        }
+        device.record(event, filler, Reach::Local)?;
+        device.wait(self.stream, event, Reach::Local)
     }
 
     pub unsafe fn launch(&self, kernel: &dyn Kernel) -> Result<()> {
@@ -197,7 +202,7 @@ impl<'a> Queue<'a> {
             scratch: self.words(),
             finding: window.finding_words(),
             tag: self.checker.findings.tag(site),
-            call: self.number,
+            call: window.latest_call(),
             alarm: window.alarm_word(),
             holds_for_ever: self.aborts(),
         };

@@ -43,11 +43,13 @@ pub(super) fn of_gemm(gemm: &RawOperands, accumulation: Option<Accumulation>) ->
     // Tensor cores cut off the bits past fp32's in each step of 16 products.
     rounding.growth = power_of_two(-25) * (k + 256.0);
     // Any other GEMM may be TE's. That takes TF32 for fp32, and where it splits the contracted width it
-    // may round each part to the result's type. FP8's tensor cores keep only 14 bits.
+    // may round each part to the result's type. cuBLASLt rounds a product before it adds that to D.
+    // FP8's tensor cores keep only 14 bits.
     let is_plain = matches!(gemm.d.dtype, DType::Bf16 | DType::F16)
         && gemm.b.dtype == gemm.d.dtype
         && gemm.bias.is_none()
-        && gemm.gelu.is_none();
+        && gemm.gelu.is_none()
+        && !gemm.accumulate;
     if !is_plain {
         rounding.growth += power_of_two(-8);
         rounding.relative = rounding.relative.max(power_of_two(-5));

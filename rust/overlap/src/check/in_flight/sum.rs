@@ -87,6 +87,7 @@ impl Places {
                 }
                 None => {
                     let buffer = rows_at(call.buffers.own(), 0..problem.rows, problem.row_bytes);
+                    queue.await_filled_buffer()?;
                     queue.copy(self.part, buffer)
                 }
             }

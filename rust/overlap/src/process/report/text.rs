@@ -129,8 +129,8 @@ fn slow_ranks<'a>(groups: impl Iterator<Item = &'a Group>) -> Vec<String> {
         let slow = group.by_delay().filter(|member| member.is_slow);
         slow.map(|member| {
             format!(
-                "rank {} was slow ({}): its group waited for it {:.1} s of {:.1} s, of which {:.1} s \
-                 were stalls, too long for a GEMM to hide",
+                "rank {} was slow ({}): its group waited for it {:.1} s of {:.1} s. Of that, {:.1} s \
+                 were stalls, and GEMMs may have hidden the rest",
                 member.rank,
                 member.place,
                 member.waited_for_seconds,
