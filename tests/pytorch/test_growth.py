@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import gc
 
 import pytest
 import torch
@@ -30,7 +29,6 @@ def free_bytes():
 @contextlib.contextmanager
 def receive_posted_on_rank_0():
     """A stream of rank 0's waits until rank 1's work within has run, as a receive would."""
-    gc.collect()  # Freeing an earlier test's group would wait for that stream.
     if RANK == 0:
         word, stream = torch.zeros(1, dtype=torch.int32).pin_memory(), torch.cuda.Stream()
         wait = ctypes.CDLL("libcuda.so.1").cuStreamWaitValue32_v2

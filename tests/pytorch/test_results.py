@@ -4,6 +4,7 @@ import ctypes
 import gc
 import sys
 import threading
+import weakref
 
 import pytest
 import torch
@@ -272,6 +273,23 @@ def test_a_call_from_another_thread():
     thread.start()
     thread.join(timeout=60)
     assert_same(results[0], problem.wanted)
+
+
+def test_a_destroyed_group_in_a_reference_cycle_is_freed_by_the_next_set_up(own_group):
+    cycle = [dist.new_group()]
+    cycle.append(cycle)
+    Problem(SCATTER).check(cycle[0])
+    dist.barrier()
+    dist.destroy_process_group(cycle[0])
+    destroyed = weakref.ref(cycle[0])
+    gc.disable()
+    try:
+        del cycle
+        assert destroyed() is not None
+        Problem(SCATTER).check(own_group)
+        assert destroyed() is None
+    finally:
+        gc.enable()
 
 
 def test_a_process_group_takes_its_buffers_with_it():

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -42,6 +43,10 @@ class Group:
                 "te-overlap: a group cannot be set up while a CUDA graph is being captured. Make "
                 "the same call once before the capture"
             )
+        if _library.plain_groups:
+            # Freeing a destroyed group waits for the whole GPU. In the middle of a step, where the
+            # collector might get to it, that can deadlock with a pipeline's posted receive.
+            gc.collect()
         self._gpu = device.index if device.type == "cuda" else None
         self._handle = ctypes.c_void_p()
         self._bootstrap = _Bootstrap(weakref.ref(process_group), device)
