@@ -13,8 +13,6 @@
 #include "harness/trial.h"
 #include "host_nccl.h"
 
-extern "C" void nvte_overlap_private_name_buffer(const void *address, const char *name);
-
 namespace te_overlap::test {
 namespace {
 

@@ -11,6 +11,9 @@
 #include "harness/case.h"
 #include "harness/rank.h"
 
+// How the Python layer tells the library an object's name.
+extern "C" void nvte_overlap_private_name_buffer(const void *address, const char *name);
+
 namespace te_overlap::test {
 
 using transformer_engine::CommOverlapCore;
