@@ -342,11 +342,10 @@ pub fn errors(contenders: &[Contender]) -> Vec<String> {
 /// The GPU's name, or why no contender could start.
 pub fn card(contenders: &[Contender]) -> Result<String> {
     let about = contenders.iter().find_map(|one| one.about.as_ref());
+    // What stops all of them is common to all, so the first cause is enough.
     let failure = || {
-        format!(
-            "the benchmark cannot start: {}",
-            errors(contenders).join("; ")
-        )
+        let cause = errors(contenders).into_iter().next().unwrap_or_default();
+        format!("the benchmark cannot start: {cause}")
     };
     Ok(about.with_context(failure)?.card.clone())
 }

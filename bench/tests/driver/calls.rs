@@ -257,7 +257,8 @@ fn bad_options_are_refused_before_any_worker_starts() {
 #[test]
 fn a_run_that_cannot_start_says_why() {
     let build = Build::with_faults(&[r#"*start*={"error":"no GPU"}"#]);
-    assert_contains(build.try_run("").unwrap_err(), "no GPU");
+    let error = build.try_run("").unwrap_err();
+    assert_eq!(error.matches("no GPU").count(), 1, "{error}");
     fs::remove_file(build.path("libte_overlap_mirror.so")).unwrap();
     assert_contains(build.try_run("").unwrap_err(), "--build-dir");
 }
