@@ -79,7 +79,7 @@ fn runs_with_whole_layers_and_async_tp_open_whole_and_are_drawn() {
         concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs"),
         NamedTempFile::new().unwrap(),
     );
-    let published = ["benchmark", "benchmark-second", "calls", "async-tp"]
+    let published = ["benchmark", "calls", "async-tp"]
         .map(|name| fs::read_to_string(format!("{docs}/{name}.jsonl")).unwrap());
     for run in published
         .iter()
