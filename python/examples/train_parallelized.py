@@ -58,10 +58,11 @@ def train(model: nn.Module, device: str) -> torch.Tensor:
     """The loss of this rank's tokens in each step."""
     torch.manual_seed(dist.get_rank())
     optimizer, losses = torch.optim.Adam(model.parameters(), lr=2e-3), []
-    x = torch.randn(2, 32, HIDDEN, device=device)
+    # Like a block's input it needs a gradient, whose GEMMs hide the backward all-gather.
+    x = torch.randn(2, 32, HIDDEN, device=device, requires_grad=True)
     for _ in range(STEPS):
         with torch.autocast(device, torch.bfloat16):
-            loss = mse_loss(model(x).float(), x.roll(1, dims=-1))
+            loss = mse_loss(model(x).float(), x.detach().roll(1, dims=-1))
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

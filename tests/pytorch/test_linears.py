@@ -512,8 +512,7 @@ def test_the_example(monkeypatch, calls):
     monkeypatch.setattr(sys, "argv", [path])
     monkeypatch.setattr(dist, "destroy_process_group", lambda: None)
     steps = runpy.run_path(path, run_name="__main__")["STEPS"]
-    # Its input needs no gradient, and so no reduce-scatter.
-    assert calls() == steps * (MLP_CALLS - 1)
+    assert calls() == steps * MLP_CALLS
 
 
 @needs_gpu
