@@ -246,6 +246,15 @@ def test_frozen_weights(sequence_parallel, frozen):
     assert_same_step(*served_twins(make), tokens(2, 3, is_sharded=sequence_parallel))
 
 
+def test_an_input_that_needs_no_gradient_has_no_reduce_scatter(calls):
+    models, x = served_twins(mlp), tokens(2, 3)
+    for model in models:
+        model(x).sin().sum().backward()
+    for weight, wanted in zip(*(model.parameters() for model in models), strict=True):
+        assert_alike(weight.grad, wanted.grad)
+    assert calls() == MLP_CALLS - 1
+
+
 @pytest.mark.parametrize("autocast", [False, True])
 def test_bf16(autocast, calls):
     dtype = torch.float32 if autocast else torch.bfloat16
