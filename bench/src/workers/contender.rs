@@ -5,10 +5,11 @@ use std::ffi::OsString;
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use itertools::Itertools;
 use tempfile::TempDir;
 
 use super::programs::Programs;
-use super::team::{Reply, Team};
+use super::team::{LAST_PRINTED, Reply, Team};
 use crate::case::Suite;
 use crate::conditions::Link;
 
@@ -342,10 +343,15 @@ pub fn errors(contenders: &[Contender]) -> Vec<String> {
 /// The GPU's name, or why no contender could start.
 pub fn card(contenders: &[Contender]) -> Result<String> {
     let about = contenders.iter().find_map(|one| one.about.as_ref());
-    // What stops all of them is common to all, so the first cause is enough.
     let failure = || {
-        let cause = errors(contenders).into_iter().next().unwrap_or_default();
-        format!("the benchmark cannot start: {cause}")
+        let errors = errors(contenders);
+        let mut distinct = errors.iter().unique_by(|error| cause_in(error));
+        format!("the benchmark cannot start: {}", distinct.join("; "))
     };
     Ok(about.with_context(failure)?.card.clone())
+}
+
+/// An error without the contender's name and what its workers last printed.
+fn cause_in(error: &str) -> Option<&str> {
+    error.split_once(": ")?.1.split(LAST_PRINTED).next()
 }

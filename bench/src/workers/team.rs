@@ -12,6 +12,9 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use te_overlap_launcher::{Event, Outputs, Ranks};
 
+/// In an error, this follows the cause.
+pub const LAST_PRINTED: &str = " (last printed: ";
+
 /// How many of the workers' last lines go into a failure.
 const LAST_WORDS: usize = 4;
 
@@ -99,7 +102,7 @@ impl Team {
         let replies = self.collect(Instant::now() + patience);
         match self.printed.drain(..).join(" / ") {
             printed if printed.is_empty() => replies,
-            printed => replies.map_err(|cause| format!("{cause} (last printed: {printed})")),
+            printed => replies.map_err(|cause| format!("{cause}{LAST_PRINTED}{printed})")),
         }
     }
 

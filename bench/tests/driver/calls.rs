@@ -262,3 +262,15 @@ fn a_run_that_cannot_start_says_why() {
     fs::remove_file(build.path("libte_overlap_mirror.so")).unwrap();
     assert_contains(build.try_run("").unwrap_err(), "--build-dir");
 }
+
+#[test]
+fn a_run_that_cannot_start_gives_each_distinct_cause() {
+    let build = Build::with_faults(&[
+        r#"stock*start*={"error":"no TE"}"#,
+        r#"ours*start*={"error":"no library"}"#,
+    ]);
+    let error = build.try_run("").unwrap_err();
+    for cause in ["no TE", "no library"] {
+        assert_eq!(error.matches(cause).count(), 1, "{error}");
+    }
+}
