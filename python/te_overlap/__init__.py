@@ -27,8 +27,8 @@ def active() -> bool:
     """Whether TE's overlap classes bind to te-overlap in this process, and it fits that TE.
 
     The dynamic linker gives the answer, however te-overlap was loaded. Before TE is imported, it
-    says what TE will bind to. In a process with neither, it says whether `te_overlap.torch` has set
-    up a group.
+    says what TE will bind to. In a process with neither, it says whether `te_overlap.torch` has a
+    group set up.
     """
     if _library.file_with_classes() is None:
         return bool(_library.plain_groups)

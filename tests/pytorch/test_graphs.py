@@ -26,6 +26,7 @@ from numbers_for_tests import (
     scale,
 )
 
+from te_overlap.torch import _groups
 from te_overlap.torch._operands import Operands
 
 
@@ -244,11 +245,12 @@ def test_a_group_that_is_collected_in_a_capture_does_not_spoil_it():
     problem, group = Problem(GATHER), dist.new_group()
     for each in (None, group):
         problem.check(each)
+    held = _groups.of(group, DEVICE)  # As by a failed call's traceback.
     dist.barrier()
     dist.destroy_process_group(group)
     a, b, graph = problem.a(), problem.b(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        del group, each
+        del held
         result = GATHER(a, b)
     graph.replay()
     assert_same(result, problem.wanted)

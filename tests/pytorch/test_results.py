@@ -4,7 +4,6 @@ import ctypes
 import gc
 import sys
 import threading
-import weakref
 
 import pytest
 import torch
@@ -31,6 +30,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import te_overlap
+from te_overlap.torch import _groups
 
 
 @each_function
@@ -275,37 +275,40 @@ def test_a_call_from_another_thread():
     assert_same(results[0], problem.wanted)
 
 
-def test_a_destroyed_group_in_a_reference_cycle_is_freed_by_the_next_set_up(own_group):
-    cycle = [dist.new_group()]
-    cycle.append(cycle)
-    Problem(SCATTER).check(cycle[0])
+def shared_mappings():
+    """By inode, since an earlier test's group may go meanwhile."""
+    with open("/proc/self/maps") as maps:
+        return {line.split()[4] for line in maps if "memfd:" in line}
+
+
+def group_with_buffers():
+    """Returns a process group and the mappings that it has added."""
+    before, group = shared_mappings(), dist.new_group()
+    Problem(SCATTER).check(group)
+    assert (added := shared_mappings() - before)
     dist.barrier()
-    dist.destroy_process_group(cycle[0])
-    destroyed = weakref.ref(cycle[0])
+    return group, added
+
+
+def test_destroying_a_process_group_frees_its_buffers_while_it_is_still_referenced():
+    group, mappings = group_with_buffers()
+    dist.destroy_process_group(group)
+    assert not mappings & shared_mappings()
+
+
+def test_buffers_that_a_reference_cycle_holds_are_freed_by_the_next_set_up(own_group):
+    group, mappings = group_with_buffers()
+    cycle = [_groups.of(group, DEVICE)]
+    cycle.append(cycle)
+    dist.destroy_process_group(group)
     gc.disable()
     try:
         del cycle
-        assert destroyed() is not None
+        assert mappings <= shared_mappings()
         Problem(SCATTER).check(own_group)
-        assert destroyed() is None
+        assert not mappings & shared_mappings()
     finally:
         gc.enable()
-
-
-def test_a_process_group_takes_its_buffers_with_it():
-    def shared_mappings():
-        """By inode, since an earlier test's group may go meanwhile."""
-        gc.collect()
-        with open("/proc/self/maps") as maps:
-            return {line.split()[4] for line in maps if "memfd:" in line}
-
-    before, group = shared_mappings(), dist.new_group()
-    Problem(SCATTER).check(group)
-    assert shared_mappings() - before
-    dist.barrier()
-    dist.destroy_process_group(group)
-    del group
-    assert shared_mappings() <= before
 
 
 @needs_gpu

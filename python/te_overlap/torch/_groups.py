@@ -44,8 +44,7 @@ class Group:
                 "the same call once before the capture"
             )
         if _library.plain_groups:
-            # Freeing a destroyed group waits for the whole GPU. In the middle of a step, where the
-            # collector might get to it, that can deadlock with a pipeline's posted receive.
+            # A failed call's traceback may hold a destroyed group, which must not go in mid-step.
             gc.collect()
         self._gpu = device.index if device.type == "cuda" else None
         self._handle = ctypes.c_void_p()
@@ -206,7 +205,22 @@ def of(process_group: dist.ProcessGroup, device: torch.device, for_linears: bool
         if groups.refusals:
             group.count_refusals(groups.refusals, groups.reason)
         groups.by_use[device, for_linears] = group
+        _free_when_destroyed(process_group)
     return group
+
+
+def _free_when_destroyed(process_group: dist.ProcessGroup) -> None:
+    """Freeing waits for the whole GPU, so it must not be left to the garbage collector: in the
+    middle of a step it can deadlock with a pipeline's posted receive. `destroy_process_group` has
+    no hook, but it drops the group's store, even while a model or mesh still refers to the group.
+    """
+    store = dist.distributed_c10d._get_process_group_store(process_group)
+    weakref.finalize(store, _forget, weakref.ref(process_group)).atexit = False
+
+
+def _forget(reference: Callable[[], dist.ProcessGroup | None]) -> None:
+    if (process_group := reference()) is not None:
+        _GROUPS.pop(process_group, None)
 
 
 def count_skipped(process_group: dist.ProcessGroup, reason: str) -> None:
