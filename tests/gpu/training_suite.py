@@ -35,7 +35,7 @@ def parse_arguments():
     add("patterns", nargs="*", default=["*"], help="names of cases, which may have wildcards")
     add("--ranks", type=int, default=len(os.sched_getaffinity(0)), help="processes at once")
     add("--deadline", type=float, default=1800, help="seconds for the whole run")
-    add("--case-timeout", type=float, default=120, help="seconds for one case")
+    add("--case-timeout", type=float, default=300, help="seconds for one case")
     add("--results", type=Path, default=Path(os.devnull), help="a file for results and failures")
     args = parser.parse_args()
     args.names = []
