@@ -285,7 +285,8 @@ def group_with_buffers():
     """Returns a process group and the mappings that it has added."""
     before, group = shared_mappings(), dist.new_group()
     Problem(SCATTER).check(group)
-    assert (added := shared_mappings() - before)
+    added = shared_mappings() - before
+    assert added
     dist.barrier()
     return group, added
 
