@@ -4,6 +4,7 @@ import ctypes
 import gc
 import sys
 import threading
+import weakref
 
 import pytest
 import torch
@@ -295,6 +296,15 @@ def test_destroying_a_process_group_frees_its_buffers_while_it_is_still_referenc
     group, mappings = group_with_buffers()
     dist.destroy_process_group(group)
     assert not mappings & shared_mappings()
+
+
+def test_a_destroyed_process_group_is_not_kept_alive():
+    group, _ = group_with_buffers()
+    dist.destroy_process_group(group)
+    destroyed = weakref.ref(group)
+    del group
+    gc.collect()
+    assert destroyed() is None
 
 
 def test_buffers_that_a_reference_cycle_holds_are_freed_by_the_next_set_up(own_group):
